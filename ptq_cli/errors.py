@@ -1,0 +1,47 @@
+"""The errors that ptq raises on purpose, each with its exit code."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PtqError(Exception):
+    """The base of every error that ptq raises on purpose."""
+
+    kind = "internal"
+    exit_code = 70
+
+
+class CheckError(PtqError):
+    """A check or a gate failed."""
+
+    kind = "check"
+    exit_code = 1
+
+
+class InputError(PtqError):
+    """Bad usage or bad input."""
+
+    kind = "input"
+    exit_code = 2
+
+
+class MachineError(PtqError):
+    """The disk, the memory, a device or the network failed."""
+
+    kind = "machine"
+    exit_code = 3
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choices nearest to `word`, or the first few when none is near."""
+    known = list(dict.fromkeys(choices))
+    if near := difflib.get_close_matches(word, known, n=3):
+        return f"Did you mean {' or '.join(map(repr, near))}?"
+    return f"Choose from {listing(known, limit=24)}."
+
+
+def listing(names: Iterable[object], limit: int = 3) -> str:
+    """The first few names, and how many more there are."""
+    texts = [str(name) for name in names]
+    more = f" and {len(texts) - limit} more" if len(texts) > limit else ""
+    return ", ".join(texts[:limit]) + more
