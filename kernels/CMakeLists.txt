@@ -1,0 +1,43 @@
+cmake_minimum_required(VERSION 3.20...4.0)
+project(ptq_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# A body for another architecture compiles to nothing. NOMINSIZE keeps nanobind from passing -Os.
+nanobind_add_module(_native NOMINSIZE
+  module.cpp dispatch.cpp quantize_error.cpp
+  bodies/avx2.cpp bodies/avx512.cpp bodies/neon.cpp bodies/portable.cpp)
+target_include_directories(_native PRIVATE .)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+if(MSVC)
+  set(avx2_flags /arch:AVX2)
+  set(avx512_flags /arch:AVX512)
+  target_compile_options(_native PRIVATE /fp:precise)
+else()
+  set(avx2_flags -mavx2 -mfma)
+  set(avx512_flags -mavx512f -mavx512bw)
+  # The source says where a multiply and an add fuse, so that every compiler gives the same bits.
+  target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno)
+endif()
+
+include(CheckCXXSourceCompiles)
+check_cxx_source_compiles("
+  #if !defined(__x86_64__) && !defined(_M_X64)
+  #error not x86-64
+  #endif
+  int main() {}" PTQ_TARGETS_X86_64)
+if(PTQ_TARGETS_X86_64)
+  set_source_files_properties(bodies/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
+  set_source_files_properties(bodies/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION ptq_cli)
+
+file(GLOB presets CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/../configs/*.yaml")
+install(FILES ${presets} DESTINATION ptq_cli/configs)

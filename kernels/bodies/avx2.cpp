@@ -1,0 +1,10 @@
+#include "body.h"
+
+#ifdef PTQ_X86_64
+#include "lanes/avx2.h"
+
+#include "loops.h"
+#include "probe.h"
+
+const ptq::Body ptq::kAvx2Body = {"avx2", sum_segments, probe};
+#endif

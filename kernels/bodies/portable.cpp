@@ -1,0 +1,10 @@
+#if defined(__GNUC__) && !defined(PTQ_SCALAR_LANES)
+#include "lanes/generic.h"
+#else
+#include "lanes/scalar.h"
+#endif
+
+#include "loops.h"
+#include "probe.h"
+
+const ptq::Body ptq::kPortableBody = {"portable", sum_segments, probe};

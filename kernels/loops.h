@@ -1,0 +1,193 @@
+// The loops of a CPU body. Include a lane header first.
+//
+// Everything here has internal linkage and calls no library template, so code built for one instruction
+// set cannot end up in another body.
+#pragma once
+
+#include "body.h"
+#include "rounding.h"
+
+namespace ptq {
+namespace {
+
+constexpr size_t kWidth = kLanes;
+static_assert(kSegmentWidth % kWidth == 0, "a staged segment is a whole number of vectors");
+
+PTQ_INLINE size_t vectors_for(size_t count) { return (count + kWidth - 1) / kWidth; }
+
+// Loads min(count, kWidth) floats and fills the other lanes with `padding`.
+PTQ_INLINE Floats load_up_to(const float* source, size_t count, float padding) {
+  if (count >= kWidth) return load(source);
+  float lanes[kWidth];
+  for (size_t i = 0; i < kWidth; ++i) lanes[i] = i < count ? source[i] : padding;
+  return load(lanes);
+}
+
+PTQ_INLINE void store_up_to(float* target, size_t count, Floats x) {
+  if (count >= kWidth) return store(target, x);
+  float lanes[kWidth];
+  store(lanes, x);
+  for (size_t i = 0; i < count; ++i) target[i] = lanes[i];
+}
+
+// The two ways to fill a vector from an array.
+struct Broadcast {
+  static PTQ_INLINE Floats at(const float* array, size_t step) { return Floats(array[step]); }
+  static PTQ_INLINE One at(One, size_t) { return {}; }
+};
+
+struct Consecutive {
+  static PTQ_INLINE Floats at(const float* array, size_t step) { return load(array + step * kWidth); }
+  static PTQ_INLINE One at(One, size_t) { return {}; }
+};
+
+struct Segment {
+  const float* weights;  // staged
+  size_t width;
+  const float* scales;
+  const float* zero_points;
+  size_t candidates;
+  float* sums;
+};
+
+template <class Grid, class Power>
+struct Scorer {
+  Grid grid;
+  Power power;
+  float input_factor, sum_factor;
+
+  // Does once per weight what all candidates share. Infinity becomes NaN, which every power passes on.
+  PTQ_INLINE void stage(const float* values, size_t width, float* weights) const {
+    for (size_t i = 0; i < width; i += kWidth) {
+      const Floats x = load_up_to(values + i, width - i, 0.0f) * Floats(input_factor);
+      store(weights + i, Grid::fold(multiply_add(x, Floats(0.0f), x)));
+    }
+  }
+
+  PTQ_INLINE Candidate<Floats> candidate(Floats scale, Floats zero_point) const {
+    return {Grid::fold(scale * Floats(input_factor)), zero_point};
+  }
+
+  // Four sums, because each addition has to wait for the one before it.
+  template <class Fill, class Importance>
+  PTQ_INLINE Floats sum(const float* weights, Importance importance, size_t steps,
+                        const Candidate<Floats>& candidate) const {
+    Floats a(0.0f), b(0.0f), c(0.0f), d(0.0f);
+    size_t i = 0;
+    for (; i + 4 <= steps; i += 4) {
+      a = power.add(a, Fill::at(importance, i), grid.error(Fill::at(weights, i), candidate));
+      b = power.add(b, Fill::at(importance, i + 1), grid.error(Fill::at(weights, i + 1), candidate));
+      c = power.add(c, Fill::at(importance, i + 2), grid.error(Fill::at(weights, i + 2), candidate));
+      d = power.add(d, Fill::at(importance, i + 3), grid.error(Fill::at(weights, i + 3), candidate));
+    }
+    for (; i < steps; ++i) {
+      a = power.add(a, Fill::at(importance, i), grid.error(Fill::at(weights, i), candidate));
+    }
+    return (a + b) + (c + d);
+  }
+
+  template <class Importance>
+  PTQ_INLINE void candidates_across_lanes(const Segment& segment, Importance importance) const {
+    for (size_t c = 0; c < segment.candidates; c += kWidth) {
+      const size_t left = segment.candidates - c;
+      const auto lanes =
+          candidate(load_up_to(segment.scales + c, left, 1.0f),
+                    segment.zero_points ? load_up_to(segment.zero_points + c, left, 0.0f) : Floats(0.0f));
+      const Floats sums = sum<Broadcast>(segment.weights, importance, segment.width, lanes);
+      store_up_to(segment.sums + c, left, sums * Floats(sum_factor));
+    }
+  }
+
+  template <class Importance>
+  PTQ_INLINE void weights_across_lanes(const Segment& segment, Importance importance) const {
+    const size_t steps = segment.width / kWidth, whole = steps * kWidth;
+    // The lanes past the end get no importance.
+    float tail_importance[kWidth] = {};
+    for (size_t i = whole; i < segment.width; ++i) tail_importance[i - whole] = importance_at(importance, i);
+
+    for (size_t c = 0; c < segment.candidates; ++c) {
+      const auto lanes =
+          candidate(Floats(segment.scales[c]), Floats(segment.zero_points ? segment.zero_points[c] : 0.0f));
+      Floats sums = sum<Consecutive>(segment.weights, importance, steps, lanes);
+      if (whole < segment.width) {
+        sums = power.add(sums, load(tail_importance), grid.error(load(segment.weights + whole), lanes));
+      }
+      segment.sums[c] = sum_lanes(sums) * sum_factor;
+    }
+  }
+
+  static PTQ_INLINE float importance_at(const float* importance, size_t i) { return importance[i]; }
+  static PTQ_INLINE float importance_at(One, size_t) { return 1.0f; }
+};
+
+// Picks the layout that takes fewer vector steps. Adding up a vector's lanes costs about three.
+PTQ_INLINE bool prefers_weights_across_lanes(size_t width, size_t candidates) {
+  return candidates * (vectors_for(width) + 3) < vectors_for(candidates) * width;
+}
+
+template <class Grid, class Power>
+void sum_with_power(const Job& job, size_t first, size_t last, Grid grid, Power power, float sum_factor) {
+  const Problem problem = job.problem;
+  const Scorer<Grid, Power> scorer{grid, power, job.input_factor, sum_factor * Power::kFactor};
+  alignas(64) float weights[kSegmentWidth];
+
+  size_t block = first / job.segments_per_block, start = first % job.segments_per_block * kSegmentWidth;
+  for (size_t index = first; index < last; ++index) {
+    const size_t width = problem.width - start < kSegmentWidth ? problem.width - start : kSegmentWidth;
+    const size_t row = block * problem.candidates;
+    const Segment segment{weights,
+                          width,
+                          problem.scales + row,
+                          problem.zero_points ? problem.zero_points + row : nullptr,
+                          problem.candidates,
+                          job.sums + index * problem.candidates};
+    scorer.stage(problem.values + block * problem.width + start, width, weights);
+
+    const bool by_weights = prefers_weights_across_lanes(width, problem.candidates);
+    if (problem.importance) {
+      const float* importance = problem.importance + block % problem.importance_rows * problem.width + start;
+      by_weights ? scorer.weights_across_lanes(segment, importance)
+                 : scorer.candidates_across_lanes(segment, importance);
+    } else {
+      by_weights ? scorer.weights_across_lanes(segment, One{}) : scorer.candidates_across_lanes(segment, One{});
+    }
+
+    start += width;
+    if (start == problem.width) {
+      start = 0;
+      ++block;
+    }
+  }
+}
+
+template <class Grid>
+void sum_with_grid(const Job& job, size_t first, size_t last, Grid grid) {
+  const auto sum = [&](auto power) { sum_with_power(job, first, last, grid, power, job.sum_factor); };
+  const float p = static_cast<float>(job.problem.norm);
+  if (p == 0.5f) return sum(ExactPower<Floats, 1>{});
+  if (p == 1.0f) return sum(ExactPower<Floats, 2>{});
+  if (p == 1.5f) return sum(ExactPower<Floats, 3>{});
+  if (p == 2.0f) return sum(ExactPower<Floats, 4>{});
+  if (p == 2.4f) return sum(TwelveFifthsPower<Floats>{});
+  if (p == 2.5f) return sum(ExactPower<Floats, 5>{});
+  if (p == 3.0f) return sum(ExactPower<Floats, 6>{});
+  if (p == 3.5f) return sum(ExactPower<Floats, 7>{});
+  if (p == 4.0f) return sum(ExactPower<Floats, 8>{});
+  // For a very high p the factor is beyond float32, so it goes into the exponent.
+  sum_with_power(job, first, last, grid, AnyPower<Floats>{Floats(p), Floats(job.log2_sum_factor)}, 1.0f);
+}
+
+void sum_segments(const Job& job, size_t first, size_t last) {
+  const Element element = job.problem.element;
+  const auto sum = [&](auto grid) { sum_with_grid(job, first, last, grid); };
+  if (element.mantissa_bits > 0) {
+    sum(FloatGrid<Floats>(element.highest, element.mantissa_bits, element.min_exponent));
+  } else if (job.problem.zero_points) {
+    sum(IntegerGrid<Floats, true>(element.lowest, element.highest));
+  } else {
+    sum(IntegerGrid<Floats, false>(element.lowest, element.highest));
+  }
+}
+
+}  // namespace
+}  // namespace ptq

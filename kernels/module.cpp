@@ -1,0 +1,63 @@
+// The Python binding, ptq_cli._native. Its one caller, ptq_cli.kernel.cpu, has checked the shapes.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+
+#include "dispatch.h"
+#include "quantize_error.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace {
+
+using Input = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Output = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+
+nb::list bodies() {
+  nb::list names;
+  for (const ptq::Body* body : ptq::usable_bodies()) names.append(body->name);
+  return names;
+}
+
+void quantize_error(const std::string& body, const Input& values, const Input& scales, const Input& zero_points,
+                    const Input& importance, const Output& errors, float lowest, float highest,
+                    int mantissa_bits, int min_exponent, double norm, double unit, size_t threads) {
+  ptq::Problem problem{};
+  problem.values = values.data();
+  problem.scales = scales.data();
+  problem.blocks = values.shape(0);
+  problem.width = values.shape(1);
+  problem.candidates = scales.shape(1);
+  if (zero_points.is_valid()) problem.zero_points = zero_points.data();
+  if (importance.is_valid()) {
+    problem.importance = importance.data();
+    problem.importance_rows = importance.shape(0);
+  }
+  problem.element = {lowest, highest, mantissa_bits, min_exponent};
+  problem.norm = norm;
+  problem.unit = unit;
+
+  nb::gil_scoped_release unlocked;
+  ptq::quantize_error(ptq::find_body(body), problem, threads, errors.data());
+}
+
+double probe(const std::string& body, ptq::Probe kind, size_t rounds) {
+  nb::gil_scoped_release unlocked;
+  return ptq::find_body(body).probe(kind, rounds);
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::enum_<ptq::Probe>(module, "Probe")
+      .value("MULTIPLY_ADD", ptq::Probe::kMultiplyAdd)
+      .value("MIXED", ptq::Probe::kMixed)
+      .value("SQUARE_ROOT", ptq::Probe::kSquareRoot);
+
+  module.def("bodies", &bodies);
+  module.def("quantize_error", &quantize_error, "body"_a, "values"_a, "scales"_a, "zero_points"_a.none(),
+             "importance"_a.none(), "errors"_a.noconvert(), "lowest"_a, "highest"_a, "mantissa_bits"_a,
+             "min_exponent"_a, "norm"_a, "unit"_a, "threads"_a);
+  module.def("probe", &probe, "body"_a, "kind"_a, "rounds"_a);
+}

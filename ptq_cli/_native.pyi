@@ -1,0 +1,27 @@
+import enum
+
+import numpy as np
+from numpy.typing import NDArray
+
+class Probe(enum.Enum):
+    MULTIPLY_ADD = 0
+    MIXED = 1
+    SQUARE_ROOT = 2
+
+def bodies() -> list[str]: ...
+def quantize_error(
+    body: str,
+    values: NDArray[np.float32],
+    scales: NDArray[np.float32],
+    zero_points: NDArray[np.float32] | None,
+    importance: NDArray[np.float32] | None,
+    errors: NDArray[np.float32],
+    lowest: float,
+    highest: float,
+    mantissa_bits: int,
+    min_exponent: int,
+    norm: float,
+    unit: float,
+    threads: int,
+) -> None: ...
+def probe(body: str, kind: Probe, rounds: int) -> float: ...

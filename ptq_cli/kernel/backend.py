@@ -1,0 +1,74 @@
+"""What every body of the quantize-error kernel offers, and the argument check that they share."""
+
+import math
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ptq_cli.formats.elements import ElementFormat, IntFormat
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def quantize_error(
+        self,
+        values: Tensor,
+        scales: Tensor,
+        element: ElementFormat,
+        *,
+        zero_points: Tensor | None = None,
+        importance: Tensor | None = None,
+        norm: float = 2.0,
+        unit: float = 1.0,
+    ) -> Tensor:
+        """The error [B, C] of quantizing each of B blocks with each of its C candidate scales.
+
+            sum_i importance_i * |(w_i - s * (nearest(w_i / s + z) - z)) / unit| ** norm
+
+        All tensors are float32. `values` is [B, n]. `scales` is [B, C], finite, of either sign and at least
+        2^-127 in magnitude. `zero_points` is [B, C], for integer elements only. `importance` is [R, n], and
+        block b uses row b % R. `unit` keeps high powers of small errors from underflowing. A NaN weight
+        makes every error of its block NaN.
+        """
+        ...
+
+
+def check_arguments(
+    device: torch.device,
+    values: Tensor,
+    scales: Tensor,
+    element: ElementFormat,
+    zero_points: Tensor | None,
+    importance: Tensor | None,
+    norm: float,
+    unit: float,
+) -> None:
+    """Raises ValueError unless the arguments fit `Backend.quantize_error`. Reads no tensor's contents."""
+    tensors = {"values": values, "scales": scales, "zero_points": zero_points, "importance": importance}
+    for name, tensor in tensors.items():
+        if tensor is None:
+            continue
+        if tensor.dtype != torch.float32 or tensor.ndim != 2:
+            raise ValueError(f"{name} must be a float32 matrix, not {tensor.dtype} {list(tensor.shape)}.")
+        if tensor.device != device:
+            raise ValueError(f"{name} must be on {device}, not on {tensor.device}.")
+
+    blocks, width = values.shape
+    if scales.shape[0] != blocks:
+        raise ValueError(f"scales must have one row for each of {blocks} blocks, not {scales.shape[0]}.")
+    if zero_points is not None:
+        if not isinstance(element, IntFormat):
+            raise ValueError(f"zero_points need an integer element, not {element.name}.")
+        if zero_points.shape != scales.shape:
+            raise ValueError(f"zero_points must be {list(scales.shape)}, not {list(zero_points.shape)}.")
+    if importance is not None and (importance.shape[1] != width or (blocks and not importance.shape[0])):
+        raise ValueError(f"importance must be one or more rows of {width}, not {list(importance.shape)}.")
+    for name, number in (("norm", norm), ("unit", unit)):
+        if not 0 < number < math.inf:
+            raise ValueError(f"{name} must be positive and finite, not {number}.")

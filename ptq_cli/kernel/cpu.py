@@ -1,0 +1,99 @@
+"""The native CPU bodies of the quantize-error kernel, and the choice among them."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ptq_cli import _native
+from ptq_cli.formats.elements import ElementFormat, FloatFormat
+from ptq_cli.kernel.backend import check_arguments
+from ptq_cli.kernel.selfcheck import mismatch
+
+_CPU = torch.device("cpu")
+_PORTABLE = "portable"
+
+
+def cpu_bodies() -> list[str]:
+    """The bodies that this processor can run, best first."""
+    return _native.bodies()
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    """One native body. A call releases the GIL, and several threads may call at once."""
+
+    body: str
+    threads: int = 1
+
+    def __post_init__(self) -> None:
+        if self.body not in cpu_bodies():
+            raise ValueError(f"This processor runs the bodies {cpu_bodies()}, not {self.body!r}.")
+        if self.threads < 1:
+            raise ValueError(f"threads must be at least 1, not {self.threads}.")
+
+    @property
+    def name(self) -> str:
+        return self.body
+
+    @property
+    def device(self) -> torch.device:
+        return _CPU
+
+    def quantize_error(
+        self,
+        values: Tensor,
+        scales: Tensor,
+        element: ElementFormat,
+        *,
+        zero_points: Tensor | None = None,
+        importance: Tensor | None = None,
+        norm: float = 2.0,
+        unit: float = 1.0,
+    ) -> Tensor:
+        check_arguments(_CPU, values, scales, element, zero_points, importance, norm, unit)
+        errors = scales.new_empty(scales.shape)
+        _native.quantize_error(
+            self.body,
+            _dense(values),
+            _dense(scales),
+            None if zero_points is None else _dense(zero_points),
+            None if importance is None else _dense(importance),
+            errors.numpy(),
+            *native_element(element),
+            norm,
+            unit,
+            self.threads,
+        )
+        return errors
+
+
+def native_element(element: ElementFormat) -> tuple[float, float, int, int]:
+    """The fields of `Element` in kernels/body.h."""
+    if isinstance(element, FloatFormat):
+        return element.lowest, element.highest, element.mantissa_bits, element.min_exponent
+    return element.lowest, element.highest, 0, 0
+
+
+def best_cpu_backend(threads: int, warn: Callable[[str], None]) -> CpuBackend:
+    """The fastest body that agrees with the portable one."""
+    for body in cpu_bodies():
+        if body == _PORTABLE:
+            break
+        if (problem := _self_check(body)) is None:
+            return CpuBackend(body, threads)
+        warn(f"The {body} kernel failed its self-check, so a slower one is used: {problem}")
+    return CpuBackend(_PORTABLE, threads)
+
+
+@functools.cache
+def _self_check(body: str) -> str | None:
+    return mismatch(CpuBackend(body), CpuBackend(_PORTABLE))
+
+
+def _dense(tensor: Tensor) -> NDArray[np.float32]:
+    return tensor.contiguous().numpy(force=True)

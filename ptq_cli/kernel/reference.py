@@ -1,0 +1,50 @@
+"""The definition of the quantize-error kernel, in plain torch operations."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ptq_cli.formats.elements import ElementFormat
+from ptq_cli.formats.nearest import nearest
+from ptq_cli.kernel.backend import check_arguments
+
+
+@dataclass(frozen=True)
+class TorchBackend:
+    device: torch.device = field(default=torch.device("cpu"))
+
+    @property
+    def name(self) -> str:
+        return "torch"
+
+    @torch.no_grad()
+    def quantize_error(
+        self,
+        values: Tensor,
+        scales: Tensor,
+        element: ElementFormat,
+        *,
+        zero_points: Tensor | None = None,
+        importance: Tensor | None = None,
+        norm: float = 2.0,
+        unit: float = 1.0,
+    ) -> Tensor:
+        check_arguments(self.device, values, scales, element, zero_points, importance, norm, unit)
+        values = values.contiguous()
+        if importance is not None and len(importance) > 1:
+            importance = importance[torch.arange(len(values), device=self.device) % len(importance)]
+
+        errors = scales.new_empty(scales.shape)
+        for candidate in range(scales.shape[1]):
+            scale = scales[:, candidate, None]
+            if zero_points is None:
+                levels = nearest(values / scale, element)
+            else:
+                zero_point = zero_points[:, candidate, None]
+                levels = nearest((values / scale).add_(zero_point), element).sub_(zero_point)
+            terms = levels.mul_(scale).sub_(values).div_(unit).abs_().pow_(norm)
+            if importance is not None:
+                terms.mul_(importance)
+            errors[:, candidate] = terms.sum(dim=1)
+        return errors

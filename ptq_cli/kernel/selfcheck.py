@@ -1,0 +1,90 @@
+"""A small comparison of two kernel back ends, quick enough to run at first use."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ptq_cli.formats.elements import E2M1, E4M3, E5M2, ElementFormat, IntFormat
+from ptq_cli.kernel.backend import Backend
+
+# One norm for each way of taking the power.
+NORMS = (0.5, 1.0, 1.5, 2.0, 2.4, 2.5, 3.0, 3.5, 4.0, 0.7)
+
+_ELEMENTS = (IntFormat(4), IntFormat(8, narrow=True), E4M3, E5M2, E2M1)
+# Many candidates go across the lanes and a single one does not. Both layouts end in a partial vector.
+_BLOCKS, _WIDTH, _CANDIDATES = 3, 37, (31, 1)
+_UNIT = 0.3
+_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class _Case:
+    values: Tensor
+    scales: Tensor
+    element: ElementFormat
+    zero_points: Tensor | None
+    importance: Tensor | None
+    norm: float
+
+    def run(self, backend: Backend) -> Tensor:
+        device = backend.device
+        return backend.quantize_error(
+            self.values.to(device),
+            self.scales.to(device),
+            self.element,
+            zero_points=None if self.zero_points is None else self.zero_points.to(device),
+            importance=None if self.importance is None else self.importance.to(device),
+            norm=self.norm,
+            unit=_UNIT,
+        ).cpu()
+
+    def __str__(self) -> str:
+        extras = "" if self.zero_points is None else ", zero points"
+        extras += "" if self.importance is None else ", importance"
+        return f"{self.element.name}, p = {self.norm:g}, scales {list(self.scales.shape)}{extras}"
+
+
+def mismatch(backend: Backend, oracle: Backend) -> str | None:
+    """A sentence on the first case where `backend` disagrees with `oracle`, or None when they agree."""
+    cases = list(_cases())
+    found = [case.run(backend) for case in cases]
+    expected = [case.run(oracle) for case in cases]
+    # One comparison for all cases, since comparing takes longer than running them.
+    if _agree(torch.cat(found, dim=1), torch.cat(expected, dim=1)).all():
+        return None
+    case, got, wanted = next(row for row in zip(cases, found, expected, strict=True) if _differs(*row[1:]))
+    wrong = ~_agree(got, wanted)
+    return f"{backend.name} gives {got[wrong][0]:g} where {oracle.name} gives {wanted[wrong][0]:g} ({case})."
+
+
+def _agree(found: Tensor, expected: Tensor) -> Tensor:
+    return torch.isclose(found, expected, rtol=_TOLERANCE, atol=0.0, equal_nan=True)
+
+
+def _differs(found: Tensor, expected: Tensor) -> bool:
+    return not _agree(found, expected).all()
+
+
+def _cases() -> Iterator[_Case]:
+    generator = torch.Generator().manual_seed(0)
+
+    def uniform(*shape: int) -> Tensor:
+        return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+
+    values = 2 * uniform(_BLOCKS, _WIDTH) - 1
+    values[0, 0], values[-1, -1] = 0.0, torch.nan
+    importance = uniform(2, _WIDTH)
+    # Every element meets every norm; the layout and the importance take turns, out of step with the norms.
+    variants = list(itertools.product(_CANDIDATES, (None, importance)))
+    grids = [(element, False) for element in _ELEMENTS] + [(IntFormat(3), True)]
+    for turn, (element, has_zero_points) in enumerate(grids):
+        scales = (0.6 + uniform(_BLOCKS, max(_CANDIDATES))) / element.highest
+        scales[:, 1::2] *= -1
+        zero_points = 2 * uniform(*scales.shape) - 1 if has_zero_points else None
+        for step, norm in enumerate(NORMS):
+            count, weighting = variants[(turn + step) % len(variants)]
+            offsets = None if zero_points is None else zero_points[:, :count]
+            yield _Case(values, scales[:, :count], element, offsets, weighting, norm)
