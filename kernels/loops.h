@@ -30,13 +30,16 @@ PTQ_INLINE void store_up_to(float* target, size_t count, Floats x) {
   for (size_t i = 0; i < count; ++i) target[i] = lanes[i];
 }
 
-// The two ways to fill a vector from an array.
+// The two ways to fill a vector from an array. A candidate's terms take turns among kSums sums, because
+// each addition has to wait for the one before it.
 struct Broadcast {
+  static constexpr size_t kSums = 2;
   static PTQ_INLINE Floats at(const float* array, size_t step) { return Floats(array[step]); }
   static PTQ_INLINE One at(One, size_t) { return {}; }
 };
 
 struct Consecutive {
+  static constexpr size_t kSums = 4;
   static PTQ_INLINE Floats at(const float* array, size_t step) { return load(array + step * kWidth); }
   static PTQ_INLINE One at(One, size_t) { return {}; }
 };
@@ -59,43 +62,89 @@ struct Scorer {
   // Does once per weight what all candidates share. Infinity becomes NaN, which every power passes on.
   PTQ_INLINE void stage(const float* values, size_t width, float* weights) const {
     for (size_t i = 0; i < width; i += kWidth) {
-      const Floats x = load_up_to(values + i, width - i, 0.0f) * Floats(input_factor);
+      const Floats x = load_up_to(values + i, width - i, values[i]) * Floats(input_factor);
       store(weights + i, Grid::fold(multiply_add(x, Floats(0.0f), x)));
     }
   }
 
   PTQ_INLINE Candidate<Floats> candidate(Floats scale, Floats zero_point) const {
-    return {Grid::fold(scale * Floats(input_factor)), zero_point};
+    return Candidate<Floats>::from(Grid::fold(scale * Floats(input_factor)), zero_point);
   }
 
-  // Four sums, because each addition has to wait for the one before it.
-  template <class Fill, class Importance>
-  PTQ_INLINE Floats sum(const float* weights, Importance importance, size_t steps,
-                        const Candidate<Floats>& candidate) const {
-    Floats a(0.0f), b(0.0f), c(0.0f), d(0.0f);
-    size_t i = 0;
-    for (; i + 4 <= steps; i += 4) {
-      a = power.add(a, Fill::at(importance, i), grid.error(Fill::at(weights, i), candidate));
-      b = power.add(b, Fill::at(importance, i + 1), grid.error(Fill::at(weights, i + 1), candidate));
-      c = power.add(c, Fill::at(importance, i + 2), grid.error(Fill::at(weights, i + 2), candidate));
-      d = power.add(d, Fill::at(importance, i + 3), grid.error(Fill::at(weights, i + 3), candidate));
+  // Sums `steps` vectors of terms for kCount vectors of candidates, which share each load of a weight.
+  template <class Fill, size_t kCount, class Importance>
+  PTQ_INLINE void sum(const float* weights, Importance importance, size_t steps,
+                      const Candidate<Floats> (&candidates)[kCount], Floats (&totals)[kCount]) const {
+    Floats sums[Fill::kSums][kCount];
+    for (size_t j = 0; j < Fill::kSums; ++j) {
+      for (size_t k = 0; k < kCount; ++k) sums[j][k] = Floats(0.0f);
     }
-    for (; i < steps; ++i) {
-      a = power.add(a, Fill::at(importance, i), grid.error(Fill::at(weights, i), candidate));
+
+    size_t step = 0;
+    if constexpr (Power::kIsLong) {
+      // Two short loops overlap better in the processor's out-of-order window than one long one.
+      constexpr size_t kBatch = 16;
+      for (; step + kBatch <= steps; step += kBatch) {
+        Floats errors[kBatch][kCount];
+        for (size_t i = 0; i < kBatch; ++i) {
+          const Floats weight = Fill::at(weights, step + i);
+          for (size_t k = 0; k < kCount; ++k) errors[i][k] = grid.error(weight, candidates[k]);
+        }
+        for (size_t i = 0; i < kBatch; i += Fill::kSums) {
+          for (size_t j = 0; j < Fill::kSums; ++j) {
+            for (size_t k = 0; k < kCount; ++k) {
+              sums[j][k] = power.add(sums[j][k], Fill::at(importance, step + i + j), errors[i + j][k]);
+            }
+          }
+        }
+      }
+    } else {
+      for (; step + Fill::kSums <= steps; step += Fill::kSums) {
+        for (size_t j = 0; j < Fill::kSums; ++j) {
+          add_step<Fill>(weights, importance, step + j, candidates, sums[j]);
+        }
+      }
     }
-    return (a + b) + (c + d);
+    for (; step < steps; ++step) add_step<Fill>(weights, importance, step, candidates, sums[0]);
+
+    for (size_t k = 0; k < kCount; ++k) {
+      totals[k] = sums[0][k];
+      for (size_t j = 1; j < Fill::kSums; ++j) totals[k] = totals[k] + sums[j][k];
+    }
+  }
+
+  template <class Fill, size_t kCount, class Importance>
+  PTQ_INLINE void add_step(const float* weights, Importance importance, size_t step,
+                           const Candidate<Floats> (&candidates)[kCount], Floats (&sums)[kCount]) const {
+    const Floats weight = Fill::at(weights, step);
+    for (size_t k = 0; k < kCount; ++k) {
+      sums[k] = power.add(sums[k], Fill::at(importance, step), grid.error(weight, candidates[k]));
+    }
+  }
+
+  template <size_t kCount, class Importance>
+  PTQ_INLINE void score_candidate_vectors(const Segment& segment, Importance importance, size_t first) const {
+    Candidate<Floats> candidates[kCount];
+    for (size_t k = 0, c = first; k < kCount; ++k, c += kWidth) {
+      const size_t left = segment.candidates - c;
+      candidates[k] =
+          candidate(load_up_to(segment.scales + c, left, 1.0f),
+                    segment.zero_points ? load_up_to(segment.zero_points + c, left, 0.0f) : Floats(0.0f));
+    }
+    Floats totals[kCount];
+    sum<Broadcast>(segment.weights, importance, segment.width, candidates, totals);
+    for (size_t k = 0, c = first; k < kCount; ++k, c += kWidth) {
+      store_up_to(segment.sums + c, segment.candidates - c, totals[k] * Floats(sum_factor));
+    }
   }
 
   template <class Importance>
   PTQ_INLINE void candidates_across_lanes(const Segment& segment, Importance importance) const {
-    for (size_t c = 0; c < segment.candidates; c += kWidth) {
-      const size_t left = segment.candidates - c;
-      const auto lanes =
-          candidate(load_up_to(segment.scales + c, left, 1.0f),
-                    segment.zero_points ? load_up_to(segment.zero_points + c, left, 0.0f) : Floats(0.0f));
-      const Floats sums = sum<Broadcast>(segment.weights, importance, segment.width, lanes);
-      store_up_to(segment.sums + c, left, sums * Floats(sum_factor));
+    size_t c = 0;
+    for (; c + kWidth < segment.candidates; c += 2 * kWidth) {
+      score_candidate_vectors<2>(segment, importance, c);
     }
+    if (c < segment.candidates) score_candidate_vectors<1>(segment, importance, c);
   }
 
   template <class Importance>
@@ -106,13 +155,14 @@ struct Scorer {
     for (size_t i = whole; i < segment.width; ++i) tail_importance[i - whole] = importance_at(importance, i);
 
     for (size_t c = 0; c < segment.candidates; ++c) {
-      const auto lanes =
-          candidate(Floats(segment.scales[c]), Floats(segment.zero_points ? segment.zero_points[c] : 0.0f));
-      Floats sums = sum<Consecutive>(segment.weights, importance, steps, lanes);
+      const float zero_point = segment.zero_points ? segment.zero_points[c] : 0.0f;
+      const Candidate<Floats> candidates[1] = {candidate(Floats(segment.scales[c]), Floats(zero_point))};
+      Floats totals[1];
+      sum<Consecutive>(segment.weights, importance, steps, candidates, totals);
       if (whole < segment.width) {
-        sums = power.add(sums, load(tail_importance), grid.error(load(segment.weights + whole), lanes));
+        add_step<Consecutive>(segment.weights + whole, tail_importance, 0, candidates, totals);
       }
-      segment.sums[c] = sum_lanes(sums) * sum_factor;
+      segment.sums[c] = sum_lanes(totals[0]) * sum_factor;
     }
   }
 
@@ -149,7 +199,8 @@ void sum_with_power(const Job& job, size_t first, size_t last, Grid grid, Power 
       by_weights ? scorer.weights_across_lanes(segment, importance)
                  : scorer.candidates_across_lanes(segment, importance);
     } else {
-      by_weights ? scorer.weights_across_lanes(segment, One{}) : scorer.candidates_across_lanes(segment, One{});
+      by_weights ? scorer.weights_across_lanes(segment, One{})
+                 : scorer.candidates_across_lanes(segment, One{});
     }
 
     start += width;
@@ -183,9 +234,9 @@ void sum_segments(const Job& job, size_t first, size_t last) {
   if (element.mantissa_bits > 0) {
     sum(FloatGrid<Floats>(element.highest, element.mantissa_bits, element.min_exponent));
   } else if (job.problem.zero_points) {
-    sum(IntegerGrid<Floats, true>(element.lowest, element.highest));
+    sum(IntegerGrid<Floats, true>{Floats(element.lowest), Floats(element.highest)});
   } else {
-    sum(IntegerGrid<Floats, false>(element.lowest, element.highest));
+    sum(IntegerGrid<Floats, false>{Floats(element.lowest), Floats(element.highest)});
   }
 }
 

@@ -20,9 +20,10 @@ nb::list bodies() {
   return names;
 }
 
-void quantize_error(const std::string& body, const Input& values, const Input& scales, const Input& zero_points,
-                    const Input& importance, const Output& errors, float lowest, float highest,
-                    int mantissa_bits, int min_exponent, double norm, double unit, size_t threads) {
+void quantize_error(const std::string& body, const Input& values, const Input& scales,
+                    const Input& zero_points, const Input& importance, const Output& errors, float lowest,
+                    float highest, int mantissa_bits, int min_exponent, double norm, double unit,
+                    size_t threads) {
   ptq::Problem problem{};
   problem.values = values.data();
   problem.scales = scales.data();
@@ -52,7 +53,7 @@ double probe(const std::string& body, ptq::Probe kind, size_t rounds) {
 NB_MODULE(_native, module) {
   nb::enum_<ptq::Probe>(module, "Probe")
       .value("MULTIPLY_ADD", ptq::Probe::kMultiplyAdd)
-      .value("MIXED", ptq::Probe::kMixed)
+      .value("INTEGER", ptq::Probe::kInteger)
       .value("SQUARE_ROOT", ptq::Probe::kSquareRoot);
 
   module.def("bodies", &bodies);

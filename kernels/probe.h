@@ -11,7 +11,7 @@ namespace {
 constexpr int kChains = 12;
 
 template <class Round>
-double run_chains(size_t rounds, int operations_per_round, Round round) {
+double run_chains(size_t rounds, Round round) {
   // Volatile, so that the compiler can neither merge the chains nor drop them.
   volatile float opaque = 0.5f;
   const Floats half(static_cast<float>(opaque));
@@ -19,24 +19,26 @@ double run_chains(size_t rounds, int operations_per_round, Round round) {
   for (Floats& chain : chains) chain = Floats(static_cast<float>(opaque));
   for (size_t i = 0; i < rounds; ++i) round(chains, half);
   for (const Floats& chain : chains) opaque = sum_lanes(chain);
-  return static_cast<double>(rounds) * operations_per_round * kLanes;
+  return static_cast<double>(rounds) * kChains * kLanes;
 }
 
 double probe(Probe kind, size_t rounds) {
   if (kind == Probe::kMultiplyAdd) {
-    return run_chains(rounds, kChains, [](Floats* chains, Floats half) {
+    return run_chains(rounds, [](Floats* chains, Floats half) {
       for (int i = 0; i < kChains; ++i) chains[i] = multiply_add(chains[i], half, half);
     });
   }
   if (kind == Probe::kSquareRoot) {
-    return run_chains(rounds, kChains, [](Floats* chains, Floats half) {
+    return run_chains(rounds, [](Floats* chains, Floats half) {
       for (int i = 0; i < kChains; ++i) chains[i] = square_root(chains[i] + half);
     });
   }
-  // Half multiply-adds, a quarter additions and a quarter integer operations: work for every pipe.
-  return run_chains(rounds, 16, [](Floats* chains, Floats half) {
-    for (int i = 0; i < 8; ++i) chains[i] = multiply_add(chains[i], half, half);
-    for (int i = 8; i < kChains; ++i) chains[i] = from_bits(smaller(to_bits(chains[i] + half), to_bits(half)));
+  // The simplest operations, which every vector pipe can run.
+  return run_chains(rounds, [](Floats* chains, Floats) {
+    for (int i = 0; i < kChains; i += 2) {
+      chains[i] = from_bits(smaller(to_bits(chains[i]), to_bits(chains[i + 1])));
+      chains[i + 1] = from_bits(larger(to_bits(chains[i + 1]), to_bits(chains[(i + 2) % kChains])));
+    }
   });
 }
 

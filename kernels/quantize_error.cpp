@@ -71,7 +71,8 @@ void quantize_error(const Body& body, const Problem& problem, size_t threads, fl
   }
   Job job = plan(problem);
   const bool is_split = job.segments_per_block > 1;
-  std::vector<float> segment_sums(is_split ? problem.blocks * job.segments_per_block * problem.candidates : 0);
+  std::vector<float> segment_sums;
+  if (is_split) segment_sums.resize(problem.blocks * job.segments_per_block * problem.candidates);
   job.sums = is_split ? segment_sums.data() : errors;
   sum_on_threads(body, job, std::max<size_t>(threads, 1));
   if (is_split) add_up_segments(job, errors);

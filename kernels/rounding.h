@@ -18,11 +18,9 @@ constexpr int kExponentMask = 0x7F800000;
 // Floats next to this one are whole numbers, so adding it rounds to the nearest integer, ties to even.
 constexpr float kRoundingShift = 12582912.0f;  // 1.5 * 2^23
 
-// Positive floats are ordered like their bits, and integer min and max can run on pipes that the float
-// ones leave idle. Both bounds must be positive.
 template <class F>
-PTQ_INLINE F clamp_to_positive(F x, F low, F high) {
-  return from_bits(smaller(larger(to_bits(x), to_bits(low)), to_bits(high)));
+PTQ_INLINE F clamp(F x, F low, F high) {
+  return smaller(larger(x, low), high);
 }
 
 // One candidate scale in each lane.
@@ -30,10 +28,9 @@ template <class F>
 struct Candidate {
   F scale, reciprocal, zero_point;
 
-  PTQ_INLINE Candidate(F scale_, F zero_point_) : scale(scale_), zero_point(zero_point_) {
-    // An infinite reciprocal would turn a zero weight into NaN.
-    const F largest(1.7014118e38f);  // 2^127
-    reciprocal = smaller(larger(F(1.0f) / scale, F(0.0f) - largest), largest);
+  // The reciprocal stops at 2^127: an infinite one would turn a zero weight into NaN.
+  static PTQ_INLINE Candidate from(F scale, F zero_point) {
+    return {scale, clamp(F(1.0f) / scale, F(-0x1p127f), F(0x1p127f)), zero_point};
   }
 };
 
@@ -43,24 +40,20 @@ struct Candidate {
 
 template <class F, bool kHasZeroPoint>
 struct IntegerGrid {
-  F shifted_lowest, shifted_highest;
-
-  PTQ_INLINE IntegerGrid(float lowest, float highest)
-      : shifted_lowest(kRoundingShift + lowest), shifted_highest(kRoundingShift + highest) {}
+  F lowest, highest;
 
   static PTQ_INLINE F fold(F x) { return x; }
 
   PTQ_INLINE F error(F weight, const Candidate<F>& candidate) const {
     const F shift(kRoundingShift);
-    F level;
     if constexpr (kHasZeroPoint) {
-      const F shifted = multiply_add(weight, candidate.reciprocal, candidate.zero_point) + shift;
-      level = clamp_to_positive(shifted, shifted_lowest, shifted_highest) - shift - candidate.zero_point;
+      const F rounded = multiply_add(weight, candidate.reciprocal, candidate.zero_point) + shift - shift;
+      const F level = clamp(rounded, lowest, highest) - candidate.zero_point;
+      return subtract_product(weight, level, candidate.scale);
     } else {
-      const F shifted = multiply_add(weight, candidate.reciprocal, shift);
-      level = clamp_to_positive(shifted, shifted_lowest, shifted_highest) - shift;
+      const F rounded = multiply_add(weight, candidate.reciprocal, shift) - shift;
+      return subtract_product(weight, clamp(rounded, lowest, highest), candidate.scale);
     }
-    return subtract_product(weight, level, candidate.scale);
   }
 };
 
@@ -77,6 +70,7 @@ struct FloatGrid {
   static PTQ_INLINE F fold(F x) { return magnitude(x); }
 
   PTQ_INLINE F error(F weight, const Candidate<F>& candidate) const {
+    // Positive floats are ordered like their bits, and integer operations can use more pipes.
     const Bits<F> clamped = smaller(to_bits(weight * candidate.reciprocal), highest);
     // The power of two whose neighbours lie as far apart as the grid's values do in this binade.
     const F shift = from_bits(larger(clamped & Bits<F>(kExponentMask), lowest_binade) + binade_to_shift);
@@ -98,12 +92,13 @@ PTQ_INLINE F multiply_add(One, F x, F sum) {
 }
 
 // A power gives `add(sum, importance, error)`: sum + importance * |error|^p / kFactor. The caller multiplies
-// the finished sum by kFactor.
+// the finished sum by kFactor. kIsLong says that it is a long chain of operations, each waiting for the last.
 
 // p = kHalves / 2, from products and at most one square root.
 template <class F, int kHalves>
 struct ExactPower {
   static constexpr float kFactor = 1.0f;
+  static constexpr bool kIsLong = false;
 
   template <class Importance>
   PTQ_INLINE F add(F sum, Importance importance, F error) const {
@@ -128,6 +123,7 @@ struct ExactPower {
 template <class F>
 struct TwelveFifthsPower {
   static constexpr float kFactor = 0.40751430f;
+  static constexpr bool kIsLong = true;
 
   template <class Importance>
   PTQ_INLINE F add(F sum, Importance importance, F error) const {
@@ -145,6 +141,7 @@ struct TwelveFifthsPower {
 template <class F>
 struct AnyPower {
   static constexpr float kFactor = 1.0f;
+  static constexpr bool kIsLong = true;
   F p, log2_factor;
 
   // For x >= 0, to an absolute error of 3e-6. Zero gives -127.
@@ -162,7 +159,7 @@ struct AnyPower {
   template <class Importance>
   PTQ_INLINE F add(F sum, Importance importance, F error) const {
     const F x = magnitude(error);
-    const F y = smaller(larger(multiply_add(log2(x), p, log2_factor), F(-127.0f)), F(128.0f));
+    const F y = clamp(multiply_add(log2(x), p, log2_factor), F(-127.0f), F(128.0f));
     // The low bits of `shifted` are the exponent field of 2^round(y): 0 for -127, and infinity's for 128.
     const F shift(kRoundingShift + kExponentBias);
     const F shifted = y + shift;

@@ -61,7 +61,10 @@ PTQ_INLINE Ints to_bits(Floats x) { return (IntVector)x.v; }
 PTQ_INLINE Floats from_bits(Ints x) { return (FloatVector)x.v; }
 PTQ_INLINE Floats to_float(Ints x) { return __builtin_convertvector(x.v, FloatVector); }
 PTQ_INLINE Floats magnitude(Floats x) { return from_bits(to_bits(x) & Ints(0x7FFFFFFF)); }
-PTQ_INLINE Floats zero_where_zero(Floats test, Floats x) { return from_bits(to_bits(x).v & (test.v != 0.0f)); }
+
+PTQ_INLINE Floats zero_where_zero(Floats test, Floats x) {
+  return from_bits(to_bits(x).v & (test.v != 0.0f));
+}
 
 }  // namespace
 }  // namespace ptq

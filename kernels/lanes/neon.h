@@ -38,7 +38,10 @@ PTQ_INLINE Floats magnitude(Floats x) { return vabsq_f32(x.v); }
 PTQ_INLINE Floats square_root(Floats x) { return vsqrtq_f32(x.v); }
 PTQ_INLINE Floats smaller(Floats a, Floats b) { return vminq_f32(a.v, b.v); }
 PTQ_INLINE Floats larger(Floats a, Floats b) { return vmaxq_f32(a.v, b.v); }
-PTQ_INLINE Floats zero_where_zero(Floats test, Floats x) { return vbslq_f32(vceqzq_f32(test.v), test.v, x.v); }
+
+PTQ_INLINE Floats zero_where_zero(Floats test, Floats x) {
+  return vbslq_f32(vceqzq_f32(test.v), test.v, x.v);
+}
 
 PTQ_INLINE Ints operator+(Ints a, Ints b) { return vaddq_s32(a.v, b.v); }
 PTQ_INLINE Ints operator-(Ints a, Ints b) { return vsubq_s32(a.v, b.v); }

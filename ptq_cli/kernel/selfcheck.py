@@ -1,6 +1,5 @@
 """A small comparison of two kernel back ends, quick enough to run at first use."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,7 +14,8 @@ NORMS = (0.5, 1.0, 1.5, 2.0, 2.4, 2.5, 3.0, 3.5, 4.0, 0.7)
 
 _ELEMENTS = (IntFormat(4), IntFormat(8, narrow=True), E4M3, E5M2, E2M1)
 # Many candidates go across the lanes and a single one does not. Both layouts end in a partial vector.
-_BLOCKS, _WIDTH, _CANDIDATES = 3, 37, (31, 1)
+_WIDTHS_AND_CANDIDATES = ((37, 47), (277, 1))
+_BLOCKS = 3
 _UNIT = 0.3
 _TOLERANCE = 1e-3
 
@@ -74,17 +74,17 @@ def _cases() -> Iterator[_Case]:
     def uniform(*shape: int) -> Tensor:
         return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-    values = 2 * uniform(_BLOCKS, _WIDTH) - 1
-    values[0, 0], values[-1, -1] = 0.0, torch.nan
-    importance = uniform(2, _WIDTH)
-    # Every element meets every norm; the layout and the importance take turns, out of step with the norms.
-    variants = list(itertools.product(_CANDIDATES, (None, importance)))
     grids = [(element, False) for element in _ELEMENTS] + [(IntFormat(3), True)]
-    for turn, (element, has_zero_points) in enumerate(grids):
-        scales = (0.6 + uniform(_BLOCKS, max(_CANDIDATES))) / element.highest
-        scales[:, 1::2] *= -1
-        zero_points = 2 * uniform(*scales.shape) - 1 if has_zero_points else None
-        for step, norm in enumerate(NORMS):
-            count, weighting = variants[(turn + step) % len(variants)]
-            offsets = None if zero_points is None else zero_points[:, :count]
-            yield _Case(values, scales[:, :count], element, offsets, weighting, norm)
+    for layout, (width, candidates) in enumerate(_WIDTHS_AND_CANDIDATES):
+        values = 2 * uniform(_BLOCKS, width) - 1
+        values[0, 0], values[-1, -1] = 0.0, torch.nan
+        ranges = 0.6 + uniform(_BLOCKS, candidates)
+        ranges[1] *= -1
+        zero_points, importance = 2 * uniform(_BLOCKS, candidates) - 1, uniform(2, width)
+        for turn, (element, is_asymmetric) in enumerate(grids):
+            scales = ranges / element.highest
+            offsets = zero_points if is_asymmetric else None
+            # Every element meets every norm once; layouts and importance take turns.
+            for step, norm in enumerate(NORMS, start=turn):
+                if step % 2 == layout:
+                    yield _Case(values, scales, element, offsets, importance if step % 4 < 2 else None, norm)
