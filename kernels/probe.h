@@ -36,8 +36,9 @@ double probe(Probe kind, size_t rounds) {
   // The simplest operations, which every vector pipe can run.
   return run_chains(rounds, [](Floats* chains, Floats) {
     for (int i = 0; i < kChains; i += 2) {
-      chains[i] = from_bits(smaller(to_bits(chains[i]), to_bits(chains[i + 1])));
-      chains[i + 1] = from_bits(larger(to_bits(chains[i + 1]), to_bits(chains[(i + 2) % kChains])));
+      // Each pair feeds itself, which stops the compiler from seeing that the values have settled.
+      chains[i] = from_bits(to_bits(chains[i]) & to_bits(chains[i + 1]));
+      chains[i + 1] = from_bits(larger(to_bits(chains[i + 1]), to_bits(chains[i])));
     }
   });
 }

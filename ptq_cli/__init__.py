@@ -1,0 +1,28 @@
+"""Post-training quantization for safetensors checkpoints. Only the names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ptq_cli.errors import CheckError, InputError, MachineError, PtqError
+
+if TYPE_CHECKING:
+    from ptq_cli.pipeline import quantize
+    from ptq_cli.recipe.model import Recipe
+    from ptq_cli.release.load import load
+    from ptq_cli.report.inspection import inspect
+
+__version__ = "0.1.0"
+__all__ = ["CheckError", "InputError", "MachineError", "PtqError", "Recipe", "inspect", "load", "quantize"]
+
+# Imported at first use, so that a command pays only for what it needs.
+_HOMES = {"Recipe": "recipe.model", "inspect": "report.inspection", "load": "release.load", "quantize": "pipeline"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

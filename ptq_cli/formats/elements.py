@@ -1,5 +1,6 @@
 """The formats that one quantized number can take."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -42,6 +43,11 @@ class FloatFormat:
     @property
     def lowest(self) -> float:
         return -self.highest
+
+    @property
+    def last_step(self) -> float:
+        """The distance between the two highest values."""
+        return 2.0 ** (math.floor(math.log2(self.highest)) - self.mantissa_bits)
 
     @property
     def min_exponent(self) -> int:

@@ -1,18 +1,26 @@
 """Rounding to the nearest value of an element format. The native kernels follow this definition."""
 
-import torch
-from torch import Tensor
-
+from ptq_cli.arrays import Array, namespace
 from ptq_cli.formats.elements import ElementFormat, IntFormat
 
 _FLOAT32_EXPONENT_MASK = 0x7F800000
 
 
-def nearest(values: Tensor, element: ElementFormat) -> Tensor:
+def nearest(values: Array, element: ElementFormat) -> Array:
     """The closest value of `element` to each float32 in `values`: ties go to even, overflow saturates."""
-    clamped = values.clamp(element.lowest, element.highest)
+    xp = namespace(values)
+    rounded = values.clip(element.lowest, element.highest)
     if isinstance(element, IntFormat):
-        return clamped.round_()
-    binade = (clamped.view(torch.int32) & _FLOAT32_EXPONENT_MASK).view(torch.float32)
-    step = binade.clamp_(min=2.0**element.min_exponent).mul_(2.0**-element.mantissa_bits)
-    return clamped.div_(step).round_().mul_(step)
+        return xp.round(rounded, out=rounded)
+    step = binade(rounded).clip(2.0**element.min_exponent, element.highest)
+    step *= 2.0**-element.mantissa_bits
+    rounded /= step
+    xp.round(rounded, out=rounded)
+    rounded *= step
+    return rounded
+
+
+def binade(values: Array) -> Array:
+    """The largest power of two that is no greater than each float32's magnitude."""
+    xp = namespace(values)
+    return (values.view(xp.int32) & _FLOAT32_EXPONENT_MASK).view(xp.float32)

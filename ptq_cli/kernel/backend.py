@@ -3,9 +3,9 @@
 import math
 from typing import Protocol
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from ptq_cli.arrays import Array
 from ptq_cli.formats.elements import ElementFormat, IntFormat
 
 
@@ -14,19 +14,23 @@ class Backend(Protocol):
     def name(self) -> str: ...
 
     @property
-    def device(self) -> torch.device: ...
+    def device(self) -> str: ...
+
+    def place(self, array: np.ndarray) -> Array:
+        """`array` in the library and on the device that this back end computes with."""
+        ...
 
     def quantize_error(
         self,
-        values: Tensor,
-        scales: Tensor,
+        values: Array,
+        scales: Array,
         element: ElementFormat,
         *,
-        zero_points: Tensor | None = None,
-        importance: Tensor | None = None,
+        zero_points: Array | None = None,
+        importance: Array | None = None,
         norm: float = 2.0,
         unit: float = 1.0,
-    ) -> Tensor:
+    ) -> Array:
         """The error [B, C] of quantizing each of B blocks with each of its C candidate scales.
 
             sum_i importance_i * |(w_i - s * (nearest(w_i / s + z) - z)) / unit| ** norm
@@ -40,12 +44,12 @@ class Backend(Protocol):
 
 
 def check_arguments(
-    device: torch.device,
-    values: Tensor,
-    scales: Tensor,
+    device: str,
+    values: Array,
+    scales: Array,
     element: ElementFormat,
-    zero_points: Tensor | None,
-    importance: Tensor | None,
+    zero_points: Array | None,
+    importance: Array | None,
     norm: float,
     unit: float,
 ) -> None:
@@ -54,9 +58,9 @@ def check_arguments(
     for name, tensor in tensors.items():
         if tensor is None:
             continue
-        if tensor.dtype != torch.float32 or tensor.ndim != 2:
+        if str(tensor.dtype).removeprefix("torch.") != "float32" or tensor.ndim != 2:
             raise ValueError(f"{name} must be a float32 matrix, not {tensor.dtype} {list(tensor.shape)}.")
-        if tensor.device != device:
+        if str(tensor.device) != device:
             raise ValueError(f"{name} must be on {device}, not on {tensor.device}.")
 
     blocks, width = values.shape

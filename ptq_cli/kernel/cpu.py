@@ -5,16 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from ptq_cli import _native
+from ptq_cli.arrays import Array, like, to_numpy
 from ptq_cli.formats.elements import ElementFormat, FloatFormat
 from ptq_cli.kernel.backend import check_arguments
 from ptq_cli.kernel.selfcheck import mismatch
 
-_CPU = torch.device("cpu")
 _PORTABLE = "portable"
 
 
@@ -25,7 +23,7 @@ def cpu_bodies() -> list[str]:
 
 @dataclass(frozen=True)
 class CpuBackend:
-    """One native body. A call releases the GIL, and several threads may call at once."""
+    """One native body, for NumPy or torch arrays. A call releases the GIL, and several threads may call at once."""
 
     body: str
     threads: int = 1
@@ -41,35 +39,38 @@ class CpuBackend:
         return self.body
 
     @property
-    def device(self) -> torch.device:
-        return _CPU
+    def device(self) -> str:
+        return "cpu"
+
+    def place(self, array: np.ndarray) -> Array:
+        return array
 
     def quantize_error(
         self,
-        values: Tensor,
-        scales: Tensor,
+        values: Array,
+        scales: Array,
         element: ElementFormat,
         *,
-        zero_points: Tensor | None = None,
-        importance: Tensor | None = None,
+        zero_points: Array | None = None,
+        importance: Array | None = None,
         norm: float = 2.0,
         unit: float = 1.0,
-    ) -> Tensor:
-        check_arguments(_CPU, values, scales, element, zero_points, importance, norm, unit)
-        errors = scales.new_empty(scales.shape)
+    ) -> Array:
+        check_arguments(self.device, values, scales, element, zero_points, importance, norm, unit)
+        errors = np.empty(scales.shape, np.float32)
         _native.quantize_error(
             self.body,
             _dense(values),
             _dense(scales),
             None if zero_points is None else _dense(zero_points),
             None if importance is None else _dense(importance),
-            errors.numpy(),
+            errors,
             *native_element(element),
             norm,
             unit,
             self.threads,
         )
-        return errors
+        return like(errors, values)
 
 
 def native_element(element: ElementFormat) -> tuple[float, float, int, int]:
@@ -95,5 +96,5 @@ def _self_check(body: str) -> str | None:
     return mismatch(CpuBackend(body), CpuBackend(_PORTABLE))
 
 
-def _dense(tensor: Tensor) -> NDArray[np.float32]:
-    return tensor.contiguous().numpy(force=True)
+def _dense(tensor: Array) -> NDArray[np.float32]:
+    return np.ascontiguousarray(to_numpy(tensor))

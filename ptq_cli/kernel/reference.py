@@ -1,10 +1,12 @@
 """The definition of the quantize-error kernel, in plain torch operations."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ptq_cli.arrays import to_torch
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.formats.nearest import nearest
 from ptq_cli.kernel.backend import check_arguments
@@ -12,11 +14,14 @@ from ptq_cli.kernel.backend import check_arguments
 
 @dataclass(frozen=True)
 class TorchBackend:
-    device: torch.device = field(default=torch.device("cpu"))
+    device: str = "cpu"
 
     @property
     def name(self) -> str:
         return "torch"
+
+    def place(self, array: np.ndarray) -> Tensor:
+        return to_torch(array).to(self.device)
 
     @torch.no_grad()
     def quantize_error(

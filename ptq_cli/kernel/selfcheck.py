@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from ptq_cli.arrays import to_numpy
 from ptq_cli.formats.elements import E2M1, E4M3, E5M2, ElementFormat, IntFormat
 from ptq_cli.kernel.backend import Backend
 
@@ -22,24 +22,24 @@ _TOLERANCE = 1e-3
 
 @dataclass(frozen=True)
 class _Case:
-    values: Tensor
-    scales: Tensor
+    values: np.ndarray
+    scales: np.ndarray
     element: ElementFormat
-    zero_points: Tensor | None
-    importance: Tensor | None
+    zero_points: np.ndarray | None
+    importance: np.ndarray | None
     norm: float
 
-    def run(self, backend: Backend) -> Tensor:
-        device = backend.device
-        return backend.quantize_error(
-            self.values.to(device),
-            self.scales.to(device),
+    def run(self, backend: Backend) -> np.ndarray:
+        errors = backend.quantize_error(
+            backend.place(self.values),
+            backend.place(self.scales),
             self.element,
-            zero_points=None if self.zero_points is None else self.zero_points.to(device),
-            importance=None if self.importance is None else self.importance.to(device),
+            zero_points=None if self.zero_points is None else backend.place(self.zero_points),
+            importance=None if self.importance is None else backend.place(self.importance),
             norm=self.norm,
             unit=_UNIT,
-        ).cpu()
+        )
+        return to_numpy(errors)
 
     def __str__(self) -> str:
         extras = "" if self.zero_points is None else ", zero points"
@@ -53,31 +53,31 @@ def mismatch(backend: Backend, oracle: Backend) -> str | None:
     found = [case.run(backend) for case in cases]
     expected = [case.run(oracle) for case in cases]
     # One comparison for all cases, since comparing takes longer than running them.
-    if _agree(torch.cat(found, dim=1), torch.cat(expected, dim=1)).all():
+    if _agree(np.hstack(found), np.hstack(expected)).all():
         return None
     case, got, wanted = next(row for row in zip(cases, found, expected, strict=True) if _differs(*row[1:]))
     wrong = ~_agree(got, wanted)
     return f"{backend.name} gives {got[wrong][0]:g} where {oracle.name} gives {wanted[wrong][0]:g} ({case})."
 
 
-def _agree(found: Tensor, expected: Tensor) -> Tensor:
-    return torch.isclose(found, expected, rtol=_TOLERANCE, atol=0.0, equal_nan=True)
+def _agree(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
+    return np.isclose(found, expected, rtol=_TOLERANCE, atol=0.0, equal_nan=True)
 
 
-def _differs(found: Tensor, expected: Tensor) -> bool:
+def _differs(found: np.ndarray, expected: np.ndarray) -> bool:
     return not _agree(found, expected).all()
 
 
 def _cases() -> Iterator[_Case]:
-    generator = torch.Generator().manual_seed(0)
+    generator = np.random.default_rng(0)
 
-    def uniform(*shape: int) -> Tensor:
-        return torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+    def uniform(*shape: int) -> np.ndarray:
+        return generator.random(shape, dtype=np.float32)
 
     grids = [(element, False) for element in _ELEMENTS] + [(IntFormat(3), True)]
     for layout, (width, candidates) in enumerate(_WIDTHS_AND_CANDIDATES):
         values = 2 * uniform(_BLOCKS, width) - 1
-        values[0, 0], values[-1, -1] = 0.0, torch.nan
+        values[0, 0], values[-1, -1] = 0.0, np.nan
         ranges = 0.6 + uniform(_BLOCKS, candidates)
         ranges[1] *= -1
         zero_points, importance = 2 * uniform(_BLOCKS, candidates) - 1, uniform(2, width)

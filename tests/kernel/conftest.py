@@ -26,9 +26,7 @@ class Build:
 
 
 BUILDS = {
-    "neon-qemu": Build(
-        "aarch64-linux-gnu-g++", "neon.cpp", ("-DPTQ_BODY=kNeonBody", "-static"), ("qemu-aarch64",)
-    ),
+    "neon-qemu": Build("aarch64-linux-gnu-g++", "neon.cpp", ("-DPTQ_BODY=kNeonBody", "-static"), ("qemu-aarch64",)),
     # Plain float lanes: the portable body of compilers without generic vectors.
     "scalar": Build("c++", "portable.cpp", ("-DPTQ_BODY=kPortableBody", "-DPTQ_SCALAR_LANES")),
 }
@@ -40,11 +38,10 @@ class DriverBackend:
 
     name: str
     process: subprocess.Popen
-    device = torch.device("cpu")
+    device = "cpu"
+    place = staticmethod(torch.from_numpy)
 
-    def quantize_error(
-        self, values, scales, element, *, zero_points=None, importance=None, norm=2.0, unit=1.0
-    ):
+    def quantize_error(self, values, scales, element, *, zero_points=None, importance=None, norm=2.0, unit=1.0):
         rows = 0 if importance is None else len(importance)
         sizes = (*values.shape, scales.shape[1], zero_points is not None, rows)
         self.process.stdin.write(struct.pack("=5Q2f2i2d", *sizes, *native_element(element), norm, unit))

@@ -38,9 +38,7 @@ def assert_matches_definition(backend, values, scales, element, **options):
     weights, steps = values.double().numpy()[:, None, :], scales.double().numpy()[:, :, None]
     offsets = 0.0 if zero_points is None else zero_points.double().numpy()[:, :, None]
     errors = distance_to_grid(weights / steps + offsets, element) * abs(steps)
-    factors = (
-        1.0 if importance is None else importance.numpy()[np.arange(len(values)) % len(importance), None]
-    )
+    factors = 1.0 if importance is None else importance.numpy()[np.arange(len(values)) % len(importance), None]
 
     def total(errors):
         return (factors * (errors / options.get("unit", 1.0)) ** options.get("norm", 2.0)).sum(axis=2)
@@ -111,9 +109,7 @@ def test_weights_on_the_grid_give_exactly_zero(backend, element, width, candidat
     levels[2] = 0
     scales = torch.tensor([[0.75], [-5 / 1024], [2.0**-127]])
     for norm in ALL_NORMS:
-        errors = backend.quantize_error(
-            levels * scales, scales.expand(3, candidates), element, norm=norm, unit=9
-        )
+        errors = backend.quantize_error(levels * scales, scales.expand(3, candidates), element, norm=norm, unit=9)
         assert not errors.any(), norm
 
 
@@ -129,9 +125,7 @@ def test_the_smallest_scale_is_not_flushed_and_does_not_overflow(backend, elemen
 
 @each_layout
 @pytest.mark.parametrize(("element", "asymmetric"), [(INT4, False), (INT4, True), (E4M3, False)], ids=str)
-def test_a_weight_that_is_not_finite_spoils_its_own_block_only(
-    backend, element, asymmetric, width, candidates
-):
+def test_a_weight_that_is_not_finite_spoils_its_own_block_only(backend, element, asymmetric, width, candidates):
     values = torch.linspace(-1, 1, width).repeat(5, 1)
     values[0, 0], values[1, -1], values[3, 5], values[4, 5] = torch.nan, -torch.nan, torch.inf, -torch.inf
     scales = torch.full((5, candidates), 0.1)
@@ -161,11 +155,7 @@ def test_strided_inputs_give_the_same_bits(backend):
 
     def run(layout):
         return backend.quantize_error(
-            layout(values),
-            layout(scales),
-            INT4,
-            zero_points=layout(zero_points),
-            importance=layout(importance),
+            layout(values), layout(scales), INT4, zero_points=layout(zero_points), importance=layout(importance)
         )
 
     assert torch.equal(run(lambda tensor: tensor), run(torch.Tensor.contiguous))

@@ -10,7 +10,8 @@ from ptq_cli.kernel.selfcheck import NORMS, mismatch
 
 class FaultyBackend:
     name = "faulty"
-    device = torch.device("cpu")
+    device = "cpu"
+    place = staticmethod(torch.from_numpy)
 
     def __init__(self, fault):
         self.fault = fault
@@ -40,9 +41,3 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_reported(fault):
     assert mismatch(FaultyBackend(FAULTS[fault]), TorchBackend()).startswith("faulty gives ")
-
-
-def test_the_global_random_state_is_left_alone():
-    before = torch.get_rng_state()
-    mismatch(TorchBackend(), TorchBackend())
-    assert torch.equal(torch.get_rng_state(), before)

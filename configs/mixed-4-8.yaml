@@ -1,0 +1,5 @@
+# 4-bit weights, with 8 bits for the MLP output projections, which lose the most.
+method: mse
+scheme: w4a16
+rules:
+  - {match: "*.down_proj", scheme: w8a16}

@@ -1,0 +1,73 @@
+"""One body of numeric code for NumPy arrays (on the CPU) and torch tensors (on a GPU).
+
+Importing torch takes longer than quantizing a small model, so the CPU path never does.
+Code reaches both through the array API standard; what the standard lacks is here.
+"""
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+Array: TypeAlias = Any
+
+# Torch cannot take these from NumPy, so they cross as integers of the same width.
+_CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+
+
+def namespace(array: Array) -> Any:
+    """The array API namespace that `array` belongs to."""
+    if isinstance(array, np.ndarray | np.generic):
+        return np
+    import array_api_compat.torch
+
+    return array_api_compat.torch
+
+
+def as_float32(array: Array) -> Array:
+    xp = namespace(array)
+    return xp.astype(array, xp.float32, copy=False)
+
+
+def contiguous(array: Array) -> Array:
+    return np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array.contiguous()
+
+
+def like(constant: np.ndarray, other: Array) -> Array:
+    """`constant` in the library and on the device of `other`."""
+    return constant if namespace(other) is np else to_torch(constant).to(other.device)
+
+
+def lookup(table: np.ndarray, indices: Array) -> Array:
+    if isinstance(indices, np.ndarray):
+        return table.take(indices)
+    return like(table, indices)[indices.int()]
+
+
+def to_torch(array: Array) -> "torch.Tensor":
+    """A torch tensor that shares memory with `array` wherever torch allows it."""
+    import torch
+
+    if isinstance(array, torch.Tensor):
+        return array
+    if not array.flags.writeable:
+        array = array.copy()
+    if carrier := _CARRIERS.get(array.dtype.name):
+        return torch.from_numpy(array.view(carrier)).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    if isinstance(array, np.ndarray | np.generic):
+        return np.asarray(array)
+    import torch
+
+    name = str(array.dtype).removeprefix("torch.")
+    on_host = array.detach().cpu()
+    if carrier := _CARRIERS.get(name):
+        on_host = on_host.view(getattr(torch, carrier))
+        return np.asarray(on_host.numpy().view(getattr(ml_dtypes, name)))
+    return np.asarray(on_host.numpy())

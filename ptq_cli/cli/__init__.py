@@ -1,0 +1,61 @@
+"""The command line. It parses, calls the library and renders."""
+
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+
+from ptq_cli.cli.commands import app
+from ptq_cli.cli.terminal import print_json, tell
+from ptq_cli.errors import InputError, MachineError, PtqError
+
+_INTERRUPTED = 130
+
+
+def main() -> NoReturn:
+    # A job that CI cancels cleans up as it does for Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Runs a command and returns its exit code."""
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("ptq", list(arguments) or ["--help"]) as context:
+            command.invoke(context)
+        sys.stdout.flush()
+    except typer.Exit as stop:
+        return stop.exit_code
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader, such as `head`, has enough
+    except (Exception, KeyboardInterrupt) as error:
+        if "--debug" in arguments:
+            traceback.print_exc()
+        kind, message, code = _explain(error)
+        tell("error", message)
+        if "--json" in arguments:
+            print_json({"error": {"kind": kind, "message": message}})
+        return code
+    return 0
+
+
+def _explain(error: BaseException) -> tuple[str, str, int]:
+    if isinstance(error, KeyboardInterrupt | typer.Abort):
+        return "interrupted", "Interrupted.", _INTERRUPTED
+    if isinstance(error, typer.TyperException):
+        context = getattr(error, "ctx", None)
+        error = InputError(f"{error.format_message()} See `{context.command_path if context else 'ptq'} --help`.")
+    elif isinstance(error, MemoryError):
+        error = MachineError("The machine ran out of memory.")
+    elif isinstance(error, OSError) and error.strerror:
+        error = MachineError(f"{error.filename or 'The system'}: {error.strerror}.")
+    elif not isinstance(error, PtqError):
+        error = PtqError(f"This is a bug in ptq: {type(error).__name__}: {error}. --debug shows the traceback.")
+    return error.kind, str(error), error.exit_code

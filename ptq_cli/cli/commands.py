@@ -1,0 +1,162 @@
+"""The commands and their flags. Each imports the library when it runs, which keeps --help quick."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+import ptq_cli
+from ptq_cli.cli.progress import reporting
+from ptq_cli.cli.terminal import print_json, tell
+from ptq_cli.sizes import parse_size
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+
+Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
+Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
+Force = Annotated[bool, Option("--force", help="Replace a folder that holds a ptq manifest.")]
+Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads. Default: all cores.")]
+Device = Annotated[str, Option(metavar="NAME", help="auto or cpu.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"ptq {ptq_cli.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def ptq(
+    version: Annotated[bool, Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Post-training quantization for safetensors checkpoints.
+
+    \b
+    ptq quantize HuggingFaceTB/SmolLM2-135M-Instruct --scheme w4a16
+    ptq inspect SmolLM2-135M-Instruct-w4a16
+    """
+
+
+@app.command()
+def quantize(
+    source: Annotated[str, Argument(help="A .safetensors file, shard index, model folder or Hugging Face id.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="DIR", help="Default: <name>-<scheme>, here.")
+    ] = None,
+    method: Annotated[str | None, Option(metavar="NAME", help="See `ptq methods`. Default: mse.")] = None,
+    scheme: Annotated[str | None, Option(metavar="NAME", help="See `ptq methods`. Default: w8a16.")] = None,
+    granularity: Annotated[
+        str | None, Option(metavar="NAME", help="What shares a scale: tensor, channel, group or tile.")
+    ] = None,
+    group_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="Default: the largest of 128, 64, 32 that fits.")
+    ] = None,
+    asymmetric: Annotated[bool | None, Option("--asymmetric/--symmetric", help="Store zero points, or not.")] = None,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Keep layers in float: a glob or re:REGEX. Repeatable.")
+    ] = None,
+    config: Annotated[str | None, Option(metavar="FILE|PRESET", help="A recipe; flags override it.")] = None,
+    target: Annotated[
+        str | None, Option(metavar="NAME", help="The runtime: auto, transformers, vllm, sglang or ptq.")
+    ] = None,
+    device: Device = "auto",
+    threads: Threads = None,
+    max_shard_size: Annotated[str, Option(metavar="SIZE", help="The size of the weight files.")] = "5GB",
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and write nothing.")] = False,
+    force: Force = False,
+    json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Write a quantized checkpoint and its manifest."""
+    from ptq_cli.cli import summaries
+    from ptq_cli.recipe.merge import with_flags
+
+    keys = {
+        "method": method,
+        "scheme": scheme,
+        "granularity": granularity,
+        "group_size": group_size,
+        "asymmetric": asymmetric,
+        "ignore": ignore,
+        "target": target,
+    }
+    flags = ptq_cli.Recipe(**{key: value for key, value in keys.items() if value is not None})
+    with reporting() as progress:
+        document = ptq_cli.quantize(
+            source,
+            output,
+            flags if config is None else with_flags(ptq_cli.Recipe.load(config), flags),
+            device=device,
+            threads=threads,
+            max_shard_size=parse_size(max_shard_size),
+            force=force,
+            dry_run=dry_run,
+            progress=progress,
+        )
+    for note in document["notes"]:
+        tell("note", note)
+    (print_json if json else summaries.show_plan if dry_run else summaries.show_result)(document)
+
+
+@app.command()
+def inspect(
+    path: Annotated[str, Argument(help="A quantized folder, or a float checkpoint in any form.")],
+    tensor: Annotated[str | None, Option(metavar="NAME", help="Show each channel of this tensor.")] = None,
+    filter: Annotated[
+        str | None, Option(metavar="PATTERN", help="Only names that contain this, or match the glob or re:REGEX.")
+    ] = None,
+    sort: Annotated[
+        Literal["name", "sqnr", "clipped", "scale", "spread", "size"],
+        Option(help="Worst or largest first. Spread is max over median."),
+    ] = "name",
+    top: Annotated[int | None, Option(min=1, metavar="N", help="Only the first N rows.")] = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Show scale ranges and errors, or a float model's weight ranges."""
+    from ptq_cli.cli import tables
+
+    document = tables.arranged(ptq_cli.inspect(path, tensor=tensor, filter=filter), sort, top)
+    if json:
+        print_json(document)
+    elif tensor:
+        tables.show_channels(document, sort, top)
+    else:
+        tables.show_tensors(document)
+
+
+@app.command()
+def export(
+    path: Annotated[str, Argument(metavar="DIR", help="A folder that `ptq quantize` wrote.")],
+    to: Annotated[Literal["float"], Option(help="float: the source's names, shapes and dtypes.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="An absent or empty folder.")],
+    json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Write a quantized model in another format."""
+    from ptq_cli.cli import summaries
+    from ptq_cli.release.export import export_float
+
+    with reporting() as progress:
+        document = export_float(path, output, progress)
+    (print_json if json else summaries.show_export)(document)
+
+
+@app.command()
+def methods(
+    name: Annotated[str | None, Argument(help="Print the YAML of this one.")] = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """List methods, schemes, presets and scale strategies."""
+    from ptq_cli.cli import summaries
+    from ptq_cli.report.catalogue import catalogue, entry
+
+    document = catalogue() if name is None else entry(name)
+    if json:
+        print_json(document)
+    elif name is None:
+        summaries.show_catalogue(document)
+    else:
+        print(document["yaml"], end="")

@@ -1,0 +1,56 @@
+"""Progress on stderr: bars on a terminal, plain lines in a log."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+
+from ptq_cli.cli.terminal import console, tell
+from ptq_cli.progress import Progress
+
+_SECONDS_BETWEEN_LINES = 10.0
+
+
+class _Lines(Progress):
+    def start(self, label: str, total: int) -> None:
+        self._label, self._total, self._done = label, total, 0
+        self._started = self._reported = time.monotonic()
+        print(f"{label}...", file=sys.stderr, flush=True)
+
+    def advance(self, steps: int) -> None:
+        self._done += steps
+        now = time.monotonic()
+        if now - self._reported >= _SECONDS_BETWEEN_LINES and 0 < self._done < self._total:
+            self._reported, share = now, self._done / self._total
+            left = timedelta(seconds=round((now - self._started) * (1 - share) / share))
+            print(f"{self._label}: {share:.0%}, {left} left", file=sys.stderr, flush=True)
+
+    def warn(self, message: str) -> None:
+        tell("warning", message)
+
+
+class _Bars(_Lines):
+    def __init__(self) -> None:
+        import rich.progress
+
+        self.display = rich.progress.Progress(console=console(stderr=True), transient=True, redirect_stdout=False)
+
+    def start(self, label: str, total: int) -> None:
+        self.display.start()  # not sooner, since a download draws its own bars
+        self._task = self.display.add_task(label, total=total)
+
+    def advance(self, steps: int) -> None:
+        self.display.advance(self._task, steps)
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield _Lines()
+        return
+    bars = _Bars()
+    try:
+        yield bars
+    finally:
+        bars.display.stop()

@@ -1,0 +1,83 @@
+"""What `quantize`, `export` and `methods` print."""
+
+import re
+import shlex
+from collections import Counter
+from typing import Any
+
+from rich.table import Table
+
+from ptq_cli.cli.tables import kept_line, scheme_label, totals_line
+from ptq_cli.cli.terminal import console, printable
+from ptq_cli.sizes import format_size
+
+Document = dict[str, Any]
+
+_AUTO_CLASSES = {
+    "ForCausalLM|LMHeadModel": "AutoModelForCausalLM",
+    "ForSequenceClassification": "AutoModelForSequenceClassification",
+    "ForImageClassification": "AutoModelForImageClassification",
+}
+
+
+def show_result(document: Document) -> None:
+    quantized = {name: record for name, record in document["tensors"].items() if record["quantized"]}
+    worst = sorted(quantized, key=lambda name: quantized[name]["sqnr_db"])[:3]
+    schemes = ", ".join(dict.fromkeys(map(scheme_label, quantized.values())))
+    _print_lines(
+        f"Wrote {document['output']}: {schemes}, method {document['recipe']['method']}, on {document['backend']}",
+        f"  {totals_line(document['summary'])}",
+        "Worst layers, by SQNR:",
+        *(f"  {quantized[name]['sqnr_db']:5.1f} dB  {name}" for name in worst),
+        *_how_to_load(document),
+        f"See every layer with: ptq inspect {shlex.quote(document['output'])}",
+    )
+
+
+def _how_to_load(document: Document) -> list[str]:
+    folder, architecture = repr(document["output"]), document["architecture"]
+    if document["layout"] == "ptq" or not (architecture or "").isidentifier():
+        return ["Load it with:", f"  ptq_cli.load({folder})"]
+    loader = next((auto for end, auto in _AUTO_CLASSES.items() if re.search(f"({end})$", architecture)), architecture)
+    # transformers decodes the microscaled formats to bfloat16 only.
+    scales = {record["storage"]["scales"] for record in document["tensors"].values() if record["quantized"]}
+    dtype = ', dtype="bfloat16"' if scales & {"fp8", "e8m0"} else ""
+    return ["Load it, with compressed-tensors installed:", f"  transformers.{loader}.from_pretrained({folder}{dtype})"]
+
+
+def show_plan(document: Document) -> None:
+    rows: Counter[tuple[str, ...]] = Counter()
+    for name, record in document["tensors"].items():
+        if record["quantized"]:
+            pattern = re.sub(r"(?<=\.)\d+(?=\.)", "*", name).removesuffix(".weight")
+            rows[printable(pattern), scheme_label(record), record["strategy"], f"{record['bits_per_weight']:.2f}"] += 1
+    table = Table("count", "layers", "scheme", "strategy", "bits", box=None, pad_edge=False)
+    table.columns[0].justify = "right"
+    table.columns[1].overflow = "fold"
+    for cells, count in rows.items():
+        table.add_row(str(count), *cells)
+    _print_lines(f"Plan for {document['output']}, in the {document['layout']} layout")
+    console().print(table)
+    _print_lines(
+        kept_line(document["tensors"]),
+        totals_line(document["summary"]),
+        f"{len(document['units'])} work units; layers found by {document['layers_found_by']}. Nothing was written.",
+    )
+
+
+def show_export(document: Document) -> None:
+    _print_lines(f"Wrote {document['output']}: {format_size(document['bytes'])}")
+
+
+def show_catalogue(document: Document) -> None:
+    uses = {"methods": "--method", "schemes": "--scheme", "presets": "--config", "strategies": "scales.strategy"}
+    for section, entries in document.items():
+        table = Table(section.capitalize(), f"({uses[section]})", box=None, pad_edge=False)
+        for name, description in entries.items():
+            table.add_row(printable(name), printable(description))
+        console().print(table, "")
+    _print_lines("`ptq methods NAME` prints the YAML of any of them.")
+
+
+def _print_lines(*lines: str) -> None:
+    console().print("\n".join(map(printable, lines)), soft_wrap=True)

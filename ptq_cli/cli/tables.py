@@ -1,0 +1,165 @@
+"""What `ptq inspect` prints."""
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+from rich.text import Text
+
+from ptq_cli.cli.terminal import console, printable
+from ptq_cli.errors import InputError
+from ptq_cli.formats.schemes import Block
+from ptq_cli.sizes import format_size
+
+Document = dict[str, Any]
+
+_BARS, _PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
+_NARROWEST_NAME = 14
+
+
+def arranged(document: Document, sort: str, top: int | None) -> Document:
+    """The document with its tensors in order, and cut to the first `top`."""
+    stem = "scale" if document["kind"] == "quantized" else "peak"
+    if stem == "peak" and sort in ("sqnr", "clipped"):
+        raise InputError(f"A float checkpoint has no {sort} figure. Sort by name, scale, spread or size.")
+    if "tensor" in document or (sort == "name" and top is None):
+        return document
+    orders: dict[str, Callable[[Document], float]] = {
+        "name": lambda record: 0,
+        "sqnr": lambda record: record["sqnr_db"],
+        "clipped": lambda record: -record["clipped"],
+        "scale": lambda record: -record[f"{stem}_max"],
+        "spread": lambda record: -record[f"{stem}_max"] / (record[f"{stem}_median"] or math.inf),
+        "size": lambda record: -math.prod(record["shape"]),
+    }
+    tensors = document["tensors"]
+    measured = sorted(
+        (name for name in tensors if f"{stem}_max" in tensors[name]), key=lambda n: orders[sort](tensors[n])
+    )
+    names = measured[:top] if top else list(dict.fromkeys([*measured, *tensors]))
+    return document | {"tensors": {name: tensors[name] for name in names}}
+
+
+def show_tensors(document: Document) -> None:
+    is_float = document["kind"] == "float"
+    stem, summary = "peak" if is_float else "scale", document["summary"]
+    shown = {name: record for name, record in document["tensors"].items() if f"{stem}_max" in record}
+    levels = zip(*(name.split(".")[:-2] for name in shown), strict=False)
+    prefix = ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
+    columns = {"tensor": [printable(name[len(prefix) :].lstrip(".").removesuffix(".weight")) for name in shown]}
+    lines = [f"{format_size(summary['bytes'])}, {summary['weights']:,} weights" if is_float else totals_line(summary)]
+    if not is_float:
+        labels = [scheme_label(record) for record in shown.values()]
+        if len(set(labels)) == 1:
+            lines.append(f"Scheme: {labels[0]}")
+        else:
+            columns["scheme"] = labels
+    columns["shape"] = ["x".join(map(str, record["shape"])) for record in shown.values()]
+    for end in ("min", "median", "max"):
+        columns[end] = [_number(record[f"{stem}_{end}"]) for record in shown.values()]
+    columns[f"{stem}s"] = [_sparkline(record[f"{stem}_histogram"]) for record in shown.values()]
+    if is_float:
+        columns["outliers"] = [
+            "NaN/Inf" if r["non_finite_channels"] else str(len(r["outliers"]) or "") for r in shown.values()
+        ]
+        legend = "A peak is a channel's largest |weight|; an outlier's is 4x the median or more."
+    else:
+        columns["SQNR"] = [
+            f"{record['sqnr_db']:.1f}" + ("!" if record["fallback"] else "") for record in shown.values()
+        ]
+        columns["clip%"] = [f"{100 * record['clipped']:.2f}" for record in shown.values()]
+        legend = "min, median, max and the histogram are of |scale|. SQNR is in dB."
+    if prefix:
+        lines.append(f"Names start with {prefix}.")
+    _print_table(lines, columns)
+    footer = [legend, *([] if is_float else [kept_line(document["tensors"]), *document["notes"]])]
+    console().print("\n".join(printable(line) for line in footer if line), style="dim")
+
+
+def show_channels(document: Document, sort: str, top: int | None) -> None:
+    name, marked = document["tensor"], set(document["outliers"])
+    record = document["tensors"][name]
+    lines = [f"{name}: {'x'.join(map(str, record['shape']))}, "]
+    if document["kind"] == "float":
+        values = np.array(document["ranges"], np.float64)
+        lines[0] += record["dtype"]
+        figures = {"lowest": values[:, 0], "highest": values[:, 1]}
+    else:
+        values = np.abs(document["scales"]).reshape(len(document["scales"]), -1)
+        lines[0] += f"{scheme_label(record)}, SQNR {record['sqnr_db']:.1f} dB, {record['clipped']:.2%} clipped"
+        worst = ", ".join(f"{each['channel']} ({each['sqnr_db']:.1f} dB)" for each in record["worst_channels"])
+        lines += [f"Worst channels: {worst}", *([f"Fallback: {record['fallback']}"] if record["fallback"] else [])]
+        figures = {"|scale|": values[:, 0]}
+        if values.shape[1] > 1:
+            figures = {"min": values.min(axis=1), "median": np.median(values, axis=1), "max": values.max(axis=1)}
+    lines.append(f"Outliers, at 4x the median channel or more: {len(marked)} of {len(values)}")
+    peaks = np.nan_to_num(np.abs(values).max(axis=1))
+    order = (np.arange(len(peaks)) if sort == "name" else np.argsort(-peaks, kind="stable"))[:top]
+    block, longest = _bars()[-1], peaks.max() or 1.0
+    columns = {"channel": [str(channel) for channel in order]}
+    columns |= {title: [f"{value:.3e}" for value in column[order]] for title, column in figures.items()}
+    columns[" "] = [
+        f"{block * math.ceil(24 * peaks[i] / longest):24} {'outlier' if i in marked else '':7}" for i in order
+    ]
+    _print_table(lines, columns)
+
+
+def scheme_label(record: Document) -> str:
+    storage = record["storage"]
+    asymmetric = "" if storage["zero_points"] == "none" else " asym"
+    return f"{record['scheme']} {Block(*storage['block']).label}{asymmetric}"
+
+
+def totals_line(summary: Document) -> str:
+    sqnr = "" if summary["sqnr_db"] is None else f", SQNR {summary['sqnr_db']:.1f} dB"
+    return (
+        f"{format_size(summary['source_bytes'])} -> {format_size(summary['bytes'])}; "
+        f"{summary['bits_per_weight']:.2f} bits per weight in {summary['quantized_tensors']} tensors{sqnr}"
+    )
+
+
+def kept_line(tensors: dict[str, Document]) -> str:
+    reasons = Counter(record["reason"] for record in tensors.values() if not record["quantized"])
+    return "Kept: " + "; ".join(f"{reason} ({count})" for reason, count in reasons.items()) if reasons else ""
+
+
+def _print_table(heading: list[str], columns: dict[str, list[str]]) -> None:
+    """Rich's Table takes over a millisecond a row, so the cells are lined up here.
+
+    A name that is too long for its column gets a line of its own, and is never cut.
+    """
+    out = console()
+    widths = [max(map(len, (title, *cells))) for title, cells in columns.items()]
+    gap = " " * (2 if sum(widths) + 2 * len(widths) <= out.width else 1)
+    room = out.width - sum(width + len(gap) for width in widths[1:])
+    widths[0] = min(widths[0], max(room, _NARROWEST_NAME))
+
+    def line(cells: Sequence[str]) -> str:
+        first = cells[0].ljust(widths[0]) if len(cells[0]) <= widths[0] else f"{cells[0]}\n{'':{widths[0]}}"
+        return gap.join(
+            [first, *(cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=True))]
+        ).rstrip()
+
+    text = Text("".join(f"{printable(entry)}\n" for entry in heading))
+    if next(iter(columns.values())):
+        text.append(line(list(columns)), style="bold")
+        for row in zip(*columns.values(), strict=True):
+            text.append("\n" + line(row), style="yellow" if row[-1].endswith(("outlier", "Inf")) else None)
+    out.print(text, soft_wrap=True)
+
+
+def _number(value: float) -> str:
+    return f"{value:.1e}".replace("e-0", "e-").replace("e+0", "e+")
+
+
+def _bars() -> str:
+    return _BARS if (getattr(sys.stdout, "encoding", None) or "").lower().startswith("utf") else _PLAIN_BARS
+
+
+def _sparkline(counts: list[int]) -> str:
+    bars, tallest = _bars(), max(counts, default=0) or 1
+    return "".join(bars[math.ceil((len(bars) - 1) * count / tallest)] for count in counts)

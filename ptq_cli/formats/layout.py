@@ -1,0 +1,170 @@
+"""The tensors that hold a quantized weight on disk: compressed-tensors' layout, and what ptq adds to it.
+
+Keys are suffixes of the weight's name: "_scale" beside "fc.weight" is stored as "fc.weight_scale".
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptq_cli.arrays import to_numpy
+from ptq_cli.formats.codes import decode, encode, pack, packed_bytes, unpack
+from ptq_cli.formats.dtypes import DTYPES
+from ptq_cli.formats.elements import E4M3, IntFormat
+from ptq_cli.formats.nearest import nearest
+from ptq_cli.formats.quantized import Quantized, Scales
+from ptq_cli.formats.schemes import TENSOR, Scheme
+
+_WORD_BYTES = 4
+_E8M0_BIAS = 127
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The dtype and shape of one stored tensor."""
+
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * DTYPES[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class WeightLayout:
+    """`shape` is [outputs, inputs]. Unless `packed`, a code takes a byte."""
+
+    scheme: Scheme
+    shape: tuple[int, int]
+    scale_dtype: str
+    packed: bool
+
+    def slots(self) -> dict[str, Slot]:
+        return self._code_slots() | self._scale_slots() | self._zero_point_slots()
+
+    @property
+    def bits(self) -> int:
+        """Of the codes, scales and zero points together."""
+        return 8 * sum(slot.nbytes for suffix, slot in self.slots().items() if suffix != "_shape")
+
+    def store(self, quantized: Quantized) -> dict[str, np.ndarray]:
+        parts = self._store_codes(quantized) | self._store_scales(quantized.scales)
+        if quantized.scales.zero_points is not None:
+            parts["_zero_point"] = self._store_zero_points(to_numpy(quantized.scales.zero_points))
+        return {
+            suffix: np.ascontiguousarray(parts[suffix]).view(DTYPES[slot.dtype]).reshape(slot.shape)
+            for suffix, slot in self.slots().items()
+        }
+
+    def restore(self, read: Callable[[str], np.ndarray]) -> Quantized:
+        element = self.scheme.element
+        if self.packed:
+            codes = unpack(read("_packed"), element.bits, self.shape[1])
+        elif isinstance(element, IntFormat):
+            codes = encode(read(""), element)
+        else:
+            codes = read("").view(np.uint8)
+        return Quantized(self.scheme, codes, self.restore_scales(read))
+
+    def restore_scales(self, read: Callable[[str], np.ndarray]) -> Scales:
+        blocks = self.scheme.block.count(self.shape)
+        outer = None
+        if self.scheme.scale_storage == "e8m0":
+            values = np.ldexp(np.float32(1), read("_scale").astype(np.int32) - _E8M0_BIAS)
+        elif self.scheme.scale_storage == "fp8":
+            outer = read("_global_scale")
+            values = read("_scale").astype(np.float32) / outer
+        else:
+            values = read("_scale").astype(np.float32)
+        zero_points = None
+        if self._packs_zero_points:
+            element = self.scheme.element
+            zero_points = decode(unpack(read("_zero_point").T, element.bits, blocks[0]).T, element)
+        elif self.scheme.zero_points != "none":
+            zero_points = read("_zero_point").astype(np.float32).reshape(blocks)
+        return Scales(values.reshape(blocks), zero_points, outer)
+
+    def _code_slots(self) -> dict[str, Slot]:
+        element, (rows, columns) = self.scheme.element, self.shape
+        if not isinstance(element, IntFormat):
+            if self.packed:
+                return {"_packed": Slot("U8", (rows, packed_bytes(columns, element.bits, 1)))}
+            return {"": Slot(f"F8_{element.name.upper()}", self.shape)}
+        if self.packed:
+            return {"_packed": Slot("I32", (rows, _words(columns, element.bits))), "_shape": Slot("I64", (2,))}
+        return {"": Slot("I8", self.shape)}
+
+    def _store_codes(self, quantized: Quantized) -> dict[str, np.ndarray]:
+        element, codes = self.scheme.element, quantized.codes
+        integer = isinstance(element, IntFormat)
+        if not self.packed:
+            return {"": to_numpy(codes - (1 << (element.bits - 1)) if integer else codes)}
+        stream = pack(codes, element.bits, _WORD_BYTES if integer else 1)
+        return {"_packed": to_numpy(stream), "_shape": np.array(self.shape, np.int64)}
+
+    @property
+    def _per_block(self) -> tuple[int, ...]:
+        return (1,) if self.scheme.block == TENSOR else self.scheme.block.count(self.shape)
+
+    def _scale_slots(self) -> dict[str, Slot]:
+        if self.scheme.scale_storage == "e8m0":
+            return {"_scale": Slot("U8", self._per_block)}
+        if self.scheme.scale_storage == "fp8":
+            return {"_scale": Slot("F8_E4M3", self._per_block), "_global_scale": Slot("F32", (1,))}
+        return {"_scale": Slot(self.scale_dtype, self._per_block)}
+
+    def _store_scales(self, scales: Scales) -> dict[str, np.ndarray]:
+        values = to_numpy(scales.values)
+        if self.scheme.scale_storage == "e8m0":
+            return {"_scale": (np.frexp(values)[1] - 1 + _E8M0_BIAS).astype(np.uint8)}
+        if self.scheme.scale_storage == "fp8":
+            divisor = to_numpy(scales.outer)
+            return {"_scale": encode(nearest(values * divisor, E4M3), E4M3), "_global_scale": divisor}
+        return {"_scale": values.astype(DTYPES[self.scale_dtype])}
+
+    @property
+    def _packs_zero_points(self) -> bool:
+        return self.packed and self.scheme.zero_points == "integer" and self.scheme.block.rows == 1
+
+    def _zero_point_slots(self) -> dict[str, Slot]:
+        if self.scheme.zero_points == "none":
+            return {}
+        if self.scheme.zero_points == "real":
+            return {"_zero_point": Slot(self.scale_dtype, self._per_block)}
+        if not self._packs_zero_points:
+            return {"_zero_point": Slot("I8", self._per_block)}
+        down, across = self.scheme.block.count(self.shape)
+        return {"_zero_point": Slot("I32", (_words(down, self.scheme.element.bits), across))}
+
+    def _store_zero_points(self, zero_points: np.ndarray) -> np.ndarray:
+        if self.scheme.zero_points == "real":
+            return zero_points.astype(DTYPES[self.scale_dtype])
+        if not self._packs_zero_points:
+            return zero_points.astype(np.int8)
+        return _pack_down(encode(zero_points, self.scheme.element), self.scheme.element.bits)
+
+
+def _words(count: int, bits: int) -> int:
+    return packed_bytes(count, bits, _WORD_BYTES) // _WORD_BYTES
+
+
+def _pack_down(codes: np.ndarray, bits: int) -> np.ndarray:
+    """One bit stream per column, running down the output axis."""
+    return np.asarray(pack(codes.T, bits, _WORD_BYTES).view(np.int32).T)
+
+
+def as_matrix(weight: np.ndarray, output_axis: int) -> np.ndarray:
+    """A linear or convolution weight as [outputs, everything else]."""
+    return np.ascontiguousarray(np.moveaxis(weight, output_axis, 0)).reshape(weight.shape[output_axis], -1)
+
+
+def from_matrix(matrix: np.ndarray, shape: tuple[int, ...], output_axis: int) -> np.ndarray:
+    others = shape[:output_axis] + shape[output_axis + 1 :]
+    return np.ascontiguousarray(np.moveaxis(matrix.reshape(-1, *others), 0, output_axis))

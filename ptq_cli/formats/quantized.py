@@ -1,0 +1,86 @@
+"""A quantized matrix in memory, and the arithmetic that turns it back into floats."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptq_cli.arrays import Array, like, namespace
+from ptq_cli.formats.codes import decode
+from ptq_cli.formats.schemes import Scheme
+
+# On a CPU, slices of about this many values stay in cache from one pass to the next.
+_CPU_SLICE = 1 << 17
+_GPU_SLICE = 1 << 28
+
+
+@dataclass(frozen=True)
+class Scales:
+    """One float32 scale, and perhaps a zero point, per block: weight = (code - zero point) * scale.
+
+    `outer` is the second level where the scales are themselves quantized: NVFP4's global divisor,
+    or the maximum of each column of coded scales. `values` already includes it.
+    """
+
+    values: Array
+    zero_points: Array | None = None
+    outer: Array | None = None
+
+    def map(self, function: Callable[[Array], Array]) -> "Scales":
+        """The same change to the scales and to their zero points."""
+        zero_points = None if self.zero_points is None else function(self.zero_points)
+        return Scales(function(self.values), zero_points, self.outer)
+
+
+def joined(parts: Sequence[Scales], axis: int) -> Scales:
+    if len(parts) == 1:
+        return parts[0]
+    xp = namespace(parts[0].values)
+    values = xp.concat([part.values for part in parts], axis=axis)
+    if parts[0].zero_points is None:
+        return Scales(values)
+    return Scales(values, xp.concat([part.zero_points for part in parts], axis=axis))
+
+
+@dataclass(frozen=True)
+class Quantized:
+    scheme: Scheme
+    codes: Array
+    scales: Scales
+
+    def dequantize(self, dtype: np.dtype) -> np.ndarray:
+        restored = np.empty(self.codes.shape, dtype)
+        for rows in row_slices(self.codes.shape, _CPU_SLICE):
+            scales, zero_points = spread(self.scales, self.scheme, self.codes.shape, rows)
+            values = decode(self.codes[rows], self.scheme.element).reshape(*scales.shape[:2], -1)
+            if zero_points is not None:
+                values -= zero_points
+            restored[rows] = (values * scales).reshape(len(values), -1)
+        return restored
+
+
+def slice_size(matrix: Array) -> int:
+    return _CPU_SLICE if str(matrix.device) == "cpu" else _GPU_SLICE
+
+
+def row_slices(shape: tuple[int, int], size: int, multiple: int = 1) -> Iterator[slice]:
+    """Runs of rows that hold about `size` values, each starting at a multiple of `multiple`."""
+    step = max(1, size // (shape[1] * multiple)) * multiple
+    for start in range(0, shape[0], step):
+        yield slice(start, min(start + step, shape[0]))
+
+
+def spread(scales: Scales, scheme: Scheme, shape: tuple[int, int], rows: slice) -> tuple[Array, Array | None]:
+    """The scales and zero points of some rows as [rows, groups, 1], to broadcast over each group."""
+    height, width = scheme.block.size(shape)
+
+    def for_rows(per_block: Array) -> Array:
+        if height == 1:
+            per_row = per_block[rows]
+        else:
+            per_row = per_block[like(np.arange(rows.start, rows.stop) // height, per_block)]
+        if shape[1] % width:
+            per_row = per_row[:, like(np.arange(shape[1]) // width, per_block)]
+        return per_row[:, :, None]
+
+    return for_rows(scales.values), None if scales.zero_points is None else for_rows(scales.zero_points)

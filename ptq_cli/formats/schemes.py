@@ -1,0 +1,120 @@
+"""Schemes: what is stored for a layer, apart from how its scales and codes are chosen."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ptq_cli.errors import InputError, suggest
+from ptq_cli.formats.elements import E2M1, E4M3, E5M2, ElementFormat, IntFormat
+
+Granularity = Literal["tensor", "channel", "group", "tile"]
+ScaleStorage = Literal["float", "e8m0", "fp8", "coded"]
+ZeroPoints = Literal["none", "integer", "real"]
+
+
+@dataclass(frozen=True)
+class Block:
+    """The part of an [outputs, inputs] matrix that shares a scale. None spans the whole axis."""
+
+    rows: int | None
+    columns: int | None
+
+    @property
+    def granularity(self) -> Granularity:
+        if self.rows is None:
+            return "tensor"
+        if self.columns is None:
+            return "channel"
+        return "group" if self.rows == 1 else "tile"
+
+    @property
+    def label(self) -> str:
+        sizes = {"group": f"g{self.columns}", "tile": f"{self.rows}x{self.columns}"}
+        return sizes.get(self.granularity, self.granularity)
+
+    def size(self, shape: tuple[int, int]) -> tuple[int, int]:
+        return self.rows or shape[0], self.columns or shape[1]
+
+    def count(self, shape: tuple[int, int]) -> tuple[int, int]:
+        """Blocks down and across a matrix, partial ones included."""
+        rows, columns = self.size(shape)
+        return -(-shape[0] // rows), -(-shape[1] // columns)
+
+
+TENSOR = Block(None, None)
+CHANNEL = Block(1, None)
+
+
+@dataclass(frozen=True)
+class Activations:
+    """How a layer's input is quantized. A row of `block` is one token."""
+
+    element: ElementFormat
+    block: Block
+    scale_storage: ScaleStorage = "float"
+    asymmetric: bool = False
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.block == TENSOR or self.scale_storage == "fp8"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    name: str
+    element: ElementFormat
+    block: Block = CHANNEL
+    scale_storage: ScaleStorage = "float"
+    zero_points: ZeroPoints = "none"
+    activations: Activations | None = None
+    signed_scales: bool = False
+    scale_bits: int = 4
+
+    @property
+    def is_weight_only_integer(self) -> bool:
+        return isinstance(self.element, IntFormat) and self.activations is None
+
+    @property
+    def shares_scale(self) -> bool:
+        """Whether some scale spans the tensor, and so must be equal across a fused set."""
+        return self.block == TENSOR or self.scale_storage == "fp8"
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.block.label}" + (" asym" if self.zero_points != "none" else "")
+
+
+_INT8 = IntFormat(8)
+_NV_BLOCK = Block(1, 16)
+_MX_BLOCK = Block(1, 32)
+
+_NAMED = (
+    # Below 8 bits the plan picks the group size from the model's widths.
+    *(Scheme(f"w{bits}a16", IntFormat(bits), Block(1, 128)) for bits in range(2, 8)),
+    Scheme("w8a16", _INT8),
+    Scheme("w8a8", _INT8, activations=Activations(_INT8, CHANNEL)),
+    Scheme("w8a8-static", _INT8, activations=Activations(_INT8, TENSOR)),
+    Scheme("fp8", E4M3, TENSOR, activations=Activations(E4M3, TENSOR)),
+    Scheme("fp8-dynamic", E4M3, activations=Activations(E4M3, CHANNEL)),
+    Scheme("fp8-block", E4M3, Block(128, 128), activations=Activations(E4M3, Block(1, 128))),
+    Scheme("fp8-e5m2", E5M2),
+    Scheme("nvfp4", E2M1, _NV_BLOCK, "fp8", activations=Activations(E2M1, _NV_BLOCK, "fp8")),
+    Scheme("nvfp4a16", E2M1, _NV_BLOCK, "fp8"),
+    Scheme("mxfp4", E2M1, _MX_BLOCK, "e8m0", activations=Activations(E2M1, _MX_BLOCK, "e8m0")),
+    Scheme("mxfp4a16", E2M1, _MX_BLOCK, "e8m0"),
+    Scheme("mxfp8", E4M3, _MX_BLOCK, "e8m0", activations=Activations(E4M3, _MX_BLOCK, "e8m0")),
+    Scheme("mxfp8a16", E4M3, _MX_BLOCK, "e8m0"),
+)
+SCHEMES = {scheme.name: scheme for scheme in _NAMED}
+
+
+def named_scheme(name: str) -> Scheme:
+    key = name.strip().lower().replace("_", "-")
+    if key == "int8":
+        raise InputError(
+            "The scheme 'int8' is ambiguous. Choose w8a16 (8-bit weights) or w8a8 (weights and activations)."
+        )
+    if key == "int4":
+        raise InputError("There is no scheme 'int4'. Did you mean 'w4a16'?")
+    if key not in SCHEMES:
+        raise InputError(f"There is no scheme {name!r}. {suggest(key, SCHEMES)}")
+    return SCHEMES[key]

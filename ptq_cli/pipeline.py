@@ -1,0 +1,137 @@
+"""The whole job: source, plan, work units, manifest."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any
+
+from ptq_cli import __version__
+from ptq_cli.devices import choose_backend, default_threads
+from ptq_cli.errors import InputError, MachineError, listing
+from ptq_cli.kernel.backend import Backend
+from ptq_cli.plan.make import make_plan
+from ptq_cli.plan.plan import Plan
+from ptq_cli.progress import Progress
+from ptq_cli.recipe.model import Recipe
+from ptq_cli.release import records
+from ptq_cli.release.figures import figure, sqnr_db
+from ptq_cli.release.manifest import FORMAT_VERSION, FileRecord, Manifest, SourceRecord
+from ptq_cli.report.documents import plan_document, release_document
+from ptq_cli.source.checkpoint import CONFIG, MANIFEST, open_checkpoint
+from ptq_cli.source.companions import companion_files
+from ptq_cli.unit import Outcome, quantize_unit
+from ptq_cli.write.config import quantization_config
+from ptq_cli.write.destination import check_destination, staged
+from ptq_cli.write.files import copy_files, sha256
+from ptq_cli.write.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
+
+# Beyond a few Python threads the interpreter's lock is the limit, so further threads go to the kernel.
+_MOST_WORKERS = 4
+_POOR_DB = 6.0
+
+
+def quantize(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    recipe: Recipe | str | os.PathLike[str] | None = None,
+    *,
+    device: str = "auto",
+    threads: int | None = None,
+    max_shard_size: int = DEFAULT_SHARD_BYTES,
+    force: bool = False,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Write a quantized copy of `source`, and return the document that `ptq quantize --json` prints.
+
+    `source` is a .safetensors file, a shard index, a model folder or a Hugging Face id. `recipe` is a
+    Recipe, a YAML file or a preset's name. `max_shard_size` is in bytes.
+    """
+    progress = progress or Progress()
+    threads = default_threads() if threads is None else threads
+    if threads < 1 or max_shard_size < 1:
+        raise InputError("The number of threads and the shard size must be at least 1.")
+    if not isinstance(recipe, Recipe):
+        recipe = Recipe() if recipe is None else Recipe.load(recipe)
+    workers = max(count for count in range(1, _MOST_WORKERS + 1) if threads % count == 0)
+    backend = choose_backend(device, threads // workers, progress.warn)
+    plan = make_plan(open_checkpoint(source), recipe)
+    folder = Path(f"{plan.source.name}-{plan.recipe.scheme}") if output is None else Path(output).expanduser()
+    if dry_run:
+        check_destination(folder, plan.source, force)
+        return plan_document(plan, folder)
+    companions = companion_files(plan.source)
+    pool = ThreadPoolExecutor(workers)
+    with staged(folder, plan.source, force) as staging:
+        try:
+            copy_files(companions, plan.source.folder, staging)
+            manifest = _execute(plan, staging, backend, pool, max_shard_size, progress)
+        except MemoryError as error:
+            raise MachineError("The machine ran out of memory. Try fewer --threads.") from error
+        finally:
+            pool.shutdown(cancel_futures=True)
+    return {"output": str(folder), "backend": backend.name, **release_document(manifest, plan.source.config)}
+
+
+def _execute(
+    plan: Plan, folder: Path, backend: Backend, pool: ThreadPoolExecutor, shard_bytes: int, progress: Progress
+) -> Manifest:
+    source = plan.source
+    dropped = {
+        copy: name for copy, name in plan.anatomy.tied.items() if source.tensors[copy].equals(source.tensors[name])
+    }
+    writer = ShardWriter(folder, plan.slots(dropped), shard_bytes)
+    write_json(folder / CONFIG, {**(source.config or {}), "quantization_config": quantization_config(plan)})
+
+    source_files = [*source.weight_files, *([source.folder / CONFIG] if source.config is not None else [])]
+    source_records = _file_records(source_files, source.folder, pool)
+    jobs: dict[Future[Any], int] = {
+        pool.submit(writer.copy, source.tensors[name]): 0 for name in plan.kept if name not in dropped
+    }
+    for unit in plan.units:
+        jobs[pool.submit(quantize_unit, unit, backend, writer)] = sum(layer.tensor.size for layer in unit)
+    progress.start("Quantizing", sum(jobs.values()))
+    finished: dict[str, Outcome] = {}
+    for job in as_completed(jobs):
+        finished |= {outcome.name: outcome for outcome in job.result() or ()}
+        progress.advance(jobs[job])
+
+    outcomes = [finished[layer.name] for layer in plan.layers]
+    sqnr = figure(sqnr_db(sum(o.signal for o in outcomes), sum(o.noise for o in outcomes)))
+    written = sorted(path for path in folder.rglob("*") if path.is_file())
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        ptq_version=__version__,
+        layout=plan.layout,
+        recipe=plan.recipe.given(),
+        source=SourceRecord(name=source.name, files=source_records()),
+        calibration=None,
+        summary=records.summary(plan, sum(path.stat().st_size for path in writer.files), sqnr),
+        notes=plan.notes + _concerns(outcomes),
+        files=_file_records(written, folder, pool)(),
+        tensors={
+            name: finished[name].record if name in finished else records.kept_record(plan, name, dropped.get(name))
+            for name in source.tensors
+        },
+    )
+    write_json(folder / MANIFEST, manifest.model_dump(mode="json"))
+    return manifest
+
+
+def _file_records(paths: list[Path], folder: Path, pool: ThreadPoolExecutor) -> Callable[[], dict[str, FileRecord]]:
+    """Starts hashing, and returns the function that waits for it."""
+    hashes = {path: pool.submit(sha256, path) for path in paths}
+    return lambda: {
+        path.relative_to(folder).as_posix(): FileRecord(sha256=job.result(), bytes=path.stat().st_size)
+        for path, job in hashes.items()
+    }
+
+
+def _concerns(outcomes: list[Outcome]) -> list[str]:
+    notes = []
+    if poor := [outcome.name for outcome in outcomes if outcome.record.sqnr_db < _POOR_DB]:
+        notes.append(f"The model is probably unusable: SQNR is below {_POOR_DB:g} dB in {listing(poor)}.")
+    if fell_back := [outcome.name for outcome in outcomes if outcome.record.fallback]:
+        notes.append(f"A fallback was taken in {listing(fell_back)}; the manifest says which.")
+    return notes

@@ -1,0 +1,1 @@
+"""The plan: everything that headers and a recipe can decide before a weight is read."""

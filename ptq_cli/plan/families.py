@@ -1,0 +1,66 @@
+"""What ptq knows about model families, which spares it from importing transformers."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ptq_cli.plan.roles import Anatomy, Kind, Role, evident_kind, module_of, tied_heads
+from ptq_cli.source.header import StoredTensor
+
+# Layers of one parent that serving runtimes multiply as one matrix.
+FUSED_SETS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+
+
+@dataclass(frozen=True)
+class Family:
+    """`modules` are regexes for names inside the base model, which the full model holds under `prefix`."""
+
+    prefix: str
+    modules: dict[Kind, str]
+    ties_by_default: bool = False
+
+
+_DECODER: dict[Kind, str] = {
+    "linear": r"layers\.\d+\.(self_attn\.(q|k|v|o|qkv)_proj|mlp\.(gate|up|down|gate_up)_proj)",
+    "embedding": r"embed_tokens",
+}
+_GPT2: dict[Kind, str] = {
+    "transposed linear": r"h\.\d+\.(attn\.c_(attn|proj)|mlp\.c_(fc|proj))",
+    "embedding": r"wte|wpe",
+    "other": r"h\.\d+\.attn\.bias",
+}
+
+FAMILIES = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3", "olmo2", "granite"), Family("model", _DECODER)),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "smollm3"), Family("model", _DECODER, True)),
+    "gpt2": Family("transformer", _GPT2, True),
+}
+
+
+def known_anatomy(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> Anatomy | None:
+    """None unless the table accounts for every tensor."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    if family is None:
+        return None
+    roles = {}
+    for name, tensor in tensors.items():
+        module = module_of(name)
+        if module in ("lm_head", "score"):
+            roles[name] = Role("head", module)
+            continue
+        inner = module.removeprefix(f"{family.prefix}.")
+        listed = (kind for kind, pattern in family.modules.items() if re.fullmatch(pattern, inner))
+        if (kind := evident_kind(tensor) or next(listed, None)) is None:
+            return None
+        roles[name] = Role(kind, f"{family.prefix}.{inner}")
+    is_tied = config.get("tie_word_embeddings", family.ties_by_default)
+    return Anatomy("family table", roles, tied=tied_heads(tensors, roles) if is_tied else {})

@@ -1,0 +1,101 @@
+"""Making the plan from a checkpoint's headers and a recipe."""
+
+from dataclasses import replace
+
+from ptq_cli.errors import InputError, listing
+from ptq_cli.plan.anatomy import find_anatomy
+from ptq_cli.plan.fused import work_units
+from ptq_cli.plan.groups import settle_group_sizes
+from ptq_cli.plan.plan import Layer, LayoutName, Plan
+from ptq_cli.plan.roles import Anatomy
+from ptq_cli.plan.select import select
+from ptq_cli.plan.targets import SERVING, fused_objections, objections
+from ptq_cli.recipe.merge import overruled_method, resolve
+from ptq_cli.recipe.model import Recipe, ScaleKeys
+from ptq_cli.recipe.treatment import Treatment, treatment_for
+from ptq_cli.source.checkpoint import Checkpoint
+
+_HALF_DTYPES = {"float16": "F16", "bfloat16": "BF16"}
+# Convolutions below this share of the weights are not worth a layout that no runtime loads.
+_MINOR_SHARE = 0.25
+
+
+def make_plan(source: Checkpoint, requested: Recipe) -> Plan:
+    recipe = resolve(requested)
+    target = recipe.target or "auto"
+    notes = [note] if (note := overruled_method(recipe)) else []
+    anatomy = find_anatomy(source, notes)
+    treatments, kept = select(anatomy, recipe)
+    layers = [_layer(source, anatomy, name, treatment) for name, treatment in treatments.items()]
+    if target != "ptq":
+        layers = _without_minor_convolutions(layers, kept, notes)
+    layers = settle_group_sizes(layers, notes)
+    if target in SERVING:
+        layers = _with_positive_scales(layers, target, notes)
+    _refuse_needing_data(layers)
+    layout = _choose_layout(target, layers, anatomy, notes)
+    if layout == "compressed-tensors" and not anatomy.loads_packed and target not in SERVING:
+        layers = [replace(layer, packed=False) for layer in layers]
+    _refuse_name_clashes(source, layers)
+    return Plan(source, _spelt_out(recipe), anatomy, layout, work_units(layers), kept, notes)
+
+
+def _layer(source: Checkpoint, anatomy: Anatomy, name: str, treatment: Treatment) -> Layer:
+    # Runtimes cast scales to the config's dtype on loading, so they are rounded to it before codes are chosen.
+    config, tensor, scheme = source.config or {}, source.tensors[name], treatment.scheme
+    scale_dtype = _HALF_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), tensor.dtype)
+    packed = scheme.is_weight_only_integer or scheme.element.bits < 8
+    return Layer(tensor, anatomy.roles[name], treatment, scale_dtype, packed)
+
+
+def _without_minor_convolutions(layers: list[Layer], kept: dict[str, str], notes: list[str]) -> list[Layer]:
+    convolutions = {layer.name: layer.tensor.size for layer in layers if "convolution" in layer.role.kind}
+    if not 0 < sum(convolutions.values()) < _MINOR_SHARE * sum(layer.tensor.size for layer in layers):
+        return layers
+    kept |= dict.fromkeys(convolutions, "convolution, which runtimes load only in float")
+    notes.append(f"Runtimes load convolutions only in float, so {listing(convolutions)} stay; --target ptq takes them.")
+    return [layer for layer in layers if layer.name not in convolutions]
+
+
+def _with_positive_scales(layers: list[Layer], target: str, notes: list[str]) -> list[Layer]:
+    if any(layer.scheme.signed_scales for layer in layers):
+        notes.append(f"Scales stay positive: not every kernel that {target} may pick is known to take negative ones.")
+    return [
+        replace(layer, treatment=layer.treatment.with_scheme(replace(layer.scheme, signed_scales=False)))
+        for layer in layers
+    ]
+
+
+def _refuse_needing_data(layers: list[Layer]) -> None:
+    for layer in layers:
+        if layer.scheme.activations and layer.scheme.activations.needs_calibration:
+            instead = {"w8a8-static": "w8a8", "fp8": "fp8-dynamic", "nvfp4": "nvfp4a16"}[layer.scheme.name]
+            raise InputError(f"{layer.scheme.name} has static activation scales, which need data. Use {instead}.")
+
+
+def _choose_layout(target: str, layers: list[Layer], anatomy: Anatomy, notes: list[str]) -> LayoutName:
+    if target == "ptq":
+        return "ptq"
+    problem = next(objections("transformers" if target == "auto" else target, layers, anatomy), None)
+    if not anatomy.loads_packed and target not in SERVING and any(layer.scheme.element.bits < 8 for layer in layers):
+        problem = problem or "transformers fails on this architecture's packed layers, so it needs 8 bits"
+    if problem and target != "auto":
+        raise InputError(f"--target {target} cannot run this: {problem}. Change the recipe, or use --target ptq.")
+    if problem:
+        notes.append(f"Only ptq_cli.load and `ptq export` will read the result: {problem}.")
+        return "ptq"
+    if target == "auto" and (problem := next(fused_objections(layers, anatomy), None)):
+        notes.append(f"vLLM and SGLang cannot serve the result: {problem}.")
+    return "compressed-tensors"
+
+
+def _refuse_name_clashes(source: Checkpoint, layers: list[Layer]) -> None:
+    for layer in layers:
+        if taken := (layer.slots().keys() & source.tensors.keys()) - {layer.name}:
+            raise InputError(f"Quantizing {layer.name} would overwrite {listing(taken)}. Keep it with --ignore.")
+
+
+def _spelt_out(recipe: Recipe) -> Recipe:
+    """With the strategy's defaults, so that the manifest's recipe outlives a change in them."""
+    scales = (recipe.scales or ScaleKeys()).given() | treatment_for(recipe).strategy.options
+    return Recipe(**recipe.given() | {"scales": scales})

@@ -1,0 +1,89 @@
+"""The plan as a value. The rest of the program executes it."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from ptq_cli.formats.layout import Slot, WeightLayout
+from ptq_cli.formats.schemes import Scheme
+from ptq_cli.plan.roles import OUTPUT_AXES, Anatomy, Role, module_of
+from ptq_cli.recipe.model import Recipe
+from ptq_cli.recipe.treatment import Treatment
+from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.source.header import StoredTensor
+
+LayoutName = Literal["compressed-tensors", "ptq"]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A weight to quantize."""
+
+    tensor: StoredTensor
+    role: Role
+    treatment: Treatment
+    scale_dtype: str
+    packed: bool
+
+    @property
+    def name(self) -> str:
+        return self.tensor.name
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.treatment.scheme
+
+    @property
+    def output_axis(self) -> int:
+        return OUTPUT_AXES[self.role.kind]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        outputs = self.tensor.shape[self.output_axis]
+        return outputs, math.prod(self.tensor.shape) // outputs
+
+    @property
+    def layout(self) -> WeightLayout:
+        return WeightLayout(self.scheme, self.shape, self.scale_dtype, self.packed)
+
+    def slots(self) -> dict[str, Slot]:
+        return {self.name + suffix: slot for suffix, slot in self.layout.slots().items()}
+
+
+# Layers that are quantized together because they share a scale; usually just one.
+Unit = tuple[Layer, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: Checkpoint
+    recipe: Recipe
+    anatomy: Anatomy
+    layout: LayoutName
+    units: list[Unit]
+    kept: dict[str, str]
+    """The reason for each tensor that stays as it is."""
+    notes: list[str]
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for unit in self.units for layer in unit]
+
+    @property
+    def bits_per_weight(self) -> float:
+        layers = self.layers
+        return sum(layer.layout.bits for layer in layers) / sum(layer.tensor.size for layer in layers)
+
+    def slots(self, dropped: dict[str, str]) -> list[dict[str, Slot]]:
+        """The output's tensors, in groups that stay in one file."""
+        layers = {layer.name: layer for layer in self.layers}
+        return [
+            layers[name].slots() if name in layers else {name: tensor}
+            for name, tensor in self.source.tensors.items()
+            if name not in dropped
+        ]
+
+
+def module_names(name: str, role: Role) -> list[str]:
+    """What the checkpoint and the loaded model call a tensor's module."""
+    return list(dict.fromkeys((module_of(name), role.module)))

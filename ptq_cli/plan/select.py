@@ -1,0 +1,46 @@
+"""Which tensors a recipe quantizes, and with what treatment."""
+
+from ptq_cli.errors import InputError, listing
+from ptq_cli.plan.plan import module_names
+from ptq_cli.plan.roles import OUTPUT_AXES, REASONS, Anatomy
+from ptq_cli.recipe.merge import under_rule
+from ptq_cli.recipe.model import Recipe
+from ptq_cli.recipe.patterns import matches, nearest_names
+from ptq_cli.recipe.treatment import Treatment, treatment_for
+
+
+def select(anatomy: Anatomy, recipe: Recipe) -> tuple[dict[str, Treatment], dict[str, str]]:
+    """The treatment of each tensor to quantize, and the reason for keeping each of the others."""
+    aliases = {
+        name: [name, *(alias + end for alias in module_names(name, role) for end in ("", ".weight"))]
+        for name, role in anatomy.roles.items()
+    }
+    weights = [name for name, role in anatomy.roles.items() if role.kind in OUTPUT_AXES]
+    kept = {name: REASONS[role.kind] for name, role in anatomy.roles.items() if role.kind not in OUTPUT_AXES}
+
+    def matching(pattern: str, use: str) -> list[str]:
+        found = [name for name in aliases if matches(pattern, aliases[name])]
+        unstored = [module + end for module in anatomy.unstored_linears for end in ("", ".weight")]
+        if not found and not matches(pattern, unstored):
+            modules = [aliases[name][1] for name in (*weights, *kept)]
+            raise InputError(f"The {use} {pattern!r} matches nothing. {nearest_names(pattern, modules)}")
+        return [name for name in found if anatomy.roles[name].kind in OUTPUT_AXES]
+
+    treatments = dict.fromkeys(weights, treatment_for(recipe))
+    for rule in recipe.rules:
+        if not (names := matching(rule.match, "rule")):
+            raise InputError(
+                f"The rule {rule.match!r} matches only tensors that ptq keeps in float, such as embeddings, "
+                "heads and norms. Remove it."
+            )
+        try:
+            treatments |= dict.fromkeys(names, treatment_for(under_rule(recipe, rule)))
+        except InputError as error:
+            raise InputError(f"In the rule {rule.match!r}: {error}") from None
+    for pattern in recipe.ignore:
+        kept |= dict.fromkeys(matching(pattern, "ignore pattern"), f"ignored by {pattern!r}")
+    treatments = {name: treatment for name, treatment in treatments.items() if name not in kept}
+    if not treatments:
+        reasons = listing(dict.fromkeys(kept.values()), limit=6)
+        raise InputError(f"There is nothing to quantize: every tensor is kept ({reasons}).")
+    return treatments, kept

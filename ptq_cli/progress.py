@@ -1,0 +1,14 @@
+"""How the library tells its caller what it is doing. It never prints."""
+
+
+class Progress:
+    """Ignores everything; the command line overrides these to draw on stderr."""
+
+    def start(self, label: str, total: int) -> None:
+        """A stage of `total` steps begins, which ends the one before."""
+
+    def advance(self, steps: int) -> None:
+        pass
+
+    def warn(self, message: str) -> None:
+        pass

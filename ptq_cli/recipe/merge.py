@@ -1,0 +1,65 @@
+"""Layering settings: a method, then a recipe, then flags, then a rule."""
+
+from typing import Any
+
+from ptq_cli.formats.schemes import named_scheme
+from ptq_cli.recipe.files import method_keys, shipped_name
+from ptq_cli.recipe.model import Recipe, Rule, ScaleKeys
+
+Keys = dict[str, Any]
+
+_DEFAULTS = {"method": "mse", "scheme": "w8a16", "target": "auto"}
+_BLOCK_KEYS = ("granularity", "group_size", "tile_size")
+
+
+def with_flags(recipe: Recipe, flags: Recipe) -> Recipe:
+    """`recipe` under the command line's flags, whose --ignore adds to its own."""
+    return Recipe(**_override(recipe.given(), flags.given()) | {"ignore": recipe.ignore + flags.ignore})
+
+
+def resolve(recipe: Recipe) -> Recipe:
+    """`recipe` with the defaults and its method's keys filled in."""
+    keys = _DEFAULTS | recipe.given()
+    return Recipe(**_override(method_keys(keys["method"]), keys) | {"method": shipped_name(keys["method"])})
+
+
+def under_rule(resolved: Recipe, rule: Rule) -> Recipe:
+    keys = resolved.given()
+    if rule.method is not None:
+        keys = _override(_without_method(keys), method_keys(rule.method))
+    return Recipe(**_override(keys, {key: value for key, value in rule.given().items() if key != "match"}))
+
+
+def overruled_method(resolved: Recipe) -> str | None:
+    """A sentence for a recipe whose strategy leaves nothing of the method's."""
+    own = method_keys(resolved.method or "")["scales"]["strategy"]
+    if resolved.scales is None or resolved.scales.strategy == own:
+        return None
+    return f"The recipe's strategy {resolved.scales.strategy!r} replaces that of the method {resolved.method!r}."
+
+
+def _override(base: Keys, over: Keys) -> Keys:
+    """Drops the inherited keys that only made sense beside a key that `over` replaces."""
+    stale: set[str] = set()
+    if "scheme" in over and not named_scheme(over["scheme"]).is_weight_only_integer:
+        stale = {*_BLOCK_KEYS, "asymmetric"} if over["scheme"] != base.get("scheme") else set()
+    if any(key in over for key in _BLOCK_KEYS):
+        size = {"group": "group_size", "tile": "tile_size"}.get(over.get("granularity", ""))
+        stale |= set(_BLOCK_KEYS) - {size}
+    merged = {key: value for key, value in base.items() if key not in stale} | over
+    if "scales" in base and "scales" in over:
+        inherited = base["scales"]
+        if over["scales"].get("strategy", inherited.get("strategy")) != inherited.get("strategy"):
+            inherited = {key: value for key, value in inherited.items() if key in ScaleKeys.model_fields}
+        merged["scales"] = inherited | over["scales"]
+    return merged
+
+
+def _without_method(keys: Keys) -> Keys:
+    """`keys` less what their method put there."""
+
+    def less(keys: Keys, method: Keys) -> Keys:
+        return {key: value for key, value in keys.items() if method.get(key) != value or key == "strategy"}
+
+    method = method_keys(keys["method"])
+    return less(keys, method) | {"scales": less(keys["scales"], method["scales"])}

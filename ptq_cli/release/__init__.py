@@ -1,0 +1,1 @@
+"""A quantized folder: its manifest, and reading it back."""

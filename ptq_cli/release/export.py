@@ -1,0 +1,44 @@
+"""Turning a release back into a float checkpoint."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ptq_cli.formats.layout import Slot
+from ptq_cli.progress import Progress
+from ptq_cli.release.manifest import KeptRecord, QuantizedRecord
+from ptq_cli.release.reader import layout_of, open_release
+from ptq_cli.source.checkpoint import CONFIG
+from ptq_cli.source.companions import companion_files
+from ptq_cli.write.destination import staged
+from ptq_cli.write.files import copy_files
+from ptq_cli.write.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
+
+
+def export_float(path: str | os.PathLike[str], output: Path, progress: Progress) -> dict[str, Any]:
+    """Writes the source's tensor names, shapes and dtypes, with the quantized values."""
+    release = open_release(path)
+    checkpoint, records = release.checkpoint, release.manifest.tensors
+    companions = companion_files(checkpoint)
+    slots = {name: Slot(record.dtype, tuple(record.shape)) for name, record in records.items()}
+    quantized = [record for record in records.values() if isinstance(record, QuantizedRecord)]
+    if any(layout_of(record).scheme.activations for record in quantized):
+        progress.warn("A float checkpoint holds the weights only: its activations will not be quantized.")
+    for name, record in records.items():
+        if isinstance(record, KeptRecord):
+            release.kept(name, record)
+    with staged(output, checkpoint, force=False) as folder:
+        release.require_intact()
+        writer = ShardWriter(folder, ({name: slot} for name, slot in slots.items()), DEFAULT_SHARD_BYTES)
+        progress.start("Exporting", sum(slot.size for slot in slots.values()))
+        for name, record in records.items():
+            if isinstance(record, KeptRecord):
+                writer.copy(release.kept(name, record), name)
+            else:
+                writer.write(name, release.weight(name))
+            progress.advance(slots[name].size)
+        copy_files(companions, checkpoint.folder, folder)
+        if config := {key: value for key, value in (checkpoint.config or {}).items() if key != "quantization_config"}:
+            write_json(folder / CONFIG, config)
+        nbytes = sum(file.stat().st_size for file in writer.files)
+    return {"output": str(output), "to": "float", "bytes": nbytes}

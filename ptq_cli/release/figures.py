@@ -1,0 +1,35 @@
+"""Small statistics that the manifest and the reports share."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+_LOSSLESS_DB = 150.0  # beyond float32's precision; JSON has no infinity
+_HISTOGRAM_BINS = 8
+_OUTLIER_RATIO = 4.0
+
+
+def figure(value: ArrayLike) -> float:
+    """Six significant digits, which is all that a statistic deserves."""
+    return float(f"{float(np.asarray(value)):.6g}")
+
+
+def sqnr_db(signal: ArrayLike, noise: ArrayLike) -> np.ndarray:
+    with np.errstate(divide="ignore", invalid="ignore"):
+        ratio = 10 * np.log10(np.divide(signal, noise))
+    return np.asarray(np.where(np.equal(noise, 0), _LOSSLESS_DB, ratio).clip(-_LOSSLESS_DB, _LOSSLESS_DB))
+
+
+def log_histogram(magnitudes: np.ndarray, median: float) -> list[int]:
+    """The first bin also takes whatever lies far below the median, so a dead channel cannot squash the rest."""
+    high = float(magnitudes.max())
+    low = max(float(magnitudes.min()), median / 16, high * 2.0**-40)
+    if low >= high:
+        return [magnitudes.size] + [0] * (_HISTOGRAM_BINS - 1)
+    below = [int(np.count_nonzero(magnitudes < edge)) for edge in np.geomspace(low, high, _HISTOGRAM_BINS + 1)[1:-1]]
+    return [int(count) for count in np.diff([0, *below, magnitudes.size])]
+
+
+def outliers(magnitudes: np.ndarray) -> list[int]:
+    """The channels at four times the median of the live ones or more."""
+    live = magnitudes[magnitudes > 2.0**-100].astype(np.float64)
+    return np.flatnonzero(magnitudes >= _OUTLIER_RATIO * np.median(live)).tolist() if live.size else []

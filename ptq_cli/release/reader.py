@@ -1,0 +1,94 @@
+"""Reading a quantized folder back, without torch."""
+
+import math
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic import ValidationError
+
+from ptq_cli.errors import InputError
+from ptq_cli.formats.dtypes import DTYPES, WEIGHT_DTYPES
+from ptq_cli.formats.layout import Slot, WeightLayout, from_matrix
+from ptq_cli.formats.quantized import Scales
+from ptq_cli.release.manifest import FORMAT_VERSION, KeptRecord, Manifest, QuantizedRecord
+from ptq_cli.source.checkpoint import MANIFEST, Checkpoint, open_checkpoint, read_json_object
+from ptq_cli.source.header import StoredTensor
+from ptq_cli.validation import explain
+from ptq_cli.write.files import sha256
+
+
+@dataclass(frozen=True)
+class Release:
+    checkpoint: Checkpoint
+    manifest: Manifest
+
+    def stored(self, name: str, expected: Slot) -> StoredTensor:
+        tensor = self.checkpoint.tensors.get(name)
+        if tensor is None or (tensor.dtype, tensor.shape) != (expected.dtype, expected.shape):
+            raise InputError(
+                f"{self.checkpoint.folder} does not hold {name} as {expected.dtype} {list(expected.shape)}, "
+                "as its manifest says. Copy or quantize it again."
+            )
+        return tensor
+
+    def kept(self, name: str, record: KeptRecord) -> StoredTensor:
+        return self.stored(record.tied_to or name, Slot(record.dtype, tuple(record.shape)))
+
+    def scales(self, name: str, record: QuantizedRecord) -> Scales:
+        layout = layout_of(record)
+        return layout.restore_scales(self._reader(name, layout))
+
+    def weight(self, name: str, dtype: str | None = None) -> np.ndarray:
+        """A tensor of the source, as this release has it. `dtype` applies to quantized ones."""
+        record = self.manifest.tensors[name]
+        if isinstance(record, KeptRecord):
+            return self.kept(name, record).read()
+        layout = layout_of(record)
+        matrix = layout.restore(self._reader(name, layout)).dequantize(DTYPES[dtype or record.dtype])
+        return from_matrix(matrix, tuple(record.shape), record.storage.output_axis)
+
+    def require_intact(self) -> None:
+        for path in self.checkpoint.weight_files:
+            record = self.manifest.files.get(path.name)
+            if record is None or sha256(path) != record.sha256:
+                raise InputError(f"{path} does not match the SHA-256 in its manifest. Copy or quantize it again.")
+
+    def _reader(self, name: str, layout: WeightLayout) -> Callable[[str], np.ndarray]:
+        slots = layout.slots()
+        return lambda suffix: self.stored(name + suffix, slots[suffix]).read()
+
+
+def layout_of(record: QuantizedRecord) -> WeightLayout:
+    if len(record.shape) < 2 or 0 in record.shape or record.dtype not in WEIGHT_DTYPES:
+        raise InputError(f"The manifest is damaged: {record.module} cannot be {record.dtype} {record.shape}.")
+    outputs = record.shape[record.storage.output_axis]
+    return record.storage.layout(record.scheme, (outputs, math.prod(record.shape) // outputs))
+
+
+def open_model(path: str | os.PathLike[str]) -> Checkpoint | Release:
+    """A release where there is a manifest, and a plain checkpoint otherwise."""
+    given = Path(path)
+    checkpoint = open_checkpoint(given.parent if given.name == MANIFEST and given.is_file() else path)
+    if not os.path.lexists(checkpoint.folder / MANIFEST):
+        return checkpoint
+    return Release(checkpoint, _read_manifest(checkpoint.folder / MANIFEST))
+
+
+def open_release(path: str | os.PathLike[str]) -> Release:
+    model = open_model(path)
+    if isinstance(model, Checkpoint):
+        raise InputError(f"{os.fspath(path)} has no {MANIFEST}. Give a folder that `ptq quantize` wrote.")
+    return model
+
+
+def _read_manifest(path: Path) -> Manifest:
+    content = read_json_object(path)
+    if isinstance(version := content.get("format_version"), int) and version > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {version}, and this ptq reads {FORMAT_VERSION}. Upgrade ptq.")
+    try:
+        return Manifest.model_validate(content)
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged. {explain(error, Manifest)}") from None

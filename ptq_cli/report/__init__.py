@@ -1,0 +1,1 @@
+"""The documents that commands return: plain data, ready for JSON."""

@@ -1,0 +1,47 @@
+"""The document of `ptq methods`."""
+
+from typing import Any
+
+from ptq_cli.errors import InputError, suggest
+from ptq_cli.formats.schemes import SCHEMES, Scheme, named_scheme
+from ptq_cli.recipe.files import shipped, shipped_name
+from ptq_cli.scales.registry import STRATEGIES, describe_strategy
+
+_SCALES = {"fp8": ", FP8 scales", "e8m0": ", power-of-two scales"}
+
+
+def catalogue() -> dict[str, Any]:
+    files = shipped().items()
+    return {
+        "methods": {name: file.description for name, file in files if file.is_method},
+        "schemes": {name: _describe(scheme) for name, scheme in SCHEMES.items()},
+        "presets": {name: file.description for name, file in files if not file.is_method},
+        "strategies": {name: describe_strategy(name)[0] for name in STRATEGIES},
+    }
+
+
+def entry(name: str) -> dict[str, Any]:
+    """The YAML of one method, preset, scheme or strategy."""
+    key = shipped_name(name)
+    if file := shipped().get(key):
+        return {"name": key, "kind": "method" if file.is_method else "preset", "yaml": file.text}
+    if name in STRATEGIES:
+        description, options = describe_strategy(name)
+        keys = "".join(f"  {option}: {value}\n" for option, value in options.items())
+        return {"name": name, "kind": "strategy", "yaml": f"# {description}\nscales:\n  strategy: {name}\n{keys}"}
+    if key in (*SCHEMES, "int8", "int4"):
+        return {"name": key, "kind": "scheme", "yaml": f"# {_describe(named_scheme(key))}\nscheme: {key}\n"}
+    raise InputError(f"There is nothing called {name!r}. {suggest(key, [*shipped(), *SCHEMES, *STRATEGIES])}")
+
+
+def _describe(scheme: Scheme) -> str:
+    block = scheme.block
+    extent = {"group": f"group of {block.columns}", "tile": f"{block.label} tile"}.get(
+        block.granularity, block.granularity
+    )
+    if scheme.is_weight_only_integer and block.granularity == "group":
+        extent = "group of 128, 64 or 32"
+    text = f"{scheme.element.name} weights per {extent}{_SCALES.get(scheme.scale_storage, '')}"
+    if inputs := scheme.activations:
+        text += f"; {'calibrated' if inputs.needs_calibration else 'dynamic'} {inputs.element.name} activations"
+    return text + "."

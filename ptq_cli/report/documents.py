@@ -1,0 +1,48 @@
+"""The documents of `ptq quantize`: a plan, and a finished release."""
+
+from pathlib import Path
+from typing import Any
+
+from ptq_cli.plan.plan import Plan
+from ptq_cli.release import records
+from ptq_cli.release.figures import figure
+from ptq_cli.release.manifest import Manifest, Storage
+
+
+def plan_document(plan: Plan, output: Path) -> dict[str, Any]:
+    tied = plan.anatomy.tied
+    tensors = {name: records.kept_record(plan, name, tied.get(name)).model_dump(mode="json") for name in plan.kept}
+    for layer in plan.layers:
+        tensors[layer.name] = {
+            "shape": list(layer.tensor.shape),
+            "dtype": layer.tensor.dtype,
+            "quantized": True,
+            "module": layer.role.module,
+            "scheme": layer.scheme.name,
+            "strategy": layer.treatment.strategy.name,
+            "storage": Storage.of(layer.layout, layer.output_axis).model_dump(mode="json"),
+            "bits_per_weight": figure(layer.layout.bits / layer.tensor.size),
+        }
+    nbytes = sum(slot.nbytes for group in plan.slots(tied) for slot in group.values())
+    return {
+        "output": str(output),
+        "dry_run": True,
+        "layout": plan.layout,
+        "layers_found_by": plan.anatomy.basis,
+        "recipe": plan.recipe.given(),
+        "summary": records.summary(plan, nbytes, None).model_dump(mode="json"),
+        "notes": plan.notes,
+        "units": [[layer.name for layer in unit] for unit in plan.units],
+        "tensors": {name: tensors[name] for name in plan.source.tensors},
+    }
+
+
+def release_document(manifest: Manifest, config: dict[str, Any] | None) -> dict[str, Any]:
+    architectures = (config or {}).get("architectures")
+    document = manifest.model_dump(
+        mode="json", include={"layout", "recipe", "calibration", "summary", "notes", "tensors"}
+    )
+    return {
+        "architecture": str(architectures[0]) if isinstance(architectures, list) and architectures else None,
+        **document,
+    }

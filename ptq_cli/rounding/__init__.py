@@ -1,0 +1,1 @@
+"""Choosing codes once there are scales."""

@@ -1,0 +1,1 @@
+"""Choosing scales: strategies are functions from blocks of values to a range or a scale."""

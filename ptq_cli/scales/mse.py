@@ -1,0 +1,82 @@
+"""The search for the storable scale of least error."""
+
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from ptq_cli.arrays import Array, like, namespace
+from ptq_cli.formats.elements import E2M1, FloatFormat
+from ptq_cli.formats.quantized import Scales, joined
+from ptq_cli.scales.blocks import Blocks
+
+Norm = Annotated[float, Field(gt=0, le=16)]
+Candidates = Annotated[int, Field(ge=1, le=4096)]
+
+_COARSE_SPACING = 1.025
+_REFINEMENTS = 8
+
+
+def mse(blocks: Blocks, *, norm: Norm = 2.4, candidates: Candidates = 48) -> Scales:
+    """The scale with the least sum of |error|^norm. Min-max is a candidate, and wins ties."""
+    start = blocks.min_max()
+    if candidates == 1:
+        return start
+    if blocks.grid.is_asymmetric:
+        return _search_both_ends(blocks, start, norm, candidates)
+    xp, grid = namespace(start.values), blocks.grid
+    signs = [1.0, -1.0] if grid.signed else [1.0]
+    if (near := grid.storable.neighbours(xp.abs(start.values))) is not None:
+        near = near * xp.sign(start.values) if grid.signed else near
+        return blocks.best(Scales(xp.concat([near * sign for sign in signs], axis=1)), norm)
+    factors = _factors(blocks, norm, max(2, candidates // len(signs)))
+    best = blocks.best(_scaled(blocks, start.values, np.outer(signs, factors).ravel()), norm)
+    if (spacing := _spacing(factors)) > _COARSE_SPACING:
+        best = blocks.best(_scaled(blocks, best.values, _between(spacing)), norm)
+    return best
+
+
+def _search_both_ends(blocks: Blocks, start: Scales, norm: float, candidates: int) -> Scales:
+    """Tries each scale with the grid at the range's low end, its middle and its high end, then refines."""
+    grid, factors = blocks.grid, _factors(blocks, norm, max(2, candidates // 3))
+    scales = _scaled(blocks, start.values, factors).values
+    at_low = grid.element.lowest - blocks.low / scales
+    at_high = grid.element.highest - blocks.high / scales
+    placed = [Scales(scales, grid.store_zero_points(z)) for z in (at_low, (at_low + at_high) / 2, at_high)]
+    best = blocks.best(joined(placed, axis=1), norm)
+
+    scales = _scaled(blocks, best.values, _between(_spacing(factors))).values
+    zero_points = namespace(scales).broadcast_to(best.zero_points, scales.shape)
+    moved = [Scales(scales, grid.store_zero_points(zero_points + step)) for step in (0, -1, 1)]
+    return blocks.best(joined(moved, axis=1), norm)
+
+
+def _factors(blocks: Blocks, norm: float, count: int) -> np.ndarray:
+    """Multiples of the min-max scale, 1 first, evenly spread over the span where the best can lie."""
+    element, grid = blocks.grid.element, blocks.grid
+    if isinstance(element, FloatFormat):
+        # A float grid repeats every octave, so one octave holds nearly every distinct choice.
+        lowest, highest = (0.75, 1.6) if element == E2M1 else (0.92, 1.84)
+    else:
+        # Past this, clipping the peak alone costs more than rounding all the values does.
+        reach = grid.steps / 2
+        clipped_steps = 0.5 * (blocks.width / (norm + 1)) ** (1 / max(norm, 1))
+        if blocks.importance is not None:
+            clipped_steps *= 1.5
+        lowest, highest = max(1 - clipped_steps / reach, 1 / 16), max(1 + 1.2 / reach, 1.04)
+        lowest = min(lowest, 0.97)
+    others = np.geomspace(lowest, highest, count)
+    return np.concatenate([[1], np.delete(others, np.abs(np.log(others)).argmin())])
+
+
+def _spacing(factors: np.ndarray) -> float:
+    return float((factors.max() / factors.min()) ** (1 / (len(factors) - 1)))
+
+
+def _between(spacing: float) -> np.ndarray:
+    """1, and finer factors that reach towards its two neighbours."""
+    return np.asarray(spacing ** (np.roll(np.arange(_REFINEMENTS) - 4, -4) / 4.5))
+
+
+def _scaled(blocks: Blocks, scales: Array, factors: np.ndarray) -> Scales:
+    return Scales(blocks.grid.store(scales * like(factors.astype(np.float32), scales), "nearest"))

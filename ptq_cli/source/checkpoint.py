@@ -1,0 +1,140 @@
+"""From what a user calls a model to its tensors and its config."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ptq_cli.errors import InputError, listing
+from ptq_cli.source import hub
+from ptq_cli.source.header import PICKLE_ADVICE, StoredTensor, read_header
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+MANIFEST = "ptq_manifest.json"
+
+_SHARD_NAME = re.compile(r".*-\d+-of-0*(?P<count>\d+)\.safetensors")
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    tensors: dict[str, StoredTensor]
+    weight_files: tuple[Path, ...]
+    config: dict[str, Any] | None
+    owns_folder: bool
+    """False for a lone file, whose neighbours have nothing to do with it."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(path.stat().st_size for path in self.weight_files)
+
+
+def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
+    """Read the headers of a .safetensors file, a shard index, a model folder or a Hugging Face id."""
+    text = os.fspath(source)
+    if not text:
+        raise InputError("The path of the model is empty.")
+    path, name = Path(text).expanduser(), None
+    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long
+        if not hub.is_model_id(text):
+            raise InputError(
+                f"{text} does not exist. Give a .safetensors file, a shard index, a model folder "
+                "or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
+        path, name = hub.download_model(text), hub.short_name(text)
+    entry = _entry_in_folder(path, text) if path.is_dir() else _entry_for_file(path)
+    folder = entry.parent
+    tensors = _read_shards(entry) if entry.name.endswith(".index.json") else read_header(entry)
+    if not tensors:
+        raise InputError(f"{entry} holds no tensors.")
+    config = read_json_object(folder / CONFIG) if os.path.lexists(folder / CONFIG) else None
+    owns_folder = config is not None or path.is_dir()
+    return Checkpoint(
+        name=name or (_folder_name(folder) if owns_folder else entry.name.partition(".safetensors")[0]),
+        folder=folder,
+        tensors=dict(sorted(tensors.items(), key=lambda item: natural_order(item[0]))),
+        weight_files=tuple(sorted({tensor.path for tensor in tensors.values()})),
+        config=config,
+        owns_folder=owns_folder,
+    )
+
+
+def natural_order(name: str) -> list[str]:
+    """A sort key that puts layers.2 before layers.10."""
+    return [part.zfill(12) if part.isdigit() else part for part in name.split(".")]
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object.")
+    return content
+
+
+def _folder_name(folder: Path) -> str:
+    folder = folder.resolve()
+    in_hub_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
+    return folder.parent.parent.name.rpartition("--")[2] if in_hub_cache else folder.name or "model"
+
+
+def _entry_in_folder(folder: Path, given: str) -> Path:
+    for name in (WEIGHTS, INDEX):  # the order in which transformers looks
+        if os.path.lexists(folder / name):
+            return folder / name
+    found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
+    if len(found) == 1 or (found and all(_SHARD_NAME.fullmatch(path.name) for path in found)):
+        return _entry_for_file(found[0])
+    if found:
+        raise InputError(f"{given} holds several checkpoints ({listing(p.name for p in found)}). Name one.")
+    if pickles := sorted(path.name for path in folder.glob("*") if path.suffix in _PICKLE_SUFFIXES):
+        raise InputError(f"{given} holds only pickle weights ({listing(pickles)}). {PICKLE_ADVICE}")
+    raise InputError(f"{given} holds no .safetensors file. Give a model that has safetensors weights.")
+
+
+def _entry_for_file(path: Path) -> Path:
+    """One shard stands for its whole model: quantizing it alone would lose the rest in silence."""
+    if not path.is_file():
+        raise InputError(f"{path} is not a regular file.")
+    for index in sorted(path.parent.glob("*.safetensors.index.json")):
+        if path.name != WEIGHTS and path.name in _weight_map(index).values():
+            return index
+    if (shard := _SHARD_NAME.fullmatch(path.name)) and shard["count"] != "1":
+        raise InputError(f"{path} is one of {shard['count']} shards, and no {INDEX} lists it. Fetch the index.")
+    return path
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    weight_map = read_json_object(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
+        raise InputError(f"{index} has no weight_map from tensor names to files.")
+    return weight_map
+
+
+def _read_shards(index: Path) -> dict[str, StoredTensor]:
+    weight_map = _weight_map(index)
+    files = sorted(set(weight_map.values()))
+    for file in files:
+        if Path(file).is_absolute() or ".." in Path(file).parts:
+            raise InputError(f"{index} points outside its folder, at {file!r}. Shards must lie beside it.")
+    if missing := [file for file in files if not os.path.isfile(index.parent / file)]:  # noqa: PTH113
+        raise InputError(f"{index} lists shards that are missing: {listing(missing)}. Fetch them.")
+    tensors: dict[str, StoredTensor] = {}
+    for file in files:
+        shard = read_header(index.parent / file)
+        if repeated := sorted(shard.keys() & tensors.keys()):
+            raise InputError(f"{listing(repeated)} is in both {tensors[repeated[0]].path} and {file}.")
+        tensors |= shard
+    if absent := [name for name in weight_map if name not in tensors]:
+        raise InputError(f"{index} lists tensors that no shard holds: {listing(absent)}. Fetch the model again.")
+    return tensors

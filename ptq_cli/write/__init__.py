@@ -1,0 +1,1 @@
+"""Writing a folder of safetensors files that appears whole or not at all."""

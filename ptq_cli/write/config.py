@@ -1,0 +1,92 @@
+"""The quantization_config that tells a runtime how to read the tensors."""
+
+from typing import Any
+
+from ptq_cli.formats.elements import ElementFormat, IntFormat
+from ptq_cli.formats.schemes import Activations, Block, ScaleStorage
+from ptq_cli.plan.plan import Layer, Plan, module_names
+
+_SCALE_DTYPES = {"fp8": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
+
+# transformers skips a quant_method that it does not know, and then invents the missing weights.
+# It does check compressed-tensors' keys, so this makes it stop with the advice in its error.
+_PTQ_LAYOUT = {
+    "quant_method": "compressed-tensors",
+    "quantization_status": "compressed",
+    "format": "ptq",
+    "config_groups": {"ptq": {"targets": ["Linear"], "weights": {"ptq_layout": "open it with ptq_cli.load"}}},
+}
+
+
+def quantization_config(plan: Plan) -> dict[str, Any]:
+    if plan.layout == "ptq":
+        return _PTQ_LAYOUT
+    groups: list[dict[str, Any]] = []
+    members: list[list[str]] = []
+    for layer in plan.layers:
+        if (group := _group(layer)) not in groups:
+            groups.append(group)
+            members.append([])
+        members[groups.index(group)] += module_names(layer.name, layer.role)
+    # A class is a safe target only where every linear module is known to be quantized or ignored.
+    if len(groups) == 1 and plan.anatomy.basis != "names and shapes":
+        members = [["Linear"]]
+    formats = {group["format"] for group in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": {f"group_{i}": {"targets": members[i], **group} for i, group in enumerate(groups)},
+        "ignore": _float_linears(plan),
+    }
+
+
+def _float_linears(plan: Plan) -> list[str]:
+    names = set(plan.anatomy.unstored_linears)
+    for name in plan.kept:
+        role = plan.anatomy.roles[name]
+        if len(plan.source.tensors[name].shape) == 2 and name.endswith(".weight") and role.kind != "embedding":
+            names.update(module_names(name, role))
+    return sorted(names)
+
+
+def _group(layer: Layer) -> dict[str, Any]:
+    scheme = layer.scheme
+    weights = _arguments(scheme.element, scheme.block, scheme.scale_storage, scheme.zero_points != "none")
+    group = {"format": _format(layer), "weights": weights}
+    return group | ({"input_activations": _activations(scheme.activations)} if scheme.activations else {})
+
+
+def _format(layer: Layer) -> str:
+    scheme = layer.scheme
+    if isinstance(scheme.element, IntFormat):
+        return "pack-quantized" if layer.packed else "int-quantized"
+    if scheme.scale_storage == "float":
+        return "float-quantized"
+    if scheme.scale_storage == "fp8":
+        return "nvfp4-pack-quantized"
+    return "mxfp4-pack-quantized" if scheme.element.bits == 4 else "mxfp8-quantized"
+
+
+def _activations(inputs: Activations) -> dict[str, Any]:
+    arguments = _arguments(inputs.element, inputs.block, inputs.scale_storage, inputs.asymmetric)
+    if inputs.block.granularity == "channel":
+        arguments["strategy"] = "token"
+    return arguments | {"dynamic": "local" if inputs.scale_storage == "fp8" else not inputs.needs_calibration}
+
+
+def _arguments(element: ElementFormat, block: Block, storage: ScaleStorage, asymmetric: bool) -> dict[str, Any]:
+    arguments: dict[str, Any] = {
+        "num_bits": element.bits,
+        "type": "int" if isinstance(element, IntFormat) else "float",
+        "symmetric": not asymmetric,
+        "dynamic": False,
+        "strategy": "tensor_group" if storage == "fp8" else block.granularity,
+    }
+    if block.granularity == "group":
+        arguments["group_size"] = block.columns
+    if block.granularity == "tile":
+        arguments |= {"strategy": "block", "block_structure": [block.rows, block.columns]}
+    if storage in _SCALE_DTYPES:
+        arguments["scale_dtype"] = _SCALE_DTYPES[storage]
+    return arguments
