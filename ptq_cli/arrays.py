@@ -6,16 +6,16 @@ Code reaches both through the array API standard; what the standard lacks is her
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
+
+from ptq_cli.formats.dtypes import DTYPES, widen
 
 if TYPE_CHECKING:
     import torch
 
 Array: TypeAlias = Any
 
-# Torch cannot take these from NumPy, so they cross as integers of the same width.
-_CARRIERS = {"bfloat16": "int16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+_RECORDS = {dtype.names[0]: dtype for dtype in DTYPES.values() if dtype.names}
 
 
 def namespace(array: Array) -> Any:
@@ -28,8 +28,7 @@ def namespace(array: Array) -> Any:
 
 
 def as_float32(array: Array) -> Array:
-    xp = namespace(array)
-    return xp.astype(array, xp.float32, copy=False)
+    return widen(array) if isinstance(array, np.ndarray) else array.float()
 
 
 def contiguous(array: Array) -> Array:
@@ -55,8 +54,8 @@ def to_torch(array: Array) -> "torch.Tensor":
         return array
     if not array.flags.writeable:
         array = array.copy()
-    if carrier := _CARRIERS.get(array.dtype.name):
-        return torch.from_numpy(array.view(carrier)).view(getattr(torch, array.dtype.name))
+    if names := array.dtype.names:
+        return torch.from_numpy(array.view(array.dtype[0])).view(getattr(torch, names[0]))
     return torch.from_numpy(array)
 
 
@@ -67,7 +66,6 @@ def to_numpy(array: Array) -> np.ndarray:
 
     name = str(array.dtype).removeprefix("torch.")
     on_host = array.detach().cpu()
-    if carrier := _CARRIERS.get(name):
-        on_host = on_host.view(getattr(torch, carrier))
-        return np.asarray(on_host.numpy().view(getattr(ml_dtypes, name)))
+    if (record := _RECORDS.get(name)) is not None:
+        return np.asarray(on_host.view(getattr(torch, record[0].name)).numpy().view(record))
     return np.asarray(on_host.numpy())

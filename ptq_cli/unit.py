@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ptq_cli.errors import CheckError
-from ptq_cli.formats.dtypes import largest_finite
+from ptq_cli.formats.dtypes import LIMITS, widen
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.backend import Backend
@@ -35,7 +35,7 @@ def quantize_unit(unit: Unit, backend: Backend, writer: ShardWriter) -> list[Out
     first = unit[0]
     matrices = [_read(layer) for layer in unit]
     # Layers that share a scale are stacked and treated as one.
-    stack = backend.place(matrices[0] if len(unit) == 1 else np.concatenate([m.astype(np.float32) for m in matrices]))
+    stack = backend.place(matrices[0] if len(unit) == 1 else np.concatenate([widen(m) for m in matrices]))
     del matrices
     outcomes, start = [], 0
     with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
@@ -43,7 +43,7 @@ def quantize_unit(unit: Unit, backend: Backend, writer: ShardWriter) -> list[Out
         for layer in unit:
             rows = slice(start, start := start + layer.shape[0])
             own = _rows_of(scales, rows) if len(unit) > 1 and layer.scheme.block.rows else scales
-            limit = min(largest_finite(layer.tensor.dtype), largest_finite(layer.scale_dtype))
+            limit = min(LIMITS[layer.tensor.dtype].largest, LIMITS[layer.scale_dtype].largest)
             quantized, loss = round_to_nearest(stack[rows], own, layer.scheme, limit)
             for suffix, values in layer.layout.store(quantized).items():
                 writer.write(layer.name + suffix, values)

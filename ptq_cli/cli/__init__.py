@@ -19,6 +19,8 @@ _INTERRUPTED = 130
 def main() -> NoReturn:
     # A job that CI cancels cleans up as it does for Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # NumPy's BLAS starts a thread per core that ptq has no work for.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     sys.exit(run(sys.argv[1:]))

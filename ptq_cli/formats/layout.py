@@ -11,7 +11,7 @@ import numpy as np
 
 from ptq_cli.arrays import to_numpy
 from ptq_cli.formats.codes import decode, encode, pack, packed_bytes, unpack
-from ptq_cli.formats.dtypes import DTYPES
+from ptq_cli.formats.dtypes import DTYPES, narrow, widen
 from ptq_cli.formats.elements import E4M3, IntFormat
 from ptq_cli.formats.nearest import nearest
 from ptq_cli.formats.quantized import Quantized, Scales
@@ -80,15 +80,15 @@ class WeightLayout:
             values = np.ldexp(np.float32(1), read("_scale").astype(np.int32) - _E8M0_BIAS)
         elif self.scheme.scale_storage == "fp8":
             outer = read("_global_scale")
-            values = read("_scale").astype(np.float32) / outer
+            values = decode(read("_scale").view(np.uint8), E4M3) / outer
         else:
-            values = read("_scale").astype(np.float32)
+            values = widen(read("_scale"))
         zero_points = None
         if self._packs_zero_points:
             element = self.scheme.element
             zero_points = decode(unpack(read("_zero_point").T, element.bits, blocks[0]).T, element)
         elif self.scheme.zero_points != "none":
-            zero_points = read("_zero_point").astype(np.float32).reshape(blocks)
+            zero_points = widen(read("_zero_point")).reshape(blocks)
         return Scales(values.reshape(blocks), zero_points, outer)
 
     def _code_slots(self) -> dict[str, Slot]:
@@ -127,7 +127,7 @@ class WeightLayout:
         if self.scheme.scale_storage == "fp8":
             divisor = to_numpy(scales.outer)
             return {"_scale": encode(nearest(values * divisor, E4M3), E4M3), "_global_scale": divisor}
-        return {"_scale": values.astype(DTYPES[self.scale_dtype])}
+        return {"_scale": narrow(values, self.scale_dtype)}
 
     @property
     def _packs_zero_points(self) -> bool:
@@ -145,7 +145,7 @@ class WeightLayout:
 
     def _store_zero_points(self, zero_points: np.ndarray) -> np.ndarray:
         if self.scheme.zero_points == "real":
-            return zero_points.astype(DTYPES[self.scale_dtype])
+            return narrow(zero_points, self.scale_dtype)
         if not self._packs_zero_points:
             return zero_points.astype(np.int8)
         return _pack_down(encode(zero_points, self.scheme.element), self.scheme.element.bits)

@@ -7,10 +7,11 @@ import numpy as np
 
 from ptq_cli.arrays import Array, like, namespace
 from ptq_cli.formats.codes import decode
+from ptq_cli.formats.dtypes import DTYPES, narrow
 from ptq_cli.formats.schemes import Scheme
 
 # On a CPU, slices of about this many values stay in cache from one pass to the next.
-_CPU_SLICE = 1 << 17
+_CPU_SLICE = 1 << 18
 _GPU_SLICE = 1 << 28
 
 
@@ -48,14 +49,14 @@ class Quantized:
     codes: Array
     scales: Scales
 
-    def dequantize(self, dtype: np.dtype) -> np.ndarray:
-        restored = np.empty(self.codes.shape, dtype)
+    def dequantize(self, dtype: str) -> np.ndarray:
+        restored = np.empty(self.codes.shape, DTYPES[dtype])
         for rows in row_slices(self.codes.shape, _CPU_SLICE):
             scales, zero_points = spread(self.scales, self.scheme, self.codes.shape, rows)
             values = decode(self.codes[rows], self.scheme.element).reshape(*scales.shape[:2], -1)
             if zero_points is not None:
                 values -= zero_points
-            restored[rows] = (values * scales).reshape(len(values), -1)
+            restored[rows] = narrow(values * scales, dtype).reshape(len(values), -1)
         return restored
 
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ptq_cli.arrays import Array
+from ptq_cli.arrays import Array, namespace
 from ptq_cli.formats.elements import ElementFormat, IntFormat
 
 
@@ -58,7 +58,7 @@ def check_arguments(
     for name, tensor in tensors.items():
         if tensor is None:
             continue
-        if str(tensor.dtype).removeprefix("torch.") != "float32" or tensor.ndim != 2:
+        if tensor.dtype != namespace(tensor).float32 or tensor.ndim != 2:
             raise ValueError(f"{name} must be a float32 matrix, not {tensor.dtype} {list(tensor.shape)}.")
         if str(tensor.device) != device:
             raise ValueError(f"{name} must be on {device}, not on {tensor.device}.")

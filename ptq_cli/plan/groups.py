@@ -1,7 +1,5 @@
 """Group sizes that divide the layers' widths."""
 
-from dataclasses import replace
-
 from ptq_cli.errors import InputError, listing
 from ptq_cli.formats.schemes import CHANNEL, Block
 from ptq_cli.plan.plan import Layer
@@ -27,8 +25,7 @@ def settle_group_sizes(layers: list[Layer], notes: list[str]) -> list[Layer]:
 
 
 def _with_group(layer: Layer, size: int) -> Layer:
-    block = CHANNEL if layer.shape[1] % size else Block(1, size)
-    return replace(layer, treatment=layer.treatment.with_scheme(replace(layer.scheme, block=block)))
+    return layer.with_scheme(block=CHANNEL if layer.shape[1] % size else Block(1, size))
 
 
 def _explain(misfits: list[Layer], grouped: list[Layer]) -> str:

@@ -9,7 +9,7 @@ from ptq_cli.plan.groups import settle_group_sizes
 from ptq_cli.plan.plan import Layer, LayoutName, Plan
 from ptq_cli.plan.roles import Anatomy
 from ptq_cli.plan.select import select
-from ptq_cli.plan.targets import SERVING, fused_objections, objections
+from ptq_cli.plan.targets import SERVING, fused_objections, objections, takes_negative_scales
 from ptq_cli.recipe.merge import overruled_method, resolve
 from ptq_cli.recipe.model import Recipe, ScaleKeys
 from ptq_cli.recipe.treatment import Treatment, treatment_for
@@ -30,8 +30,7 @@ def make_plan(source: Checkpoint, requested: Recipe) -> Plan:
     if target != "ptq":
         layers = _without_minor_convolutions(layers, kept, notes)
     layers = settle_group_sizes(layers, notes)
-    if target in SERVING:
-        layers = _with_positive_scales(layers, target, notes)
+    layers = _with_positive_scales(layers, target, notes)
     _refuse_needing_data(layers)
     layout = _choose_layout(target, layers, anatomy, notes)
     if layout == "compressed-tensors" and not anatomy.loads_packed and target not in SERVING:
@@ -58,12 +57,10 @@ def _without_minor_convolutions(layers: list[Layer], kept: dict[str, str], notes
 
 
 def _with_positive_scales(layers: list[Layer], target: str, notes: list[str]) -> list[Layer]:
-    if any(layer.scheme.signed_scales for layer in layers):
-        notes.append(f"Scales stay positive: not every kernel that {target} may pick is known to take negative ones.")
-    return [
-        replace(layer, treatment=layer.treatment.with_scheme(replace(layer.scheme, signed_scales=False)))
-        for layer in layers
-    ]
+    unsafe = {layer.name for layer in layers if layer.scheme.signed_scales and not takes_negative_scales(target, layer)}
+    if unsafe:
+        notes.append(f"Scales stay positive in {len(unsafe)} layers: {target} may pick a kernel that needs them so.")
+    return [layer.with_scheme(signed_scales=False) if layer.name in unsafe else layer for layer in layers]
 
 
 def _refuse_needing_data(layers: list[Layer]) -> None:

@@ -1,8 +1,8 @@
 """The plan as a value. The rest of the program executes it."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 from ptq_cli.formats.layout import Slot, WeightLayout
 from ptq_cli.formats.schemes import Scheme
@@ -45,6 +45,9 @@ class Layer:
     @property
     def layout(self) -> WeightLayout:
         return WeightLayout(self.scheme, self.shape, self.scale_dtype, self.packed)
+
+    def with_scheme(self, **changes: Any) -> "Layer":
+        return replace(self, treatment=replace(self.treatment, scheme=replace(self.scheme, **changes)))
 
     def slots(self) -> dict[str, Slot]:
         return {self.name + suffix: slot for suffix, slot in self.layout.slots().items()}

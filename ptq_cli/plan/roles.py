@@ -28,7 +28,7 @@ REASONS: dict[Kind, str] = {
     "other": "not a linear or convolution weight",
 }
 
-_EMBEDDING = re.compile(r"embed|(^|[._])(emb|wte|wpe|shared|relative_attention_bias)([._]|$)", re.I)
+_EMBEDDING = re.compile(r"embed(?!der)|(^|[._])(emb|wte|wpe|shared|relative_attention_bias)([._]|$)", re.I)
 _PROJECTION = re.compile(r"proj|linear|dense|fc\d*$|mlp", re.I)
 _HEAD = re.compile(
     r"(.*\.)?(lm_head|embed_out|classifier|classifier\.\d+|score|qa_outputs|output_layer|vocab_projector"

@@ -24,6 +24,11 @@ def objections(target: str, layers: list[Layer], anatomy: Anatomy) -> Iterator[s
         yield from fused_objections(layers, anatomy)
 
 
+def takes_negative_scales(target: str, layer: Layer) -> bool:
+    """SGLang runs dense integer layers on Marlin, which just multiplies by the scale. vLLM has a dozen kernels."""
+    return target not in SERVING or (target == "sglang" and not is_expert(layer.name))
+
+
 def fused_objections(layers: list[Layer], anatomy: Anatomy) -> Iterator[str]:
     by_name = {layer.name: layer for layer in layers}
     for names in fused_sets(name for name, role in anatomy.roles.items() if role.kind in OUTPUT_AXES):

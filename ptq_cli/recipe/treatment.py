@@ -19,9 +19,6 @@ class Treatment:
     picks_group_size: bool
     """The recipe leaves the group size to the plan."""
 
-    def with_scheme(self, scheme: Scheme) -> "Treatment":
-        return replace(self, scheme=scheme, picks_group_size=False)
-
 
 def treatment_for(keys: LayerKeys) -> Treatment:
     """`keys` are resolved, so they name a scheme and a strategy."""
@@ -34,7 +31,7 @@ def treatment_for(keys: LayerKeys) -> Treatment:
         scheme = replace(scheme, zero_points="integer")
     gains_from_sign = scheme.is_weight_only_integer and scheme.element.bits < 8 and not keys.asymmetric
     scheme = replace(scheme, signed_scales=gains_from_sign and scales.signed is not False)
-    strategy = bind_strategy(scales.strategy or "", scales.model_extra or {})
+    strategy = bind_strategy(scales.strategy or "", scales.model_extra or {}, list(ScaleKeys.model_fields))
     is_open = scheme.block.granularity == "group" and scheme.scale_storage == named.scale_storage == "float"
     return Treatment(scheme, strategy, picks_group_size=is_open and keys.group_size is None)
 

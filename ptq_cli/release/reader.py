@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from ptq_cli.errors import InputError
-from ptq_cli.formats.dtypes import DTYPES, WEIGHT_DTYPES
+from ptq_cli.formats.dtypes import WEIGHT_DTYPES
 from ptq_cli.formats.layout import Slot, WeightLayout, from_matrix
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.release.manifest import FORMAT_VERSION, KeptRecord, Manifest, QuantizedRecord
@@ -47,7 +47,7 @@ class Release:
         if isinstance(record, KeptRecord):
             return self.kept(name, record).read()
         layout = layout_of(record)
-        matrix = layout.restore(self._reader(name, layout)).dequantize(DTYPES[dtype or record.dtype])
+        matrix = layout.restore(self._reader(name, layout)).dequantize(dtype or record.dtype)
         return from_matrix(matrix, tuple(record.shape), record.storage.output_axis)
 
     def require_intact(self) -> None:

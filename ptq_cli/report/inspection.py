@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ptq_cli.errors import InputError, listing, suggest
-from ptq_cli.formats.dtypes import WEIGHT_DTYPES
+from ptq_cli.formats.dtypes import WEIGHT_DTYPES, widen
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.formats.quantized import row_slices, slice_size
 from ptq_cli.plan.families import known_anatomy
@@ -115,7 +115,7 @@ def _channel_ranges(tensor: StoredTensor, output_axis: int) -> np.ndarray:
 
     bands = (flip(matrix[rows].view(integers)) for rows in row_slices(matrix.shape, slice_size(matrix)))
     ends = np.concatenate([np.stack([band.min(axis=1), band.max(axis=1)], axis=1) for band in bands])
-    return flip(ends).view(matrix.dtype).astype(np.float64)
+    return widen(flip(ends).view(matrix.dtype)).astype(np.float64)
 
 
 def _describe(ranges: np.ndarray) -> Document:

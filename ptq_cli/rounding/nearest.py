@@ -53,7 +53,7 @@ def round_to_nearest(matrix: Array, scales: Scales, scheme: Scheme, limit: float
 def row_energy(rows: Array) -> np.ndarray:
     """The sum of squares of each float32 row, in float64."""
     xp = namespace(rows)
-    sums = to_numpy(xp.sum(rows * rows, axis=1))
+    sums = to_numpy(xp.vecdot(rows, rows))
     if not _SAFE_SUMS[0] < sums.min() <= sums.max() < _SAFE_SUMS[1]:
         sums = to_numpy(xp.sum(xp.astype(rows, xp.float64) ** 2, axis=1))
     return sums.astype(np.float64)

@@ -1,5 +1,6 @@
 """The search for the storable scale of least error."""
 
+from functools import cache
 from typing import Annotated
 
 import numpy as np
@@ -65,6 +66,11 @@ def _factors(blocks: Blocks, norm: float, count: int) -> np.ndarray:
             clipped_steps *= 1.5
         lowest, highest = max(1 - clipped_steps / reach, 1 / 16), max(1 + 1.2 / reach, 1.04)
         lowest = min(lowest, 0.97)
+    return _spread_around_one(lowest, highest, count)
+
+
+@cache
+def _spread_around_one(lowest: float, highest: float, count: int) -> np.ndarray:
     others = np.geomspace(lowest, highest, count)
     return np.concatenate([[1], np.delete(others, np.abs(np.log(others)).argmin())])
 

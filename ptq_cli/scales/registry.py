@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_type_hints
 
@@ -30,14 +30,14 @@ class Strategy:
         return STRATEGIES[self.name](blocks, **self.options)
 
 
-def bind_strategy(name: str, options: dict[str, Any]) -> Strategy:
+def bind_strategy(name: str, options: dict[str, Any], other_keys: Sequence[str] = ()) -> Strategy:
     if name not in STRATEGIES:
         raise InputError(f"There is no scale strategy {name!r}. {suggest(name, STRATEGIES)}")
     model = _options_model(STRATEGIES[name])
     try:
         return Strategy(name, model(**options).model_dump())
     except ValidationError as error:
-        raise InputError(f"For the strategy {name!r}: {explain(error, model, ['scales'])}") from None
+        raise InputError(f"For the strategy {name!r}: {explain(error, model, ['scales'], other_keys)}") from None
 
 
 def _options_model(function: Callable[..., Any]) -> type[Section]:

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-import ml_dtypes
 import numpy as np
 
 from ptq_cli.arrays import Array, like, lookup, namespace
 from ptq_cli.formats.codes import encode, value_table
-from ptq_cli.formats.dtypes import DTYPES
+from ptq_cli.formats.dtypes import LIMITS
 from ptq_cli.formats.elements import E4M3
 from ptq_cli.formats.nearest import binade, nearest
 
@@ -36,15 +35,15 @@ class FloatScales:
 
     def round(self, magnitudes: Array, direction: Direction) -> Array:
         xp = namespace(magnitudes)
-        info = ml_dtypes.finfo(DTYPES[self.dtype])
-        smallest = max(float(info.smallest_subnormal), SMALLEST_SCALE)
-        scales = magnitudes.clip(smallest, float(info.max))
+        limits = LIMITS[self.dtype]
+        smallest = max(limits.smallest, SMALLEST_SCALE)
+        scales = magnitudes.clip(smallest, limits.largest)
         if self.dtype == "F32":
             return scales
-        if float(xp.min(scales)) < float(info.smallest_normal):
+        if smallest < limits.smallest_normal and float(xp.min(scales)) < limits.smallest_normal:
             whole = {"floor": xp.floor, "nearest": xp.round, "ceiling": xp.ceil}[direction]
-            scales = xp.where(scales < float(info.smallest_normal), whole(scales / smallest) * smallest, scales)
-        dropped = (1 << (23 - info.nmant)) - 1
+            scales = xp.where(scales < limits.smallest_normal, whole(scales / smallest) * smallest, scales)
+        dropped = (1 << (23 - limits.mantissa_bits)) - 1
         bits = scales.view(xp.int32)
         bits += {"floor": 0, "nearest": dropped // 2, "ceiling": dropped}[direction]
         bits &= ~dropped
@@ -61,10 +60,10 @@ class PowerOfTwoScales:
     dtype: str = "F32"
 
     def round(self, magnitudes: Array, direction: Direction) -> Array:
-        info = ml_dtypes.finfo(DTYPES[self.dtype])
+        limits = LIMITS[self.dtype]
         # Nearest is by the logarithm.
         stretch = {"floor": 1.0, "nearest": 2**0.5, "ceiling": 2 - 2.0**-23}[direction]
-        lowest, highest = max(float(info.smallest_subnormal), SMALLEST_SCALE), 2.0 ** (info.maxexp - 1)
+        lowest, highest = max(limits.smallest, SMALLEST_SCALE), 2.0**limits.max_exponent
         return binade(magnitudes.clip(lowest, highest) * stretch)
 
     def neighbours(self, scales: Array) -> Array:

@@ -1,22 +1,21 @@
 """Refusing NaN and infinite weights."""
 
-import ml_dtypes
 import numpy as np
 
 from ptq_cli.errors import InputError
-from ptq_cli.formats.dtypes import WEIGHT_DTYPES
+from ptq_cli.formats.dtypes import LIMITS
 from ptq_cli.source.header import StoredTensor
 
 
 def require_finite(tensor: StoredTensor, values: np.ndarray) -> None:
     """Raise if `values`, some or all of `tensor`, hold a NaN or an infinity."""
-    if tensor.dtype not in (*WEIGHT_DTYPES, "F64") or not values.size:
+    if tensor.dtype not in LIMITS or not values.size:
         return
     # The bits of floats of one sign order like integers, and integer maxima vectorize for every dtype.
     width = values.dtype.itemsize
     sign = 1 << (8 * width - 1)
     largest = max(int(values.view(f"i{width}").max()), int(values.view(f"u{width}").max()) - sign)
-    infinity = int(np.array(ml_dtypes.finfo(values.dtype).max).view(f"i{width}")) + 1
+    infinity = LIMITS[tensor.dtype].infinity_bits
     is_mask = "mask" in tensor.name.rpartition(".")[2]  # attention masks hold -inf on purpose
     if largest > infinity or (largest == infinity and not is_mask):
         raise InputError(

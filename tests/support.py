@@ -1,0 +1,92 @@
+"""Tiny models, and transformers as the judge of what ptq wrote."""
+
+import json
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import ptq_cli
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = torch.arange(2, 50).reshape(2, 24)
+
+_DECODER = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "vocab_size": 96,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 1,
+}
+_ENCODER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+_UNUSUAL = {
+    "gpt2": ("GPT2LMHeadModel", {"n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 96, "n_positions": 256}),
+    "gpt_neox": ("GPTNeoXForCausalLM", _ENCODER | {"vocab_size": 96}),
+    "bert": ("BertForSequenceClassification", _ENCODER | {"vocab_size": 96}),
+    "vit": ("ViTForImageClassification", _ENCODER | {"image_size": 16, "patch_size": 4}),
+    "resnet": ("ResNetForImageClassification", {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 2]}),
+    "t5": (
+        "T5ForConditionalGeneration",
+        {"d_model": 64, "d_ff": 128, "d_kv": 32, "num_layers": 2, "num_heads": 2, "vocab_size": 96}
+        | {"decoder_start_token_id": 0},
+    ),
+    "mixtral": ("MixtralForCausalLM", _DECODER | {"num_local_experts": 4}),
+    "qwen3_moe": (
+        "Qwen3MoeForCausalLM",
+        _DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},
+    ),
+}
+
+
+def tiny_model(family="llama", dtype=torch.float32, **settings):
+    name, defaults = _UNUSUAL.get(family, (None, _DECODER))
+    config = transformers.AutoConfig.for_model(family, **defaults | settings)
+    torch.manual_seed(0)
+    model = getattr(transformers, name)(config) if name else transformers.AutoModelForCausalLM.from_config(config)
+    return model.to(dtype).eval()
+
+
+def model_inputs(model):
+    if model.main_input_name == "pixel_values":
+        return {"pixel_values": torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))}
+    return {"input_ids": TOKENS} | ({"decoder_input_ids": TOKENS} if model.config.is_encoder_decoder else {})
+
+
+@torch.no_grad()
+def logits(model):
+    return model(**model_inputs(model)).logits.float()
+
+
+def load_in_transformers(folder, **options):
+    """Fails where transformers would invent or drop a tensor."""
+    architecture = read_json(folder / "config.json")["architectures"][0]
+    model, report = getattr(transformers, architecture).from_pretrained(folder, output_loading_info=True, **options)
+    assert not any(report.values()), report
+    return model.eval()
+
+
+def relative_error(found, expected):
+    return float((found.double() - expected.double()).norm() / expected.double().norm())
+
+
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def save(path, tensors):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+    return path
+
+
+def weights_of(folder):
+    return ptq_cli.load(folder, dtype=torch.float32).state_dict()

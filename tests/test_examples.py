@@ -1,0 +1,21 @@
+"""Everything in examples/, on a tiny model."""
+
+import runpy
+from pathlib import Path
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_quantize_and_load(capsys, monkeypatch, tmp_path, tiny):
+    monkeypatch.setattr("sys.argv", ["example", str(tiny()), str(tmp_path / "out")])
+    runpy.run_path(str(EXAMPLES / "quantize_and_load.py"))
+    printed = capsys.readouterr().out
+    assert "4.50 bits per weight" in printed
+    assert "Generated token ids: [1, 5, " in printed
+
+
+def test_per_layer(ptq, tiny):
+    tensors = ptq("quantize", tiny(), "--config", EXAMPLES / "per_layer.yaml", "--json").json["tensors"]
+    names = ("self_attn.q_proj", "mlp.up_proj", "mlp.down_proj")
+    assert [tensors[f"model.layers.1.{name}.weight"]["storage"]["block"][1] for name in names] == [64, 32, None]
+    assert not tensors["model.layers.0.mlp.up_proj.weight"]["quantized"]
