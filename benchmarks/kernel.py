@@ -43,6 +43,7 @@ class Case:
 CASES = (
     Case(INT4, 2.0, 64, 48, required_speedup=50),
     Case(INT4, 2.4, 64, 48, required_speedup=20),
+    Case(INT4, 3.0, 64, 32, required_speedup=50),
     Case(INT4, 3.5, 64, 48, required_speedup=20),
     Case(E4M3, 2.0, 128, 48, required_speedup=20),
     Case(E2M1, 2.0, 16, 48, required_speedup=20),
@@ -56,7 +57,7 @@ CASES = (
 # Vector operations for one weight and one candidate, counted in kernels/rounding.h: (multiplies and
 # multiply-adds, square roots, all others). Loads and the work per block are not counted.
 INTEGER_GRID, ZERO_POINT_GRID, FLOAT_GRID = (2, 0, 3), (2, 0, 5), (2, 0, 6)
-POWERS = {2.0: (1, 0, 0), 2.4: (10, 0, 2), 3.5: (3, 1, 1), 0.7: (12, 0, 17)}
+POWERS = {2.0: (1, 0, 0), 2.4: (10, 0, 2), 3.0: (2, 0, 1), 3.5: (3, 1, 1), 0.7: (12, 0, 17)}
 
 
 def operations(case: Case) -> tuple[int, ...]:

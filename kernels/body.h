@@ -42,7 +42,7 @@ struct Job {
   float* sums;  // [blocks, segments_per_block, candidates]
 };
 
-enum class Probe { kMultiplyAdd, kInteger, kSquareRoot };
+enum class Probe { kMultiplyAdd, kMixed, kSquareRoot };
 
 struct Body {
   const char* name;

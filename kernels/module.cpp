@@ -53,7 +53,7 @@ double probe(const std::string& body, ptq::Probe kind, size_t rounds) {
 NB_MODULE(_native, module) {
   nb::enum_<ptq::Probe>(module, "Probe")
       .value("MULTIPLY_ADD", ptq::Probe::kMultiplyAdd)
-      .value("INTEGER", ptq::Probe::kInteger)
+      .value("MIXED", ptq::Probe::kMixed)
       .value("SQUARE_ROOT", ptq::Probe::kSquareRoot);
 
   module.def("bodies", &bodies);

@@ -33,12 +33,14 @@ double probe(Probe kind, size_t rounds) {
       for (int i = 0; i < kChains; ++i) chains[i] = square_root(chains[i] + half);
     });
   }
-  // The simplest operations, which every vector pipe can run.
-  return run_chains(rounds, [](Floats* chains, Floats) {
-    for (int i = 0; i < kChains; i += 2) {
-      // Each pair feeds itself, which stops the compiler from seeing that the values have settled.
-      chains[i] = from_bits(to_bits(chains[i]) & to_bits(chains[i + 1]));
-      chains[i + 1] = from_bits(larger(to_bits(chains[i + 1]), to_bits(chains[i])));
+  // Multiply-adds, additions and integer operations, which between them fill every vector pipe.
+  // Nine chains leave registers for the rest, and take 18 operations a round.
+  return 18.0 / kChains * run_chains(rounds, [](Floats* chains, Floats half) {
+    const auto bits = to_bits(half);
+    for (int i = 0; i < 9; i += 3) {
+      chains[i] = multiply_add(chains[i], half, half);
+      chains[i + 1] = chains[i + 1] + half;
+      chains[i + 2] = from_bits(larger((to_bits(chains[i + 2]) + bits) & to_bits(chains[i]), bits) - bits);
     }
   });
 }

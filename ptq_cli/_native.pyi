@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 class Probe(enum.Enum):
     MULTIPLY_ADD = 0
-    INTEGER = 1
+    MIXED = 1
     SQUARE_ROOT = 2
 
 def bodies() -> list[str]: ...

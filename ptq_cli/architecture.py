@@ -4,6 +4,7 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Callable, Iterator
+from logging import CRITICAL
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ def quietly() -> Iterator[None]:
     """The library never prints, and transformers would."""
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
+    logging.set_verbosity(CRITICAL)
     logging.disable_progress_bar()
     try:
         with warnings.catch_warnings():
@@ -32,7 +33,7 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def model_class(settings: dict[str, Any]) -> tuple[type[PreTrainedModel], PreTrainedConfig]:
+def model_class(settings: dict[str, Any]) -> tuple[Any, PreTrainedConfig]:
     """The class that a config.json names, among transformers' own. Code beside a model is never run."""
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
@@ -43,7 +44,7 @@ def model_class(settings: dict[str, Any]) -> tuple[type[PreTrainedModel], PreTra
         found = getattr(transformers, name, None)
         if isinstance(found, type) and issubclass(found, PreTrainedModel):
             return found, config
-    mappings = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING)
+    mappings: Any = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING)
     if config.architectures or not any(type(config) in mapping for mapping in mappings):
         raise InputError(f"transformers has no class for {config.architectures or model_type}")
     return next(mapping[type(config)] for mapping in mappings if type(config) in mapping), config
@@ -54,7 +55,8 @@ def empty_model(settings: dict[str, Any]) -> PreTrainedModel:
     try:
         with quietly(), torch.device("meta"):
             cls, config = model_class(settings)
-            return cls(config)
+            model: PreTrainedModel = cls(config)
+            return model
     except InputError:
         raise
     except Exception as error:

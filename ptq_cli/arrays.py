@@ -35,6 +35,18 @@ def contiguous(array: Array) -> Array:
     return np.ascontiguousarray(array) if isinstance(array, np.ndarray) else array.contiguous()
 
 
+def row_ranges(matrix: Array) -> tuple[Array, Array]:
+    """The lowest and highest value of each row."""
+    if not isinstance(matrix, np.ndarray):
+        return matrix.amin(dim=1), matrix.amax(dim=1)
+    # Both ways are at least twice as fast on short rows as NumPy's reduction along them.
+    if matrix.shape[1] <= 32:
+        columns = np.ascontiguousarray(matrix.T)
+        return columns.min(axis=0), columns.max(axis=0)
+    flat, starts = matrix.ravel(), np.arange(0, matrix.size, matrix.shape[1])
+    return np.minimum.reduceat(flat, starts), np.maximum.reduceat(flat, starts)
+
+
 def like(constant: np.ndarray, other: Array) -> Array:
     """`constant` in the library and on the device of `other`."""
     return constant if namespace(other) is np else to_torch(constant).to(other.device)

@@ -6,6 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ptq_cli import __version__
 from ptq_cli.devices import choose_backend, default_threads
 from ptq_cli.errors import InputError, MachineError, listing
@@ -62,6 +64,8 @@ def quantize(
         check_destination(folder, plan.source, force)
         return plan_document(plan, folder)
     companions = companion_files(plan.source)
+    # Once it has freed a block this large, glibc reuses smaller ones instead of faulting in new pages.
+    np.empty(30_000_000, np.uint8)
     pool = ThreadPoolExecutor(workers)
     with staged(folder, plan.source, force) as staging:
         try:
@@ -115,7 +119,7 @@ def _execute(
             for name in source.tensors
         },
     )
-    write_json(folder / MANIFEST, manifest.model_dump(mode="json"))
+    (folder / MANIFEST).write_bytes(manifest.model_dump_json(indent=2).encode() + b"\n")
     return manifest
 
 

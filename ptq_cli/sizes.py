@@ -1,5 +1,6 @@
 """Sizes in bytes, as people write them."""
 
+import math
 import re
 
 from ptq_cli.errors import InputError
@@ -9,11 +10,11 @@ _PREFIXES = " kmgt"
 
 def parse_size(text: str) -> int:
     """GB is 10^9 bytes and GiB is 2^30."""
-    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
+    found = re.fullmatch(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
     if found is None:
         raise InputError(f"{text!r} is not a size. Write it like 500MB, 5GB or 2GiB.")
     number, prefix, binary = found.groups()
-    return round(float(number) * (1024 if binary else 1000) ** _PREFIXES.index(prefix or " "))
+    return round(float(number) * math.pow(1024 if binary else 1000, _PREFIXES.index(prefix or " ")))
 
 
 def format_size(nbytes: int) -> str:

@@ -1,5 +1,6 @@
 """The command line. It parses, calls the library and renders."""
 
+import gc
 import os
 import signal
 import sys
@@ -23,7 +24,10 @@ def main() -> NoReturn:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    sys.exit(run(sys.argv[1:]))
+    gc.set_threshold(100_000)  # imports make many objects and little garbage
+    code = run(sys.argv[1:])
+    gc.freeze()  # or the exit would collect them all
+    sys.exit(code)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -61,6 +61,5 @@ E4M3 = FloatFormat(exponent_bits=4, mantissa_bits=3, highest=448.0)
 E5M2 = FloatFormat(exponent_bits=5, mantissa_bits=2, highest=57344.0)
 E2M1 = FloatFormat(exponent_bits=2, mantissa_bits=1, highest=6.0)
 
-ELEMENTS: dict[str, ElementFormat] = {
-    element.name: element for element in (*(IntFormat(bits) for bits in range(2, 9)), E4M3, E5M2, E2M1)
-}
+_ALL: list[ElementFormat] = [*map(IntFormat, range(2, 9)), E4M3, E5M2, E2M1]
+ELEMENTS = {element.name: element for element in _ALL}

@@ -61,7 +61,7 @@ def mismatch(backend: Backend, oracle: Backend) -> str | None:
 
 
 def _agree(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    return np.isclose(found, expected, rtol=_TOLERANCE, atol=0.0, equal_nan=True)
+    return np.asarray(np.isclose(found, expected, rtol=_TOLERANCE, atol=0.0, equal_nan=True))
 
 
 def _differs(found: np.ndarray, expected: np.ndarray) -> bool:

@@ -5,6 +5,7 @@ from numpy.typing import ArrayLike
 
 _LOSSLESS_DB = 150.0  # beyond float32's precision; JSON has no infinity
 _HISTOGRAM_BINS = 8
+_INNER_EDGES = np.arange(1, _HISTOGRAM_BINS) / _HISTOGRAM_BINS
 _OUTLIER_RATIO = 4.0
 
 
@@ -25,7 +26,7 @@ def log_histogram(magnitudes: np.ndarray, median: float) -> list[int]:
     low = max(float(magnitudes.min()), median / 16, high * 2.0**-40)
     if low >= high:
         return [magnitudes.size] + [0] * (_HISTOGRAM_BINS - 1)
-    below = [int(np.count_nonzero(magnitudes < edge)) for edge in np.geomspace(low, high, _HISTOGRAM_BINS + 1)[1:-1]]
+    below = [int(np.count_nonzero(magnitudes < edge)) for edge in low * (high / low) ** _INNER_EDGES]
     return [int(count) for count in np.diff([0, *below, magnitudes.size])]
 
 

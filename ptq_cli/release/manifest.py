@@ -3,19 +3,18 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
 from ptq_cli.formats.elements import ELEMENTS, IntFormat
 from ptq_cli.formats.layout import WeightLayout
 from ptq_cli.formats.schemes import Block, ScaleStorage, ZeroPoints, named_scheme
-from ptq_cli.validation import Section
 
 FORMAT_VERSION = 1
 
 
-class Record(Section):
+class Record(BaseModel):
     # Later releases may add keys within a format version.
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class FileRecord(Record):
@@ -131,4 +130,4 @@ class Manifest(Record):
     summary: Summary
     notes: list[str]
     files: dict[str, FileRecord] = Field(description="Every other file of the folder.")
-    tensors: dict[str, Annotated[QuantizedRecord | KeptRecord, Field(union_mode="left_to_right")]]
+    tensors: dict[str, Annotated[QuantizedRecord | KeptRecord, Field(discriminator="quantized")]]

@@ -16,7 +16,8 @@ def quantized_record(layer: Layer, scales: Scales, loss: Loss, fallback: str | N
     magnitudes = np.abs(to_numpy(scales.values)).ravel()
     channels = sqnr_db(loss.signal, loss.noise)
     worst = np.argsort(channels, kind="stable")[:_WORST_CHANNELS]
-    median = float(np.median(magnitudes.astype(np.float64)))
+    ordered = np.sort(magnitudes)  # vectorized, and quicker than np.median
+    median = (float(ordered[len(ordered) // 2]) + float(ordered[(len(ordered) - 1) // 2])) / 2
     return QuantizedRecord(
         quantized=True,
         shape=list(layer.tensor.shape),

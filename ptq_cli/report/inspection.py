@@ -1,10 +1,12 @@
 """The document of `ptq inspect`: scales and errors of a release, or weight ranges of a float checkpoint."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
+from ptq_cli.arrays import row_ranges
 from ptq_cli.errors import InputError, listing, suggest
 from ptq_cli.formats.dtypes import WEIGHT_DTYPES, widen
 from ptq_cli.formats.layout import as_matrix
@@ -20,6 +22,8 @@ from ptq_cli.source.checkpoint import Checkpoint
 from ptq_cli.source.header import StoredTensor
 
 Document = dict[str, Any]
+
+_READERS = 2
 
 
 def inspect(path: str | os.PathLike[str], *, tensor: str | None = None, filter: str | None = None) -> Document:
@@ -89,11 +93,17 @@ def _float_document(checkpoint: Checkpoint, names: list[str], chosen: str | None
         "summary": {"bytes": checkpoint.nbytes, "weights": sum(tensor.size for tensor in tensors.values())},
         "tensors": {},
     }
+    measurable = [name for name in names if _has_channels(tensors[name], is_chosen=bool(chosen))]
+    with ThreadPoolExecutor(_READERS) as pool:
+        jobs = {
+            name: pool.submit(_channel_ranges, tensors[name], OUTPUT_AXES.get(roles[name].kind, 0))
+            for name in measurable
+        }
     for name in names:
         tensor, kind = tensors[name], roles[name].kind
         record: Document = {"shape": list(tensor.shape), "dtype": tensor.dtype, "quantized": False, "role": kind}
-        if tensor.dtype in WEIGHT_DTYPES and tensor.size and (len(tensor.shape) > 1 or chosen):
-            ranges = _channel_ranges(tensor, OUTPUT_AXES.get(kind, 0))
+        if name in jobs:
+            ranges = jobs[name].result()
             record |= _describe(ranges)
             if chosen:
                 listed = [[end if np.isfinite(end) else None for end in ends] for ends in ranges.tolist()]
@@ -104,18 +114,16 @@ def _float_document(checkpoint: Checkpoint, names: list[str], chosen: str | None
     return document
 
 
+def _has_channels(tensor: StoredTensor, is_chosen: bool) -> bool:
+    return tensor.dtype in WEIGHT_DTYPES and tensor.size > 0 and (len(tensor.shape) > 1 or is_chosen)
+
+
 def _channel_ranges(tensor: StoredTensor, output_axis: int) -> np.ndarray:
     """The lowest and highest weight of each output channel, as [channels, 2]."""
     matrix = as_matrix(np.atleast_1d(tensor.read()), output_axis)
-    # Flipping a negative float's other bits makes floats order as integers, which reduce several times faster.
-    integers = np.dtype(f"i{matrix.itemsize}")
-
-    def flip(bits: np.ndarray) -> np.ndarray:
-        return np.asarray(bits ^ ((bits >> (8 * matrix.itemsize - 1)) & np.iinfo(integers).max))
-
-    bands = (flip(matrix[rows].view(integers)) for rows in row_slices(matrix.shape, slice_size(matrix)))
-    ends = np.concatenate([np.stack([band.min(axis=1), band.max(axis=1)], axis=1) for band in bands])
-    return widen(flip(ends).view(matrix.dtype)).astype(np.float64)
+    bands = (row_ranges(widen(matrix[rows])) for rows in row_slices(matrix.shape, slice_size(matrix)))
+    with np.errstate(invalid="ignore"):
+        return np.concatenate([np.stack(band, axis=1) for band in bands]).astype(np.float64)
 
 
 def _describe(ranges: np.ndarray) -> Document:

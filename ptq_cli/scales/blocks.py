@@ -4,16 +4,13 @@ import math
 from dataclasses import dataclass
 from typing import Self, TypeAlias
 
-from ptq_cli.arrays import Array, contiguous, namespace
+from ptq_cli.arrays import Array, namespace, row_ranges
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.scales.grid import Grid
 
 # One entry per block, as [B, 1]: a range (low, high), or finished scales.
 Choice: TypeAlias = tuple[Array, Array] | Scales
-
-# NumPy reduces along short rows slowly, so narrower blocks are transposed first.
-_NARROW = 48
 
 
 @dataclass(frozen=True)
@@ -29,10 +26,8 @@ class Blocks:
 
     @classmethod
     def of(cls, values: Array, grid: Grid, backend: Backend, importance: Array | None = None) -> Self:
-        xp = namespace(values)
-        scanned, axis = (contiguous(values.T), 0) if values.shape[1] < _NARROW else (values, 1)
-        low, high = xp.min(scanned, axis=axis).clip(None, 0), xp.max(scanned, axis=axis).clip(0, None)
-        return cls(values, low[:, None], high[:, None], grid, backend, importance)
+        low, high = row_ranges(values)
+        return cls(values, low.clip(None, 0)[:, None], high.clip(0, None)[:, None], grid, backend, importance)
 
     @property
     def width(self) -> int:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
-from ptq_cli.arrays import Array, namespace
+import numpy as np
+
+from ptq_cli.arrays import Array, like, namespace
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.schemes import ZeroPoints
@@ -30,6 +32,16 @@ class Grid:
         xp = namespace(scales)
         stored = self.storable.round(xp.abs(scales), direction)
         return xp.copysign(stored, scales) if self.signed else stored
+
+    def multiples(self, scales: Array, factors: np.ndarray) -> Array:
+        """The storable values [B, C] nearest to each of the scales [B, 1] times each of the factors."""
+        products = scales * like(factors.astype(np.float32), scales)
+        # The bounds are cheap to find before multiplying, and mostly spare three passes over the products.
+        sizes, reach = abs(scales), abs(factors)
+        bounds = float(sizes.min()) * reach.min(), float(sizes.max()) * reach.max()
+        if isinstance(self.storable, FloatScales) and self.storable.is_normal(*bounds):
+            return self.storable.round_normal(products, "nearest")
+        return self.store(products, "nearest")
 
     def covering(self, low: Array, high: Array) -> Array:
         """The scale of least magnitude that clips nothing in [low, high], before it is made storable."""

@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from ptq_cli.arrays import Array, like, namespace
+from ptq_cli.arrays import namespace
 from ptq_cli.formats.elements import E2M1, FloatFormat
 from ptq_cli.formats.quantized import Scales, joined
 from ptq_cli.scales.blocks import Blocks
@@ -18,7 +18,7 @@ _COARSE_SPACING = 1.025
 _REFINEMENTS = 8
 
 
-def mse(blocks: Blocks, *, norm: Norm = 2.4, candidates: Candidates = 48) -> Scales:
+def mse(blocks: Blocks, *, norm: Norm = 3.0, candidates: Candidates = 32) -> Scales:
     """The scale with the least sum of |error|^norm. Min-max is a candidate, and wins ties."""
     start = blocks.min_max()
     if candidates == 1:
@@ -31,22 +31,22 @@ def mse(blocks: Blocks, *, norm: Norm = 2.4, candidates: Candidates = 48) -> Sca
         near = near * xp.sign(start.values) if grid.signed else near
         return blocks.best(Scales(xp.concat([near * sign for sign in signs], axis=1)), norm)
     factors = _factors(blocks, norm, max(2, candidates // len(signs)))
-    best = blocks.best(_scaled(blocks, start.values, np.outer(signs, factors).ravel()), norm)
+    best = blocks.best(Scales(grid.multiples(start.values, np.outer(signs, factors).ravel())), norm)
     if (spacing := _spacing(factors)) > _COARSE_SPACING:
-        best = blocks.best(_scaled(blocks, best.values, _between(spacing)), norm)
+        best = blocks.best(Scales(grid.multiples(best.values, _between(spacing))), norm)
     return best
 
 
 def _search_both_ends(blocks: Blocks, start: Scales, norm: float, candidates: int) -> Scales:
     """Tries each scale with the grid at the range's low end, its middle and its high end, then refines."""
     grid, factors = blocks.grid, _factors(blocks, norm, max(2, candidates // 3))
-    scales = _scaled(blocks, start.values, factors).values
+    scales = grid.multiples(start.values, factors)
     at_low = grid.element.lowest - blocks.low / scales
     at_high = grid.element.highest - blocks.high / scales
     placed = [Scales(scales, grid.store_zero_points(z)) for z in (at_low, (at_low + at_high) / 2, at_high)]
     best = blocks.best(joined(placed, axis=1), norm)
 
-    scales = _scaled(blocks, best.values, _between(_spacing(factors))).values
+    scales = grid.multiples(best.values, _between(_spacing(factors)))
     zero_points = namespace(scales).broadcast_to(best.zero_points, scales.shape)
     moved = [Scales(scales, grid.store_zero_points(zero_points + step)) for step in (0, -1, 1)]
     return blocks.best(joined(moved, axis=1), norm)
@@ -82,7 +82,3 @@ def _spacing(factors: np.ndarray) -> float:
 def _between(spacing: float) -> np.ndarray:
     """1, and finer factors that reach towards its two neighbours."""
     return np.asarray(spacing ** (np.roll(np.arange(_REFINEMENTS) - 4, -4) / 4.5))
-
-
-def _scaled(blocks: Blocks, scales: Array, factors: np.ndarray) -> Scales:
-    return Scales(blocks.grid.store(scales * like(factors.astype(np.float32), scales), "nearest"))

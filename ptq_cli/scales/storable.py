@@ -38,16 +38,21 @@ class FloatScales:
         limits = LIMITS[self.dtype]
         smallest = max(limits.smallest, SMALLEST_SCALE)
         scales = magnitudes.clip(smallest, limits.largest)
-        if self.dtype == "F32":
-            return scales
         if smallest < limits.smallest_normal and float(xp.min(scales)) < limits.smallest_normal:
             whole = {"floor": xp.floor, "nearest": xp.round, "ceiling": xp.ceil}[direction]
             scales = xp.where(scales < limits.smallest_normal, whole(scales / smallest) * smallest, scales)
-        dropped = (1 << (23 - limits.mantissa_bits)) - 1
-        bits = scales.view(xp.int32)
+        return self.round_normal(scales, direction)
+
+    def round_normal(self, scales: Array, direction: Direction) -> Array:
+        """In place, for scales of either sign within the dtype's normal range."""
+        dropped = (1 << (23 - LIMITS[self.dtype].mantissa_bits)) - 1
+        bits = scales.view(namespace(scales).int32)
         bits += {"floor": 0, "nearest": dropped // 2, "ceiling": dropped}[direction]
         bits &= ~dropped
         return scales
+
+    def is_normal(self, lowest: float, highest: float) -> bool:
+        return LIMITS[self.dtype].smallest_normal < lowest and highest < LIMITS[self.dtype].largest
 
     def neighbours(self, scales: Array) -> None:
         return None

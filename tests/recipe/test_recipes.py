@@ -59,7 +59,7 @@ def test_flags_override_the_recipe_which_overrides_the_method(ptq, tmp_path, tin
     (tmp_path / "r.yaml").write_text("{scheme: W3A16, group_size: 32, scales: {norm: 1.5}, ignore: ['*.o_proj']}")
     flags = ("--scheme", "w5a16", "--granularity", "channel", "--ignore", "*.up_proj")
     recipe = ptq("quantize", tiny(), "--config", "r.yaml", *flags, "--dry-run", "--json").json["recipe"]
-    assert recipe["scales"] == {"strategy": "mse", "norm": 1.5, "candidates": 48}
+    assert recipe["scales"] == {"strategy": "mse", "norm": 1.5, "candidates": 32}
     assert (recipe["scheme"], recipe["granularity"], recipe.get("group_size")) == ("w5a16", "channel", None)
     assert recipe["ignore"] == ["*.o_proj", "*.up_proj"]
 
@@ -71,7 +71,7 @@ def test_the_last_matching_rule_wins_and_inherits_what_makes_sense(planned):
         {"match": "d.weight", "scheme": "fp8-dynamic"},
     ]
     tensors = {f"{name}.weight": randn(8, 64) for name in "abcd"}
-    plan = planned(tensors, scheme="w4a16", group_size=32, asymmetric=True, scales={"norm": 3}, rules=rules)
+    plan = planned(tensors, scheme="w4a16", group_size=32, asymmetric=True, scales={"norm": 2}, rules=rules)
     assert [
         (record["scheme"], record["storage"]["block"][1], record["storage"]["zero_points"], record["strategy"])
         for record in plan["tensors"].values()
