@@ -1,6 +1,6 @@
 """Times the native quantize-error kernel beside the torch reference and the processor's vector limit.
 
-    python benchmarks/kernel.py [--threads N] [--body NAME] [--all]
+    python benchmarks/kernel.py [--threads N] [--body NAME | --device cuda:0] [--all]
 
 Exits with 1 when a case misses its required speed-up. docs/kernel.md explains the limit.
 """
@@ -20,6 +20,7 @@ from ptq_cli import _native
 from ptq_cli.formats.elements import E2M1, E4M3, ElementFormat, IntFormat
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
+from ptq_cli.kernel.cuda import checked_cuda_backend
 from ptq_cli.kernel.reference import TorchBackend
 
 INT4 = IntFormat(4)
@@ -94,15 +95,34 @@ def vector_limit(case: Case, peaks: dict[_native.Probe, float]) -> float:
 def kernel_run(backend: Backend, case: Case, weights: Tensor) -> Callable[[], float]:
     """A call with scales around the min-max one, which returns its number of evaluations."""
     values = weights.view(-1, min(case.width, len(weights)))
-    shrink = torch.linspace(1.1, 0.6, case.candidates)
+    shrink = torch.linspace(1.1, 0.6, case.candidates, device=weights.device)
     scales = values.abs().amax(dim=1, keepdim=True) / case.element.highest * shrink
     zero_points = torch.full_like(scales, -1.0) if case.asymmetric else None
 
     def run() -> float:
         backend.quantize_error(values, scales, case.element, zero_points=zero_points, norm=case.norm)
+        if weights.is_cuda:
+            torch.cuda.synchronize(weights.device)
         return len(weights) * case.candidates
 
     return run
+
+
+def on_gpu(index: int, cases: list[Case], weights: Tensor) -> int:
+    backend, card = checked_cuda_backend(index), torch.cuda.get_device_properties(index)
+    lanes = 64 if (card.major, card.minor) <= (8, 0) else 128  # float32 lanes in a multiprocessor
+    peak = card.multi_processor_count * lanes * card.clock_rate * 1e3
+    weights = weights.to(backend.device)
+    print(f"{card.name}, torch {torch.__version__}, peak {peak / 1e12:.1f} T operations/s")
+    print(f"{'case':18}{'n':>10}{'C':>4}{'cuda':>9}{'torch':>9}{'speed-up':>10}{'limit':>9}{'of limit':>10}")
+    for case in cases:
+        runs = [kernel_run(each, case, weights) for each in (backend, TorchBackend(backend.device))]
+        (native, reference), limit = best_rates(runs, rounds=10), peak / sum(operations(case))
+        print(
+            f"{case!s:18}{case.width:10}{case.candidates:4}{native / 1e9:9.0f}{reference / 1e9:9.1f}"
+            f"{native / reference:9.0f}x{limit / 1e9:9.0f}{native / limit:10.0%}"
+        )
+    return 0
 
 
 def main() -> int:
@@ -110,12 +130,16 @@ def main() -> int:
     parser.add_argument("--threads", type=int, default=1, help="for the kernel and for torch (default 1)")
     parser.add_argument("--body", choices=cpu_bodies(), default=cpu_bodies()[0])
     parser.add_argument("--all", action="store_true", help="add the cases with no required speed-up")
+    parser.add_argument("--device", help="time the CUDA body on this GPU instead, such as cuda:0")
     arguments = parser.parse_args()
     torch.set_num_threads(arguments.threads)
     backend = CpuBackend(arguments.body, arguments.threads)
 
     cases = [case for case in CASES if case.required_speedup or arguments.all]
     weights = 0.02 * torch.randn(WEIGHTS, generator=torch.Generator().manual_seed(0))
+
+    if arguments.device:
+        return on_gpu(torch.device(arguments.device).index or 0, cases, weights)
 
     probes = [partial(run_probe, backend, probe) for probe in _native.Probe]
     rates = best_rates(probes + [kernel_run(backend, case, weights) for case in cases], rounds=15)

@@ -2,7 +2,9 @@
 // different flags, so this header has data only: the linker could pick any body's copy of an inline function.
 #pragma once
 
+#ifndef __CUDACC_RTC__  // which has size_t and no headers
 #include <stddef.h>
+#endif
 
 #if defined(__x86_64__) || defined(_M_X64)
 #define PTQ_X86_64 1
@@ -51,6 +53,8 @@ struct Body {
   double (*probe)(Probe kind, size_t rounds);
 };
 
+#ifndef __CUDACC_RTC__
 extern const Body kAvx512Body, kAvx2Body, kNeonBody, kPortableBody;
+#endif
 
 }  // namespace ptq

@@ -4,8 +4,7 @@
 // set cannot end up in another body.
 #pragma once
 
-#include "body.h"
-#include "rounding.h"
+#include "rules.h"
 
 namespace ptq {
 namespace {
@@ -211,33 +210,10 @@ void sum_with_power(const Job& job, size_t first, size_t last, Grid grid, Power 
   }
 }
 
-template <class Grid>
-void sum_with_grid(const Job& job, size_t first, size_t last, Grid grid) {
-  const auto sum = [&](auto power) { sum_with_power(job, first, last, grid, power, job.sum_factor); };
-  const float p = static_cast<float>(job.problem.norm);
-  if (p == 0.5f) return sum(ExactPower<Floats, 1>{});
-  if (p == 1.0f) return sum(ExactPower<Floats, 2>{});
-  if (p == 1.5f) return sum(ExactPower<Floats, 3>{});
-  if (p == 2.0f) return sum(ExactPower<Floats, 4>{});
-  if (p == 2.4f) return sum(TwelveFifthsPower<Floats>{});
-  if (p == 2.5f) return sum(ExactPower<Floats, 5>{});
-  if (p == 3.0f) return sum(ExactPower<Floats, 6>{});
-  if (p == 3.5f) return sum(ExactPower<Floats, 7>{});
-  if (p == 4.0f) return sum(ExactPower<Floats, 8>{});
-  // For a very high p the factor is beyond float32, so it goes into the exponent.
-  sum_with_power(job, first, last, grid, AnyPower<Floats>{Floats(p), Floats(job.log2_sum_factor)}, 1.0f);
-}
-
 void sum_segments(const Job& job, size_t first, size_t last) {
-  const Element element = job.problem.element;
-  const auto sum = [&](auto grid) { sum_with_grid(job, first, last, grid); };
-  if (element.mantissa_bits > 0) {
-    sum(FloatGrid<Floats>(element.highest, element.mantissa_bits, element.min_exponent));
-  } else if (job.problem.zero_points) {
-    sum(IntegerGrid<Floats, true>{Floats(element.lowest), Floats(element.highest)});
-  } else {
-    sum(IntegerGrid<Floats, false>{Floats(element.lowest), Floats(element.highest)});
-  }
+  with_rules<Floats>(job, [&](auto grid, auto power, float sum_factor) {
+    sum_with_power(job, first, last, grid, power, sum_factor);
+  });
 }
 
 }  // namespace

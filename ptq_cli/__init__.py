@@ -10,12 +10,31 @@ if TYPE_CHECKING:
     from ptq_cli.recipe.model import Recipe
     from ptq_cli.release.load import load
     from ptq_cli.report.inspection import inspect
+    from ptq_cli.scales.plugins import register_loss, register_strategy
 
 __version__ = "0.1.0"
-__all__ = ["CheckError", "InputError", "MachineError", "PtqError", "Recipe", "inspect", "load", "quantize"]
+__all__ = [
+    "CheckError",
+    "InputError",
+    "MachineError",
+    "PtqError",
+    "Recipe",
+    "inspect",
+    "load",
+    "quantize",
+    "register_loss",
+    "register_strategy",
+]
 
 # Imported at first use, so that a command pays only for what it needs.
-_HOMES = {"Recipe": "recipe.model", "inspect": "report.inspection", "load": "release.load", "quantize": "pipeline"}
+_HOMES = {
+    "Recipe": "recipe.model",
+    "inspect": "report.inspection",
+    "load": "release.load",
+    "quantize": "pipeline",
+    "register_loss": "scales.plugins",
+    "register_strategy": "scales.plugins",
+}
 
 
 def __getattr__(name: str) -> Any:

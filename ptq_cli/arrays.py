@@ -47,6 +47,26 @@ def row_ranges(matrix: Array) -> tuple[Array, Array]:
     return np.minimum.reduceat(flat, starts), np.maximum.reduceat(flat, starts)
 
 
+def kth_smallest(matrix: Array, rank: int) -> Array:
+    """Of each row, as [rows, 1]. The smallest has rank 1."""
+    if not isinstance(matrix, np.ndarray):
+        return matrix.kthvalue(rank, dim=1, keepdim=True).values
+    if rank in (1, matrix.shape[1]):
+        return row_ranges(matrix)[rank > 1][:, None]
+    return np.partition(matrix, rank - 1, axis=1)[:, rank - 1, None]
+
+
+def sorted_rows(matrix: Array) -> Array:
+    return np.sort(matrix, axis=1) if isinstance(matrix, np.ndarray) else matrix.sort(dim=1).values
+
+
+def row_sums(matrix: Array) -> Array:
+    """As [rows, 1]. On short rows, einsum is several times as fast as NumPy's sum."""
+    if isinstance(matrix, np.ndarray) and matrix.shape[1] <= 4096:
+        return np.einsum("ij->i", matrix)[:, None]
+    return matrix.sum(1)[:, None]
+
+
 def like(constant: np.ndarray, other: Array) -> Array:
     """`constant` in the library and on the device of `other`."""
     return constant if namespace(other) is np else to_torch(constant).to(other.device)

@@ -1,10 +1,13 @@
 """Choosing where the kernel runs, and on how many threads."""
 
+import contextlib
+import ctypes
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ptq_cli.errors import InputError
+from ptq_cli.errors import InputError, MachineError
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.cpu import best_cpu_backend
 
@@ -20,6 +23,58 @@ def default_threads() -> int:
 
 
 def choose_backend(device: str, threads: int, warn: Callable[[str], None]) -> Backend:
-    if device not in ("auto", "cpu"):
-        raise InputError(f"There is no device {device!r}. Choose auto or cpu.")
-    return best_cpu_backend(threads, warn)
+    """Only `auto` falls back, and it says so."""
+    if not (named := re.fullmatch(r"auto|cpu|cuda(:(?P<index>\d{1,4}))?", device)):
+        raise InputError(f"There is no device {device!r}. Choose auto, cpu, cuda or cuda:N.")
+    if device == "cpu" or (device == "auto" and not has_cuda_driver()):
+        return best_cpu_backend(threads, warn)
+    index = int(named["index"] or 0)
+    if reason := why_no_gpu(index):
+        if device != "auto":
+            raise MachineError(f"--device {device} cannot be used: {reason}. Use --device cpu.")
+        warn(f"Running on the CPU: {reason}.")
+        return best_cpu_backend(threads, warn)
+
+    from ptq_cli.kernel.cuda import checked_cuda_backend
+    from ptq_cli.kernel.reference import TorchBackend
+
+    try:
+        return checked_cuda_backend(index)
+    except MachineError as error:
+        if device != "auto":
+            raise
+        warn(f"{error} Slower torch operations are used instead.")
+        return TorchBackend(f"cuda:{index}")
+
+
+def has_cuda_driver() -> bool:
+    """Far quicker than importing torch to ask."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def why_no_gpu(index: int) -> str | None:
+    if not has_cuda_driver():
+        return "there is no NVIDIA driver"
+    import torch
+
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA"
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return None if index < count else f"torch sees {count} CUDA devices"
+
+
+@contextlib.contextmanager
+def device_failures() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise MachineError("The machine ran out of memory. Try fewer --threads.") from error
+    except RuntimeError as error:
+        # By name, since torch may not be imported.
+        if type(error).__name__ not in ("OutOfMemoryError", "AcceleratorError") and "can't allocate" not in str(error):
+            raise
+        raise MachineError(f"The device failed: {str(error).splitlines()[0]}") from error

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ptq_cli import __version__
-from ptq_cli.devices import choose_backend, default_threads
-from ptq_cli.errors import InputError, MachineError, listing
+from ptq_cli.devices import choose_backend, default_threads, device_failures
+from ptq_cli.errors import InputError, listing
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.plan.make import make_plan
 from ptq_cli.plan.plan import Plan
@@ -22,7 +22,7 @@ from ptq_cli.release.manifest import FORMAT_VERSION, FileRecord, Manifest, Sourc
 from ptq_cli.report.documents import plan_document, release_document
 from ptq_cli.source.checkpoint import CONFIG, MANIFEST, open_checkpoint
 from ptq_cli.source.companions import companion_files
-from ptq_cli.unit import Outcome, quantize_unit
+from ptq_cli.unit import Outcome, quantize_unit, round_bias
 from ptq_cli.write.config import quantization_config
 from ptq_cli.write.destination import check_destination, staged
 from ptq_cli.write.files import copy_files, sha256
@@ -30,6 +30,7 @@ from ptq_cli.write.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
 
 # Beyond a few Python threads the interpreter's lock is the limit, so further threads go to the kernel.
 _MOST_WORKERS = 4
+_GPU_WORKERS = 3
 _POOR_DB = 6.0
 
 
@@ -66,13 +67,12 @@ def quantize(
     companions = companion_files(plan.source)
     # Once it has freed a block this large, glibc reuses smaller ones instead of faulting in new pages.
     np.empty(30_000_000, np.uint8)
-    pool = ThreadPoolExecutor(workers)
-    with staged(folder, plan.source, force) as staging:
+    # On a GPU, one worker reads or writes while another computes.
+    pool = ThreadPoolExecutor(workers if backend.device == "cpu" else _GPU_WORKERS)
+    with staged(folder, plan.source, force) as staging, device_failures():
         try:
             copy_files(companions, plan.source.folder, staging)
             manifest = _execute(plan, staging, backend, pool, max_shard_size, progress)
-        except MemoryError as error:
-            raise MachineError("The machine ran out of memory. Try fewer --threads.") from error
         finally:
             pool.shutdown(cancel_futures=True)
     return {"output": str(folder), "backend": backend.name, **release_document(manifest, plan.source.config)}
@@ -90,8 +90,11 @@ def _execute(
 
     source_files = [*source.weight_files, *([source.folder / CONFIG] if source.config is not None else [])]
     source_records = _file_records(source_files, source.folder, pool)
+    grids = {name: round_bias(source.tensors[name], bits, writer) for name, bits in plan.rounded_biases.items()}
     jobs: dict[Future[Any], int] = {
-        pool.submit(writer.copy, source.tensors[name]): 0 for name in plan.kept if name not in dropped
+        pool.submit(writer.copy, source.tensors[name]): 0
+        for name in plan.kept
+        if name not in dropped and name not in grids
     }
     for unit in plan.units:
         jobs[pool.submit(quantize_unit, unit, backend, writer)] = sum(layer.tensor.size for layer in unit)
@@ -115,7 +118,9 @@ def _execute(
         notes=plan.notes + _concerns(outcomes),
         files=_file_records(written, folder, pool)(),
         tensors={
-            name: finished[name].record if name in finished else records.kept_record(plan, name, dropped.get(name))
+            name: finished[name].record
+            if name in finished
+            else records.kept_record(plan, name, dropped.get(name), grids.get(name))
             for name in source.tensors
         },
     )

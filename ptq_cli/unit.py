@@ -1,20 +1,22 @@
 """One unit of work: read, choose scales, round, write."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from ptq_cli.arrays import Array, as_float32, namespace
 from ptq_cli.errors import CheckError
-from ptq_cli.formats.dtypes import LIMITS, widen
+from ptq_cli.formats.dtypes import LIMITS, narrow, widen
 from ptq_cli.formats.layout import as_matrix
-from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.plan.plan import Layer, Unit
-from ptq_cli.release.manifest import QuantizedRecord
+from ptq_cli.release.manifest import BiasGrid, QuantizedRecord
 from ptq_cli.release.records import quantized_record
 from ptq_cli.rounding.nearest import round_to_nearest
 from ptq_cli.scales.choose import choose_scales
 from ptq_cli.source.finite import require_finite
+from ptq_cli.source.header import StoredTensor
 from ptq_cli.write.shards import ShardWriter
 
 # At 0 dB the quantized weight is as far from the original as all zeros would be.
@@ -32,25 +34,31 @@ class Outcome:
 
 def quantize_unit(unit: Unit, backend: Backend, writer: ShardWriter) -> list[Outcome]:
     """Safe to run twice, and beside any other unit."""
-    first = unit[0]
-    matrices = [_read(layer) for layer in unit]
-    # Layers that share a scale are stacked and treated as one.
-    stack = backend.place(matrices[0] if len(unit) == 1 else np.concatenate([widen(m) for m in matrices]))
-    del matrices
+    matrices = [backend.place(_read(layer)) for layer in unit]
     outcomes, start = [], 0
-    with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
-        scales = choose_scales(stack, first.treatment, first.scale_dtype, backend)
-        for layer in unit:
+    with np.errstate(all="ignore"):
+        scales, fallback = choose_scales(_stacked(matrices), unit[0].treatment, unit[0].scale_dtype, backend)
+        for layer, matrix in zip(unit, matrices, strict=True):
             rows = slice(start, start := start + layer.shape[0])
-            own = _rows_of(scales, rows) if len(unit) > 1 and layer.scheme.block.rows else scales
+            own = scales.take(rows) if len(unit) > 1 and layer.scheme.block.rows else scales
             limit = min(LIMITS[layer.tensor.dtype].largest, LIMITS[layer.scale_dtype].largest)
-            quantized, loss = round_to_nearest(stack[rows], own, layer.scheme, limit)
+            quantized, loss = round_to_nearest(matrix, own, layer.scheme, limit)
             for suffix, values in layer.layout.store(quantized).items():
                 writer.write(layer.name + suffix, values)
-            record = quantized_record(layer, own, loss, None)
+            record = quantized_record(layer, own, loss, fallback)
             outcomes.append(Outcome(layer.name, record, float(loss.signal.sum()), float(loss.noise.sum())))
             _refuse_ruin(layer, outcomes[-1])
     return outcomes
+
+
+def round_bias(tensor: StoredTensor, bits: int, writer: ShardWriter) -> BiasGrid:
+    """Onto a symmetric grid with one scale. It stays in its dtype, the only form that runtimes load."""
+    stored = tensor.read()
+    require_finite(tensor, stored)
+    bias = widen(stored).astype(np.float64)
+    scale = float(np.abs(bias).max()) / ((1 << (bits - 1)) - 1) or 1.0
+    writer.write(tensor.name, narrow((np.round(bias / scale) * scale).astype(np.float32), tensor.dtype))
+    return BiasGrid(bits=bits, scale=scale)
 
 
 def _read(layer: Layer) -> np.ndarray:
@@ -59,8 +67,12 @@ def _read(layer: Layer) -> np.ndarray:
     return as_matrix(weight, layer.output_axis)
 
 
-def _rows_of(scales: Scales, rows: slice) -> Scales:
-    return scales.map(lambda array: array[rows])
+def _stacked(matrices: list[Array]) -> Array:
+    """Layers that share a scale, as one matrix. Their widths differ only where that scale is the only one."""
+    if len(matrices) == 1:
+        return matrices[0]
+    width = math.gcd(*(matrix.shape[1] for matrix in matrices))
+    return namespace(matrices[0]).concat([as_float32(matrix).reshape(-1, width) for matrix in matrices])
 
 
 def _refuse_ruin(layer: Layer, outcome: Outcome) -> None:

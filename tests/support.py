@@ -84,7 +84,7 @@ def randn(*shape, seed=0):
 
 def save(path, tensors):
     path.parent.mkdir(parents=True, exist_ok=True)
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
+    save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, path)
     return path
 
 

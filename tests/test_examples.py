@@ -1,7 +1,14 @@
 """Everything in examples/, on a tiny model."""
 
 import runpy
+import subprocess
+import sys
 from pathlib import Path
+
+import torch
+from support import tiny_model
+
+import ptq_cli
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -19,3 +26,11 @@ def test_per_layer(ptq, tiny):
     names = ("self_attn.q_proj", "mlp.up_proj", "mlp.down_proj")
     assert [tensors[f"model.layers.1.{name}.weight"]["storage"]["block"][1] for name in names] == [64, 32, None]
     assert not tensors["model.layers.0.mlp.up_proj.weight"]["quantized"]
+
+
+def test_plugin(tmp_path, tiny):
+    flags = ["--plugin", EXAMPLES / "plugin.py", "--config", EXAMPLES / "plugin.yaml"]
+    subprocess.run([sys.executable, "-m", "ptq_cli", "quantize", tiny(), "-o", tmp_path / "q", *flags], check=True)
+    scales = ptq_cli.inspect(tmp_path / "q", tensor="0.mlp.up_proj")["scales"]
+    expected = tiny_model().model.layers[0].mlp.up_proj.weight.abs().topk(3).values.mean(1, keepdim=True) / 8
+    torch.testing.assert_close(torch.tensor(scales), expected)

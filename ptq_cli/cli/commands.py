@@ -17,13 +17,23 @@ Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothi
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
 Force = Annotated[bool, Option("--force", help="Replace a folder that holds a ptq manifest.")]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads. Default: all cores.")]
-Device = Annotated[str, Option(metavar="NAME", help="auto or cpu.")]
+Plugins = Annotated[
+    list[Path] | None, Option(metavar="FILE.py", help="Run a file that registers strategies or losses. Repeatable.")
+]
+Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"ptq {ptq_cli.__version__}")
         raise typer.Exit
+
+
+def _load_plugins(paths: list[Path] | None) -> None:
+    from ptq_cli.user_code import run_file
+
+    for path in paths or ():
+        run_file(path)
 
 
 @app.callback()
@@ -60,6 +70,7 @@ def quantize(
     target: Annotated[
         str | None, Option(metavar="NAME", help="The runtime: auto, transformers, vllm, sglang or ptq.")
     ] = None,
+    plugin: Plugins = None,
     device: Device = "auto",
     threads: Threads = None,
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="The size of the weight files.")] = "5GB",
@@ -72,6 +83,7 @@ def quantize(
     from ptq_cli.cli import summaries
     from ptq_cli.recipe.merge import with_flags
 
+    _load_plugins(plugin)
     keys = {
         "method": method,
         "scheme": scheme,
@@ -146,6 +158,7 @@ def export(
 @app.command()
 def methods(
     name: Annotated[str | None, Argument(help="Print the YAML of this one.")] = None,
+    plugin: Plugins = None,
     json: Json = False,
     debug: Debug = False,
 ) -> None:
@@ -153,6 +166,7 @@ def methods(
     from ptq_cli.cli import summaries
     from ptq_cli.report.catalogue import catalogue, entry
 
+    _load_plugins(plugin)
     document = catalogue() if name is None else entry(name)
     if json:
         print_json(document)
@@ -160,3 +174,15 @@ def methods(
         summaries.show_catalogue(document)
     else:
         print(document["yaml"], end="")
+
+
+@app.command()
+def doctor(json: Json = False, debug: Debug = False) -> None:
+    """Say which kernel back ends work on this machine, by running them."""
+    from ptq_cli.cli import summaries
+    from ptq_cli.report.doctor import examine
+
+    document = examine()
+    (print_json if json else summaries.show_backends)(document)
+    if any(backend["status"] == "failed" for backend in document["backends"]):
+        raise typer.Exit(ptq_cli.CheckError.exit_code)

@@ -1,4 +1,4 @@
-"""What `quantize`, `export` and `methods` print."""
+"""What the commands print, apart from `inspect`."""
 
 import re
 import shlex
@@ -77,6 +77,13 @@ def show_catalogue(document: Document) -> None:
             table.add_row(printable(name), printable(description))
         console().print(table, "")
     _print_lines("`ptq methods NAME` prints the YAML of any of them.")
+
+
+def show_backends(document: Document) -> None:
+    _print_lines(
+        ", ".join(f"{name} {version}" for name, version in document["versions"].items()),
+        *(f"{each['name']:10}{each['status']:13}{each['detail']}".rstrip() for each in document["backends"]),
+    )
 
 
 def _print_lines(*lines: str) -> None:

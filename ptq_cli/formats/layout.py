@@ -16,6 +16,7 @@ from ptq_cli.formats.elements import E4M3, IntFormat
 from ptq_cli.formats.nearest import nearest
 from ptq_cli.formats.quantized import Quantized, Scales
 from ptq_cli.formats.schemes import TENSOR, Scheme
+from ptq_cli.formats.storable import CodedScales
 
 _WORD_BYTES = 4
 _E8M0_BIAS = 127
@@ -81,12 +82,15 @@ class WeightLayout:
         elif self.scheme.scale_storage == "fp8":
             outer = read("_global_scale")
             values = decode(read("_scale").view(np.uint8), E4M3) / outer
+        elif self.scheme.scale_storage == "coded":
+            outer = read("_scale_max")
+            values = self._restore_coded_scales(outer, _unpack_down(read("_scale_packed"), self._code_bits, blocks[0]))
         else:
             values = widen(read("_scale"))
         zero_points = None
         if self._packs_zero_points:
             element = self.scheme.element
-            zero_points = decode(unpack(read("_zero_point").T, element.bits, blocks[0]).T, element)
+            zero_points = decode(_unpack_down(read("_zero_point"), element.bits, blocks[0]), element)
         elif self.scheme.zero_points != "none":
             zero_points = widen(read("_zero_point")).reshape(blocks)
         return Scales(values.reshape(blocks), zero_points, outer)
@@ -118,6 +122,10 @@ class WeightLayout:
             return {"_scale": Slot("U8", self._per_block)}
         if self.scheme.scale_storage == "fp8":
             return {"_scale": Slot("F8_E4M3", self._per_block), "_global_scale": Slot("F32", (1,))}
+        if self.scheme.scale_storage == "coded":
+            down, across = self._per_block
+            packed = Slot("I32", (_words(down, self._code_bits), across))
+            return {"_scale_packed": packed, "_scale_max": Slot("F32", (across,))}
         return {"_scale": Slot(self.scale_dtype, self._per_block)}
 
     def _store_scales(self, scales: Scales) -> dict[str, np.ndarray]:
@@ -127,7 +135,32 @@ class WeightLayout:
         if self.scheme.scale_storage == "fp8":
             divisor = to_numpy(scales.outer)
             return {"_scale": encode(nearest(values * divisor, E4M3), E4M3), "_global_scale": divisor}
+        if self.scheme.scale_storage == "coded":
+            return self._store_coded_scales(to_numpy(scales.outer), values)
         return {"_scale": narrow(values, self.scale_dtype)}
+
+    @property
+    def _code_bits(self) -> int:
+        """Of a coded scale: its code less one, under a sign bit if scales are signed."""
+        return self.scheme.scale_bits + self.scheme.signed_scales
+
+    def _coded_table(self, maxima: np.ndarray) -> np.ndarray:
+        bits = self.scheme.scale_bits
+        codes = np.tile(np.arange(1, 1 + (1 << bits), dtype=np.float32), (len(maxima), 1))
+        return np.asarray(CodedScales(maxima, bits, self.scale_dtype).values(codes))
+
+    def _store_coded_scales(self, maxima: np.ndarray, values: np.ndarray) -> dict[str, np.ndarray]:
+        columns = zip(self._coded_table(maxima), np.abs(values).T, strict=True)
+        codes = np.stack([np.searchsorted(table, column) for table, column in columns], axis=1)
+        codes = (codes | ((values < 0).astype(np.uint8) << self.scheme.scale_bits)).astype(np.uint8)
+        if not np.array_equal(self._restore_coded_scales(maxima, codes), values):
+            raise AssertionError("a scale has no code")
+        return {"_scale_packed": _pack_down(codes, self._code_bits), "_scale_max": maxima}
+
+    def _restore_coded_scales(self, maxima: np.ndarray, codes: np.ndarray) -> np.ndarray:
+        signs, indices = np.divmod(codes.astype(np.int32), 1 << self.scheme.scale_bits)
+        magnitudes = self._coded_table(maxima)[np.arange(len(maxima)), indices]
+        return np.where(signs, -magnitudes, magnitudes)
 
     @property
     def _packs_zero_points(self) -> bool:
@@ -158,6 +191,10 @@ def _words(count: int, bits: int) -> int:
 def _pack_down(codes: np.ndarray, bits: int) -> np.ndarray:
     """One bit stream per column, running down the output axis."""
     return np.asarray(pack(codes.T, bits, _WORD_BYTES).view(np.int32).T)
+
+
+def _unpack_down(words: np.ndarray, bits: int, rows: int) -> np.ndarray:
+    return unpack(words.T, bits, rows).T
 
 
 def as_matrix(weight: np.ndarray, output_axis: int) -> np.ndarray:

@@ -32,6 +32,9 @@ class Scales:
         zero_points = None if self.zero_points is None else function(self.zero_points)
         return Scales(function(self.values), zero_points, self.outer)
 
+    def take(self, rows: Array | slice) -> "Scales":
+        return self.map(lambda array: array[rows])
+
 
 def joined(parts: Sequence[Scales], axis: int) -> Scales:
     if len(parts) == 1:

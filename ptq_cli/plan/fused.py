@@ -1,7 +1,11 @@
 """Layers that serving runtimes fuse into one matrix, and the work units that follow from that."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
+from ptq_cli.errors import InputError, listing
+from ptq_cli.formats.schemes import TENSOR
 from ptq_cli.plan.families import FUSED_SETS
 from ptq_cli.plan.plan import Layer, Unit
 from ptq_cli.plan.roles import module_of
@@ -26,7 +30,22 @@ def work_units(layers: list[Layer]) -> list[Unit]:
     by_name = {layer.name: layer for layer in layers}
     units: dict[object, list[Layer]] = {}
     for index, names in enumerate(fused_sets(by_name)):
-        for layer in map(by_name.__getitem__, names):
-            key = (index, layer.scheme, layer.scale_dtype, layer.shape[1])
+        members = [by_name[name] for name in names]
+        labels = sorted({layer.treatment.share for layer in members if layer.treatment.share})
+        if len(labels) > 1:
+            raise InputError(f"{listing(names)} are fused, so they cannot have the share labels {listing(labels)}.")
+        for layer in members:
+            key: object = (index, layer.scheme, layer.scale_dtype, layer.shape[1])
+            if labels and layer.scheme.block == TENSOR:
+                key = ("share", labels[0])
             units.setdefault(key if layer.scheme.shares_scale else layer.name, []).append(layer)
-    return [tuple(unit) for unit in units.values()]
+    return [_as_one(unit) for unit in units.values()]
+
+
+def _as_one(layers: list[Layer]) -> Unit:
+    """The first layer's strategy chooses the shared scale."""
+    first = layers[0]
+    if odd := [layer for layer in layers if (layer.scheme, layer.scale_dtype) != (first.scheme, first.scale_dtype)]:
+        raise InputError(f"{first.name} and {odd[0].name} cannot share a scale: their schemes or dtypes differ.")
+    chooser: dict[str, Any] = {"strategy": first.treatment.strategy, "shaping": first.treatment.shaping}
+    return tuple(replace(layer, treatment=replace(layer.treatment, **chooser)) for layer in layers)

@@ -23,7 +23,7 @@ _MINOR_SHARE = 0.25
 def make_plan(source: Checkpoint, requested: Recipe) -> Plan:
     recipe = resolve(requested)
     target = recipe.target or "auto"
-    notes = [note] if (note := overruled_method(recipe)) else []
+    notes = [note] if requested.method and (note := overruled_method(recipe)) else []
     anatomy = find_anatomy(source, notes)
     treatments, kept = select(anatomy, recipe)
     layers = [_layer(source, anatomy, name, treatment) for name, treatment in treatments.items()]
@@ -31,12 +31,23 @@ def make_plan(source: Checkpoint, requested: Recipe) -> Plan:
         layers = _without_minor_convolutions(layers, kept, notes)
     layers = settle_group_sizes(layers, notes)
     layers = _with_positive_scales(layers, target, notes)
+    if target not in ("auto", "ptq"):
+        layers = _with_plain_scales(layers, target, notes)
+    for layer in layers:
+        layer.treatment.check()
     _refuse_needing_data(layers)
     layout = _choose_layout(target, layers, anatomy, notes)
     if layout == "compressed-tensors" and not anatomy.loads_packed and target not in SERVING:
         layers = [replace(layer, packed=False) for layer in layers]
     _refuse_name_clashes(source, layers)
-    return Plan(source, _spelt_out(recipe), anatomy, layout, work_units(layers), kept, notes)
+    biases = {
+        bias: bits
+        for layer in layers
+        if (bits := layer.treatment.bias_bits)
+        and kept.get(bias := layer.name.removesuffix("weight") + "bias") == "bias"
+    }
+    kept |= {bias: f"bias, rounded to {bits} bits" for bias, bits in biases.items()}
+    return Plan(source, _spelt_out(recipe), anatomy, layout, work_units(layers), kept, biases, notes)
 
 
 def _layer(source: Checkpoint, anatomy: Anatomy, name: str, treatment: Treatment) -> Layer:
@@ -61,6 +72,19 @@ def _with_positive_scales(layers: list[Layer], target: str, notes: list[str]) ->
     if unsafe:
         notes.append(f"Scales stay positive in {len(unsafe)} layers: {target} may pick a kernel that needs them so.")
     return [layer.with_scheme(signed_scales=False) if layer.name in unsafe else layer for layer in layers]
+
+
+def _with_plain_scales(layers: list[Layer], target: str, notes: list[str]) -> list[Layer]:
+    for key, ours, plain, note in (
+        ("scale_storage", "coded", "float", f"Coded scales are written expanded, for {target}."),
+        ("zero_points", "real", "integer", f"Zero points are whole numbers, for {target}."),
+    ):
+        if any(getattr(layer.scheme, key) == ours for layer in layers):
+            notes.append(note)
+            layers = [
+                each.with_scheme(**{key: plain}) if getattr(each.scheme, key) == ours else each for each in layers
+            ]
+    return layers
 
 
 def _refuse_needing_data(layers: list[Layer]) -> None:

@@ -65,7 +65,9 @@ class Plan:
     layout: LayoutName
     units: list[Unit]
     kept: dict[str, str]
-    """The reason for each tensor that stays as it is."""
+    """The reason for each tensor that stays in its dtype."""
+    rounded_biases: dict[str, int]
+    """The bits for each kept bias that is put on a grid."""
     notes: list[str]
 
     @property

@@ -50,6 +50,10 @@ def _inexpressible(layer: Layer) -> str | None:
         return "the compressed-tensors layout holds only a module's `weight`"
     if layer.scheme.element == E5M2:
         return "the compressed-tensors layout has no e5m2"
+    if layer.scheme.scale_storage == "coded":
+        return "the compressed-tensors layout has no coded scales, though a named --target would get them expanded"
+    if layer.scheme.zero_points == "real":
+        return "the compressed-tensors layout has no real zero points, though a named --target would get whole ones"
     return None
 
 

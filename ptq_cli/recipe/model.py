@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from ptq_cli.formats.schemes import Granularity, named_scheme
+from ptq_cli.formats.storable import Direction, ScaleFormat
 from ptq_cli.recipe.files import read_recipe
 from ptq_cli.recipe.patterns import checked_pattern
 from ptq_cli.validation import Section, explain
@@ -25,7 +26,16 @@ class ScaleKeys(Section):
 
     strategy: str | None = Field(None, description="The name of a scale strategy.")
     signed: bool | None = Field(None, description="False keeps every scale positive.")
-    format: Literal["float"] | None = Field(None, description="The values that a scale can take.")
+    narrow: bool | None = Field(None, description="Leave out the lowest integer code, so that the grid is symmetric.")
+    format: ScaleFormat | None = Field(None, description="The values that a scale can take.")
+    scale_bits: int | None = Field(None, ge=2, le=7, description="The width of a coded scale, without its sign.")
+    round: Direction | None = Field(None, description="How a range's scale becomes one of those values.")
+    minimum: float | None = Field(None, ge=0, le=6e4, description="No scale's magnitude is below this.")
+    rescale: float | None = Field(None, gt=0, description="Multiplies each scale's magnitude.")
+    shift: float | None = Field(None, description="Is then added to it.")
+    domain: Literal["linear", "log"] | None = Field(None, description="With log, both act on its base-2 logarithm.")
+    zero_point: Literal["integer", "real"] | None = Field(None, description="For asymmetric schemes.")
+    share: str | None = Field(None, description="Layers with the same label share one per-tensor scale.")
 
 
 class RoundingKeys(Section):
@@ -43,6 +53,7 @@ class LayerKeys(Section):
     group_size: PositiveInt | None = Field(None, description="Adjacent inputs that share a scale.")
     tile_size: tuple[PositiveInt, PositiveInt] | None = Field(None, description="Outputs and inputs of a tile.")
     asymmetric: bool | None = Field(None, description="Store a zero point beside each scale.")
+    bias_bits: int | None = Field(None, ge=2, le=32, description="Round each layer's bias to this many bits.")
     scales: ScaleKeys | None = None
     rounding: RoundingKeys | None = None
 

@@ -6,6 +6,7 @@ from ptq_cli.errors import InputError
 from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.schemes import CHANNEL, TENSOR, Block, Scheme, named_scheme
 from ptq_cli.recipe.model import LayerKeys, ScaleKeys
+from ptq_cli.scales.grid import Shaping
 from ptq_cli.scales.registry import Strategy, bind_strategy
 
 _DEFAULT_GROUP = 128
@@ -16,8 +17,15 @@ _DEFAULT_TILE = (128, 128)
 class Treatment:
     scheme: Scheme
     strategy: Strategy
+    shaping: Shaping
+    share: str | None
+    bias_bits: int | None
     picks_group_size: bool
     """The recipe leaves the group size to the plan."""
+
+    def check(self) -> None:
+        if need := self.strategy.unmet_need(self.scheme, self.shaping):
+            raise InputError(f"The strategy {self.strategy.name!r} does not suit {self.scheme.label}: it needs {need}.")
 
 
 def treatment_for(keys: LayerKeys) -> Treatment:
@@ -25,15 +33,41 @@ def treatment_for(keys: LayerKeys) -> Treatment:
     scales = keys.scales or ScaleKeys()
     named = named_scheme(keys.scheme or "")
     scheme = replace(named, block=_block(named, keys))
-    if keys.asymmetric:
-        if not isinstance(scheme.element, IntFormat):
-            raise InputError(f"{scheme.name} has no zero points, so it cannot be asymmetric. Use an integer scheme.")
-        scheme = replace(scheme, zero_points="integer")
-    gains_from_sign = scheme.is_weight_only_integer and scheme.element.bits < 8 and not keys.asymmetric
-    scheme = replace(scheme, signed_scales=gains_from_sign and scales.signed is not False)
+    picks_group_size = scheme.block.granularity == "group" and named.scale_storage == "float" and not keys.group_size
+    scheme = _with_scale_format(_with_grid(scheme, bool(keys.asymmetric), scales), scales)
+    shaping = Shaping(**{key: value for key, value in scales.given().items() if key in Shaping.__annotations__})
     strategy = bind_strategy(scales.strategy or "", scales.model_extra or {}, list(ScaleKeys.model_fields))
-    is_open = scheme.block.granularity == "group" and scheme.scale_storage == named.scale_storage == "float"
-    return Treatment(scheme, strategy, picks_group_size=is_open and keys.group_size is None)
+    if scales.share and scheme.block != TENSOR:
+        raise InputError("scales.share needs one scale per tensor. Add 'granularity: tensor'.")
+    treatment = Treatment(scheme, strategy, shaping, scales.share, keys.bias_bits, picks_group_size)
+    treatment.check()
+    return treatment
+
+
+def _with_grid(scheme: Scheme, asymmetric: bool, scales: ScaleKeys) -> Scheme:
+    if not isinstance(scheme.element, IntFormat):
+        if asymmetric:
+            raise InputError(f"{scheme.name} has no zero points, so it cannot be asymmetric. Use an integer scheme.")
+        return scheme
+    gains_from_sign = scheme.is_weight_only_integer and scheme.element.bits < 8 and not (asymmetric or scales.narrow)
+    return replace(
+        scheme,
+        element=IntFormat(scheme.element.bits, narrow=bool(scales.narrow)),
+        zero_points=(scales.zero_point or "integer") if asymmetric else "none",
+        signed_scales=gains_from_sign and scales.signed is not False,
+    )
+
+
+def _with_scale_format(scheme: Scheme, scales: ScaleKeys) -> Scheme:
+    if scheme.scale_storage != "float":
+        if scales.format not in (None, "float", "power_of_two" if scheme.scale_storage == "e8m0" else None):
+            raise InputError(f"{scheme.name} has its own scale format, and cannot store {scales.format} scales.")
+        return scheme
+    if scales.format != "coded":
+        return scheme
+    if scheme.block.rows != 1:
+        raise InputError("Coded scales need one scale per channel or group. Change the granularity.")
+    return replace(scheme, scale_storage="coded", scale_bits=scales.scale_bits or scheme.scale_bits)
 
 
 def _block(scheme: Scheme, keys: LayerKeys) -> Block:

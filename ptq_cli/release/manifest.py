@@ -50,6 +50,7 @@ class Storage(Record):
     packed: bool
     scales: ScaleStorage
     scale_dtype: Literal["F32", "F16", "BF16"]
+    scale_bits: int | None = Field(None, ge=2, le=7, description="Of coded scales, without their sign.")
     signed_scales: bool
     zero_points: ZeroPoints
 
@@ -65,6 +66,7 @@ class Storage(Record):
                 "packed": layout.packed,
                 "scales": scheme.scale_storage,
                 "scale_dtype": layout.scale_dtype,
+                "scale_bits": scheme.scale_bits if scheme.scale_storage == "coded" else None,
                 "signed_scales": scheme.signed_scales,
                 "zero_points": scheme.zero_points,
             }
@@ -79,6 +81,7 @@ class Storage(Record):
             scale_storage=self.scales,
             zero_points=self.zero_points,
             signed_scales=self.signed_scales,
+            scale_bits=self.scale_bits or 0,
         )
         return WeightLayout(scheme, shape, self.scale_dtype, self.packed)
 
@@ -88,10 +91,16 @@ class TensorRecord(Record):
     dtype: str = Field(description="In the source.")
 
 
+class BiasGrid(Record):
+    bits: int
+    scale: float
+
+
 class KeptRecord(TensorRecord):
     quantized: Literal[False]
     reason: str
     tied_to: str | None = Field(None, description="The tensor that holds its values; it is not stored itself.")
+    grid: BiasGrid | None = Field(None, description="For a bias that was rounded, and is still stored as floats.")
 
 
 class ChannelError(Record):

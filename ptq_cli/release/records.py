@@ -6,7 +6,7 @@ from ptq_cli.arrays import to_numpy
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.release.figures import figure, log_histogram, sqnr_db
-from ptq_cli.release.manifest import ChannelError, KeptRecord, QuantizedRecord, Storage, Summary
+from ptq_cli.release.manifest import BiasGrid, ChannelError, KeptRecord, QuantizedRecord, Storage, Summary
 from ptq_cli.rounding.nearest import Loss
 
 _WORST_CHANNELS = 3
@@ -38,10 +38,12 @@ def quantized_record(layer: Layer, scales: Scales, loss: Loss, fallback: str | N
     )
 
 
-def kept_record(plan: Plan, name: str, tied_to: str | None) -> KeptRecord:
+def kept_record(plan: Plan, name: str, tied_to: str | None, grid: BiasGrid | None = None) -> KeptRecord:
     tensor = plan.source.tensors[name]
     reason = f"tied to {tied_to}, and stored once" if tied_to else plan.kept[name]
-    return KeptRecord(quantized=False, shape=list(tensor.shape), dtype=tensor.dtype, reason=reason, tied_to=tied_to)
+    return KeptRecord(
+        quantized=False, shape=list(tensor.shape), dtype=tensor.dtype, reason=reason, tied_to=tied_to, grid=grid
+    )
 
 
 def summary(plan: Plan, nbytes: int, sqnr: float | None) -> Summary:

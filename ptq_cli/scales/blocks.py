@@ -2,15 +2,22 @@
 
 import math
 from dataclasses import dataclass
-from typing import Self, TypeAlias
+from typing import Annotated, Self, TypeAlias
+
+from pydantic import Field
 
 from ptq_cli.arrays import Array, namespace, row_ranges
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.scales.grid import Grid
 
-# One entry per block, as [B, 1]: a range (low, high), or finished scales.
-Choice: TypeAlias = tuple[Array, Array] | Scales
+# One entry per block, as [B, 1]: a threshold for magnitudes, a range (low, high), or finished scales.
+Choice: TypeAlias = Array | tuple[Array, Array] | Scales
+
+# Options that several strategies take.
+Norm = Annotated[float, Field(gt=0, le=16)]
+Candidates = Annotated[int, Field(ge=1, le=4096)]
+Factor = Annotated[float, Field(gt=0, le=1000)]
 
 
 @dataclass(frozen=True)
@@ -23,23 +30,38 @@ class Blocks:
     grid: Grid
     backend: Backend
     importance: Array | None = None
+    channels: int = 1
+    """The output channels that one block spans."""
 
     @classmethod
-    def of(cls, values: Array, grid: Grid, backend: Backend, importance: Array | None = None) -> Self:
+    def of(
+        cls, values: Array, grid: Grid, backend: Backend, importance: Array | None = None, channels: int = 1
+    ) -> Self:
         low, high = row_ranges(values)
-        return cls(values, low.clip(None, 0)[:, None], high.clip(0, None)[:, None], grid, backend, importance)
+        return cls(values, low.clip(None, 0)[:, None], high.clip(0, None)[:, None], grid, backend, importance, channels)
 
     @property
     def width(self) -> int:
         return int(self.values.shape[1])
 
+    @property
+    def peak(self) -> Array:
+        return namespace(self.low).maximum(self.high, -self.low)
+
     def min_max(self) -> Scales:
         return self.grid.fit(self.low, self.high)
 
-    def errors(self, candidates: Scales, norm: float) -> Array:
-        """The error [B, C] of each candidate, in a unit that holds for these blocks only."""
-        xp = namespace(self.values)
-        peak = max(float(xp.max(self.high)), -float(xp.min(self.low)), 2.0**-100)
+    def unrounded(self, thresholds: Array) -> tuple[Array, Array]:
+        """The scales for thresholds [B, C], before they are made storable, and the low ends of their ranges."""
+        if not self.grid.is_asymmetric:
+            return self.grid.reaching(thresholds), self.low
+        xp = namespace(thresholds)
+        low = xp.maximum(self.low, -abs(thresholds))
+        return self.grid.covering(low, xp.minimum(self.high, abs(thresholds))), low
+
+    def errors(self, candidates: Scales, norm: float, unit: float | None = None) -> Array:
+        """The error [B, C] of each candidate, by default in a unit that holds for these blocks only."""
+        unit = unit or max(float(self.high.max()), -float(self.low.min())) / 2**self.grid.element.bits
         return self.backend.quantize_error(
             self.values,
             candidates.values,
@@ -47,7 +69,7 @@ class Blocks:
             zero_points=candidates.zero_points,
             importance=self.importance,
             norm=norm,
-            unit=peak / 2**self.grid.element.bits,
+            unit=max(unit, 2.0**-108),
         )
 
     def best(self, candidates: Scales, norm: float) -> Scales:

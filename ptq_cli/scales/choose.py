@@ -1,39 +1,78 @@
-"""Cutting a matrix into blocks and asking a strategy for their scales."""
+"""Cutting a matrix into blocks, asking a strategy about them, and turning its answer into stored scales."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ptq_cli.arrays import Array, as_float32, namespace
+from ptq_cli.formats.dtypes import LIMITS
 from ptq_cli.formats.quantized import Scales, joined, row_slices, slice_size
-from ptq_cli.formats.schemes import Scheme
+from ptq_cli.formats.storable import (
+    SMALLEST_SCALE,
+    CodedScales,
+    FloatScales,
+    Fp8Scales,
+    IntegerScales,
+    PowerOfTwoScales,
+    Storable,
+)
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.recipe.treatment import Treatment
-from ptq_cli.scales.blocks import Blocks
+from ptq_cli.scales.blocks import Blocks, Choice
 from ptq_cli.scales.grid import Grid
-from ptq_cli.scales.storable import FloatScales, Fp8Scales, PowerOfTwoScales, Storable
 
 
-def choose_scales(matrix: Array, treatment: Treatment, scale_dtype: str, backend: Backend) -> Scales:
-    """Scales [blocks down, blocks across] for an [outputs, inputs] matrix of any float dtype."""
-    scheme = treatment.scheme
-    storable, outer = _storable(matrix, scheme, scale_dtype, backend)
-    grid = Grid(scheme.element, storable, scheme.zero_points, scheme.signed_scales)
-    height, width = scheme.block.size(matrix.shape)
-    bands = []
-    for rows in row_slices(matrix.shape, slice_size(matrix), height):
-        for band in _even_parts(as_float32(matrix[rows]), height, axis=0):
-            regions = _even_parts(band, width, axis=1)
-            bands.append(joined([_choose(part, height, width, treatment, grid, backend) for part in regions], 1))
-    return replace(joined(bands, axis=0), outer=outer)
+def choose_scales(matrix: Array, treatment: Treatment, dtype: str, backend: Backend) -> tuple[Scales, str | None]:
+    """Scales [blocks down, blocks across] for an [outputs, inputs] matrix, and any fallback that was taken."""
+    scheme, strategy = treatment.scheme, treatment.strategy
+    grid = Grid(scheme.element, FloatScales(dtype), scheme.zero_points, scheme.signed_scales, treatment.shaping, dtype)
+    storable, outer = _storable(matrix, treatment, grid, dtype, backend)
+    grid = replace(grid, storable=storable)
+    size = matrix.shape[0] * matrix.shape[1] if strategy.sees_whole_tensor else slice_size(matrix)
+    bands, fallen = [], 0
+    for band in _bands(matrix, scheme.block.size(matrix.shape), size):
+        parts = []
+        for values, down, channels in band:
+            blocks = Blocks.of(values, grid, backend, channels=channels)
+            scales, unusable = finish(blocks, strategy(blocks))
+            parts.append(_in_rows(scales, down))
+            fallen += unusable
+            outer = outer if scales.outer is None else scales.outer
+        bands.append(joined(parts, axis=1))
+    fallback = f"min-max in {fallen} blocks, where {strategy.name} gave no usable range" if fallen else None
+    return replace(joined(bands, axis=0), outer=outer), fallback
 
 
-def _choose(region: Array, height: int, width: int, treatment: Treatment, grid: Grid, backend: Backend) -> Scales:
-    height, width = min(height, region.shape[0]), min(width, region.shape[1])
-    down, across = region.shape[0] // height, region.shape[1] // width
-    values = region.reshape(down, height, across, width).swapaxes(1, 2).reshape(down * across, -1)
-    choice = treatment.strategy(Blocks.of(values, grid, backend))
-    scales = choice if isinstance(choice, Scales) else grid.fit(*choice)
-    return scales.map(lambda array: array.reshape(down, across))
+def finish(blocks: Blocks, choice: Choice) -> tuple[Scales, int]:
+    """Shaped, storable scales, and the number of blocks whose answer had to be replaced by min-max."""
+    xp, grid = namespace(blocks.low), blocks.grid
+    if isinstance(choice, Scales):
+        if grid.shaping.is_affine:
+            choice = replace(choice, values=grid.store(grid.shaping.affine(choice.values), grid.direction))
+        return choice, 0
+    scales, low = (grid.covering(*choice), choice[0]) if isinstance(choice, tuple) else blocks.unrounded(choice)
+    unusable = ~(xp.isfinite(scales) & (scales != 0)) & (blocks.peak >= SMALLEST_SCALE * 2**16)
+    replaced = unusable | xp.isnan(scales)
+    if xp.any(replaced):
+        scales = xp.where(replaced, grid.covering(blocks.low, blocks.high), scales)
+        low = xp.where(replaced, blocks.low, low)
+    stored = grid.store(grid.shaping.affine(scales), grid.direction)
+    return grid.starting_at(low, stored), int(xp.count_nonzero(unusable))
+
+
+def _in_rows(scales: Scales, down: int) -> Scales:
+    return scales.map(lambda array: array.reshape(down, -1))
+
+
+def _bands(matrix: Array, block: tuple[int, int], size: int) -> Iterator[list[tuple[Array, int, int]]]:
+    """Runs of rows, each as its regions of equal blocks: (values [B, n], blocks down, rows in a block)."""
+    for rows in row_slices(matrix.shape, size, block[0]):
+        for band in _even_parts(as_float32(matrix[rows]), block[0], axis=0):
+            regions = []
+            for region in _even_parts(band, block[1], axis=1):
+                height, width = min(block[0], region.shape[0]), min(block[1], region.shape[1])
+                tiles = region.reshape(-1, height, region.shape[1] // width, width).swapaxes(1, 2)
+                regions.append((tiles.reshape(-1, height * width), len(tiles), height))
+            yield regions
 
 
 def _even_parts(matrix: Array, size: int, axis: int) -> Iterator[Array]:
@@ -45,13 +84,23 @@ def _even_parts(matrix: Array, size: int, axis: int) -> Iterator[Array]:
             yield matrix[:, span] if axis else matrix[span]
 
 
-def _storable(matrix: Array, scheme: Scheme, dtype: str, backend: Backend) -> tuple[Storable, Array | None]:
+def _storable(
+    matrix: Array, treatment: Treatment, grid: Grid, dtype: str, backend: Backend
+) -> tuple[Storable, Array | None]:
+    """The values that this matrix's scales can take, and their outer scales if they have two levels."""
+    scheme, shaping = treatment.scheme, treatment.shaping
     if scheme.scale_storage == "e8m0":
         return PowerOfTwoScales(), None
+    if scheme.scale_storage != "fp8" and shaping.format != "coded":
+        formats: dict[str, Storable] = {"power_of_two": PowerOfTwoScales(dtype), "integer": IntegerScales(dtype)}
+        return formats.get(shaping.format, grid.storable), None
+    xp, maxima = namespace(matrix), []
+    for ((values, down, _),) in _bands(matrix, scheme.block.size(matrix.shape), slice_size(matrix)):
+        blocks = Blocks.of(values, grid, backend)
+        maxima.append(xp.max(abs(grid.covering(blocks.low, blocks.high)).reshape(down, -1), axis=0))
+    largest = shaping.affine(xp.max(xp.stack(maxima), axis=0)).clip(shaping.minimum, LIMITS["F32"].largest)
     if scheme.scale_storage == "fp8":
-        xp = namespace(matrix)
-        slices = row_slices(matrix.shape, slice_size(matrix))
-        peak = max(float(xp.max(xp.abs(as_float32(matrix[rows])))) for rows in slices)
-        divisor = backend.place(Fp8Scales.divisor_for(peak / scheme.element.highest))
+        divisor = backend.place(Fp8Scales.divisor_for(float(xp.max(largest))))
         return Fp8Scales(divisor), divisor
-    return FloatScales(dtype), None
+    largest = FloatScales(dtype).round(largest, "ceiling")
+    return CodedScales(largest, scheme.scale_bits, dtype), largest

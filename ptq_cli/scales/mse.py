@@ -1,18 +1,13 @@
 """The search for the storable scale of least error."""
 
 from functools import cache
-from typing import Annotated
 
 import numpy as np
-from pydantic import Field
 
 from ptq_cli.arrays import namespace
 from ptq_cli.formats.elements import E2M1, FloatFormat
 from ptq_cli.formats.quantized import Scales, joined
-from ptq_cli.scales.blocks import Blocks
-
-Norm = Annotated[float, Field(gt=0, le=16)]
-Candidates = Annotated[int, Field(ge=1, le=4096)]
+from ptq_cli.scales.blocks import Blocks, Candidates, Norm
 
 _COARSE_SPACING = 1.025
 _REFINEMENTS = 8
@@ -25,11 +20,10 @@ def mse(blocks: Blocks, *, norm: Norm = 3.0, candidates: Candidates = 32) -> Sca
         return start
     if blocks.grid.is_asymmetric:
         return _search_both_ends(blocks, start, norm, candidates)
-    xp, grid = namespace(start.values), blocks.grid
+    grid = blocks.grid
+    if (near := grid.neighbours(start.values)) is not None:
+        return blocks.best(Scales(near), norm)
     signs = [1.0, -1.0] if grid.signed else [1.0]
-    if (near := grid.storable.neighbours(xp.abs(start.values))) is not None:
-        near = near * xp.sign(start.values) if grid.signed else near
-        return blocks.best(Scales(xp.concat([near * sign for sign in signs], axis=1)), norm)
     factors = _factors(blocks, norm, max(2, candidates // len(signs)))
     best = blocks.best(Scales(grid.multiples(start.values, np.outer(signs, factors).ravel())), norm)
     if (spacing := _spacing(factors)) > _COARSE_SPACING:

@@ -4,6 +4,7 @@ import os
 import shutil
 import struct
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +13,12 @@ import pytest
 import torch
 
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies, native_element
+from ptq_cli.kernel.cuda import CudaBackend
+from ptq_cli.kernel.nvrtc import DEFINES
 from ptq_cli.kernel.reference import TorchBackend
 
 KERNELS = Path(__file__).parents[2] / "kernels"
+CUDA_HOSTS = ("cuda-host", "cuda-host-asan")
 
 
 @dataclass(frozen=True)
@@ -34,7 +38,7 @@ BUILDS = {
 
 @dataclass(frozen=True)
 class DriverBackend:
-    """A body that runs in driver.cpp."""
+    """A body that runs in another process: driver.cpp, or cuda_host/serve.py."""
 
     name: str
     process: subprocess.Popen
@@ -51,6 +55,19 @@ class DriverBackend:
         self.process.stdin.flush()
         reply = self.process.stdout.read(4 * scales.numel())
         return torch.tensor(np.frombuffer(reply, np.float32).reshape(scales.shape))
+
+
+@dataclass(frozen=True)
+class OnDevice:
+    """Gives a GPU back end the tests' host tensors."""
+
+    inner: CudaBackend
+    name, device = "cuda", "cpu"
+    place = staticmethod(torch.from_numpy)
+
+    def quantize_error(self, values, scales, element, **options):
+        moved = {key: value.cuda() if torch.is_tensor(value) else value for key, value in options.items()}
+        return self.inner.quantize_error(values.cuda(), scales.cuda(), element, **moved).cpu()
 
 
 @pytest.fixture(scope="session")
@@ -81,12 +98,37 @@ def driver_command(require_tools, tmp_path_factory):
     return command
 
 
-@pytest.fixture(scope="session", params=["torch", *cpu_bodies(), *BUILDS])
-def backend(request, driver_command):
+@pytest.fixture(scope="session")
+def cuda_host_command(require_tools, tmp_path_factory):
+    """The CUDA source, built for the host and launched by the product's own code through cuda-bindings."""
+    folder, here = tmp_path_factory.mktemp("cuda"), Path(__file__).with_name("cuda_host")
+
+    def command(name):
+        pytest.importorskip("cuda.bindings")
+        require_tools("g++")
+        flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *DEFINES]
+        variables = [f"XDG_CACHE_HOME={folder}"]
+        if name.endswith("asan"):
+            flags += ["-fsanitize=address,bounds", "-fno-sanitize-recover=all"]
+            runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
+            variables += [f"LD_PRELOAD={runtime} libstdc++.so.6", "ASAN_OPTIONS=detect_leaks=0"]
+        subprocess.run(["g++", *flags, f"-I{KERNELS}", here / "libcuda.cpp", "-o", folder / name], check=True)
+        return ["env", *variables, sys.executable, here / "serve.py", folder / name]
+
+    return command
+
+
+@pytest.fixture(
+    scope="session", params=["torch", *cpu_bodies(), *BUILDS, *CUDA_HOSTS, pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def backend(request, driver_command, cuda_host_command):
     """Every body that can be run here, the reference included."""
     name = request.param
-    if name in BUILDS:
-        with subprocess.Popen(driver_command(name), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    if name in (*BUILDS, *CUDA_HOSTS):
+        command = driver_command(name) if name in BUILDS else cuda_host_command(name)
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
             yield DriverBackend(name, process)
+    elif name == "cuda":
+        yield OnDevice(CudaBackend(0))
     else:
         yield TorchBackend() if name == "torch" else CpuBackend(name)

@@ -69,7 +69,7 @@ def test_every_code_and_tie_has_its_exact_error(backend, element, width, candida
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(
     blocks=st.integers(1, 5),
-    width=st.integers(1, 70) | st.sampled_from([129, 255, 577, 2047, 2048, 2049, 4100]),
+    width=st.integers(1, 70) | st.sampled_from([129, 255, 577, 2047, 2048, 2049, 4096, 4097, 8300]),
     candidates=st.integers(1, 50),
     element=st.sampled_from(ALL_ELEMENTS),
     norm=st.sampled_from(NORMS) | st.floats(0.1, 8),
@@ -146,6 +146,14 @@ def test_empty_inputs_give_empty_sums(backend, blocks, width, candidates):
         torch.ones(blocks, width), torch.ones(blocks, candidates), INT4, importance=torch.ones(1, width)
     )
     assert torch.equal(errors, torch.zeros(blocks, candidates))
+
+
+@pytest.mark.parametrize(("blocks", "width", "candidates"), [(700, 16, 5), (131, 64, 33), (9, 1000, 1), (4200, 1, 2)])
+def test_many_blocks_keep_their_own_rows(backend, blocks, width, candidates):
+    generator = torch.Generator().manual_seed(0)
+    values, importance = torch.randn(blocks, width, generator=generator), torch.rand(7, width, generator=generator)
+    scales = 0.1 + torch.rand(blocks, candidates, generator=generator)
+    assert_matches_definition(backend, values, scales, INT4, importance=importance)
 
 
 def test_strided_inputs_give_the_same_bits(backend):

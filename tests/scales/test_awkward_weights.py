@@ -9,7 +9,7 @@ from support import randn, relative_error, save, weights_of
 
 import ptq_cli
 
-METHODS = ["minmax", "mse"]
+METHODS = ["minmax", "mse", "sigma"]
 SCHEMES = [
     *({"scheme": name} for name in ("w8a16", "w4a16", "fp8-dynamic", "fp8-e5m2", "nvfp4a16", "mxfp4a16", "mxfp8a16")),
     {"scheme": "w4a16", "asymmetric": True},

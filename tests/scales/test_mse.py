@@ -25,7 +25,7 @@ NATIVE = CpuBackend(cpu_bodies()[0])
 def row_errors(weight, backend=NATIVE, dtype="F32", norm=2, **keys):
     treatment = treatment_for(resolve(ptq_cli.Recipe(**keys)))
     matrix = backend.place(weight.numpy())
-    scales = choose_scales(matrix, treatment, dtype, backend)
+    scales, _ = choose_scales(matrix, treatment, dtype, backend)
     quantized, _ = round_to_nearest(matrix, scales, treatment.scheme, 1e30)
     layout = WeightLayout(treatment.scheme, weight.shape, dtype, packed=True)
     restored = layout.restore(layout.store(quantized).__getitem__).dequantize("F32")

@@ -12,10 +12,10 @@ from ptq_cli.formats.elements import E4M3
 from ptq_cli.formats.nearest import binade, nearest
 
 Direction = Literal["floor", "nearest", "ceiling"]
+ScaleFormat = Literal["float", "power_of_two", "integer", "coded"]
 
 # Below this a float32 is subnormal, and devices that flush those would see a scale of zero.
 SMALLEST_SCALE = 2.0**-126
-_E4M3_SMALLEST = 2.0**-9
 _E4M3_LAST_CODE = 0x7E
 
 
@@ -39,8 +39,7 @@ class FloatScales:
         smallest = max(limits.smallest, SMALLEST_SCALE)
         scales = magnitudes.clip(smallest, limits.largest)
         if smallest < limits.smallest_normal and float(xp.min(scales)) < limits.smallest_normal:
-            whole = {"floor": xp.floor, "nearest": xp.round, "ceiling": xp.ceil}[direction]
-            scales = xp.where(scales < limits.smallest_normal, whole(scales / smallest) * smallest, scales)
+            scales = xp.where(scales < limits.smallest_normal, _whole(scales / smallest, direction) * smallest, scales)
         return self.round_normal(scales, direction)
 
     def round_normal(self, scales: Array, direction: Direction) -> Array:
@@ -86,11 +85,72 @@ class Fp8Scales:
         return np.array([E4M3.highest / max(largest_scale, 2.0**-108)], np.float32)
 
     def round(self, magnitudes: Array, direction: Direction) -> Array:
-        # Rounding up would waste up to an eighth of the range; the format's convention is nearest.
-        return nearest((magnitudes * self.divisor).clip(_E4M3_SMALLEST), E4M3) / self.divisor
+        codes = self._codes(magnitudes)
+        if direction != "nearest":
+            xp, values = namespace(codes), self._values(codes)
+            missed = values < magnitudes if direction == "ceiling" else values > magnitudes
+            codes = xp.where(missed, codes + (1 if direction == "ceiling" else -1), codes)
+        return self._values(codes)
 
     def neighbours(self, scales: Array) -> Array:
-        xp = namespace(scales)
-        codes = xp.astype(encode(nearest(scales * self.divisor, E4M3), E4M3), xp.int16)
-        steps = like(np.array([0, *range(-7, 0), *range(1, 9)], np.int16), scales)
-        return lookup(value_table(E4M3), (codes + steps).clip(1, _E4M3_LAST_CODE)) / self.divisor
+        return self._values(self._codes(scales) + _steps(7, 8, scales))
+
+    def _codes(self, magnitudes: Array) -> Array:
+        xp = namespace(magnitudes)
+        return xp.astype(encode(nearest(magnitudes * self.divisor, E4M3), E4M3), xp.int16)
+
+    def _values(self, codes: Array) -> Array:
+        return lookup(value_table(E4M3), codes.clip(1, _E4M3_LAST_CODE)) / self.divisor
+
+
+@dataclass(frozen=True)
+class IntegerScales:
+    dtype: str
+
+    def round(self, magnitudes: Array, direction: Direction) -> Array:
+        return FloatScales(self.dtype).round(_whole(magnitudes, direction).clip(1), direction)
+
+    def neighbours(self, scales: Array) -> None:
+        return None
+
+
+@dataclass(frozen=True)
+class CodedScales:
+    """maximum * (code / 2^bits)^2 for codes from 1 to 2^bits, rounded to `dtype`, as in ExLlamaV2.
+
+    There is one of the `maxima` for each column of blocks, and blocks come row by row, as [B, C].
+    """
+
+    maxima: Array
+    bits: int
+    dtype: str
+
+    def codes(self, magnitudes: Array, direction: Direction) -> Array:
+        xp = namespace(magnitudes)
+        shares = magnitudes.reshape(-1, len(self.maxima), magnitudes.shape[1]) / self.maxima[:, None]
+        codes = _whole((1 << self.bits) * xp.sqrt(shares), "nearest").clip(1, 1 << self.bits).reshape(magnitudes.shape)
+        if direction == "nearest":
+            return codes
+        values = self.values(codes)
+        missed = values < magnitudes if direction == "ceiling" else values > magnitudes
+        return xp.where(missed, codes + (1 if direction == "ceiling" else -1), codes)
+
+    def values(self, codes: Array) -> Array:
+        shares = codes.clip(1, 1 << self.bits).reshape(-1, len(self.maxima), codes.shape[1]) / (1 << self.bits)
+        return FloatScales(self.dtype).round(self.maxima[:, None] * (shares * shares), "nearest").reshape(codes.shape)
+
+    def round(self, magnitudes: Array, direction: Direction) -> Array:
+        return self.values(self.codes(magnitudes, direction))
+
+    def neighbours(self, scales: Array) -> Array:
+        reach = max(1, (1 << self.bits) // 16)
+        return self.values(self.codes(scales, "nearest") + _steps(5 * reach, 2 * reach, scales))
+
+
+def _whole(values: Array, direction: Direction) -> Array:
+    xp = namespace(values)
+    return {"floor": xp.floor, "nearest": xp.round, "ceiling": xp.ceil}[direction](values)
+
+
+def _steps(down: int, up: int, beside: Array) -> Array:
+    return like(np.array([0, *range(-down, 0), *range(1, up + 1)], np.int16), beside)

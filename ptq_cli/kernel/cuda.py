@@ -1,0 +1,138 @@
+"""Launching the CUDA body of the quantize-error kernel on torch's tensors and stream."""
+
+import contextlib
+import ctypes
+import functools
+import math
+from collections.abc import Iterator
+from ctypes import c_double, c_float, c_int, c_size_t, c_uint, c_void_p
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ptq_cli.arrays import to_torch
+from ptq_cli.errors import MachineError
+from ptq_cli.formats.elements import ElementFormat
+from ptq_cli.kernel.backend import check_arguments
+from ptq_cli.kernel.cpu import native_element
+from ptq_cli.kernel.nvrtc import BUNDLE, SEGMENT, THREADS, cached_cubin, checked
+from ptq_cli.kernel.reference import TorchBackend
+from ptq_cli.kernel.selfcheck import mismatch
+
+_SHORTEST_STRAND = 8
+_MOST_TASKS = 1 << 31
+
+
+class _Launch(ctypes.Structure):
+    """`Launch` in kernels/cuda/quantize_error.cu, with its nested structs flattened."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("values", "scales", "zero_points", "importance")),
+        *((name, c_size_t) for name in ("blocks", "width", "candidates", "importance_rows")),
+        *(("lowest", c_float), ("highest", c_float), ("mantissa_bits", c_int), ("min_exponent", c_int)),
+        *(("norm", c_double), ("unit", c_double), ("segments_per_block", c_size_t)),
+        *((name, c_float) for name in ("input_factor", "sum_factor", "log2_sum_factor")),
+        *(("sums", c_void_p), ("rows_per_tile", c_uint), ("strands", c_uint)),
+    )
+
+
+class CudaBackend:
+    name = "cuda"
+
+    def __init__(self, index: int) -> None:
+        from cuda.bindings import driver
+
+        self.device = f"cuda:{index}"
+        self._driver = driver
+        checked(driver.cuInit(0))
+        handle = checked(driver.cuDeviceGet(index))
+        attributes = driver.CUdevice_attribute
+        major = checked(driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle))
+        minor = checked(driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle))
+        # The primary context is the one that torch uses.
+        self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
+        with self._current():
+            module = checked(driver.cuModuleLoadData(cached_cubin(f"sm_{major}{minor}")))
+            self._function = checked(driver.cuModuleGetFunction(module, b"quantize_error"))
+
+    def place(self, array: np.ndarray) -> Tensor:
+        return to_torch(array).to(self.device)
+
+    def stream(self) -> int:
+        return int(torch.cuda.current_stream(self.device).cuda_stream)
+
+    def quantize_error(
+        self,
+        values: Tensor,
+        scales: Tensor,
+        element: ElementFormat,
+        *,
+        zero_points: Tensor | None = None,
+        importance: Tensor | None = None,
+        norm: float = 2.0,
+        unit: float = 1.0,
+    ) -> Tensor:
+        check_arguments(self.device, values, scales, element, zero_points, importance, norm, unit)
+        (blocks, width), candidates = values.shape, scales.shape[1]
+        if not (blocks and width and candidates):
+            return scales.new_zeros(scales.shape)
+        segments = -(-width // SEGMENT)
+        rows_per_tile, strands = _tiling(blocks, width, candidates)
+        # Torch reuses freed memory in stream order, so these may be dropped as soon as the launch is queued.
+        inputs = [None if each is None else each.contiguous() for each in (values, scales, zero_points, importance)]
+        sums = scales.new_empty((blocks, segments, candidates))
+        launch = _Launch(
+            *(None if each is None else each.data_ptr() for each in inputs),
+            *(blocks, width, candidates, 0 if importance is None else len(importance)),
+            *(*native_element(element), norm, unit, segments, *_unit_factors(norm, unit)),
+            *(sums.data_ptr(), rows_per_tile, strands),
+        )
+        parameters = (c_void_p * 1)(ctypes.addressof(launch))
+        grid, block = (-(-blocks * segments // rows_per_tile), 1, 1), (THREADS, 1, 1)
+        with self._current():
+            stream, address = self._driver.CUstream(self.stream()), ctypes.addressof(parameters)
+            checked(self._driver.cuLaunchKernel(self._function, *grid, *block, 0, stream, address, 0))
+        return sums[:, 0] if segments == 1 else sums.sum(dim=1, dtype=torch.float64).float()
+
+    @contextlib.contextmanager
+    def _current(self) -> Iterator[None]:
+        """A worker thread has no context until it asks for one."""
+        checked(self._driver.cuCtxPushCurrent(self._context))
+        try:
+            yield
+        finally:
+            self._driver.cuCtxPopCurrent()
+
+
+def _tiling(blocks: int, width: int, candidates: int) -> tuple[int, int]:
+    """Rows in a tile, and the strands that a row is cut into so that every thread has a task."""
+    width, bundles = min(width, SEGMENT), -(-candidates // BUNDLE)
+    rows, strands = min((SEGMENT + 1) // (width | 1), blocks), 1
+    if rows * bundles >= _MOST_TASKS:
+        raise ValueError(f"{candidates} candidates are too many for one launch.")
+    while rows * bundles * strands * 2 <= THREADS and strands * 2 * _SHORTEST_STRAND <= width:
+        strands *= 2
+    return rows, strands
+
+
+def _unit_factors(norm: float, unit: float) -> tuple[float, float, float]:
+    """The last three floats of `Job` in kernels/body.h."""
+    exponent = min(max(math.frexp(unit)[1] - 1, -126), 126)
+    log2_sum_factor = norm * (exponent - math.log2(unit))
+    return 2.0**-exponent, 2.0 ** min(log2_sum_factor, 1000), log2_sum_factor
+
+
+@functools.cache
+def checked_cuda_backend(index: int) -> CudaBackend:
+    """Raises MachineError unless the kernel builds, runs and agrees with the reference."""
+    try:
+        backend = CudaBackend(index)
+        problem = mismatch(backend, TorchBackend())
+    except ImportError as error:
+        raise MachineError("The CUDA kernel needs NVIDIA's cuda-bindings package. Install it.") from error
+    except (RuntimeError, OSError) as error:
+        raise MachineError(f"The CUDA kernel cannot run: {str(error).strip().splitlines()[0]}") from error
+    if problem:
+        raise MachineError(f"The CUDA kernel failed its self-check: {problem}")
+    return backend

@@ -1,0 +1,36 @@
+"""The document of `ptq doctor`: every back end, run beside the torch reference."""
+
+import platform
+from typing import Any
+
+import torch
+
+from ptq_cli import __version__
+from ptq_cli.devices import why_no_gpu
+from ptq_cli.errors import MachineError
+from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
+from ptq_cli.kernel.cuda import checked_cuda_backend
+from ptq_cli.kernel.reference import TorchBackend
+from ptq_cli.kernel.selfcheck import mismatch
+
+
+def examine() -> dict[str, Any]:
+    backends = [_verdict(body, mismatch(CpuBackend(body), TorchBackend())) for body in cpu_bodies()]
+    if reason := why_no_gpu(0):
+        backends.append({"name": "cuda", "status": "unavailable", "detail": reason})
+    else:
+        backends += [_verdict(f"cuda:{index}", _cuda_problem(index)) for index in range(torch.cuda.device_count())]
+    versions = {"ptq": __version__, "Python": platform.python_version(), "torch": str(torch.__version__)}
+    return {"versions": versions, "backends": backends}
+
+
+def _cuda_problem(index: int) -> str | None:
+    try:
+        checked_cuda_backend(index)
+    except MachineError as error:
+        return str(error)
+    return None
+
+
+def _verdict(name: str, problem: str | None) -> dict[str, str]:
+    return {"name": name, "status": "failed" if problem else "ok", "detail": problem or "agrees with the reference"}

@@ -1,0 +1,81 @@
+// A stand-in for NVIDIA's driver, which the real cuda-bindings loads. It checks the calls that ptq makes, and runs
+// the kernel's own source under emulation.
+#include "emulation.h"
+
+#include "cuda/quantize_error.cu"
+
+namespace {
+
+enum Status { kSuccess = 0, kInvalidValue = 1, kInvalidDevice = 101, kInvalidImage = 200, kInvalidContext = 201,
+              kInvalidHandle = 400, kNotFound = 500, kLaunchFailed = 719 };
+
+constexpr size_t kStream = 0x5EED;  // serve.py passes this as torch's stream
+int context, module, function;
+thread_local int pushed;
+
+int init(unsigned flags) { return flags ? kInvalidValue : kSuccess; }
+
+int device_get(int* device, int ordinal) {
+  *device = ordinal;
+  return ordinal ? kInvalidDevice : kSuccess;
+}
+
+int device_attribute(int* value, int attribute, int) {
+  *value = attribute == 75 ? 9 : 0;  // compute capability 9.0
+  return attribute == 75 || attribute == 76 ? kSuccess : kInvalidValue;
+}
+
+int retain(void** handle, int) {
+  *handle = &context;
+  return kSuccess;
+}
+
+int push(void* handle) { return handle == &context && ++pushed == 1 ? kSuccess : kInvalidContext; }
+
+int pop(void** handle) {
+  *handle = &context;
+  return --pushed ? kInvalidContext : kSuccess;
+}
+
+int load(void** handle, const void* image) {
+  *handle = &module;
+  return !pushed ? kInvalidContext : std::memcmp(image, "\177ELF", 4) ? kInvalidImage : kSuccess;
+}
+
+int get_function(void** handle, void* from, const char* name) {
+  *handle = &function;
+  return from != &module ? kInvalidHandle : std::strcmp(name, "quantize_error") ? kNotFound : kSuccess;
+}
+
+int launch(void* handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
+           unsigned block_z, unsigned dynamic_bytes, size_t stream, void** parameters, void** extra) {
+  if (!pushed) return kInvalidContext;
+  if (handle != &function || stream != kStream) return kInvalidHandle;
+  if (!grid_x || grid_y * grid_z * block_y * block_z != 1 || block_x != ptq::kThreads || dynamic_bytes || extra) {
+    return kInvalidValue;
+  }
+  const auto argument = *static_cast<ptq::Launch*>(parameters[0]);
+  return emulation::launch(grid_x, block_x, [&] { quantize_error(argument); }) ? kSuccess : kLaunchFailed;
+}
+
+}  // namespace
+
+extern "C" int cuGetProcAddress_v2(const char* name, void** address, int, unsigned long long, int*) {
+  const struct {
+    const char* name;
+    void* address;
+  } known[] = {{"cuInit", (void*)init},
+               {"cuDeviceGet", (void*)device_get},
+               {"cuDeviceGetAttribute", (void*)device_attribute},
+               {"cuDevicePrimaryCtxRetain", (void*)retain},
+               {"cuCtxPushCurrent", (void*)push},
+               {"cuCtxPopCurrent", (void*)pop},
+               {"cuModuleLoadData", (void*)load},
+               {"cuModuleGetFunction", (void*)get_function},
+               {"cuLaunchKernel", (void*)launch}};
+  *address = nullptr;
+  for (const auto& entry : known) {
+    if (!std::strcmp(entry.name, name)) *address = entry.address;
+  }
+  return kSuccess;
+}

@@ -1,0 +1,39 @@
+"""Serves CudaBackend, on host memory and the stand-in driver, with the protocol of ../driver.cpp."""
+
+import ctypes
+import struct
+import sys
+
+import numpy as np
+import torch
+
+from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IntFormat
+from ptq_cli.kernel.cpu import native_element
+from ptq_cli.kernel.cuda import CudaBackend
+
+HEADER = struct.Struct("=5Q2f2i2d")
+ELEMENTS = [E2M1, E4M3, E5M2, *(IntFormat(bits, narrow) for bits in range(2, 9) for narrow in (False, True))]
+
+
+def read(rows, columns):
+    """In an allocation of exactly its size, whose ends AddressSanitizer guards."""
+    floats = np.frombuffer(sys.stdin.buffer.read(4 * rows * columns), np.float32)
+    return torch.tensor(floats).reshape(rows, columns)
+
+
+ctypes.CDLL(sys.argv[1])  # from here on, it is what the name libcuda.so.1 finds
+backend = CudaBackend(0)
+backend.device, backend.stream = "cpu", lambda: 0x5EED
+while header := sys.stdin.buffer.read(HEADER.size):
+    blocks, width, candidates, has_zero_points, importance_rows, *element, norm, unit = HEADER.unpack(header)
+    errors = backend.quantize_error(
+        read(blocks, width),
+        read(blocks, candidates),
+        next(known for known in ELEMENTS if list(native_element(known)) == element),
+        zero_points=read(blocks, candidates) if has_zero_points else None,
+        importance=read(importance_rows, width) if importance_rows else None,
+        norm=norm,
+        unit=unit,
+    )
+    sys.stdout.buffer.write(errors.numpy().tobytes())
+    sys.stdout.buffer.flush()
