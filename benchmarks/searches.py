@@ -33,11 +33,12 @@ BACKEND = best_cpu_backend(1, print)
 
 
 def ptq_search(**keys: object) -> tuple[Callable[[Tensor], Scales], Callable[[Tensor], Tensor]]:
-    """A recipe's scale search, and its round trip. Scales and zero points are rounded to bf16."""
+    """A recipe's scale search, and its round trip. Scales and zero points stay float32, as the peers' do."""
     treatment = treatment_for(resolve(Recipe(**keys)))
 
     def search(weight: Tensor) -> Scales:
-        return choose_scales(weight.numpy(), treatment, "BF16", BACKEND)[0]
+        with np.errstate(all="ignore"):
+            return choose_scales(weight.numpy(), treatment, "F32", BACKEND)[0]
 
     def round_trip(weight: Tensor) -> Tensor:
         quantized, _ = round_to_nearest(weight.numpy(), search(weight), treatment.scheme, LIMITS["F32"].largest)
