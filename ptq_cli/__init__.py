@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from ptq_cli.errors import CheckError, InputError, MachineError, PtqError
 
 if TYPE_CHECKING:
+    from ptq_cli.evaluation.run import evaluate
     from ptq_cli.pipeline import quantize
     from ptq_cli.recipe.model import Recipe
     from ptq_cli.release.load import load
@@ -19,6 +20,7 @@ __all__ = [
     "MachineError",
     "PtqError",
     "Recipe",
+    "evaluate",
     "inspect",
     "load",
     "quantize",
@@ -29,6 +31,7 @@ __all__ = [
 # Imported at first use, so that a command pays only for what it needs.
 _HOMES = {
     "Recipe": "recipe.model",
+    "evaluate": "evaluation.run",
     "inspect": "report.inspection",
     "load": "release.load",
     "quantize": "pipeline",

@@ -5,6 +5,8 @@ import re
 
 from ptq_cli.errors import InputError
 
+DEFAULT_ACTIVATION_BYTES = 2_000_000_000
+
 _PREFIXES = " kmgt"
 
 

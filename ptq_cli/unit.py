@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ptq_cli.arrays import Array, as_float32, namespace
+from ptq_cli.calibrate.findings import Findings
 from ptq_cli.errors import CheckError
 from ptq_cli.formats.dtypes import LIMITS, narrow, widen
 from ptq_cli.formats.layout import as_matrix
@@ -32,12 +33,18 @@ class Outcome:
     noise: float
 
 
-def quantize_unit(unit: Unit, backend: Backend, writer: ShardWriter) -> list[Outcome]:
+def quantize_unit(unit: Unit, findings: Findings, backend: Backend, writer: ShardWriter) -> list[Outcome]:
     """Safe to run twice, and beside any other unit."""
-    matrices = [backend.place(_read(layer)) for layer in unit]
+    matrices = [backend.place(as_matrix(_read(layer.tensor, findings), layer.output_axis)) for layer in unit]
+    found = [findings.importance[layer.name] for layer in unit if layer.name in findings.importance]
+    # Layers that share a scale nearly always share their input too.
+    is_common = len(found) == len(unit) and all(np.array_equal(each, found[0]) for each in found)
+    importance = backend.place(found[0]) if is_common else None
     outcomes, start = [], 0
     with np.errstate(all="ignore"):
-        scales, fallback = choose_scales(_stacked(matrices), unit[0].treatment, unit[0].scale_dtype, backend)
+        scales, fallback = choose_scales(
+            _stacked(matrices), unit[0].treatment, unit[0].scale_dtype, backend, importance
+        )
         for layer, matrix in zip(unit, matrices, strict=True):
             rows = slice(start, start := start + layer.shape[0])
             own = scales.take(rows) if len(unit) > 1 and layer.scheme.block.rows else scales
@@ -45,26 +52,31 @@ def quantize_unit(unit: Unit, backend: Backend, writer: ShardWriter) -> list[Out
             quantized, loss = round_to_nearest(matrix, own, layer.scheme, limit)
             for suffix, values in layer.layout.store(quantized).items():
                 writer.write(layer.name + suffix, values)
-            record = quantized_record(layer, own, loss, fallback)
+            record = quantized_record(layer, own, loss, fallback, findings)
             outcomes.append(Outcome(layer.name, record, float(loss.signal.sum()), float(loss.noise.sum())))
             _refuse_ruin(layer, outcomes[-1])
     return outcomes
 
 
-def round_bias(tensor: StoredTensor, bits: int, writer: ShardWriter) -> BiasGrid:
-    """Onto a symmetric grid with one scale. It stays in its dtype, the only form that runtimes load."""
-    stored = tensor.read()
-    require_finite(tensor, stored)
-    bias = widen(stored).astype(np.float64)
-    scale = float(np.abs(bias).max()) / ((1 << (bits - 1)) - 1) or 1.0
-    writer.write(tensor.name, narrow((np.round(bias / scale) * scale).astype(np.float32), tensor.dtype))
-    return BiasGrid(bits=bits, scale=scale)
+def write_kept(tensor: StoredTensor, bits: int | None, findings: Findings, writer: ShardWriter) -> BiasGrid | None:
+    """With `bits`, a bias goes onto a symmetric grid. It stays in its dtype, the only form that runtimes load."""
+    if bits is None and tensor.name not in findings.edits:
+        writer.copy(tensor)
+        return None
+    values, grid = widen(_read(tensor, findings)), None
+    if bits is not None:
+        grid = BiasGrid(bits=bits, scale=float(np.abs(values).max()) / ((1 << (bits - 1)) - 1) or 1.0)
+        values = (np.round(values.astype(np.float64) / grid.scale) * grid.scale).astype(np.float32)
+    writer.write(tensor.name, narrow(values, tensor.dtype))
+    return grid
 
 
-def _read(layer: Layer) -> np.ndarray:
-    weight = layer.tensor.read()
-    require_finite(layer.tensor, weight)
-    return as_matrix(weight, layer.output_axis)
+def _read(tensor: StoredTensor, findings: Findings) -> np.ndarray:
+    values = tensor.read()
+    require_finite(tensor, values)
+    for edit in findings.edits.get(tensor.name, ()):
+        values = edit.apply(widen(values))
+    return values
 
 
 def _stacked(matrices: list[Array]) -> Array:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from support import save, tiny_model, weights_of
+from support import save, save_tokenizer, tiny_model, weights_of, words
 
 import ptq_cli
 from ptq_cli.cli import run
@@ -27,9 +27,18 @@ def tiny(tmp_path_factory):
         if key not in folders:
             folders[key] = tmp_path_factory.mktemp(family) / "tiny"
             tiny_model(family, dtype, **settings).save_pretrained(folders[key])
+            save_tokenizer(folders[key])
         return folders[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def calibration(tmp_path_factory):
+    """A recipe's `calibration` keys, for the tiny models."""
+    path = tmp_path_factory.mktemp("data") / "words.txt"
+    path.write_text("\n".join(words(31, seed) for seed in range(40)))
+    return {"data": str(path), "samples": 8, "seq_len": 32}
 
 
 @pytest.fixture

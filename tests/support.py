@@ -1,7 +1,9 @@
 """Tiny models, and transformers as the judge of what ptq wrote."""
 
 import json
+import random
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -9,6 +11,7 @@ from safetensors.torch import save_file
 import ptq_cli
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = [f"w{index}" for index in range(92)]
 TOKENS = torch.arange(2, 50).reshape(2, 24)
 
 _DECODER = {
@@ -51,6 +54,21 @@ def tiny_model(family="llama", dtype=torch.float32, **settings):
     return model.to(dtype).eval()
 
 
+def save_tokenizer(folder):
+    """Whole words w0 to w91 as the tokens 4 to 95, with one special token before each text."""
+    vocabulary = {word: index for index, word in enumerate(["<pad>", "<s>", "<unk>", "user", *WORDS])}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    inner.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", pad_token="<pad>")
+    tokenizer.chat_template = "{% for message in messages %}{{ message.role }} {{ message.content }} {% endfor %}"
+    tokenizer.save_pretrained(folder)
+
+
+def words(count, seed=0):
+    return " ".join(random.Random(seed).choices(WORDS, k=count))
+
+
 def model_inputs(model):
     if model.main_input_name == "pixel_values":
         return {"pixel_values": torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))}
@@ -76,6 +94,11 @@ def relative_error(found, expected):
 
 def read_json(path):
     return json.loads(path.read_text())
+
+
+def save_inputs(path, model):
+    """The inputs of `logits`, as calibration data."""
+    return save(path, model_inputs(model))
 
 
 def randn(*shape, seed=0):

@@ -34,3 +34,14 @@ def test_plugin(tmp_path, tiny):
     scales = ptq_cli.inspect(tmp_path / "q", tensor="0.mlp.up_proj")["scales"]
     expected = tiny_model().model.layers[0].mlp.up_proj.weight.abs().topk(3).values.mean(1, keepdim=True) / 8
     torch.testing.assert_close(torch.tensor(scales), expected)
+
+
+def test_own_module(ptq, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["example", "work"])
+    torch.manual_seed(0)
+    runpy.run_path(str(EXAMPLES / "own_module.py"), run_name="__main__")
+    printed = capsys.readouterr().out.split()[-2]
+    flags = ("--against", "work/denoiser.safetensors", "--data", "work/held-out.safetensors")
+    result = ptq("eval", "work/int8", *flags, "--model-factory", f"{EXAMPLES / 'own_module.py'}:Denoiser")
+    assert f"Output SQNR      {printed} dB" in result.out
+    assert float(printed) > 35

@@ -62,7 +62,7 @@ def test_formats_can_be_mixed(tiny, quantized):
     assert_same_model(folder, torch.bfloat16, tolerance=0)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES.keys() - {"gpt2"}, "gpt_neox", "bert", "vit"])
+@pytest.mark.parametrize("family", [*sorted(FAMILIES.keys() - {"gpt2"}), "gpt_neox", "bert", "vit"])
 def test_families_load(tiny, quantized, family):
     assert_same_model(quantized(tiny(family), scheme="w4a16"))
 

@@ -20,6 +20,12 @@ Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads. De
 Plugins = Annotated[
     list[Path] | None, Option(metavar="FILE.py", help="Run a file that registers strategies or losses. Repeatable.")
 ]
+Samples = Annotated[int | None, Option(min=1, metavar="N", help="How many samples to draw. Default: 128.")]
+SeqLen = Annotated[int | None, Option(min=2, metavar="N", help="Tokens in one. Default: 1024, or the model's limit.")]
+Column = Annotated[str | None, Option(metavar="NAME", help="The column of a table that holds text or messages.")]
+ModelFactory = Annotated[str | None, Option(metavar="FILE.py:NAME", help="A function that builds your nn.Module.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that ships with the model.")]
+ActivationMemory = Annotated[str, Option(metavar="SIZE", help="Activations past this wait on disk.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 
 
@@ -27,6 +33,10 @@ def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"ptq {ptq_cli.__version__}")
         raise typer.Exit
+
+
+def _given(**keys: object) -> dict[str, object]:
+    return {key: value for key, value in keys.items() if value is not None}
 
 
 def _load_plugins(paths: list[Path] | None) -> None:
@@ -70,6 +80,16 @@ def quantize(
     target: Annotated[
         str | None, Option(metavar="NAME", help="The runtime: auto, transformers, vllm, sglang or ptq.")
     ] = None,
+    calib: Annotated[
+        str | None, Option(metavar="DATA|self", help="Text, a table, images, tensors or a Hugging Face dataset id.")
+    ] = None,
+    samples: Samples = None,
+    seq_len: SeqLen = None,
+    column: Column = None,
+    seed: Annotated[int | None, Option(min=0, metavar="N", help="Draws the samples. Default: 0.")] = None,
+    model_factory: ModelFactory = None,
+    trust_remote_code: Trust = False,
+    activation_memory: ActivationMemory = "2GB",
     plugin: Plugins = None,
     device: Device = "auto",
     threads: Threads = None,
@@ -93,12 +113,20 @@ def quantize(
         "ignore": ignore,
         "target": target,
     }
-    flags = ptq_cli.Recipe(**{key: value for key, value in keys.items() if value is not None})
+    calibration = _given(data=calib, samples=samples, seq_len=seq_len, column=column, seed=seed)
+    recipe = ptq_cli.Recipe(**_given(**keys, calibration=calibration or None))
+    if config is not None:
+        recipe = with_flags(ptq_cli.Recipe.load(config), recipe)
+    if (samples or seq_len or column) and recipe.calibration and recipe.calibration.data is None:
+        raise ptq_cli.InputError("--samples, --seq-len and --column describe calibration data. Give --calib too.")
     with reporting() as progress:
         document = ptq_cli.quantize(
             source,
             output,
-            flags if config is None else with_flags(ptq_cli.Recipe.load(config), flags),
+            recipe,
+            model_factory=model_factory,
+            trust_remote_code=trust_remote_code,
+            activation_memory=parse_size(activation_memory),
             device=device,
             threads=threads,
             max_shard_size=parse_size(max_shard_size),
@@ -123,19 +151,64 @@ def inspect(
         Option(help="Worst or largest first. Spread is max over median."),
     ] = "name",
     top: Annotated[int | None, Option(min=1, metavar="N", help="Only the first N rows.")] = None,
+    activations: Annotated[bool, Option("--activations", help="Show input ranges and outlier channels.")] = False,
     json: Json = False,
     debug: Debug = False,
 ) -> None:
     """Show scale ranges and errors, or a float model's weight ranges."""
     from ptq_cli.cli import tables
+    from ptq_cli.cli.activations import show_inputs
 
     document = tables.arranged(ptq_cli.inspect(path, tensor=tensor, filter=filter), sort, top)
     if json:
         print_json(document)
     elif tensor:
         tables.show_channels(document, sort, top)
+    elif activations:
+        show_inputs(document)
     else:
         tables.show_tensors(document)
+
+
+@app.command("eval")
+def evaluate(
+    path: Annotated[str, Argument(metavar="DIR", help="A folder that `ptq quantize` wrote.")],
+    against: Annotated[str, Option(metavar="SOURCE", help="The model that it was made from.")],
+    data: Annotated[str, Option("--data", metavar="DATA", help="As for --calib, but other data than that.")],
+    samples: Samples = None,
+    seq_len: SeqLen = None,
+    column: Column = None,
+    per_layer: Annotated[bool, Option("--per-layer", help="Show where error enters.")] = False,
+    model_factory: ModelFactory = None,
+    trust_remote_code: Trust = False,
+    activation_memory: ActivationMemory = "2GB",
+    device: Device = "auto",
+    threads: Threads = None,
+    json: Json = False,
+    debug: Debug = False,
+) -> None:
+    """Measure how far the outputs moved."""
+    from ptq_cli.cli.activations import show_evaluation
+
+    with reporting() as progress:
+        document = ptq_cli.evaluate(
+            path,
+            against,
+            data,
+            samples=samples or 128,
+            seq_len=seq_len,
+            column=column,
+            per_layer=per_layer,
+            model_factory=model_factory,
+            trust_remote_code=trust_remote_code,
+            activation_memory=parse_size(activation_memory),
+            device=device,
+            threads=threads,
+            progress=progress,
+        )
+    for note in document["notes"]:
+        tell("warning", note)
+    (print_json if json else show_evaluation)(document)
 
 
 @app.command()

@@ -38,6 +38,8 @@ class _Bars(_Lines):
 
     def start(self, label: str, total: int) -> None:
         self.display.start()  # not sooner, since a download draws its own bars
+        for task in self.display.task_ids:
+            self.display.remove_task(task)
         self._task = self.display.add_task(label, total=total)
 
     def advance(self, steps: int) -> None:

@@ -1,4 +1,4 @@
-"""What the commands print, apart from `inspect`."""
+"""What the commands print, apart from `inspect` and `eval`."""
 
 import re
 import shlex
@@ -7,8 +7,9 @@ from typing import Any
 
 from rich.table import Table
 
+from ptq_cli.cli.activations import data_line
 from ptq_cli.cli.tables import kept_line, scheme_label, totals_line
-from ptq_cli.cli.terminal import console, printable
+from ptq_cli.cli.terminal import console, print_lines, printable
 from ptq_cli.sizes import format_size
 
 Document = dict[str, Any]
@@ -24,9 +25,10 @@ def show_result(document: Document) -> None:
     quantized = {name: record for name, record in document["tensors"].items() if record["quantized"]}
     worst = sorted(quantized, key=lambda name: quantized[name]["sqnr_db"])[:3]
     schemes = ", ".join(dict.fromkeys(map(scheme_label, quantized.values())))
-    _print_lines(
+    print_lines(
         f"Wrote {document['output']}: {schemes}, method {document['recipe']['method']}, on {document['backend']}",
         f"  {totals_line(document['summary'])}",
+        *([f"  {data_line(document['calibration'])}"] if document["calibration"] else []),
         "Worst layers, by SQNR:",
         *(f"  {quantized[name]['sqnr_db']:5.1f} dB  {name}" for name in worst),
         *_how_to_load(document),
@@ -37,7 +39,7 @@ def show_result(document: Document) -> None:
 def _how_to_load(document: Document) -> list[str]:
     folder, architecture = repr(document["output"]), document["architecture"]
     if document["layout"] == "ptq" or not (architecture or "").isidentifier():
-        return ["Load it with:", f"  ptq_cli.load({folder})"]
+        return ["Load it with:", f"  ptq_cli.load({folder}{'' if architecture else ', your_module'})"]
     loader = next((auto for end, auto in _AUTO_CLASSES.items() if re.search(f"({end})$", architecture)), architecture)
     # transformers decodes the microscaled formats to bfloat16 only.
     scales = {record["storage"]["scales"] for record in document["tensors"].values() if record["quantized"]}
@@ -56,17 +58,18 @@ def show_plan(document: Document) -> None:
     table.columns[1].overflow = "fold"
     for cells, count in rows.items():
         table.add_row(str(count), *cells)
-    _print_lines(f"Plan for {document['output']}, in the {document['layout']} layout")
+    print_lines(f"Plan for {document['output']}, in the {document['layout']} layout")
     console().print(table)
-    _print_lines(
+    print_lines(
         kept_line(document["tensors"]),
         totals_line(document["summary"]),
+        *([data_line(document["calibration"])] if document["calibration"] else []),
         f"{len(document['units'])} work units; layers found by {document['layers_found_by']}. Nothing was written.",
     )
 
 
 def show_export(document: Document) -> None:
-    _print_lines(f"Wrote {document['output']}: {format_size(document['bytes'])}")
+    print_lines(f"Wrote {document['output']}: {format_size(document['bytes'])}")
 
 
 def show_catalogue(document: Document) -> None:
@@ -76,15 +79,11 @@ def show_catalogue(document: Document) -> None:
         for name, description in entries.items():
             table.add_row(printable(name), printable(description))
         console().print(table, "")
-    _print_lines("`ptq methods NAME` prints the YAML of any of them.")
+    print_lines("`ptq methods NAME` prints the YAML of any of them.")
 
 
 def show_backends(document: Document) -> None:
-    _print_lines(
+    print_lines(
         ", ".join(f"{name} {version}" for name, version in document["versions"].items()),
         *(f"{each['name']:10}{each['status']:13}{each['detail']}".rstrip() for each in document["backends"]),
     )
-
-
-def _print_lines(*lines: str) -> None:
-    console().print("\n".join(map(printable, lines)), soft_wrap=True)

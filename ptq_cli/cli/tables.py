@@ -48,9 +48,8 @@ def show_tensors(document: Document) -> None:
     is_float = document["kind"] == "float"
     stem, summary = "peak" if is_float else "scale", document["summary"]
     shown = {name: record for name, record in document["tensors"].items() if f"{stem}_max" in record}
-    levels = zip(*(name.split(".")[:-2] for name in shown), strict=False)
-    prefix = ".".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
-    columns = {"tensor": [printable(name[len(prefix) :].lstrip(".").removesuffix(".weight")) for name in shown]}
+    heading, names = short_names(list(shown))
+    columns = {"tensor": names}
     lines = [f"{format_size(summary['bytes'])}, {summary['weights']:,} weights" if is_float else totals_line(summary)]
     if not is_float:
         labels = [scheme_label(record) for record in shown.values()]
@@ -73,9 +72,9 @@ def show_tensors(document: Document) -> None:
         ]
         columns["clip%"] = [f"{100 * record['clipped']:.2f}" for record in shown.values()]
         legend = "min, median, max and the histogram are of |scale|. SQNR is in dB."
-    if prefix:
-        lines.append(f"Names start with {prefix}.")
-    _print_table(lines, columns)
+    if not is_float and document["calibration"]:
+        legend += " --activations shows what calibration saw."
+    print_table(lines + heading, columns)
     footer = [legend, *([] if is_float else [kept_line(document["tensors"]), *document["notes"]])]
     console().print("\n".join(printable(line) for line in footer if line), style="dim")
 
@@ -93,6 +92,9 @@ def show_channels(document: Document, sort: str, top: int | None) -> None:
         lines[0] += f"{scheme_label(record)}, SQNR {record['sqnr_db']:.1f} dB, {record['clipped']:.2%} clipped"
         worst = ", ".join(f"{each['channel']} ({each['sqnr_db']:.1f} dB)" for each in record["worst_channels"])
         lines += [f"Worst channels: {worst}", *([f"Fallback: {record['fallback']}"] if record["fallback"] else [])]
+        if inputs := record["inputs"]:
+            outlying = ", ".join(map(str, inputs["outlier_channels"])) or "none"
+            lines.append(f"Input from {inputs['minimum']:.3g} to {inputs['maximum']:.3g}; outlier channels: {outlying}")
         figures = {"|scale|": values[:, 0]}
         if values.shape[1] > 1:
             figures = {"min": values.min(axis=1), "median": np.median(values, axis=1), "max": values.max(axis=1)}
@@ -105,7 +107,15 @@ def show_channels(document: Document, sort: str, top: int | None) -> None:
     columns[" "] = [
         f"{block * math.ceil(24 * peaks[i] / longest):24} {'outlier' if i in marked else '':7}" for i in order
     ]
-    _print_table(lines, columns)
+    print_table(lines, columns)
+
+
+def short_names(names: list[str]) -> tuple[list[str], list[str]]:
+    """A line on the start that all names share, if there is one, and the names without it."""
+    levels = zip(*(name.split(".")[:-2] for name in names), strict=False)
+    prefix = "".join(f"{parts[0]}." for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
+    short = [printable(name.removeprefix(prefix).removesuffix(".weight")) for name in names]
+    return [f"Names start with {prefix}"] if prefix else [], short
 
 
 def scheme_label(record: Document) -> str:
@@ -127,7 +137,7 @@ def kept_line(tensors: dict[str, Document]) -> str:
     return "Kept: " + "; ".join(f"{reason} ({count})" for reason, count in reasons.items()) if reasons else ""
 
 
-def _print_table(heading: list[str], columns: dict[str, list[str]]) -> None:
+def print_table(heading: list[str], columns: dict[str, list[str]]) -> None:
     """Rich's Table takes over a millisecond a row, so the cells are lined up here.
 
     A name that is too long for its column gets a line of its own, and is never cut.

@@ -30,5 +30,9 @@ def tell(level: str, message: str) -> None:
     console(stderr=True).print(line, soft_wrap=True)
 
 
+def print_lines(*lines: str) -> None:
+    console().print("\n".join(map(printable, lines)), soft_wrap=True)
+
+
 def print_json(document: dict[str, Any]) -> None:
     print(json.dumps(document, indent=2, allow_nan=False))

@@ -3,6 +3,7 @@
 import re
 
 from ptq_cli.errors import InputError, listing
+from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.families import known_anatomy
 from ptq_cli.plan.roles import Anatomy, guess_anatomy
 from ptq_cli.source.checkpoint import Checkpoint
@@ -12,9 +13,9 @@ _QUANTIZED_NAME = re.compile(
 )
 
 
-def find_anatomy(checkpoint: Checkpoint, notes: list[str]) -> Anatomy:
+def find_anatomy(checkpoint: Checkpoint, code: ModelCode, notes: list[str]) -> Anatomy:
     _refuse_quantized(checkpoint)
-    anatomy = _anatomy(checkpoint, notes)
+    anatomy = _anatomy(checkpoint, code, notes)
     if fused := [name for name, role in anatomy.roles.items() if role.kind == "fused experts"]:
         raise InputError(
             f"{checkpoint.name} stores its experts as fused 3-D tensors ({listing(fused)}), which ptq cannot "
@@ -23,15 +24,19 @@ def find_anatomy(checkpoint: Checkpoint, notes: list[str]) -> Anatomy:
     return anatomy
 
 
-def _anatomy(checkpoint: Checkpoint, notes: list[str]) -> Anatomy:
+def _anatomy(checkpoint: Checkpoint, code: ModelCode, notes: list[str]) -> Anatomy:
     config = checkpoint.config or {}
-    if anatomy := known_anatomy(config, checkpoint.tensors):
+    if code.factory:
+        from ptq_cli.plan.meta import ask_factory
+
+        return ask_factory(checkpoint, code)
+    if not code.trusts_remote and (anatomy := known_anatomy(config, checkpoint.tensors)):
         return anatomy
     if "model_type" in config:
         from ptq_cli.plan.meta import ask_transformers
 
         try:
-            return ask_transformers(config, checkpoint.tensors)
+            return ask_transformers(checkpoint, code)
         except InputError as error:
             notes.append(f"Layers are told apart by name and shape, because {error}.")
     return guess_anatomy(checkpoint.tensors, ties_embeddings=config.get("tie_word_embeddings") is True)

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from ptq_cli.errors import InputError, listing
+from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.anatomy import find_anatomy
 from ptq_cli.plan.fused import work_units
 from ptq_cli.plan.groups import settle_group_sizes
 from ptq_cli.plan.plan import Layer, LayoutName, Plan
-from ptq_cli.plan.roles import Anatomy
+from ptq_cli.plan.roles import Anatomy, module_of
 from ptq_cli.plan.select import select
 from ptq_cli.plan.targets import SERVING, fused_objections, objections, takes_negative_scales
 from ptq_cli.recipe.merge import overruled_method, resolve
@@ -20,11 +21,11 @@ _HALF_DTYPES = {"float16": "F16", "bfloat16": "BF16"}
 _MINOR_SHARE = 0.25
 
 
-def make_plan(source: Checkpoint, requested: Recipe) -> Plan:
+def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
     recipe = resolve(requested)
     target = recipe.target or "auto"
     notes = [note] if requested.method and (note := overruled_method(recipe)) else []
-    anatomy = find_anatomy(source, notes)
+    anatomy = find_anatomy(source, code, notes)
     treatments, kept = select(anatomy, recipe)
     layers = [_layer(source, anatomy, name, treatment) for name, treatment in treatments.items()]
     if target != "ptq":
@@ -35,7 +36,7 @@ def make_plan(source: Checkpoint, requested: Recipe) -> Plan:
         layers = _with_plain_scales(layers, target, notes)
     for layer in layers:
         layer.treatment.check()
-    _refuse_needing_data(layers)
+    _refuse_needing_data(recipe, layers)
     layout = _choose_layout(target, layers, anatomy, notes)
     if layout == "compressed-tensors" and not anatomy.loads_packed and target not in SERVING:
         layers = [replace(layer, packed=False) for layer in layers]
@@ -47,7 +48,8 @@ def make_plan(source: Checkpoint, requested: Recipe) -> Plan:
         and kept.get(bias := layer.name.removesuffix("weight") + "bias") == "bias"
     }
     kept |= {bias: f"bias, rounded to {bits} bits" for bias, bits in biases.items()}
-    return Plan(source, _spelt_out(recipe), anatomy, layout, work_units(layers), kept, biases, notes)
+    attentions = _attentions(anatomy) if recipe.kv_cache else {}
+    return Plan(source, _spelt_out(recipe), anatomy, layout, work_units(layers), kept, biases, attentions, notes)
 
 
 def _layer(source: Checkpoint, anatomy: Anatomy, name: str, treatment: Treatment) -> Layer:
@@ -87,11 +89,26 @@ def _with_plain_scales(layers: list[Layer], target: str, notes: list[str]) -> li
     return layers
 
 
-def _refuse_needing_data(layers: list[Layer]) -> None:
-    for layer in layers:
-        if layer.scheme.activations and layer.scheme.activations.needs_calibration:
-            instead = {"w8a8-static": "w8a8", "fp8": "fp8-dynamic", "nvfp4": "nvfp4a16"}[layer.scheme.name]
-            raise InputError(f"{layer.scheme.name} has static activation scales, which need data. Use {instead}.")
+def _refuse_needing_data(recipe: Recipe, layers: list[Layer]) -> None:
+    if recipe.calibration and recipe.calibration.data is not None:
+        return
+    advice = "Give --calib DATA, or --calib self for a language model"
+    if static := next((layer.scheme.name for layer in layers if layer.is_static), None):
+        instead = {"w8a8-static": "w8a8", "fp8": "fp8-dynamic", "nvfp4": "nvfp4a16"}[static]
+        raise InputError(f"{static} has static activation scales, which need data. {advice}, or use {instead}.")
+    if recipe.transforms or recipe.kv_cache:
+        raise InputError(f"{'Smoothing' if recipe.transforms else 'kv_cache'} needs data. {advice}.")
+
+
+def _attentions(anatomy: Anatomy) -> dict[str, str]:
+    found = {
+        module_of(name).rpartition(".")[0]: role.module.rpartition(".")[0]
+        for name, role in anatomy.roles.items()
+        if role.kind == "linear" and role.module.endswith((".self_attn.k_proj", ".self_attn.qkv_proj"))
+    }
+    if not found:
+        raise InputError("kv_cache needs self_attn modules with a k_proj or qkv_proj, and this model has none.")
+    return found
 
 
 def _choose_layout(target: str, layers: list[Layer], anatomy: Anatomy, notes: list[str]) -> LayoutName:

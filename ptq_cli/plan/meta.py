@@ -1,33 +1,59 @@
-"""Asking transformers, on the meta device, what the tensors of an unfamiliar model are."""
+"""Asking an unfamiliar model itself, built without its weights, what its tensors are."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from ptq_cli.architecture import empty_model, key_renamer, quietly
 from ptq_cli.errors import InputError
-from ptq_cli.plan.roles import OUTPUT_AXES, Anatomy, Kind, Role, evident_kind, is_expert, is_router, module_of
+from ptq_cli.models.architecture import empty_model, key_renamer, quietly
+from ptq_cli.models.code import ModelCode
+from ptq_cli.models.streamed import StreamedModel, weights_of
+from ptq_cli.plan.roles import (
+    OUTPUT_AXES,
+    Anatomy,
+    Kind,
+    Role,
+    evident_kind,
+    is_expert,
+    is_named_like_a_head,
+    is_router,
+    module_of,
+)
+from ptq_cli.source.checkpoint import Checkpoint
 from ptq_cli.source.header import StoredTensor
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def ask_transformers(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> Anatomy:
+def ask_transformers(checkpoint: Checkpoint, code: ModelCode) -> Anatomy:
     """Raises InputError, with half a sentence, where transformers cannot say."""
-    model = empty_model(config)
+    model = empty_model(checkpoint, code)
+    anatomy = _ask(model, checkpoint.tensors)
+    unused = sum(checkpoint.tensors[name].size for name, role in anatomy.roles.items() if role.kind == "unused")
+    if 2 * unused > sum(tensor.size for tensor in checkpoint.tensors.values()):
+        raise InputError(f"most tensors are not {type(model).__name__}'s")
+    return replace(anatomy, loads_packed=_survives_without_weights(model))
+
+
+def ask_factory(checkpoint: Checkpoint, code: ModelCode) -> Anatomy:
+    model = StreamedModel(checkpoint, code, weights_of(checkpoint)).model  # which checks that the tensors fit
+    return replace(_ask(model, checkpoint.tensors), basis="model factory", tied={})
+
+
+def _ask(model: nn.Module, tensors: dict[str, StoredTensor]) -> Anatomy:
     state, rename = model.state_dict(), key_renamer(model)
     loaded = {name: rename(name) for name in tensors}
     keys = {key: name for name, (key, _) in loaded.items() if key in state}
-    if 2 * sum(tensors[name].size for name, (key, _) in loaded.items() if key in state) < sum(
-        tensor.size for tensor in tensors.values()
-    ):
-        raise InputError(f"most tensors are not {type(model).__name__}'s")
-    ties = model.all_tied_weights_keys or {}
-    shared, names = {*ties, *ties.values()}, list(tensors)
+    ties = getattr(model, "all_tied_weights_keys", None) or {}
+    unique = dict(model.named_parameters())
+    copies = {key: p for key, p in model.named_parameters(remove_duplicate=False) if key not in unique}
+    shared = {*ties, *ties.values(), *copies, *(key for key, p in unique.items() if p in set(copies.values()))}
+    names = list(tensors)
 
     def role_of(tensor: StoredTensor) -> Role:
         key, is_reshaped = loaded[tensor.name]
@@ -47,11 +73,10 @@ def ask_transformers(config: dict[str, Any], tensors: dict[str, StoredTensor]) -
         {name: role_of(tensor) for name, tensor in tensors.items()},
         unstored_linears=tuple(name for name in linears if f"{name}.weight" not in keys),
         tied={keys[copy]: keys[origin] for copy, origin in ties.items() if copy in keys and origin in keys},
-        loads_packed=_survives_without_weights(model),
     )
 
 
-def _kind(model: PreTrainedModel, key: str) -> Kind:
+def _kind(model: nn.Module, key: str) -> Kind:
     path, _, leaf = key.rpartition(".")
     module = model.get_submodule(path)
     if isinstance(module, nn.Embedding):
@@ -69,14 +94,16 @@ def _kind(model: PreTrainedModel, key: str) -> Kind:
     return "transposed linear" if isinstance(module, Conv1D) else "linear"
 
 
-def _is_head(model: PreTrainedModel, path: str, module: nn.Module) -> bool:
+def _is_head(model: nn.Module, path: str, module: nn.Module) -> bool:
+    if not isinstance(model, PreTrainedModel):
+        return is_named_like_a_head(path)
     if model.base_model is not model and all(module is not inner for inner in model.base_model.modules()):
         # Some models keep a whole decoder beside the base model, and its layers are numbered.
         return re.search(r"(layers?|blocks?|h)\.\d+\.", path) is None
     return module is model.get_output_embeddings() or path.rpartition(".")[2] in ("lm_head", "classifier")
 
 
-def _survives_without_weights(model: PreTrainedModel) -> bool:
+def _survives_without_weights(model: Any) -> bool:
     """A packed layer has no `weight`, and some models' initialization reaches for their children's."""
     for module in model.modules():
         if isinstance(module, nn.Linear):

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from ptq_cli.formats.layout import Slot, WeightLayout
 from ptq_cli.formats.schemes import Scheme
+from ptq_cli.formats.static import KV_CACHE, input_stem, static_slots
 from ptq_cli.plan.roles import OUTPUT_AXES, Anatomy, Role, module_of
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.recipe.treatment import Treatment
@@ -46,11 +47,17 @@ class Layer:
     def layout(self) -> WeightLayout:
         return WeightLayout(self.scheme, self.shape, self.scale_dtype, self.packed)
 
+    @property
+    def is_static(self) -> bool:
+        """Whether calibration has to find a scale for its input."""
+        return self.scheme.activations is not None and self.scheme.activations.needs_calibration
+
     def with_scheme(self, **changes: Any) -> "Layer":
         return replace(self, treatment=replace(self.treatment, scheme=replace(self.scheme, **changes)))
 
     def slots(self) -> dict[str, Slot]:
-        return {self.name + suffix: slot for suffix, slot in self.layout.slots().items()}
+        own = {self.name + suffix: slot for suffix, slot in self.layout.slots().items()}
+        return own | static_slots(input_stem(self.name), self.scheme.activations, self.scale_dtype)
 
 
 # Layers that are quantized together because they share a scale; usually just one.
@@ -68,6 +75,8 @@ class Plan:
     """The reason for each tensor that stays in its dtype."""
     rounded_biases: dict[str, int]
     """The bits for each kept bias that is put on a grid."""
+    attentions: dict[str, str]
+    """The modules whose cache gets scales, from their names in the source to those in the loaded model."""
     notes: list[str]
 
     @property
@@ -79,10 +88,15 @@ class Plan:
         layers = self.layers
         return sum(layer.layout.bits for layer in layers) / sum(layer.tensor.size for layer in layers)
 
+    @property
+    def cache_dtype(self) -> str:
+        return self.units[0][0].scale_dtype
+
     def slots(self, dropped: dict[str, str]) -> list[dict[str, Slot]]:
         """The output's tensors, in groups that stay in one file."""
         layers = {layer.name: layer for layer in self.layers}
-        return [
+        stems = (f"{name}.{kind}" for name in self.attentions for kind in "kv")
+        return [static_slots(stem, KV_CACHE, self.cache_dtype) for stem in stems] + [
             layers[name].slots() if name in layers else {name: tensor}
             for name, tensor in self.source.tensors.items()
             if name not in dropped

@@ -49,7 +49,7 @@ class Role:
 
 @dataclass(frozen=True)
 class Anatomy:
-    basis: Literal["family table", "meta device", "names and shapes"]
+    basis: Literal["family table", "meta device", "model factory", "names and shapes"]
     roles: dict[str, Role]
     unstored_linears: tuple[str, ...] = ("lm_head",)
     """Linear modules that a runtime builds with no weight of their own in the checkpoint."""
@@ -65,6 +65,10 @@ def module_of(name: str) -> str:
 
 def is_expert(name: str) -> bool:
     return _EXPERT.search(name) is not None
+
+
+def is_named_like_a_head(module: str) -> bool:
+    return _HEAD.fullmatch(module) is not None
 
 
 def is_router(module: str, names: list[str]) -> bool:
@@ -103,7 +107,7 @@ def guess_anatomy(tensors: dict[str, StoredTensor], ties_embeddings: bool) -> An
             return "embedding" if _EMBEDDING.search(tensor.name) else "other"
         if _NORM.search(module.rpartition(".")[2]):
             return "norm"
-        if _HEAD.fullmatch(module):
+        if is_named_like_a_head(module):
             return "head"
         if _EMBEDDING.search(module) and (len(tensor.shape) > 2 or not _PROJECTION.search(module)):
             return "embedding"

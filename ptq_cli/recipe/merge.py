@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ptq_cli.errors import InputError
 from ptq_cli.formats.schemes import named_scheme
 from ptq_cli.recipe.files import method_keys, shipped_name
 from ptq_cli.recipe.model import Recipe, Rule, ScaleKeys
@@ -26,6 +27,8 @@ def resolve(recipe: Recipe) -> Recipe:
 def under_rule(resolved: Recipe, rule: Rule) -> Recipe:
     keys = resolved.given()
     if rule.method is not None:
+        if "transforms" in method_keys(rule.method):
+            raise InputError(f"The method {rule.method!r} acts on the whole model, so a rule cannot choose it.")
         keys = _override(_without_method(keys), method_keys(rule.method))
     return Recipe(**_override(keys, {key: value for key, value in rule.given().items() if key != "match"}))
 
@@ -52,6 +55,9 @@ def _override(base: Keys, over: Keys) -> Keys:
         if over["scales"].get("strategy", inherited.get("strategy")) != inherited.get("strategy"):
             inherited = {key: value for key, value in inherited.items() if key in ScaleKeys.model_fields}
         merged["scales"] = inherited | over["scales"]
+    for section in ("activations", "calibration"):
+        if section in base and section in over:
+            merged[section] = base[section] | over[section]
     return merged
 
 

@@ -1,6 +1,7 @@
 """The keys of a recipe. Every one is optional."""
 
 import os
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, PositiveInt, ValidationError
@@ -9,6 +10,7 @@ from ptq_cli.formats.schemes import Granularity, named_scheme
 from ptq_cli.formats.storable import Direction, ScaleFormat
 from ptq_cli.recipe.files import read_recipe
 from ptq_cli.recipe.patterns import checked_pattern
+from ptq_cli.source.hub import is_dataset_id
 from ptq_cli.validation import Section, explain
 
 Target = Literal["auto", "transformers", "vllm", "sglang", "ptq"]
@@ -44,6 +46,34 @@ class RoundingKeys(Section):
     kind: Literal["nearest"] = "nearest"
 
 
+class ActivationKeys(Section):
+    """How a scheme that quantizes activations does so. The strategy chooses static scales."""
+
+    strategy: Literal["minmax", "moving_average", "percentile", "mse", "kl"] | None = Field(
+        None, description="The default is mse for integers, and minmax for floats."
+    )
+    asymmetric: bool = Field(False, description="Give integer activations a zero point.")
+    percentile: float = Field(99.99, gt=0, le=100)
+    momentum: Annotated[float, Field(gt=0, le=1)] | Literal["mean"] = 0.1
+    norm: float = Field(2.0, gt=0, le=16)
+
+
+class CalibrationKeys(Section):
+    data: str | None = Field(None, description="A path, relative to the recipe; a Hugging Face dataset id; or self.")
+    column: str | None = Field(None, description="The column of a table that holds the text or the messages.")
+    samples: PositiveInt = 128
+    seq_len: int | None = Field(None, ge=2, description="The default is 1024, or the model's limit.")
+    batch_size: PositiveInt | None = None
+    seed: int = Field(0, ge=0, lt=1 << 63)
+
+
+class Transform(Section):
+    """A change to the weights before rounding, which leaves the model's outputs as they were."""
+
+    kind: Literal["smooth"]
+    strength: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
+
+
 class LayerKeys(Section):
     method: str | None = Field(None, description="A method from `ptq methods`; other keys override it.")
     scheme: Annotated[str, AfterValidator(lambda name: named_scheme(name).name)] | None = Field(
@@ -55,6 +85,7 @@ class LayerKeys(Section):
     asymmetric: bool | None = Field(None, description="Store a zero point beside each scale.")
     bias_bits: int | None = Field(None, ge=2, le=32, description="Round each layer's bias to this many bits.")
     scales: ScaleKeys | None = None
+    activations: ActivationKeys | None = None
     rounding: RoundingKeys | None = None
 
 
@@ -70,6 +101,9 @@ class RecipeKeys(LayerKeys):
     model_config = ConfigDict(title="Recipe")
 
     target: Target | None = Field(None, description="The runtime that has to load the result.")
+    calibration: CalibrationKeys | None = None
+    transforms: list[Transform] = Field([], description="Steps before rounding, in order.")
+    kv_cache: Literal["fp8"] | None = Field(None, description="Store scales for a quantized attention cache.")
     ignore: list[Pattern] = Field([], description="Layers to keep in float.")
     rules: list[Rule] = Field([], description="Other settings for some layers.")
 
@@ -86,4 +120,10 @@ class Recipe(RecipeKeys):
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Self:
         """Read a YAML file, or the preset or method of that name."""
-        return read_recipe(source, cls)
+        recipe = read_recipe(source, cls)
+        if recipe.calibration is None or not (data := recipe.calibration.data) or data == "self":
+            return recipe
+        path = Path(source).parent / Path(data).expanduser()
+        if is_dataset_id(data) and not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a long name
+            return recipe
+        return cls(**recipe.given() | {"calibration": recipe.calibration.given() | {"data": str(path)}})

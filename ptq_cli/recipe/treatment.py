@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ptq_cli.errors import InputError
 from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.schemes import CHANNEL, TENSOR, Block, Scheme, named_scheme
-from ptq_cli.recipe.model import LayerKeys, ScaleKeys
+from ptq_cli.recipe.model import ActivationKeys, LayerKeys, ScaleKeys
 from ptq_cli.scales.grid import Shaping
 from ptq_cli.scales.registry import Strategy, bind_strategy
 
@@ -18,6 +18,7 @@ class Treatment:
     scheme: Scheme
     strategy: Strategy
     shaping: Shaping
+    activations: ActivationKeys
     share: str | None
     bias_bits: int | None
     picks_group_size: bool
@@ -39,7 +40,8 @@ def treatment_for(keys: LayerKeys) -> Treatment:
     strategy = bind_strategy(scales.strategy or "", scales.model_extra or {}, list(ScaleKeys.model_fields))
     if scales.share and scheme.block != TENSOR:
         raise InputError("scales.share needs one scale per tensor. Add 'granularity: tensor'.")
-    treatment = Treatment(scheme, strategy, shaping, scales.share, keys.bias_bits, picks_group_size)
+    scheme, activations = _with_activations(scheme, keys.activations or ActivationKeys())
+    treatment = Treatment(scheme, strategy, shaping, activations, scales.share, keys.bias_bits, picks_group_size)
     treatment.check()
     return treatment
 
@@ -56,6 +58,21 @@ def _with_grid(scheme: Scheme, asymmetric: bool, scales: ScaleKeys) -> Scheme:
         zero_points=(scales.zero_point or "integer") if asymmetric else "none",
         signed_scales=gains_from_sign and scales.signed is not False,
     )
+
+
+def _with_activations(scheme: Scheme, keys: ActivationKeys) -> tuple[Scheme, ActivationKeys]:
+    if scheme.activations is None:
+        return scheme, keys
+    is_integer = isinstance(scheme.activations.element, IntFormat)
+    if keys.asymmetric and not is_integer:
+        raise InputError(f"The activations of {scheme.name} have no zero point. Use w8a8 or w8a8-static.")
+    if keys.strategy == "kl" and not is_integer:
+        raise InputError(f"The strategy 'kl' needs evenly spaced codes, which the activations of {scheme.name} lack.")
+    if keys.strategy == "mse" and scheme.activations.scale_storage == "fp8":
+        raise InputError(f"{scheme.name} calibrates only an outer scale, which 'mse' cannot score. Use minmax.")
+    strategy = keys.strategy or ("mse" if is_integer else "minmax")
+    inputs = replace(scheme.activations, asymmetric=keys.asymmetric)
+    return replace(scheme, activations=inputs), keys.model_copy(update={"strategy": strategy})
 
 
 def _with_scale_format(scheme: Scheme, scales: ScaleKeys) -> Scheme:

@@ -22,7 +22,7 @@ def export_float(path: str | os.PathLike[str], output: Path, progress: Progress)
     companions = companion_files(checkpoint)
     slots = {name: Slot(record.dtype, tuple(record.shape)) for name, record in records.items()}
     quantized = [record for record in records.values() if isinstance(record, QuantizedRecord)]
-    if any(layout_of(record).scheme.activations for record in quantized):
+    if release.manifest.kv_cache or any(layout_of(record).scheme.activations for record in quantized):
         progress.warn("A float checkpoint holds the weights only: its activations will not be quantized.")
     for name, record in records.items():
         if isinstance(record, KeptRecord):

@@ -7,29 +7,39 @@ from torch import Tensor, nn
 
 from ptq_cli.arrays import to_torch
 from ptq_cli.errors import InputError, listing
+from ptq_cli.models.code import ModelCode
 from ptq_cli.release.reader import Release, open_release
+from ptq_cli.release.simulate import attach_quantizers
 
 
 def load(
-    path: str | os.PathLike[str], model: nn.Module | None = None, *, dtype: torch.dtype | None = None
+    path: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    trust_remote_code: bool = False,
 ) -> nn.Module:
     """Open a folder that ptq wrote, in any layout, as a module in eval mode.
 
     The weights go into `model` if one is given, and otherwise into the transformers model that config.json
-    names. With neither, the result only holds the tensors, for its `state_dict()`. `dtype` defaults to the
-    source's, or to that of `model`.
+    names. Hooks quantize its activations and its cache wherever the release does. With neither a model nor a
+    config, the result only holds the tensors, for its `state_dict()`. `dtype` defaults to the source's, or to
+    that of `model`.
     """
     release = open_release(path)
     release.require_intact()
-    config = release.checkpoint.config or {}
     wide = "F32" if dtype in (torch.float32, torch.float64) or model is not None else None
     state = {name: to_torch(release.weight(name, wide)) for name in release.manifest.tensors}
     if model is not None:
         _fill(model if dtype is None else model.to(dtype), state, release)
-    elif "model_type" in config:
-        model = _transformers_model(release, state, dtype)
+    elif "model_type" in (release.checkpoint.config or {}):
+        model = _transformers_model(release, state, dtype, ModelCode(trusts_remote=trust_remote_code))
     else:
-        model = _holder(state) if dtype is None else _holder(state).to(dtype)
+        return (_holder(state) if dtype is None else _holder(state).to(dtype)).eval()
+    # A module that is filled a second time must lose the first release's hooks.
+    for handle in vars(model).pop("_ptq_hooks", ()):
+        handle.remove()
+    vars(model)["_ptq_hooks"] = attach_quantizers(model, release)
     return model.eval()
 
 
@@ -47,22 +57,15 @@ def _fill(model: nn.Module, state: dict[str, Tensor], release: Release) -> None:
     model.load_state_dict(state, strict=False)
 
 
-def _transformers_model(release: Release, state: dict[str, Tensor], dtype: torch.dtype | None) -> nn.Module:
-    from ptq_cli.architecture import model_class, quietly
+def _transformers_model(
+    release: Release, state: dict[str, Tensor], dtype: torch.dtype | None, code: ModelCode
+) -> nn.Module:
+    from ptq_cli.models.architecture import quietly, whole_model
 
-    folder = release.checkpoint.folder
-    with quietly():
-        try:
-            cls, config = model_class(release.checkpoint.config or {})
-        except InputError as error:
-            raise InputError(f"Cannot build the model of {folder}: {error}. Pass your own as `model`.") from None
-        model, report = cls.from_pretrained(
-            None, config=config, state_dict=state, dtype=dtype or "auto", output_loading_info=True
-        )
-        if model.can_generate() and (folder / "generation_config.json").is_file():
+    model, folder = whole_model(release.checkpoint, code, state, dtype), release.checkpoint.folder
+    if model.can_generate() and (folder / "generation_config.json").is_file():
+        with quietly():
             model.generation_config = type(model.generation_config).from_pretrained(folder)
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{cls.__name__} needs tensors that {folder} lacks: {listing(missing)}.")
     assert isinstance(model, nn.Module)
     return model
 

@@ -27,6 +27,17 @@ class SourceRecord(Record):
     files: dict[str, FileRecord]
 
 
+class CalibrationRecord(Record):
+    data: str = Field(description="The name of the file, folder or dataset, or self.")
+    data_sha256: str | None = Field(description="Of the file, or of a folder's file names and sizes.")
+    samples_sha256: str = Field(description="Of the tensors that went into the model.")
+    samples: NonNegativeInt
+    seq_len: int | None
+    seed: int
+    tokens_used: NonNegativeInt
+    tokens_dropped: NonNegativeInt
+
+
 class Summary(Record):
     bits_per_weight: float = Field(description="Over the quantized tensors, with scales and zero points.")
     bytes: NonNegativeInt = Field(description="Of the weight files.")
@@ -53,6 +64,7 @@ class Storage(Record):
     scale_bits: int | None = Field(None, ge=2, le=7, description="Of coded scales, without their sign.")
     signed_scales: bool
     zero_points: ZeroPoints
+    asymmetric_inputs: bool = False
 
     @classmethod
     def of(cls, layout: WeightLayout, output_axis: int) -> Self:
@@ -69,13 +81,15 @@ class Storage(Record):
                 "scale_bits": scheme.scale_bits if scheme.scale_storage == "coded" else None,
                 "signed_scales": scheme.signed_scales,
                 "zero_points": scheme.zero_points,
+                "asymmetric_inputs": bool(scheme.activations and scheme.activations.asymmetric),
             }
         )
 
     def layout(self, scheme_name: str, shape: tuple[int, int]) -> WeightLayout:
-        element = ELEMENTS[self.element]
+        element, named = ELEMENTS[self.element], named_scheme(scheme_name)
         scheme = replace(
-            named_scheme(scheme_name),
+            named,
+            activations=named.activations and replace(named.activations, asymmetric=self.asymmetric_inputs),
             element=IntFormat(element.bits, narrow=True) if self.narrow else element,
             block=Block(*self.block),
             scale_storage=self.scales,
@@ -89,6 +103,7 @@ class Storage(Record):
 class TensorRecord(Record):
     shape: list[NonNegativeInt] = Field(description="In the source.")
     dtype: str = Field(description="In the source.")
+    transformed: bool = Field(False, description="A transform changed it, and errors are against the changed tensor.")
 
 
 class BiasGrid(Record):
@@ -108,6 +123,33 @@ class ChannelError(Record):
     sqnr_db: float
 
 
+class InputRecord(Record):
+    """What calibration saw at a layer's input."""
+
+    minimum: float
+    maximum: float
+    median_peak: float = Field(description="The median of the channels' largest magnitudes.")
+    positions: NonNegativeInt = Field(description="Tokens, or pixels, seen.")
+    outlier_count: NonNegativeInt = Field(description="Channels whose peak is 4 times the median or more.")
+    outlier_channels: list[NonNegativeInt] = Field(description="The largest few, largest first.")
+    strategy: str | None = None
+    scale: float | None = Field(None, description="The static scale, or NVFP4's outer divisor.")
+
+
+class CacheRecord(Record):
+    module: str
+    scale_dtype: Literal["F32", "F16", "BF16"]
+    k_scale: float
+    v_scale: float
+
+
+class TransformRecord(Record):
+    kind: str
+    strength: float
+    producer: str = Field(description="The weight that divides the layers' input by per-channel factors.")
+    layers: list[str] = Field(description="The weights whose columns are multiplied by them.")
+
+
 class QuantizedRecord(TensorRecord):
     quantized: Literal[True]
     module: str = Field(description="Its module in the loaded model.")
@@ -124,6 +166,7 @@ class QuantizedRecord(TensorRecord):
     sqnr_db: float = Field(description="10 log10 of weight power over error power, at most 150.")
     clipped: float = Field(description="The share of weights over half a step beyond the grid's ends.")
     worst_channels: list[ChannelError]
+    inputs: InputRecord | None = None
     fallback: str | None = None
 
 
@@ -135,7 +178,9 @@ class Manifest(Record):
     layout: Literal["compressed-tensors", "ptq"]
     recipe: dict[str, Any] = Field(description="The resolved recipe, valid as a recipe file.")
     source: SourceRecord
-    calibration: dict[str, Any] | None
+    calibration: CalibrationRecord | None
+    transforms: list[TransformRecord] = []
+    kv_cache: dict[str, CacheRecord] = Field({}, description="By the attention module's name in the source.")
     summary: Summary
     notes: list[str]
     files: dict[str, FileRecord] = Field(description="Every other file of the folder.")

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ptq_cli.arrays import to_numpy
+from ptq_cli.calibrate.findings import Findings
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.release.figures import figure, log_histogram, sqnr_db
@@ -12,7 +13,9 @@ from ptq_cli.rounding.nearest import Loss
 _WORST_CHANNELS = 3
 
 
-def quantized_record(layer: Layer, scales: Scales, loss: Loss, fallback: str | None) -> QuantizedRecord:
+def quantized_record(
+    layer: Layer, scales: Scales, loss: Loss, fallback: str | None, findings: Findings
+) -> QuantizedRecord:
     magnitudes = np.abs(to_numpy(scales.values)).ravel()
     channels = sqnr_db(loss.signal, loss.noise)
     worst = np.argsort(channels, kind="stable")[:_WORST_CHANNELS]
@@ -34,15 +37,25 @@ def quantized_record(layer: Layer, scales: Scales, loss: Loss, fallback: str | N
         sqnr_db=figure(sqnr_db(loss.signal.sum(), loss.noise.sum())),
         clipped=figure(loss.clipped / layer.tensor.size),
         worst_channels=[ChannelError(channel=int(i), sqnr_db=figure(channels[i])) for i in worst],
-        fallback=fallback,
+        transformed=layer.name in findings.edits,
+        inputs=findings.inputs.get(layer.name),
+        fallback="; ".join(filter(None, (fallback, findings.fallbacks.get(layer.name)))) or None,
     )
 
 
-def kept_record(plan: Plan, name: str, tied_to: str | None, grid: BiasGrid | None = None) -> KeptRecord:
+def kept_record(
+    plan: Plan, name: str, tied_to: str | None, grid: BiasGrid | None = None, transformed: bool = False
+) -> KeptRecord:
     tensor = plan.source.tensors[name]
     reason = f"tied to {tied_to}, and stored once" if tied_to else plan.kept[name]
     return KeptRecord(
-        quantized=False, shape=list(tensor.shape), dtype=tensor.dtype, reason=reason, tied_to=tied_to, grid=grid
+        quantized=False,
+        shape=list(tensor.shape),
+        dtype=tensor.dtype,
+        reason=reason,
+        tied_to=tied_to,
+        grid=grid,
+        transformed=transformed,
     )
 
 

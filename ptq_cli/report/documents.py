@@ -9,7 +9,7 @@ from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import Manifest, Storage
 
 
-def plan_document(plan: Plan, output: Path) -> dict[str, Any]:
+def plan_document(plan: Plan, output: Path, calibration: dict[str, Any] | None) -> dict[str, Any]:
     tied = plan.anatomy.tied
     tensors = {name: records.kept_record(plan, name, tied.get(name)).model_dump(mode="json") for name in plan.kept}
     for layer in plan.layers:
@@ -30,6 +30,7 @@ def plan_document(plan: Plan, output: Path) -> dict[str, Any]:
         "layout": plan.layout,
         "layers_found_by": plan.anatomy.basis,
         "recipe": plan.recipe.given(),
+        "calibration": calibration,
         "summary": records.summary(plan, nbytes, None).model_dump(mode="json"),
         "notes": plan.notes,
         "units": [[layer.name for layer in unit] for unit in plan.units],
@@ -40,7 +41,8 @@ def plan_document(plan: Plan, output: Path) -> dict[str, Any]:
 def release_document(manifest: Manifest, config: dict[str, Any] | None) -> dict[str, Any]:
     architectures = (config or {}).get("architectures")
     document = manifest.model_dump(
-        mode="json", include={"layout", "recipe", "calibration", "summary", "notes", "tensors"}
+        mode="json",
+        include={"layout", "recipe", "calibration", "transforms", "kv_cache", "summary", "notes", "tensors"},
     )
     return {
         "architecture": str(architectures[0]) if isinstance(architectures, list) and architectures else None,

@@ -21,18 +21,26 @@ from ptq_cli.scales.blocks import Blocks, Choice
 from ptq_cli.scales.grid import Grid
 
 
-def choose_scales(matrix: Array, treatment: Treatment, dtype: str, backend: Backend) -> tuple[Scales, str | None]:
-    """Scales [blocks down, blocks across] for an [outputs, inputs] matrix, and any fallback that was taken."""
+def choose_scales(
+    matrix: Array, treatment: Treatment, dtype: str, backend: Backend, importance: Array | None = None
+) -> tuple[Scales, str | None]:
+    """Scales [blocks down, blocks across] for an [outputs, inputs] matrix, and any fallback that was taken.
+
+    `importance` weighs the error in each column.
+    """
     scheme, strategy = treatment.scheme, treatment.strategy
     grid = Grid(scheme.element, FloatScales(dtype), scheme.zero_points, scheme.signed_scales, treatment.shaping, dtype)
     storable, outer = _storable(matrix, treatment, grid, dtype, backend)
     grid = replace(grid, storable=storable)
     size = matrix.shape[0] * matrix.shape[1] if strategy.sees_whole_tensor else slice_size(matrix)
+    width = scheme.block.size(matrix.shape)[1]
+    weights = [None, None] if importance is None else list(_even_parts(importance[None], width, axis=1))
     bands, fallen = [], 0
     for band in _bands(matrix, scheme.block.size(matrix.shape), size):
         parts = []
-        for values, down, channels in band:
-            blocks = Blocks.of(values, grid, backend, channels=channels)
+        for (values, down, channels), columns in zip(band, weights, strict=False):
+            weighing = None if columns is None else _per_block(columns, values.shape[1], channels)
+            blocks = Blocks.of(values, grid, backend, weighing, channels)
             scales, unusable = finish(blocks, strategy(blocks))
             parts.append(_in_rows(scales, down))
             fallen += unusable
@@ -57,6 +65,11 @@ def finish(blocks: Blocks, choice: Choice) -> tuple[Scales, int]:
         low = xp.where(replaced, blocks.low, low)
     stored = grid.store(grid.shaping.affine(scales), grid.direction)
     return grid.starting_at(low, stored), int(xp.count_nonzero(unusable))
+
+
+def _per_block(importance: Array, size: int, channels: int) -> Array:
+    """One row for each block across a region, repeated for each channel that a block spans."""
+    return namespace(importance).tile(importance.reshape(-1, size // channels), (1, channels))
 
 
 def _in_rows(scales: Scales, down: int) -> Scales:

@@ -25,7 +25,8 @@ def mse(blocks: Blocks, *, norm: Norm = 3.0, candidates: Candidates = 32) -> Sca
         return blocks.best(Scales(near), norm)
     signs = [1.0, -1.0] if grid.signed else [1.0]
     factors = _factors(blocks, norm, max(2, candidates // len(signs)))
-    best = blocks.best(Scales(grid.multiples(start.values, np.outer(signs, factors).ravel())), norm)
+    tried = np.outer(signs, _with_deeper(blocks, factors)).ravel()
+    best = blocks.best(Scales(grid.multiples(start.values, tried)), norm)
     if (spacing := _spacing(factors)) > _COARSE_SPACING:
         best = blocks.best(Scales(grid.multiples(best.values, _between(spacing))), norm)
     return best
@@ -34,7 +35,7 @@ def mse(blocks: Blocks, *, norm: Norm = 3.0, candidates: Candidates = 32) -> Sca
 def _search_both_ends(blocks: Blocks, start: Scales, norm: float, candidates: int) -> Scales:
     """Tries each scale with the grid at the range's low end, its middle and its high end, then refines."""
     grid, factors = blocks.grid, _factors(blocks, norm, max(2, candidates // 3))
-    scales = grid.multiples(start.values, factors)
+    scales = grid.multiples(start.values, _with_deeper(blocks, factors))
     at_low = grid.element.lowest - blocks.low / scales
     at_high = grid.element.highest - blocks.high / scales
     placed = [Scales(scales, grid.store_zero_points(z)) for z in (at_low, (at_low + at_high) / 2, at_high)]
@@ -56,8 +57,6 @@ def _factors(blocks: Blocks, norm: float, count: int) -> np.ndarray:
         # Past this, clipping the peak alone costs more than rounding all the values does.
         reach = grid.steps / 2
         clipped_steps = 0.5 * (blocks.width / (norm + 1)) ** (1 / max(norm, 1))
-        if blocks.importance is not None:
-            clipped_steps *= 1.5
         lowest, highest = max(1 - clipped_steps / reach, 1 / 16), max(1 + 1.2 / reach, 1.04)
         lowest = min(lowest, 0.97)
     return _spread_around_one(lowest, highest, count)
@@ -67,6 +66,13 @@ def _factors(blocks: Blocks, norm: float, count: int) -> np.ndarray:
 def _spread_around_one(lowest: float, highest: float, count: int) -> np.ndarray:
     others = np.geomspace(lowest, highest, count)
     return np.concatenate([[1], np.delete(others, np.abs(np.log(others)).argmin())])
+
+
+def _with_deeper(blocks: Blocks, factors: np.ndarray) -> np.ndarray:
+    """A peak in a column that matters little is cheap to clip, so a weighted search also reaches further down."""
+    if blocks.importance is None:
+        return factors
+    return np.concatenate([factors, factors.min() * _spacing(factors) ** (-1.5 * np.arange(1, 1 + len(factors) // 2))])
 
 
 def _spacing(factors: np.ndarray) -> float:

@@ -14,11 +14,17 @@ OTHER_WEIGHTS = (
 
 _ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
+_DATA_SUFFIXES = (".txt", ".md", ".jsonl", ".csv", ".tsv", ".parquet", ".npz")
 
 
 def is_model_id(text: str) -> bool:
     """Whether `text`, which is no local path, reads as owner/name[@revision] rather than as a mistyped one."""
     return _ID.fullmatch(text) is not None and not text.endswith(_FILE_SUFFIXES) and len(text) < 256
+
+
+def is_dataset_id(text: str) -> bool:
+    """Whether `text` reads as owner/name[:subset]."""
+    return is_model_id(text.partition(":")[0]) and "@" not in text and not text.lower().endswith(_DATA_SUFFIXES)
 
 
 def short_name(model_id: str) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 from ptq_cli.formats.elements import ElementFormat, IntFormat
 from ptq_cli.formats.schemes import Activations, Block, ScaleStorage
+from ptq_cli.formats.static import KV_CACHE
 from ptq_cli.plan.plan import Layer, Plan, module_names
 
 _SCALE_DTYPES = {"fp8": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
@@ -29,7 +30,7 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
             members.append([])
         members[groups.index(group)] += module_names(layer.name, layer.role)
     # A class is a safe target only where every linear module is known to be quantized or ignored.
-    if len(groups) == 1 and plan.anatomy.basis != "names and shapes":
+    if len(groups) == 1 and plan.anatomy.basis in ("family table", "meta device"):
         members = [["Linear"]]
     formats = {group["format"] for group in groups}
     return {
@@ -38,6 +39,7 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{i}": {"targets": members[i], **group} for i, group in enumerate(groups)},
         "ignore": _float_linears(plan),
+        **({"kv_cache_scheme": _activations(KV_CACHE)} if plan.attentions else {}),
     }
 
 

@@ -9,6 +9,7 @@ from support import randn, save, tiny_model
 
 import ptq_cli
 from ptq_cli import InputError
+from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.families import FAMILIES, known_anatomy
 from ptq_cli.plan.meta import ask_transformers
 from ptq_cli.plan.roles import OUTPUT_AXES, guess_anatomy
@@ -18,7 +19,7 @@ from ptq_cli.source.checkpoint import open_checkpoint
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_table_agrees_with_the_real_model(tiny, family):
     source = open_checkpoint(tiny(family))
-    asked = ask_transformers(source.config, source.tensors)
+    asked = ask_transformers(source, ModelCode())
     assert known_anatomy(source.config, source.tensors).roles == asked.roles
     assert FAMILIES[family].ties_by_default == tiny_model(family).config.tie_word_embeddings
     assert asked.loads_packed
@@ -31,7 +32,7 @@ def test_names_and_shapes_find_the_layers_that_the_real_model_has(tiny, family):
     def layers(anatomy):
         return {name: role.kind for name, role in anatomy.roles.items() if role.kind in OUTPUT_AXES}
 
-    assert layers(guess_anatomy(source.tensors, False)) == layers(ask_transformers(source.config, source.tensors))
+    assert layers(guess_anatomy(source.tensors, False)) == layers(ask_transformers(source, ModelCode()))
 
 
 @pytest.mark.parametrize("has_config", [True, False])
@@ -74,7 +75,7 @@ def test_an_unbuildable_config_goes_by_names_and_its_code_is_never_run(tmp_path,
     (source / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     document = ptq_cli.inspect(quantized(source))
     assert document["summary"]["quantized_tensors"] == 14
-    assert "by name and shape" in document["notes"][0]
+    assert "--trust-remote-code" in document["notes"][0]
     assert not (tmp_path / "ran").exists()
 
 

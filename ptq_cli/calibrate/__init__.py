@@ -1,0 +1,1 @@
+"""Running calibration batches through observer hooks, and drawing conclusions from what they saw."""

@@ -1,0 +1,105 @@
+"""Hooks that feed observers. Layers that are given the same tensor share one set of them."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from ptq_cli.calibrate.observers import Observer, Range
+from ptq_cli.errors import InputError
+from ptq_cli.models.taps import channel_axis, tap_cache, tap_input
+
+Kind = TypeVar("Kind")
+
+
+@dataclass
+class Seen:
+    """One activation: its range, and the other observers that its layers asked for, by any key."""
+
+    name: str
+    range: Range = field(default_factory=Range)
+    observers: dict[object, Observer] = field(default_factory=dict)
+    layers: list[str] = field(default_factory=list)
+
+    def update(self, values: Tensor, samples: int) -> None:
+        """`values` has its channels last."""
+        if not values.numel():
+            return
+        rows = values.numel() // values.shape[-1]
+        values = values.float().reshape(samples if rows % samples == 0 else 1, -1, values.shape[-1])
+        self.range.update(values)
+        if not self.range.peaks.max().isfinite():
+            raise InputError(
+                f"The input of {self.name} holds NaN or Inf on the calibration data. "
+                "The layer before it, or the data, is broken."
+            )
+        for observer in self.observers.values():
+            observer.update(values)
+
+    def get(self, key: object, kind: type[Kind]) -> Kind:
+        observer = self.observers[key]
+        assert isinstance(observer, kind)
+        return observer
+
+
+Wishes = Mapping[object, Callable[[], Observer]]
+
+
+class Watcher:
+    def __init__(self, batch_size: Callable[[], int]) -> None:
+        self.inputs: dict[str, Seen] = {}
+        """By layer, in the order in which they first ran. A layer that never ran is absent."""
+        self.caches: dict[str, tuple[Seen, Seen]] = {}
+        self._batch_size = batch_size
+        self._last: tuple[weakref.ref[Tensor], int, int, Seen] | None = None
+        self._last_layers: set[str] = set()
+        self._is_paused = False
+
+    @contextlib.contextmanager
+    def watching(
+        self, layers: Mapping[str, tuple[nn.Module, Wishes]], attentions: Mapping[str, nn.Module] | None = None
+    ) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for name, (module, wishes) in layers.items():
+                hooks.enter_context(tap_input(module, partial(self._see_input, name, channel_axis(module), wishes)))
+            for name, module in (attentions or {}).items():
+                hooks.enter_context(tap_cache(module, partial(self._see_cache, name)))
+            yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
+    def _see_input(self, name: str, axis: int, wishes: Wishes, inputs: Tensor) -> Tensor:
+        if self._is_paused or not inputs.numel():
+            return inputs
+        shared = None
+        if self._last and self._last[0]() is inputs and self._last[1:3] == (inputs._version, axis):
+            shared = None if name in self._last_layers else self._last[3]
+        if name not in self.inputs:
+            # A set that lacks an observer would have it start late, so only one that has them all is joined.
+            joins = shared is not None and wishes.keys() <= shared.observers.keys()
+            fresh = Seen(name, observers={key: make() for key, make in wishes.items()})
+            self.inputs[name] = shared if shared is not None and joins else fresh
+            self.inputs[name].layers.append(name)
+        if (seen := self.inputs[name]) is not shared:
+            seen.update(inputs.movedim(axis, -1), self._batch_size())
+            self._last, self._last_layers = (weakref.ref(inputs), inputs._version, axis, seen), set()
+        self._last_layers.add(name)
+        return inputs
+
+    def _see_cache(self, name: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        if self._is_paused:
+            return keys, values
+        pair = self.caches.setdefault(name, (Seen(f"the key cache of {name}"), Seen(f"the value cache of {name}")))
+        for seen, tensor in zip(pair, (keys, values), strict=True):
+            seen.update(tensor, 1)
+        return keys, values

@@ -1,0 +1,43 @@
+"""A folder of images. A class may be given by each image's folder, or by its file name."""
+
+import hashlib
+from pathlib import Path
+
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from ptq_cli.data.reader import Reader
+from ptq_cli.data.samples import Dataset, Request, Sample
+from ptq_cli.errors import InputError
+
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+
+
+def image_dataset(folder: Path, request: Request, reader: Reader) -> Dataset:
+    paths = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in _SUFFIXES and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+    if not paths:
+        raise InputError(f"{folder} holds no images. Give a folder of images, or one file of text or tensors.")
+    drawn = request.draw(paths)
+    in_folders = all(path.parent != folder for path in drawn)
+    labels = [reader.class_of(path.parent.name if in_folders else path.stem) for path in drawn]
+    notes = [f"Each image's {'folder' if in_folders else 'file'} name is taken as its class."]
+    if request.seed is not None or any(label is None for label in labels):
+        labels, notes = [None] * len(drawn), []
+    contents = repr([(path.name, path.stat().st_size) for path in paths]).encode(errors="replace")
+    samples = [Sample(_pixels(path, reader), label) for path, label in zip(drawn, labels, strict=True)]
+    return Dataset(folder.resolve().name, samples, hashlib.sha256(contents).hexdigest(), notes=notes)
+
+
+def _pixels(path: Path, reader: Reader) -> dict[str, Tensor]:
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file).convert(
+                "L" if getattr(reader.config, "num_channels", 3) == 1 else "RGB"
+            )
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"{path} is not a readable image ({error}). Remove or replace it.") from None
+    return {key: tensor[0] for key, tensor in reader.image_processor(image, return_tensors="pt").items()}

@@ -1,0 +1,58 @@
+"""From what a user names as data to samples."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from ptq_cli.data.hub import download_dataset
+from ptq_cli.data.images import image_dataset
+from ptq_cli.data.reader import Reader
+from ptq_cli.data.samples import Dataset, Request
+from ptq_cli.data.tables import TABLE_SUFFIXES, read_documents, read_text
+from ptq_cli.data.tensors import TENSOR_SUFFIXES, tensor_dataset
+from ptq_cli.data.text import documents_of, text_dataset
+from ptq_cli.errors import InputError, listing
+from ptq_cli.source.hub import is_dataset_id
+from ptq_cli.write.files import sha256
+
+_TEXT_SUFFIXES = (".txt", ".md", "")
+
+
+def load_dataset(request: Request, reader: Reader) -> Dataset:
+    try:
+        dataset = _load(request, reader)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or request.data}: {error.strerror}.") from error
+    limit = reader.vocabulary_size
+    for tokens in (sample.inputs["input_ids"] for sample in dataset.samples if "input_ids" in sample.inputs):
+        if limit and tokens.numel() and not 0 <= tokens.min() <= tokens.max() < limit:
+            raise InputError(f"{request.data} gives token ids outside the model's vocabulary of {limit}.")
+    if len(dataset.samples) < request.samples:
+        note = f"{dataset.name} gave {len(dataset.samples)} of the {request.samples} samples asked for."
+        return replace(dataset, notes=[*dataset.notes, note])
+    return dataset
+
+
+def _load(request: Request, reader: Reader) -> Dataset:
+    path = Path(request.data).expanduser()
+    if request.data and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
+        return image_dataset(path, request, reader)
+    if os.path.isfile(path):  # noqa: PTH113
+        name, files = path.name, [path]
+    elif is_dataset_id(request.data):
+        name, files = request.data, download_dataset(request)
+    else:
+        raise InputError(f"{request.data!r} is not a file, a folder or a Hugging Face dataset id.")
+    named, suffix = Dataset(name, [], sha256(files[0])), files[0].suffix.lower()
+    if suffix in TENSOR_SUFFIXES:
+        return tensor_dataset(named, files[0], request, reader)
+    if suffix in TABLE_SUFFIXES:
+        documents = [document for file in files for document in read_documents(file, request.column)]
+    elif suffix in _TEXT_SUFFIXES:
+        documents = documents_of("\n".join(map(read_text, files)), reader)
+    else:
+        known = listing((".txt", *TABLE_SUFFIXES, *TENSOR_SUFFIXES), 9)
+        raise InputError(
+            f"ptq cannot read {suffix} files such as {request.data}. It reads {known}, and images in a folder."
+        )
+    return text_dataset(named, documents, suffix in _TEXT_SUFFIXES, request, reader)

@@ -1,0 +1,90 @@
+"""What a model needs in order to read data: its tokenizer or image processor, its limits and its classes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from ptq_cli.errors import InputError
+from ptq_cli.models.architecture import quietly
+
+_DEFAULT_SEQ_LEN = 1024
+_LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+_TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model")
+
+
+@dataclass
+class Reader:
+    model: nn.Module
+    folder: Path
+    trusts_remote: bool
+
+    @property
+    def config(self) -> Any:
+        return self.model.config if isinstance(self.model, transformers.PreTrainedModel) else None
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        return bool(getattr(self.config, "is_encoder_decoder", False))
+
+    @property
+    def is_language_model(self) -> bool:
+        """Whether its logits predict the next token."""
+        return isinstance(self.model, transformers.PreTrainedModel) and self.model.can_generate()
+
+    @property
+    def is_causal(self) -> bool:
+        return self.is_language_model and not self.is_encoder_decoder
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        return getattr(self.config.get_text_config(), "vocab_size", None) if self.config else None
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+            raise InputError("The model has no tokenizer, so it cannot read text. Give images, or a file of tensors.")
+        return self._load(transformers.AutoTokenizer, "tokenizer")
+
+    @cached_property
+    def image_processor(self) -> Any:
+        if not any(self.folder.glob("*processor_config.json")):
+            raise InputError(
+                "The model has no image processor, so it cannot read images. Give text, or a file of tensors."
+            )
+        from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+        return self._load(AutoImageProcessor, "image processor")
+
+    def seq_len(self, wanted: int | None) -> int:
+        config = self.config.get_text_config() if self.config else None
+        limit: int | None = next((getattr(config, key) for key in _LIMIT_KEYS if getattr(config, key, None)), None)
+        # RoBERTa and its kin count positions from past the padding index.
+        embeddings = getattr(getattr(self.model, "base_model", None), "embeddings", None)
+        if limit and (padding := getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)):
+            limit -= padding + 1
+        if wanted and limit and wanted > limit:
+            raise InputError(f"A sequence length of {wanted} is beyond the model's {limit}. Lower --seq-len.")
+        return wanted or min(_DEFAULT_SEQ_LEN, limit or _DEFAULT_SEQ_LEN)
+
+    def class_of(self, label: object) -> Tensor | None:
+        """The index of a class that is given by its number or its name."""
+        names = getattr(self.config, "id2label", None) or {}
+        text = (
+            str(int(label) if isinstance(label, bool | float) and float(label).is_integer() else label).strip().lower()
+        )
+        if text.isdecimal() and int(text) < len(names):
+            return torch.tensor(int(text))
+        return next((torch.tensor(index) for index, name in names.items() if str(name).lower() == text), None)
+
+    def _load(self, loader: Any, what: str) -> Any:
+        try:
+            with quietly():
+                return loader.from_pretrained(self.folder, trust_remote_code=self.trusts_remote)
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0].replace("trust_remote_code=True", "--trust-remote-code")
+            raise InputError(f"Cannot load the {what} in {self.folder}: {reason}") from error

@@ -1,0 +1,106 @@
+"""Samples, and batches of them. Only samples of one shape share a batch, so there is never any padding."""
+
+import hashlib
+import inspect
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Item = TypeVar("Item")
+
+_TOKENS_PER_BATCH = 1024
+_OTHERS_PER_BATCH = 4
+_TOKEN_KEYS = ("input_ids", "decoder_input_ids")
+
+
+@dataclass(frozen=True)
+class Request:
+    data: str
+    samples: int
+    seq_len: int | None
+    seed: int | None
+    """None is for scoring: samples are evenly spaced, and plain text is cut into whole windows."""
+    column: str | None = None
+
+    def draw(self, items: Sequence[Item], count: int | None = None) -> list[Item]:
+        """From across all of `items`, in their order."""
+        count = min(count or self.samples, len(items))
+        if self.seed is None:
+            return [items[i * len(items) // count] for i in range(count)]
+        return [items[i] for i in sorted(random.Random(self.seed).sample(range(len(items)), count))]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`inputs` are the model's keyword arguments, with no batch axis. `label` is a class, or a decoder's targets."""
+
+    inputs: dict[str, Tensor]
+    label: Tensor | None = None
+
+    @property
+    def tokens(self) -> int:
+        return sum(self.inputs[key].numel() for key in _TOKEN_KEYS if key in self.inputs)
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Tensor]
+    labels: Tensor | None
+    size: int
+
+    def run(self, model: nn.Module, device: str, dtype: torch.dtype) -> Any:
+        # Copies, since a model may change its input in place.
+        inputs = {
+            key: t.to(device, dtype if t.is_floating_point() else None, copy=True) for key, t in self.inputs.items()
+        }
+        parameters = inspect.signature(model.forward).parameters
+        if len(inputs) == 1 and not inputs.keys() <= parameters.keys():
+            return model(*inputs.values())
+        return model(**inputs, **({"use_cache": False} if "use_cache" in parameters else {}))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    samples: list[Sample]
+    data_sha256: str | None
+    """Of what was read, before any of it was drawn."""
+    seq_len: int | None = None
+    tokens_dropped: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    def describe(self) -> dict[str, Any]:
+        drawn = hashlib.sha256()
+        for sample in self.samples:
+            for key, tensor in sample.inputs.items():
+                drawn.update(f"{key}{list(tensor.shape)}".encode())
+                drawn.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        return {
+            "data": self.name,
+            "data_sha256": self.data_sha256,
+            "samples_sha256": drawn.hexdigest(),
+            "samples": len(self.samples),
+            "seq_len": self.seq_len,
+            "tokens_used": sum(sample.tokens for sample in self.samples),
+            "tokens_dropped": self.tokens_dropped,
+        }
+
+    def batches(self, size: int | None = None) -> list[Batch]:
+        shapes: dict[object, list[Sample]] = {}
+        for sample in self.samples:
+            shapes.setdefault(tuple((key, t.shape) for key, t in sample.inputs.items()), []).append(sample)
+        batches = []
+        for alike in shapes.values():
+            step = size or (max(1, _TOKENS_PER_BATCH // alike[0].tokens) if alike[0].tokens else _OTHERS_PER_BATCH)
+            batches += [_stack(alike[start : start + step]) for start in range(0, len(alike), step)]
+        return batches
+
+
+def _stack(samples: list[Sample]) -> Batch:
+    inputs = {key: torch.stack([sample.inputs[key] for sample in samples]) for key in samples[0].inputs}
+    labels = [sample.label for sample in samples if sample.label is not None]
+    return Batch(inputs, torch.stack(labels) if len(labels) == len(samples) else None, len(samples))

@@ -1,0 +1,77 @@
+"""A .safetensors or .npz file of the model's own arguments, with samples along the first axis."""
+
+import inspect
+import zipfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ptq_cli.arrays import to_torch
+from ptq_cli.data.reader import Reader
+from ptq_cli.data.samples import Dataset, Request, Sample
+from ptq_cli.errors import InputError, listing
+from ptq_cli.source.header import read_header
+
+TENSOR_SUFFIXES = (".safetensors", ".npz")
+
+
+def tensor_dataset(named: Dataset, path: Path, request: Request, reader: Reader) -> Dataset:
+    tensors = _read(path)
+    counts = {len(tensor) if tensor.ndim else 0 for tensor in tensors.values()}
+    if len(counts) != 1 or 0 in counts:
+        shapes = listing((f"{name} {list(tensor.shape)}" for name, tensor in tensors.items()), 6) or "nothing"
+        raise InputError(f"Every tensor of {path} must hold the same samples along its first axis. It has {shapes}.")
+    labels = tensors.pop("labels", tensors.pop("label", None))
+    parameters = inspect.signature(reader.model.forward).parameters
+    names = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD]
+    unknown = tensors.keys() - {*names, "attention_mask"}
+    if not tensors or (unknown and len(tensors) > 1):
+        raise InputError(f"The model takes {listing(names, 8)}, and {path} holds {listing(tensors, 8) or 'no input'}.")
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and not tensor.isfinite().all():
+            raise InputError(f"{name!r} in {path} holds NaN or Inf values.")
+    everything = [
+        sample
+        for row in range(counts.pop())
+        if (sample := _unpadded({name: t[row] for name, t in tensors.items()}, None if labels is None else labels[row]))
+    ]
+    if not everything:
+        raise InputError(f"The attention mask of {path} hides every sample.")
+    drawn = request.draw(everything)
+    if longest := max(len(sample.inputs.get("input_ids", ())) for sample in drawn):
+        reader.seq_len(longest)
+    dropped = sum(sample.tokens for sample in everything) - sum(sample.tokens for sample in drawn)
+    return replace(named, samples=drawn, seq_len=longest or None, tokens_dropped=dropped)
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    if path.suffix.lower() == ".safetensors":
+        return {name: to_torch(tensor.read()) for name, tensor in sorted(read_header(path).items())}
+    try:
+        with np.load(path, allow_pickle=False) as arrays:
+            return {name: torch.from_numpy(arrays[name]) for name in sorted(arrays.files)}
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(f"{path} is not a .npz file of numeric arrays ({type(error).__name__}).") from None
+
+
+def _unpadded(inputs: dict[str, Tensor], label: Tensor | None) -> Sample | None:
+    """Cuts out the positions that a mask hides, and drops the mask."""
+    for prefix in ("", "decoder_"):
+        if (mask := inputs.get(f"{prefix}attention_mask")) is None or mask.ndim != 1:
+            continue
+        keep = inputs.pop(f"{prefix}attention_mask") != 0
+        if not keep.any():
+            return None
+        for name, tensor in inputs.items():
+            if name.startswith("decoder_") == bool(prefix) and name != "pixel_values" and tensor.ndim:
+                if tensor.shape[0] == len(keep):
+                    inputs[name] = tensor[keep]
+                elif tensor.shape[-1] == len(keep):
+                    inputs[name] = tensor[..., keep]
+        if prefix and label is not None and label.shape == keep.shape:
+            label = label[keep]
+    is_target = label is not None and (label.ndim == 0 or "decoder_input_ids" in inputs)
+    return Sample(inputs, label if is_target else None)

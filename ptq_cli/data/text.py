@@ -1,0 +1,111 @@
+"""From documents to samples of tokens. A long document is split, and a short one is used as it is."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ptq_cli.data.reader import Reader
+from ptq_cli.data.samples import Dataset, Request, Sample
+from ptq_cli.data.tables import Document
+from ptq_cli.errors import InputError
+from ptq_cli.user_code import blaming
+
+# Past this many characters, documents are drawn before they are tokenized.
+_MOST_CHARACTERS = 8_000_000
+_PIECE_CHARACTERS = 50_000
+
+
+@dataclass(frozen=True)
+class _Window:
+    tokens: list[int]
+    is_chat: bool
+    label: object
+
+
+def documents_of(text: str, reader: Reader) -> list[Document]:
+    """A language model reads a text file as one document, and any other model reads its lines."""
+    if not reader.is_language_model:
+        return [Document(line) for line in text.split("\n") if line.strip()]
+    step = len(text) if len(text) <= _MOST_CHARACTERS else _PIECE_CHARACTERS
+    return [Document(text[start : start + step]) for start in range(0, len(text), step)]
+
+
+def text_dataset(
+    named: Dataset, documents: list[Document], is_plain: bool, request: Request, reader: Reader
+) -> Dataset:
+    """Fills `named` with samples."""
+    seq_len, notes = reader.seq_len(request.seq_len), []
+    size = sum(len(str(document.content)) for document in documents)
+    if size > (budget := max(_MOST_CHARACTERS, 16 * request.samples * seq_len)):
+        kept = request.draw(documents, max(request.samples, len(documents) * budget // size))
+        notes.append(f"{len(kept) / len(documents):.1%} of {named.name} was drawn; dropped tokens are counted in that.")
+        documents = kept
+    # Scoring a language model on plain text follows the usual protocol: whole windows, and no special tokens.
+    is_protocol = is_plain and request.seed is None and reader.is_causal
+    before, after = ([], []) if is_protocol else _special_tokens(reader.tokenizer)
+    room = seq_len - len(before) - len(after)
+    if room < 1:
+        raise InputError(f"A sequence length of {seq_len} leaves no room beside the special tokens. Raise --seq-len.")
+    windows: list[_Window] = []
+    total = 0
+    for document, tokens in zip(documents, _tokenize(documents, reader.tokenizer), strict=True):
+        total += len(tokens)
+        windows += _windows(document, tokens, room, reader)
+    if is_plain and reader.is_language_model:
+        windows = [window for window in windows if len(window.tokens) == room] or windows
+    if request.seed is None and reader.is_causal:
+        windows = [window for window in windows if len(window.tokens) + len(before) > 1]
+    if not windows:
+        raise InputError(f"{named.name} holds too few tokens to use.")
+    drawn = request.draw(windows)
+    samples = [_sample(w, *(([], []) if w.is_chat else (before, after)), reader) for w in drawn]
+    dropped = total - sum(len(window.tokens) for window in drawn)
+    return replace(named, samples=samples, seq_len=seq_len, tokens_dropped=dropped, notes=named.notes + notes)
+
+
+def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """What the tokenizer puts before and after any text."""
+    bare, dressed = (tokenizer("a", add_special_tokens=flag).input_ids for flag in (False, True))
+    start = next((i for i in range(len(dressed)) if dressed[i : i + len(bare)] == bare), 0)
+    return dressed[:start], dressed[start + len(bare) :]
+
+
+def _tokenize(documents: list[Document], tokenizer: Any) -> list[list[int]]:
+    if not tokenizer.chat_template and not all(isinstance(document.content, str) for document in documents):
+        raise InputError("The data holds chat messages, and the model has no chat template. Give plain text.")
+    with blaming("The chat template"):
+        texts = [
+            each.content
+            if isinstance(each.content, str)
+            else tokenizer.apply_chat_template(each.content, tokenize=False)
+            for each in documents
+        ]
+    tokens: list[list[int]] = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+    return tokens
+
+
+def _windows(document: Document, tokens: list[int], room: int, reader: Reader) -> Iterator[_Window]:
+    # A label belongs to the whole document, so a classifier reads only its start.
+    end = min(len(tokens), room) if document.label is not None and not reader.is_language_model else len(tokens)
+    for start in range(0, end, room):
+        yield _Window(tokens[start : start + room], not isinstance(document.content, str), document.label)
+
+
+def _sample(window: _Window, before: list[int], after: list[int], reader: Reader) -> Sample:
+    tokens = window.tokens
+    if not (reader.is_encoder_decoder and reader.is_language_model):
+        label = None if window.label is None or reader.is_language_model else reader.class_of(window.label)
+        inputs = {"input_ids": torch.tensor(before + tokens + after)}
+        needs_decoder = reader.is_encoder_decoder and reader.model is getattr(reader.model, "base_model", None)
+        return Sample(inputs | ({"decoder_input_ids": inputs["input_ids"]} if needs_decoder else {}), label)
+    # The encoder reads the first half, and the decoder continues with the second.
+    middle = (len(tokens) + 1) // 2
+    targets = tokens[middle:] or tokens
+    start = getattr(reader.config, "decoder_start_token_id", None) or reader.config.pad_token_id or 0
+    inputs = {
+        "input_ids": torch.tensor(before + tokens[:middle] + after),
+        "decoder_input_ids": torch.tensor([start, *targets[:-1]]),
+    }
+    return Sample(inputs, torch.tensor(targets))

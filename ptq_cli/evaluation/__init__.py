@@ -1,0 +1,1 @@
+"""Measuring how far a quantized model's outputs moved."""

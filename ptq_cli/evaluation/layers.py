@@ -1,0 +1,54 @@
+"""Where error enters: what each layer adds by itself, and what has piled up after each block."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ptq_cli.evaluation.metrics import Distance
+from ptq_cli.models.spill import tensors_in
+from ptq_cli.models.streamed import StreamedModel
+from ptq_cli.release.manifest import Manifest, QuantizedRecord
+
+
+class LayerErrors:
+    def __init__(self, original: StreamedModel, quantized: StreamedModel, manifest: Manifest) -> None:
+        self._original, self._quantized = original, quantized
+        self._records = {name: r for name, r in manifest.tensors.items() if isinstance(r, QuantizedRecord)}
+        self._layers = {name: Distance() for name in self._records}
+        self._blocks: dict[str, Distance] = {}
+        self._expected: dict[str, Tensor] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as hooks:
+            for name, record in self._records.items():
+                module, twin = self._original.module(record.module), self._quantized.module(record.module)
+                # A transformed layer expects other inputs than the original gets.
+                if module is not None and twin is not None and not record.transformed:
+                    hook = partial(self._try_twin, name, twin)
+                    hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+            for block, twin in zip(self._original.blocks, self._quantized.blocks, strict=True):
+                path = self._original.path(block)
+                hooks.enter_context(block.register_forward_hook(partial(self._remember, path)))
+                hooks.enter_context(twin.register_forward_hook(partial(self._compare, path)))
+            yield
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "layers": {name: {"sqnr_db": distance.sqnr_db} for name, distance in self._layers.items()},
+            "blocks": {path: {"sqnr_db": distance.sqnr_db} for path, distance in self._blocks.items()},
+        }
+
+    def _try_twin(self, name: str, twin: nn.Module, _: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
+        self._layers[name].add(output, twin(*args, **kwargs))
+
+    def _remember(self, path: str, _: nn.Module, __: Any, output: Any) -> None:
+        if (first := next(tensors_in(output), None)) is not None:
+            self._expected[path] = first.clone()
+
+    def _compare(self, path: str, _: nn.Module, __: Any, output: Any) -> None:
+        if (expected := self._expected.pop(path, None)) is not None:
+            self._blocks.setdefault(path, Distance()).add(expected, next(tensors_in(output)))

@@ -1,0 +1,93 @@
+"""`ptq eval`: a release and its source, side by side, one block at a time."""
+
+import contextlib
+import os
+from typing import Any
+
+import torch
+
+from ptq_cli.arrays import to_torch
+from ptq_cli.data.load import load_dataset
+from ptq_cli.data.reader import Reader
+from ptq_cli.data.samples import Request
+from ptq_cli.devices import choose_backend, default_threads, device_failures
+from ptq_cli.errors import InputError, listing
+from ptq_cli.evaluation.layers import LayerErrors
+from ptq_cli.evaluation.metrics import Comparison
+from ptq_cli.models.code import Factory, ModelCode
+from ptq_cli.models.replay import Replay, torch_threads
+from ptq_cli.models.streamed import StreamedModel, Weights, weights_of
+from ptq_cli.progress import Progress
+from ptq_cli.release.reader import Release, open_release
+from ptq_cli.release.simulate import attach_quantizers
+from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES
+from ptq_cli.source.checkpoint import Checkpoint, open_checkpoint
+from ptq_cli.write.files import sha256
+
+
+def evaluate(
+    path: str | os.PathLike[str],
+    against: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    *,
+    samples: int = 128,
+    seq_len: int | None = None,
+    column: str | None = None,
+    per_layer: bool = False,
+    model_factory: Factory | None = None,
+    trust_remote_code: bool = False,
+    device: str = "auto",
+    threads: int | None = None,
+    activation_memory: int = DEFAULT_ACTIVATION_BYTES,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Measure how far the outputs of the release at `path` lie from those of its source, `against`.
+
+    Returns the document that `ptq eval --json` prints. Both models run in float32.
+    """
+    progress = progress or Progress()
+    threads = default_threads() if threads is None else threads
+    if min(samples, threads) < 1 or (seq_len is not None and seq_len < 2):
+        raise InputError("There must be at least 1 sample and 1 thread, and a sequence needs 2 tokens.")
+    device = choose_backend(device, 1, progress.warn).device
+    release, source = open_release(path), open_checkpoint(against)
+    notes = _check_pair(release, source)
+    code = ModelCode.of(model_factory, trust_remote_code)
+    original = StreamedModel(source, code, weights_of(source))
+    shapes = {name: record.shape for name, record in release.manifest.tensors.items()}
+    quantized = StreamedModel(
+        release.checkpoint, code, Weights(shapes, lambda name: to_torch(release.weight(name, "F32")))
+    )
+    if quantized.model is original.model:
+        raise InputError("The model factory must build a new module each time that it is called.")
+    reader = Reader(original.model, source.folder, trust_remote_code)
+    dataset = load_dataset(Request(os.fspath(data), samples, seq_len, None, column), reader)
+    if (calibration := release.manifest.calibration) and dataset.data_sha256 == calibration.data_sha256:
+        notes.append("This is the calibration data, so these figures flatter the model. Score it on other data.")
+
+    comparison = Comparison(reader)
+    with torch_threads(threads), device_failures(), contextlib.ExitStack() as hooks:
+        for stream in (original, quantized):
+            stream.prepare(device, torch.float32)
+        for handle in attach_quantizers(quantized.model, release):
+            hooks.enter_context(handle)
+        layers = LayerErrors(original, quantized, release.manifest)
+        if per_layer:
+            hooks.enter_context(layers.watching())
+        Replay([original, quantized], dataset.batches(), activation_memory).run(
+            progress, "Evaluating", on_outputs=comparison.add
+        )
+    figures = comparison.figures() | (layers.figures() if per_layer else {})
+    return {**figures, "data": dataset.describe(), "notes": notes + dataset.notes}
+
+
+def _check_pair(release: Release, source: Checkpoint) -> list[str]:
+    release.require_intact()
+    ours = {name: tuple(record.shape) for name, record in release.manifest.tensors.items()}
+    theirs = {name: tensor.shape for name, tensor in source.tensors.items()}
+    if differing := sorted({name for name, _ in ours.items() ^ theirs.items()}):
+        raise InputError(f"{source.name} is not the source of this release: they differ in {listing(differing)}.")
+    known = {record.sha256 for record in release.manifest.source.files.values()}
+    if all(sha256(file) in known for file in source.weight_files):
+        return []
+    return [f"The files of {source.name} are not the ones that were quantized."]

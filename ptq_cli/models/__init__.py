@@ -1,0 +1,1 @@
+"""Running a checkpoint as a torch model, one block at a time."""

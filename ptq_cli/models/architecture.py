@@ -1,0 +1,122 @@
+"""Building the model that a checkpoint belongs to. Importing this module imports transformers."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Callable, Iterator
+from logging import CRITICAL
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from ptq_cli.errors import InputError, listing
+from ptq_cli.models.code import ModelCode
+from ptq_cli.source.checkpoint import Checkpoint
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """The library never prints, and transformers would."""
+    logging = transformers.utils.logging
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def model_class(checkpoint: Checkpoint, code: ModelCode) -> tuple[Any, PreTrainedConfig]:
+    """The class that config.json names. Raises InputError, with half a sentence, where there is none."""
+    settings = {key: value for key, value in (checkpoint.config or {}).items() if key != "quantization_config"}
+    model_type, shipped = settings.get("model_type"), settings.get("auto_map")
+    if isinstance(shipped, dict) and code.trusts_remote:
+        return _shipped_class(shipped, settings, checkpoint)
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        if shipped:
+            raise InputError("its code ships with it, and runs only with --trust-remote-code")
+        raise InputError(
+            f"transformers has no model of type {model_type!r}" if model_type else "it names no model_type"
+        )
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(settings))
+    for name in config.architectures or ():
+        found = getattr(transformers, name, None)
+        if isinstance(found, type) and issubclass(found, PreTrainedModel):
+            return found, config
+    mappings: Any = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING)
+    if config.architectures or not any(type(config) in mapping for mapping in mappings):
+        raise InputError(f"transformers has no class for {config.architectures or model_type}")
+    return next(mapping[type(config)] for mapping in mappings if type(config) in mapping), config
+
+
+def _shipped_class(auto_map: dict[str, str], settings: dict[str, Any], checkpoint: Checkpoint) -> tuple[Any, Any]:
+    models = [reference for auto, reference in auto_map.items() if auto.startswith("AutoModel")]
+    named = [reference for reference in models if reference.rpartition(".")[2] in settings.get("architectures", ())]
+    cls: Any = get_class_from_dynamic_module((named or models)[0], checkpoint.folder)
+    return cls, cls.config_class.from_dict(copy.deepcopy(settings))
+
+
+def empty_model(checkpoint: Checkpoint, code: ModelCode) -> nn.Module:
+    """The model with its parameters on the meta device, or as a factory made it.
+
+    Buffers are real, since a checkpoint does not hold those that a model computes. Raises InputError, with half
+    a sentence, if transformers cannot build it.
+    """
+    if code.factory:
+        return code.call_factory().eval()
+
+    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+
+    try:
+        with quietly():
+            cls, config = model_class(checkpoint, code)
+            with nn.modules.module.register_module_parameter_registration_hook(on_meta):
+                model: nn.Module = cls(config)
+        return model.eval()
+    except InputError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(f"transformers cannot build it ({type(error).__name__}: {reason})") from error
+
+
+def whole_model(checkpoint: Checkpoint, code: ModelCode, state: dict[str, Tensor], dtype: torch.dtype | None) -> Any:
+    """The transformers model with the tensors of `state`, converted as transformers converts a checkpoint."""
+    with quietly():
+        try:
+            cls, config = model_class(checkpoint, code)
+        except InputError as error:
+            raise InputError(f"Cannot build the model of {checkpoint.name}: {error}. Supply the module.") from None
+        options = {"config": config, "state_dict": state, "dtype": dtype or "auto", "output_loading_info": True}
+        model, report = cls.from_pretrained(None, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(f"{cls.__name__} needs tensors that {checkpoint.name} lacks: {listing(missing)}.")
+    return model
+
+
+def key_renamer(model: nn.Module) -> Callable[[str], tuple[str, bool]]:
+    """From a checkpoint's tensor name to the model's, and whether loading reshapes that tensor."""
+    if not isinstance(model, PreTrainedModel):
+        return lambda name: (name, False)
+    mapping = get_model_conversion_mapping(model)
+    renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+    converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+    state = model.state_dict()
+
+    def rename(name: str) -> tuple[str, bool]:
+        renamed, converter = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        return (name, False) if renamed not in state and name in state else (renamed, converter is not None)
+
+    return rename

@@ -1,0 +1,171 @@
+"""A model whose repeated blocks hold weights only while they run."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ptq_cli.arrays import to_torch
+from ptq_cli.errors import InputError, listing
+from ptq_cli.models.architecture import empty_model, key_renamer, whole_model
+from ptq_cli.models.code import ModelCode
+from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.source.finite import require_finite
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Tensors by their names in the source."""
+
+    shapes: Mapping[str, Sequence[int]]
+    read: Callable[[str], Tensor]
+
+
+def weights_of(checkpoint: Checkpoint) -> Weights:
+    def read(name: str) -> Tensor:
+        values = checkpoint.tensors[name].read()
+        require_finite(checkpoint.tensors[name], values)
+        return to_torch(values)
+
+    return Weights({name: tensor.shape for name, tensor in checkpoint.tensors.items()}, read)
+
+
+class StreamedModel:
+    """Outside its blocks, weights stay in memory from `prepare` on. A model with no blocks is one block."""
+
+    def __init__(self, checkpoint: Checkpoint, code: ModelCode, weights: Weights) -> None:
+        try:
+            self.model = empty_model(checkpoint, code)
+        except InputError as error:
+            if code.factory:
+                raise
+            cause = "it has no config.json" if checkpoint.config is None else error
+            raise InputError(
+                f"ptq cannot run {checkpoint.name}: {cause}. Put a transformers config.json beside the weights, "
+                "or give --model-factory FILE.py:NAME."
+            ) from None
+        self._checkpoint, self._code, self._weights = checkpoint, code, weights
+        rename = key_renamer(self.model)
+        renamed = {name: rename(name) for name in weights.shapes}
+        # Tensors that transformers merges or splits on loading, such as experts, cannot come in one by one.
+        self.is_whole = any(is_reshaped for _, is_reshaped in renamed.values())
+        self.sources = {key: name for name, (key, is_reshaped) in renamed.items() if not is_reshaped}
+        """The source's name for each of the model's tensors."""
+        if not self.is_whole:
+            self._match_tensors(is_strict=code.factory is not None)
+        self.entry: nn.Module = self.model
+        self.blocks: list[nn.Module] = []
+        self.resident: nn.Module | None = None
+
+    def prepare(self, device: str, dtype: torch.dtype, needed: Sequence[str] | None = None) -> None:
+        """Where only the modules `needed` matter, a head that holds none of them is left out."""
+        self.device, self.dtype = device, dtype
+        if self.is_whole:
+            state = {name: self._weights.read(name) for name in self._weights.shapes}
+            self.model = whole_model(self._checkpoint, self._code, state, dtype).to(device)
+        self.entry = self.model
+        base = getattr(self.model, "base_model", None) if needed and not self._code.factory else None
+        if base is not None:
+            outside = set(dict(self.model.named_modules())) - set(self.paths_within(base))
+            self.entry = self.model if outside.intersection(needed or ()) else base
+        self.blocks = list(_repeated_blocks(self.entry)) or [self.entry]
+        self._paths: dict[nn.Module, str] = {module: path for path, module in self.model.named_modules()}
+        if self.is_whole:
+            return
+        for path, module in self.model.named_modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                source = self.sources.get(f"{path}.{name}".lstrip("."))
+                setattr(module, name, self._placed(buffer if source is None else self._weights.read(source)))
+        in_blocks = {module for block in self.blocks for module in block.modules()}
+        self._load([module for module in self.entry.modules() if module not in in_blocks])
+        for block in self.blocks:
+            self._unload(block)
+
+    def paths_within(self, inner: nn.Module) -> Iterator[str]:
+        members = set(inner.modules())
+        return (path for path, module in self.model.named_modules() if module in members)
+
+    def path(self, module: nn.Module) -> str:
+        return self._paths[module]
+
+    def source_of(self, module: nn.Module, name: str) -> str | None:
+        return self.sources.get(f"{self.path(module)}.{name}".lstrip("."))
+
+    def module(self, path: str) -> nn.Module | None:
+        try:
+            return self.model.get_submodule(path)
+        except AttributeError:
+            return None
+
+    @contextlib.contextmanager
+    def holding(self, block: nn.Module) -> Iterator[None]:
+        self.resident = block
+        try:
+            if not self.is_whole:
+                self._load(list(block.modules()))
+            yield
+        finally:
+            self.resident = None
+            if not self.is_whole:
+                self._unload(block)
+
+    def _match_tensors(self, is_strict: bool) -> None:
+        state = self.model.state_dict(keep_vars=True)
+        stored = {id(state[key]): name for key, name in self.sources.items() if key in state}
+        unknown = [name for key, name in self.sources.items() if key not in state]
+        # A tied parameter is stored under one of its names.
+        self.sources = {key: stored[id(t)] for key, t in state.items() if id(t) in stored} | {
+            key: name for key, name in self.sources.items() if key in state
+        }
+        required = state if is_strict else dict(self.model.named_parameters())
+        shapes = self._weights.shapes
+        problems = {
+            "needs": [key for key in required if key not in self.sources],
+            "has no place for": unknown if is_strict else [],
+            "has other shapes for": [k for k, name in self.sources.items() if tuple(shapes[name]) != state[k].shape],
+        }
+        if any(problems.values()):
+            details = "; it ".join(f"{verb} {listing(names)}" for verb, names in problems.items() if names)
+            raise InputError(f"{type(self.model).__name__} does not fit {self._checkpoint.name}: it {details}.")
+
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+
+    def _load(self, modules: list[nn.Module]) -> None:
+        loaded: dict[str, nn.Parameter] = {}
+        for module in modules:
+            for name, _ in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                if (source := self.source_of(module, name)) is not None:
+                    if source not in loaded:
+                        loaded[source] = nn.Parameter(self._placed(self._weights.read(source)), requires_grad=False)
+                    setattr(module, name, loaded[source])
+
+    def _unload(self, block: nn.Module) -> None:
+        for module in block.modules():
+            for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                dtype = self.dtype if parameter.is_floating_point() else None
+                setattr(module, name, nn.Parameter(parameter.to("meta", dtype), requires_grad=False))
+
+
+def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost lists that repeat one kind of module."""
+    children = list(module.children())
+    kinds = [type(child) for child in children if any(True for _ in child.parameters())]
+    if isinstance(module, nn.ModuleList | nn.Sequential) and len(set(kinds)) < len(kinds):
+        yield from (child for child in children if any(True for _ in child.parameters()))
+    else:
+        for child in children:
+            yield from _repeated_blocks(child)
+
+
+def compute_dtype(checkpoint: Checkpoint, device: str) -> torch.dtype:
+    """bf16 for a bf16 model where the hardware is fast at it, and otherwise float32."""
+    if max(checkpoint.tensors.values(), key=lambda tensor: tensor.size).dtype != "BF16":
+        return torch.float32
+    if device == "cpu":
+        is_fast = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    else:
+        is_fast = torch.cuda.get_device_capability(device) >= (8, 0)
+    return torch.bfloat16 if is_fast else torch.float32

@@ -1,0 +1,54 @@
+"""Making a float model quantize its activations and its cache as a release says."""
+
+from functools import partial
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ptq_cli.arrays import to_torch
+from ptq_cli.errors import InputError
+from ptq_cli.formats.activations import simulate
+from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.schemes import Activations
+from ptq_cli.formats.static import KV_CACHE, input_stem, restore_static, static_slots
+from ptq_cli.models.taps import channel_axis, tap_cache, tap_input
+from ptq_cli.plan.roles import is_expert, module_of
+from ptq_cli.release.manifest import QuantizedRecord
+from ptq_cli.release.reader import Release, layout_of
+
+
+def attach_quantizers(model: nn.Module, release: Release) -> list[RemovableHandle]:
+    modules, handles = dict(model.named_modules(remove_duplicate=False)), []
+
+    def find(*paths: str) -> nn.Module | None:
+        return next((modules[path] for path in paths if path in modules), None)
+
+    def static(stem: str, scheme: Activations, dtype: str) -> Scales | None:
+        return restore_static(static_slots(stem, scheme, dtype), lambda name, slot: release.stored(name, slot).read())
+
+    for name, record in release.manifest.tensors.items():
+        if isinstance(record, QuantizedRecord) and (scheme := layout_of(record).scheme.activations):
+            module = find(record.module, module_of(name))
+            if module is None and is_expert(name):
+                continue  # transformers joins experts into one tensor, and leaves their inputs in float too
+            if module is None:
+                raise InputError(f"The model has no module {record.module}, whose inputs this release quantizes.")
+            scales = static(input_stem(name), scheme, record.storage.scale_dtype)
+            handles.append(tap_input(module, partial(_quantize, scheme, scales, channel_axis(module))))
+    for name, cache in release.manifest.kv_cache.items():
+        if (module := find(cache.module, name)) is None:
+            raise InputError(f"The model has no module {cache.module}, whose cache this release quantizes.")
+        pair = [static(f"{name}.{kind}", KV_CACHE, cache.scale_dtype) for kind in "kv"]
+        handles.append(tap_cache(module, partial(_quantize_cache, pair)))
+    return handles
+
+
+def _quantize(scheme: Activations, static: Scales | None, axis: int, inputs: Tensor) -> Tensor:
+    if static is not None:
+        parts = (static.values, static.zero_points, static.outer)
+        static = Scales(*(None if part is None else to_torch(part).to(inputs.device) for part in parts))
+    return simulate(inputs.movedim(axis, -1), scheme, static).movedim(-1, axis)
+
+
+def _quantize_cache(scales: list[Scales | None], keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    return _quantize(KV_CACHE, scales[0], -1, keys), _quantize(KV_CACHE, scales[1], -1, values)
