@@ -71,7 +71,7 @@ def quantize(
     folder = Path(f"{plan.source.name}-{plan.recipe.scheme}") if output is None else Path(output).expanduser()
     check_destination(folder, plan.source, force)
     calibrator = None
-    if plan.recipe.calibration and plan.recipe.calibration.data is not None:
+    if plan.recipe.has_data:
         from ptq_cli.calibrate.run import Calibrator
 
         calibrator = Calibrator(plan, code, backend.device)

@@ -117,7 +117,7 @@ def quantize(
     recipe = ptq_cli.Recipe(**_given(**keys, calibration=calibration or None))
     if config is not None:
         recipe = with_flags(ptq_cli.Recipe.load(config), recipe)
-    if (samples or seq_len or column) and recipe.calibration and recipe.calibration.data is None:
+    if (samples or seq_len or column) and not recipe.has_data:
         raise ptq_cli.InputError("--samples, --seq-len and --column describe calibration data. Give --calib too.")
     with reporting() as progress:
         document = ptq_cli.quantize(

@@ -90,7 +90,7 @@ def _with_plain_scales(layers: list[Layer], target: str, notes: list[str]) -> li
 
 
 def _refuse_needing_data(recipe: Recipe, layers: list[Layer]) -> None:
-    if recipe.calibration and recipe.calibration.data is not None:
+    if recipe.has_data:
         return
     advice = "Give --calib DATA, or --calib self for a language model"
     if static := next((layer.scheme.name for layer in layers if layer.is_static), None):

@@ -117,6 +117,10 @@ class Recipe(RecipeKeys):
         except ValidationError as error:
             raise explain(error, RecipeKeys) from None
 
+    @property
+    def has_data(self) -> bool:
+        return self.calibration is not None and self.calibration.data is not None
+
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Self:
         """Read a YAML file, or the preset or method of that name."""

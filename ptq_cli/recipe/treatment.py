@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ptq_cli.errors import InputError
 from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.schemes import CHANNEL, TENSOR, Block, Scheme, named_scheme
-from ptq_cli.recipe.model import ActivationKeys, LayerKeys, ScaleKeys
+from ptq_cli.recipe.model import ActivationKeys, LayerKeys, Recipe, ScaleKeys
 from ptq_cli.scales.grid import Shaping
 from ptq_cli.scales.registry import Strategy, bind_strategy
 
@@ -29,7 +29,7 @@ class Treatment:
             raise InputError(f"The strategy {self.strategy.name!r} does not suit {self.scheme.label}: it needs {need}.")
 
 
-def treatment_for(keys: LayerKeys) -> Treatment:
+def treatment_for(keys: Recipe) -> Treatment:
     """`keys` are resolved, so they name a scheme and a strategy."""
     scales = keys.scales or ScaleKeys()
     named = named_scheme(keys.scheme or "")
@@ -37,7 +37,9 @@ def treatment_for(keys: LayerKeys) -> Treatment:
     picks_group_size = scheme.block.granularity == "group" and named.scale_storage == "float" and not keys.group_size
     scheme = _with_scale_format(_with_grid(scheme, bool(keys.asymmetric), scales), scales)
     shaping = Shaping(**{key: value for key, value in scales.given().items() if key in Shaping.__annotations__})
-    strategy = bind_strategy(scales.strategy or "", scales.model_extra or {}, list(ScaleKeys.model_fields))
+    strategy = bind_strategy(
+        scales.strategy or "", scales.model_extra or {}, list(ScaleKeys.model_fields), keys.has_data
+    )
     if scales.share and scheme.block != TENSOR:
         raise InputError("scales.share needs one scale per tensor. Add 'granularity: tensor'.")
     scheme, activations = _with_activations(scheme, keys.activations or ActivationKeys())

@@ -49,13 +49,15 @@ class Entry:
     needs: Needs = field(default_factory=dict)
     sees_whole_tensor: bool = False
     """Otherwise it is given a few rows at a time."""
+    defaults_with_data: Options = field(default_factory=dict)
 
 
 STRATEGIES = {
     entry.function.__name__: entry
     for entry in (
         Entry(statistics.minmax),
-        Entry(mse),
+        # Squared error times a column's mean square input is that column's share of the output's squared error.
+        Entry(mse, defaults_with_data={"norm": 2.0}),
         Entry(statistics.absmax),
         Entry(statistics.signed_absmax, {_SIGNED: lambda scheme, *_: scheme.signed_scales}),
         Entry(statistics.negative_min),
@@ -97,12 +99,12 @@ class Strategy:
         return next((need for need, is_met in needs.items() if not is_met(scheme, shaping, self.options)), None)
 
 
-def bind_strategy(name: str, given: Options, other_keys: Sequence[str] = ()) -> Strategy:
+def bind_strategy(name: str, given: Options, other_keys: Sequence[str], has_data: bool) -> Strategy:
     if name not in STRATEGIES:
         raise InputError(f"There is no scale strategy {name!r}. {suggest(name, STRATEGIES)}")
     model = _options_model(STRATEGIES[name].function)
     try:
-        options = model(**given).model_dump()
+        options = model(**(STRATEGIES[name].defaults_with_data if has_data else {}) | given).model_dump()
     except ValidationError as error:
         raise InputError(f"For the strategy {name!r}: {explain(error, model, ['scales'], other_keys)}") from None
     for low, high in _RANGE_ENDS if name in BUILT_IN else ():

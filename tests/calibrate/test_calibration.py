@@ -148,11 +148,12 @@ def test_importance_lowers_the_output_error_and_a_silent_group_is_no_worse(tmp_p
     handwritten(inputs, scheme="w3a16", **keys)
     weight = load_file(tmp_path / "handwritten.safetensors")["first.weight"]
     weighted = weights_of(tmp_path / "out")["first.weight"] - weight
-    plain = round_trip(weight, scheme="w3a16", **keys) - weight
+    plain = round_trip(weight, scheme="w3a16", scales={"norm": 2}, **keys) - weight
     assert (inputs @ weighted.T).norm() < 0.97 * (inputs @ plain.T).norm()
-    assert weighted[:, : 24 if "tile_size" in keys else 32].norm(3) <= 1.002 * plain[
-        :, : 24 if "tile_size" in keys else 32
-    ].norm(3)
+    assert (
+        weighted[:, : 24 if "tile_size" in keys else 32].norm()
+        <= 1.002 * plain[:, : 24 if "tile_size" in keys else 32].norm()
+    )
 
 
 def test_nan_activations_name_the_layer(tmp_path, handwritten):
