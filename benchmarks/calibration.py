@@ -24,6 +24,7 @@ from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES
 from ptq_cli.source.checkpoint import open_checkpoint
 
 MOST_OVERHEAD, MOST_GROWTH = 1.3, 1.1
+SHAPE = {"vocab_size": 1000, "hidden_size": 1024, "intermediate_size": 2560}
 SCHEMES = {"w4a16": "ranges and second moments", "w8a8-static": "those and histograms"}
 
 
@@ -39,7 +40,7 @@ def depth_growth(folder: Path) -> float:
     for blocks in (3, 24):
         script = (
             "import sys, torch, transformers as t\n"
-            f"config = t.LlamaConfig(vocab_size=1000, hidden_size=1024, intermediate_size=2560, num_hidden_layers={blocks})\n"
+            f"config = t.LlamaConfig(num_hidden_layers={blocks}, **{SHAPE})\n"
             "t.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(sys.argv[1])"
         )
         measure(sys.executable, "-c", script, folder / f"{blocks}")

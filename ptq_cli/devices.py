@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ptq_cli.errors import InputError, MachineError
+from ptq_cli.errors import InputError, MachineError, is_device_failure
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.cpu import best_cpu_backend
 
@@ -71,10 +71,10 @@ def why_no_gpu(index: int) -> str | None:
 def device_failures() -> Iterator[None]:
     try:
         yield
-    except MemoryError as error:
-        raise MachineError("The machine ran out of memory. Try fewer --threads.") from error
-    except RuntimeError as error:
-        # By name, since torch may not be imported.
-        if type(error).__name__ not in ("OutOfMemoryError", "AcceleratorError") and "can't allocate" not in str(error):
+    except Exception as error:
+        if not is_device_failure(error):
             raise
-        raise MachineError(f"The device failed: {str(error).splitlines()[0]}") from error
+        reason = str(error).partition("\n")[0] or "out of memory"
+        raise MachineError(
+            f"The machine failed: {reason}. Try fewer --threads, or less --activation-memory."
+        ) from error

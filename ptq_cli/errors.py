@@ -32,6 +32,12 @@ class MachineError(PtqError):
     exit_code = 3
 
 
+def is_device_failure(error: BaseException) -> bool:
+    """Torch's errors are told by name, since torch may not be imported."""
+    is_torchs = type(error).__name__ in ("OutOfMemoryError", "AcceleratorError") or "can't allocate" in str(error)
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_torchs)
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choices nearest to `word`, or the first few when none is near."""
     known = list(dict.fromkeys(choices))

@@ -7,7 +7,7 @@ import numpy as np
 
 from ptq_cli.arrays import Array, as_float32, namespace
 from ptq_cli.calibrate.findings import Findings
-from ptq_cli.errors import CheckError
+from ptq_cli.errors import CheckError, listing
 from ptq_cli.formats.dtypes import LIMITS, narrow, widen
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.kernel.backend import Backend
@@ -16,6 +16,7 @@ from ptq_cli.release.manifest import BiasGrid, QuantizedRecord
 from ptq_cli.release.records import quantized_record
 from ptq_cli.rounding.nearest import round_to_nearest
 from ptq_cli.scales.choose import choose_scales
+from ptq_cli.scales.grid import Shaping
 from ptq_cli.source.finite import require_finite
 from ptq_cli.source.header import StoredTensor
 from ptq_cli.write.shards import ShardWriter
@@ -89,7 +90,11 @@ def _stacked(matrices: list[Array]) -> Array:
 
 def _refuse_ruin(layer: Layer, outcome: Outcome) -> None:
     if outcome.record.sqnr_db < _RUINED_DB and outcome.signal > _NEGLIGIBLE_POWER * layer.tensor.size:
+        shaping = [key for key, value in vars(layer.treatment.shaping).items() if value != getattr(Shaping, key)]
+        advice = (
+            f"Check {listing(f'scales.{key}' for key in shaping)}" if shaping else "Use more bits or smaller blocks"
+        )
         raise CheckError(
             f"{layer.scheme.label} with the strategy {layer.treatment.strategy.name!r} leaves nothing of "
-            f"{layer.name} (SQNR {outcome.record.sqnr_db:.1f} dB). Use more bits, smaller groups or --method mse."
+            f"{layer.name} (SQNR {outcome.record.sqnr_db:.1f} dB). {advice}, or another strategy."
         )

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 
-from ptq_cli.errors import InputError, PtqError
+from ptq_cli.errors import InputError, PtqError, is_device_failure
 
 
 @contextlib.contextmanager
@@ -16,9 +16,9 @@ def blaming(what: str) -> Iterator[None]:
     """A failure in the user's code is bad input, not a bug of ours."""
     try:
         yield
-    except (PtqError, MemoryError):
-        raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, PtqError) or is_device_failure(error):
+            raise
         raise InputError(f"{what} failed: {type(error).__name__}: {error}. --debug shows where.") from error
 
 

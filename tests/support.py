@@ -30,6 +30,19 @@ _ENCODER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2,
 _UNUSUAL = {
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 96, "n_positions": 256}),
     "gpt_neox": ("GPTNeoXForCausalLM", _ENCODER | {"vocab_size": 96}),
+    "falcon": (
+        "FalconForCausalLM",
+        {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 96},
+    ),
+    "roberta": ("RobertaForMaskedLM", _ENCODER | {"vocab_size": 96, "max_position_embeddings": 66, "pad_token_id": 0}),
+    "gemma3": (
+        "Gemma3ForConditionalGeneration",
+        {
+            "text_config": _DECODER,
+            "vision_config": _ENCODER | {"image_size": 16, "patch_size": 4},
+            "mm_tokens_per_image": 4,
+        },
+    ),
     "bert": ("BertForSequenceClassification", _ENCODER | {"vocab_size": 96}),
     "vit": ("ViTForImageClassification", _ENCODER | {"image_size": 16, "patch_size": 4}),
     "resnet": ("ResNetForImageClassification", {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 2]}),

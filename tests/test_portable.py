@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import load_in_transformers, logits, read_json, relative_error, save, tiny_model, weights_of
+from support import TOKENS, load_in_transformers, logits, read_json, relative_error, save, tiny_model, weights_of
 
 import ptq_cli
 from ptq_cli import InputError
@@ -81,8 +81,21 @@ def test_experts_load_and_routers_stay_float(tiny, quantized, family):
     assert_same_model(folder, torch.bfloat16, tolerance=0)
 
 
-def test_t5_loads(tiny, quantized):
-    assert_same_model(quantized(tiny("t5")))
+@pytest.mark.parametrize(
+    ("family", "scheme"), [("t5", "w8a16"), ("falcon", "w8a16"), ("gemma3", "w8a16"), ("gemma3", "w4a16")]
+)
+def test_models_whose_loading_reaches_for_a_weight(tiny, quantized, family, scheme):
+    assert_same_model(quantized(tiny(family), scheme=scheme))
+
+
+@pytest.mark.parametrize("family", ["llama", "bert"])
+def test_ignored_layers_and_rules_hold_when_the_head_is_left_off(tiny, quantized, family):
+    folder = quantized(
+        tiny(family), ignore=["*.0.*"], rules=[{"match": r"re:.*\.1\.(mlp|output).*", "scheme": "w4a16"}]
+    )
+    theirs, report = transformers.AutoModel.from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"]
+    assert relative_error(theirs(TOKENS)[0].detach(), ptq_cli.load(folder).base_model(TOKENS)[0].detach()) < 1e-5
 
 
 def test_scales_of_a_float32_file_fit_the_dtype_of_its_config(tmp_path, quantized):
@@ -131,8 +144,8 @@ def test_the_ignore_list_and_the_tensors_agree(tiny, quantized):
     stored = load_file(folder / "model.safetensors")
     linears = [name for name, module in tiny_model().named_modules() if isinstance(module, torch.nn.Linear)]
     ignored = read_json(folder / "config.json")["quantization_config"]["ignore"]
-    assert ignored == ["lm_head", "model.layers.1.self_attn.o_proj"]
-    assert sorted(name for name in linears if f"{name}.weight" in stored) == ignored
+    assert ignored == ["layers.1.self_attn.o_proj", "lm_head", "model.layers.1.self_attn.o_proj"]
+    assert sorted(name for name in linears if f"{name}.weight" in stored) == ignored[1:]
     assert all(f"{name}.weight_packed" in stored for name in linears if name not in ignored)
 
 

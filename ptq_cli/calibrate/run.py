@@ -47,7 +47,7 @@ class Calibrator:
         if plan.attentions and not self._reader.is_causal:
             raise InputError("kv_cache needs a causal language model. Remove it from the recipe.")
         if missing := [layer.name for layer in plan.layers if layer.is_static and self._module(layer) is None]:
-            raise InputError(_unseen(missing, "are no modules of their own in the model"))
+            raise InputError(_unseen(missing, "are no modules of their own in the model, so no hook sees their input"))
         self.dataset: Dataset | None = None
         if self._request.data == SELF:
             check_generation(self._request, self._reader, device, self._dtype)
@@ -101,7 +101,11 @@ class Calibrator:
         plan = self._plan
         live = {name: seen for name, seen in watcher.inputs.items() if seen.range.peaks.max() > 0}
         if unseen := [layer.name for layer in plan.layers if layer.is_static and layer.name not in live]:
-            raise InputError(_unseen(unseen, "saw no input, or only zeros, on this data"))
+            raise InputError(
+                _unseen(
+                    unseen, "saw no input, or only zeros: this data does not reach them, or the model never calls them"
+                )
+            )
         for layer in plan.layers:
             if (seen := live.get(layer.name)) is None:
                 findings.fallbacks[layer.name] = "searched without importance: calibration gave it no input"
@@ -130,7 +134,7 @@ class Calibrator:
 
 
 def _unseen(names: list[str], cause: str) -> str:
-    return f"{listing(names)} {cause}, so no static scale can be chosen. Use --ignore, other data or a dynamic scheme."
+    return f"{listing(names)} {cause}. A static scale needs one; use --ignore, other data or a dynamic scheme."
 
 
 def _wishes(layer: Layer) -> Wishes:

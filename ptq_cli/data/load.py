@@ -23,6 +23,11 @@ def load_dataset(request: Request, reader: Reader) -> Dataset:
         dataset = _load(request, reader)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or request.data}: {error.strerror}.") from error
+    if request.seed is None and reader.is_causal:
+        # One token alone leaves nothing to predict.
+        dataset = replace(dataset, samples=[sample for sample in dataset.samples if sample.tokens != 1])
+    if not dataset.samples:
+        raise InputError(f"{dataset.name} holds too few tokens to use.")
     limit = reader.vocabulary_size
     for tokens in (sample.inputs["input_ids"] for sample in dataset.samples if "input_ids" in sample.inputs):
         if limit and tokens.numel() and not 0 <= tokens.min() <= tokens.max() < limit:

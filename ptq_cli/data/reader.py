@@ -46,6 +46,8 @@ class Reader:
 
     @cached_property
     def tokenizer(self) -> Any:
+        if (wanted := getattr(self.model, "main_input_name", "input_ids")) != "input_ids":
+            raise InputError(f"The model reads {wanted}, not text. Give images, or a file of tensors.")
         if not any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
             raise InputError("The model has no tokenizer, so it cannot read text. Give images, or a file of tensors.")
         return self._load(transformers.AutoTokenizer, "tokenizer")
@@ -65,7 +67,8 @@ class Reader:
         limit: int | None = next((getattr(config, key) for key in _LIMIT_KEYS if getattr(config, key, None)), None)
         # RoBERTa and its kin count positions from past the padding index.
         embeddings = getattr(getattr(self.model, "base_model", None), "embeddings", None)
-        if limit and (padding := getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)):
+        padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+        if limit and padding is not None:
             limit -= padding + 1
         if wanted and limit and wanted > limit:
             raise InputError(f"A sequence length of {wanted} is beyond the model's {limit}. Lower --seq-len.")

@@ -17,9 +17,16 @@ from ptq_cli.source.header import read_header
 
 TENSOR_SUFFIXES = (".safetensors", ".npz")
 
+_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+
 
 def tensor_dataset(named: Dataset, path: Path, request: Request, reader: Reader) -> Dataset:
-    tensors = _read(path)
+    # Token dumps are often uint16, which torch can hardly compute with.
+    tensors = {
+        name: t.long() if name.endswith("_ids") or t.dtype in _UNSIGNED else t for name, t in _read(path).items()
+    }
+    if any(tensor.ndim < 2 for name, tensor in tensors.items() if name.endswith("input_ids")):
+        raise InputError(f"The token ids in {path} must have the shape [samples, tokens].")
     counts = {len(tensor) if tensor.ndim else 0 for tensor in tensors.values()}
     if len(counts) != 1 or 0 in counts:
         shapes = listing((f"{name} {list(tensor.shape)}" for name, tensor in tensors.items()), 6) or "nothing"

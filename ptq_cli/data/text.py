@@ -55,10 +55,6 @@ def text_dataset(
         windows += _windows(document, tokens, room, reader)
     if is_plain and reader.is_language_model:
         windows = [window for window in windows if len(window.tokens) == room] or windows
-    if request.seed is None and reader.is_causal:
-        windows = [window for window in windows if len(window.tokens) + len(before) > 1]
-    if not windows:
-        raise InputError(f"{named.name} holds too few tokens to use.")
     drawn = request.draw(windows)
     samples = [_sample(w, *(([], []) if w.is_chat else (before, after)), reader) for w in drawn]
     dropped = total - sum(len(window.tokens) for window in drawn)

@@ -12,7 +12,7 @@ from typing import Any
 
 import greenlet
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ptq_cli.data.samples import Batch
 from ptq_cli.models.spill import Spill, allow_many_files, tensors_in
@@ -32,8 +32,8 @@ class Call:
 
 
 class _Pass:
-    def __init__(self, stream: StreamedModel, batch: Batch) -> None:
-        self.stream, self.spill = stream, Spill()
+    def __init__(self, stream: StreamedModel, batch: Batch, own_tensors: set[Tensor]) -> None:
+        self.stream, self.spill = stream, Spill(own_tensors)
         self.call: Call | None = None
         self.output: Any = None
         self.held_bytes = 0
@@ -56,7 +56,8 @@ class Replay:
 
     def __init__(self, streams: Sequence[StreamedModel], batches: Sequence[Batch], budget: int) -> None:
         self._streams, self._batches, self._budget = streams, batches, budget
-        self._passes = [[_Pass(stream, batch) for stream in streams] for batch in batches]
+        own = {t for stream in streams for t in (*stream.model.parameters(), *stream.model.buffers()) if not t.is_meta}
+        self._passes = [[_Pass(stream, batch, own) for stream in streams] for batch in batches]
         self._held = 0
         self.batch = batches[0]
         """The one that is running."""
@@ -85,7 +86,7 @@ class Replay:
                 self._advance(index, self._passes[index], on_outputs)
             while call := next((each.call for passes in self._passes for each in passes if each.call), None):
                 position = next(s.blocks.index(call.block) for s in self._streams if call.block in s.blocks)
-                del call
+                del call  # or it would keep its arguments in memory
                 self._run_block(position, progress, on_block, on_outputs)
 
     def calls(self, block: nn.Module) -> Iterator[Call]:

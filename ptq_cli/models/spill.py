@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -25,7 +25,9 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 class Spill:
     """The tensors of one forward pass. A spilled one keeps its identity, so the paused code notices nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, shared: Container[Tensor]) -> None:
+        """`shared` are the model's own tensors, which other passes use too."""
+        self._shared = shared
         self._maps: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
         self._moved: list[tuple[weakref.ref[Tensor], torch.device]] = []
 
@@ -36,7 +38,7 @@ class Spill:
         for tensor in (*returned, *tensors_in(arguments)):
             # An expanded tensor is larger than its storage, and copying it would cost memory.
             is_small = not _WORTH_SPILLING <= tensor.nbytes <= tensor.untyped_storage().nbytes()
-            if is_small or isinstance(tensor, torch.nn.Parameter) or tensor.data_ptr() in self._maps.values():
+            if is_small or tensor in self._shared or tensor.data_ptr() in self._maps.values():
                 continue
             if not tensor.is_cpu:
                 self._moved.append((weakref.ref(tensor), tensor.device))

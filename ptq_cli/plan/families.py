@@ -51,6 +51,7 @@ def known_anatomy(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> A
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         return None
+    is_headless = re.search(r"(?<!Head)(?<!Heads)Model\b", str(config.get("architectures"))) is not None
     roles = {}
     for name, tensor in tensors.items():
         module = module_of(name)
@@ -61,6 +62,6 @@ def known_anatomy(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> A
         listed = (kind for kind, pattern in family.modules.items() if re.fullmatch(pattern, inner))
         if (kind := evident_kind(tensor) or next(listed, None)) is None:
             return None
-        roles[name] = Role(kind, f"{family.prefix}.{inner}")
+        roles[name] = Role(kind, inner if is_headless else f"{family.prefix}.{inner}")
     is_tied = config.get("tie_word_embeddings", family.ties_by_default)
-    return Anatomy("family table", roles, tied=tied_heads(tensors, roles) if is_tied else {})
+    return Anatomy("family table", roles, tied=tied_heads(tensors, roles) if is_tied else {}, base_prefix=family.prefix)

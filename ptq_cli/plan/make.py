@@ -1,5 +1,6 @@
 """Making the plan from a checkpoint's headers and a recipe."""
 
+import re
 from dataclasses import replace
 
 from ptq_cli.errors import InputError, listing
@@ -17,7 +18,7 @@ from ptq_cli.recipe.treatment import Treatment, treatment_for
 from ptq_cli.source.checkpoint import Checkpoint
 
 _HALF_DTYPES = {"float16": "F16", "bfloat16": "BF16"}
-# Convolutions below this share of the weights are not worth a layout that no runtime loads.
+# Layers below this share of the weights are not worth a layout that no runtime loads.
 _MINOR_SHARE = 0.25
 
 
@@ -29,7 +30,11 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
     treatments, kept = select(anatomy, recipe)
     layers = [_layer(source, anatomy, name, treatment) for name, treatment in treatments.items()]
     if target != "ptq":
-        layers = _without_minor_convolutions(layers, kept, notes)
+        convolutions = [layer for layer in layers if "convolution" in layer.role.kind]
+        layers = _without_if_minor(layers, convolutions, "runtimes load convolutions only in float", kept, notes)
+    if target not in ("ptq", *SERVING):
+        narrow = [layer for layer in _unpackable(layers, anatomy) if layer.scheme.element.bits < 8]
+        layers = _without_if_minor(layers, narrow, "transformers cannot load this layer packed", kept, notes)
     layers = settle_group_sizes(layers, notes)
     layers = _with_positive_scales(layers, target, notes)
     if target not in ("auto", "ptq"):
@@ -38,8 +43,8 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
         layer.treatment.check()
     _refuse_needing_data(recipe, layers)
     layout = _choose_layout(target, layers, anatomy, notes)
-    if layout == "compressed-tensors" and not anatomy.loads_packed and target not in SERVING:
-        layers = [replace(layer, packed=False) for layer in layers]
+    if layout == "compressed-tensors" and _unpackable(layers, anatomy) and target not in SERVING:
+        layers = [replace(layer, packed=layer.scheme.element.bits < 8) for layer in layers]
     _refuse_name_clashes(source, layers)
     biases = {
         bias: bits
@@ -48,7 +53,7 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
         and kept.get(bias := layer.name.removesuffix("weight") + "bias") == "bias"
     }
     kept |= {bias: f"bias, rounded to {bits} bits" for bias, bits in biases.items()}
-    attentions = _attentions(anatomy) if recipe.kv_cache else {}
+    attentions = _attentions(source, anatomy) if recipe.kv_cache else {}
     return Plan(source, _spelt_out(recipe), anatomy, layout, work_units(layers), kept, biases, attentions, notes)
 
 
@@ -60,13 +65,19 @@ def _layer(source: Checkpoint, anatomy: Anatomy, name: str, treatment: Treatment
     return Layer(tensor, anatomy.roles[name], treatment, scale_dtype, packed)
 
 
-def _without_minor_convolutions(layers: list[Layer], kept: dict[str, str], notes: list[str]) -> list[Layer]:
-    convolutions = {layer.name: layer.tensor.size for layer in layers if "convolution" in layer.role.kind}
-    if not 0 < sum(convolutions.values()) < _MINOR_SHARE * sum(layer.tensor.size for layer in layers):
+def _without_if_minor(
+    layers: list[Layer], awkward: list[Layer], reason: str, kept: dict[str, str], notes: list[str]
+) -> list[Layer]:
+    sizes = {layer.name: layer.tensor.size for layer in awkward}
+    if not 0 < sum(sizes.values()) < _MINOR_SHARE * sum(layer.tensor.size for layer in layers):
         return layers
-    kept |= dict.fromkeys(convolutions, "convolution, which runtimes load only in float")
-    notes.append(f"Runtimes load convolutions only in float, so {listing(convolutions)} stay; --target ptq takes them.")
-    return [layer for layer in layers if layer.name not in convolutions]
+    kept |= dict.fromkeys(sizes, reason)
+    notes.append(f"Kept in float, since {reason}: {listing(sizes)}. --target ptq takes them.")
+    return [layer for layer in layers if layer.name not in sizes]
+
+
+def _unpackable(layers: list[Layer], anatomy: Anatomy) -> list[Layer]:
+    return [layer for layer in layers if layer.packed and layer.role.module in anatomy.unpackable]
 
 
 def _with_positive_scales(layers: list[Layer], target: str, notes: list[str]) -> list[Layer]:
@@ -100,14 +111,20 @@ def _refuse_needing_data(recipe: Recipe, layers: list[Layer]) -> None:
         raise InputError(f"{'Smoothing' if recipe.transforms else 'kv_cache'} needs data. {advice}.")
 
 
-def _attentions(anatomy: Anatomy) -> dict[str, str]:
+def _attentions(source: Checkpoint, anatomy: Anatomy) -> dict[str, str]:
     found = {
         module_of(name).rpartition(".")[0]: role.module.rpartition(".")[0]
         for name, role in anatomy.roles.items()
-        if role.kind == "linear" and role.module.endswith((".self_attn.k_proj", ".self_attn.qkv_proj"))
+        if role.kind == "linear"
+        and role.module.endswith((".self_attn.k_proj", ".self_attn.qkv_proj"))
+        and not re.search("vision|visual|audio", role.module)
     }
     if not found:
         raise InputError("kv_cache needs self_attn modules with a k_proj or qkv_proj, and this model has none.")
+    if "num_key_value_heads" not in str(source.config):
+        raise InputError(
+            "transformers loads kv_cache scales only if config.json has num_key_value_heads. Remove kv_cache."
+        )
     return found
 
 
@@ -115,7 +132,7 @@ def _choose_layout(target: str, layers: list[Layer], anatomy: Anatomy, notes: li
     if target == "ptq":
         return "ptq"
     problem = next(objections("transformers" if target == "auto" else target, layers, anatomy), None)
-    if not anatomy.loads_packed and target not in SERVING and any(layer.scheme.element.bits < 8 for layer in layers):
+    if target not in SERVING and any(layer.scheme.element.bits < 8 for layer in _unpackable(layers, anatomy)):
         problem = problem or "transformers fails on this architecture's packed layers, so it needs 8 bits"
     if problem and target != "auto":
         raise InputError(f"--target {target} cannot run this: {problem}. Change the recipe, or use --target ptq.")
@@ -124,6 +141,9 @@ def _choose_layout(target: str, layers: list[Layer], anatomy: Anatomy, notes: li
         return "ptq"
     if target == "auto" and (problem := next(fused_objections(layers, anatomy), None)):
         notes.append(f"vLLM and SGLang cannot serve the result: {problem}.")
+    is_microscaled = (layer.scheme.scale_storage in ("fp8", "e8m0") and layer.scale_dtype != "BF16" for layer in layers)
+    if target not in SERVING and any(is_microscaled):
+        notes.append('transformers runs NVFP4 and MX weights only with dtype="bfloat16".')
     return "compressed-tensors"
 
 

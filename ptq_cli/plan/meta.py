@@ -37,7 +37,7 @@ def ask_transformers(checkpoint: Checkpoint, code: ModelCode) -> Anatomy:
     unused = sum(checkpoint.tensors[name].size for name, role in anatomy.roles.items() if role.kind == "unused")
     if 2 * unused > sum(tensor.size for tensor in checkpoint.tensors.values()):
         raise InputError(f"most tensors are not {type(model).__name__}'s")
-    return replace(anatomy, loads_packed=_survives_without_weights(model))
+    return replace(anatomy, unpackable=_needing_weight(model), base_prefix=getattr(model, "base_model_prefix", ""))
 
 
 def ask_factory(checkpoint: Checkpoint, code: ModelCode) -> Anatomy:
@@ -103,16 +103,24 @@ def _is_head(model: nn.Module, path: str, module: nn.Module) -> bool:
     return module is model.get_output_embeddings() or path.rpartition(".")[2] in ("lm_head", "classifier")
 
 
-def _survives_without_weights(model: Any) -> bool:
-    """A packed layer has no `weight`, and some models' initialization reaches for their children's."""
-    for module in model.modules():
-        if isinstance(module, nn.Linear):
-            del module.weight
-    try:
-        with quietly():
-            for module in model.modules():
-                if not isinstance(module, nn.Linear):
-                    model._init_weights(module)
-    except Exception as error:
-        return not (isinstance(error, AttributeError) and "'weight'" in str(error))
-    return True
+def _needing_weight(model: nn.Module) -> frozenset[str]:
+    """A packed layer has no `weight`. These are the layers for whose weight loading reaches all the same."""
+    paths = {module: path for path, module in model.named_modules() if isinstance(module, nn.Linear)}
+    weights = {module: module._parameters.pop("weight") for module in paths}
+
+    def initialize(module: nn.Module, owner: Any) -> None:
+        owner = module if isinstance(module, PreTrainedModel) else owner
+        try:
+            owner._init_weights(module)
+        except Exception as error:
+            lacking = error.obj if isinstance(error, AttributeError) and error.name == "weight" else None
+            if lacking in weights:
+                lacking._parameters["weight"] = weights.pop(lacking)
+                return initialize(module, owner)
+        for child in module.children():
+            initialize(child, owner)
+        return None
+
+    with quietly():
+        initialize(model, model)
+    return frozenset(path for module, path in paths.items() if module not in weights)

@@ -55,8 +55,10 @@ class Anatomy:
     """Linear modules that a runtime builds with no weight of their own in the checkpoint."""
     tied: dict[str, str] = field(default_factory=dict)
     """Stored tensors that the model ties to another stored one."""
-    loads_packed: bool = True
-    """False where transformers fails on a linear layer with no `weight`."""
+    unpackable: frozenset[str] = frozenset()
+    """Modules that transformers fails to load when they have no `weight`."""
+    base_prefix: str = ""
+    """What a class with a head puts before the base model's module names."""
 
 
 def module_of(name: str) -> str:

@@ -6,6 +6,7 @@ from ptq_cli.formats.elements import ElementFormat, IntFormat
 from ptq_cli.formats.schemes import Activations, Block, ScaleStorage
 from ptq_cli.formats.static import KV_CACHE
 from ptq_cli.plan.plan import Layer, Plan, module_names
+from ptq_cli.plan.roles import Anatomy
 
 _SCALE_DTYPES = {"fp8": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 
@@ -28,7 +29,7 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
         if (group := _group(layer)) not in groups:
             groups.append(group)
             members.append([])
-        members[groups.index(group)] += module_names(layer.name, layer.role)
+        members[groups.index(group)] += _names_in_any_class(layer.name, plan.anatomy)
     # A class is a safe target only where every linear module is known to be quantized or ignored.
     if len(groups) == 1 and plan.anatomy.basis in ("family table", "meta device"):
         members = [["Linear"]]
@@ -43,12 +44,23 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
     }
 
 
+def _names_in_any_class(name: str, anatomy: Anatomy) -> list[str]:
+    """A checkpoint may be loaded with or without its head, which changes the names of the modules."""
+    role, prefix = anatomy.roles[name], f"{anatomy.base_prefix}."
+    names = module_names(name, role)
+    if anatomy.base_prefix and role.kind != "head":
+        other = role.module.removeprefix(prefix) if role.module.startswith(prefix) else prefix + role.module
+        if other not in names and f"{other}.weight" not in anatomy.roles:
+            names.append(other)
+    return names
+
+
 def _float_linears(plan: Plan) -> list[str]:
     names = set(plan.anatomy.unstored_linears)
     for name in plan.kept:
         role = plan.anatomy.roles[name]
         if len(plan.source.tensors[name].shape) == 2 and name.endswith(".weight") and role.kind != "embedding":
-            names.update(module_names(name, role))
+            names.update(_names_in_any_class(name, plan.anatomy))
     return sorted(names)
 
 

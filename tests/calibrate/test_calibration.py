@@ -83,6 +83,19 @@ def test_fused_layers_get_one_input_scale(tiny, quantized, calibration):
     assert q == k == v != o
 
 
+def test_a_checkpoint_with_no_head_is_calibrated(tmp_path, quantized):
+    tiny_model().model.save_pretrained(tmp_path / "model")
+    data = {"data": str(save(tmp_path / "inputs.safetensors", {"input_ids": TOKENS}))}
+    records = ptq_cli.inspect(quantized(tmp_path / "model", calibration=data))["tensors"].values()
+    assert [record["inputs"]["positions"] for record in records if record["quantized"]] == [48] * 14
+
+
+def test_only_the_language_part_gets_cache_scales(tiny, quantized, calibration):
+    folder = quantized(tiny("gemma3"), calibration=calibration, kv_cache="fp8", ignore=["*vision_tower*"])
+    assert len(ptq_cli.inspect(folder)["kv_cache"]) == 2
+    assert relative_error(logits(load_in_transformers(folder)), logits(ptq_cli.load(folder))) < 1e-3
+
+
 def test_padding_never_counts(tmp_path, tiny, quantized):
     tokens = torch.randint(4, 96, (2, 200), generator=torch.Generator().manual_seed(0))
     tokens[:, 0] = 1

@@ -107,7 +107,7 @@ def test_an_encoder_reads_lines_and_labels_and_an_encoder_decoder_continues_the_
 
 
 def test_npz_and_safetensors(load, tmp_path):
-    np.savez(tmp_path / "a.npz", input_ids=np.array(TOKENS[:2]))
+    np.savez(tmp_path / "a.npz", input_ids=np.array(TOKENS[:2], np.uint16))
     save(tmp_path / "a.safetensors", {"input_ids": torch.tensor(TOKENS[:2]), "labels": torch.tensor(TOKENS[:2])})
     assert tokens_of(load("a.npz")) == tokens_of(load("a.safetensors")) == TOKENS[:2]
 
@@ -173,6 +173,8 @@ def test_bad_files(load, name, content, message):
     ("tensors", "message"),
     [
         ({"input_ids": torch.tensor([[5, 96]])}, "outside the model's vocabulary"),
+        ({"input_ids": torch.tensor([5, 6])}, r"shape \[samples, tokens\]"),
+        ({"input_ids": torch.tensor([[5], [6]])}, "too few tokens"),
         ({"input_ids": torch.ones(1, 3000, dtype=torch.long)}, "beyond the model's 2048"),
         ({"input_ids": torch.ones(2, 4), "attention_mask": torch.ones(3, 4)}, "same samples"),
         ({"tokens": torch.ones(2, 4), "mask": torch.ones(2, 4)}, "The model takes input_ids"),
@@ -182,10 +184,11 @@ def test_bad_files(load, name, content, message):
 def test_bad_tensors(load, tmp_path, tensors, message):
     save(tmp_path / "a.safetensors", tensors)
     with pytest.raises(InputError, match=message):
-        load("a.safetensors")
+        load("a.safetensors", seed=None)
 
 
 def test_the_sequence_length_defaults_to_the_models_limit_and_cannot_pass_it(load):
     assert load("a.txt", words(2000), "gpt2", seq_len=None).seq_len == 256
+    assert load("a.txt", family="roberta", seq_len=None).seq_len == 65
     with pytest.raises(InputError, match="257 is beyond the model's 256"):
         load("a.txt", family="gpt2", seq_len=257)

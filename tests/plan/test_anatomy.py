@@ -22,7 +22,7 @@ def test_the_table_agrees_with_the_real_model(tiny, family):
     asked = ask_transformers(source, ModelCode())
     assert known_anatomy(source.config, source.tensors).roles == asked.roles
     assert FAMILIES[family].ties_by_default == tiny_model(family).config.tie_word_embeddings
-    assert asked.loads_packed
+    assert not asked.unpackable
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "bert", "vit", "resnet", "t5", "mixtral"])
