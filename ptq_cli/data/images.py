@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -28,7 +29,10 @@ def image_dataset(folder: Path, request: Request, reader: Reader) -> Dataset:
     if request.seed is not None or any(label is None for label in labels):
         labels, notes = [None] * len(drawn), []
     contents = repr([(path.name, path.stat().st_size) for path in paths]).encode(errors="replace")
-    samples = [Sample(_pixels(path, reader), label) for path, label in zip(drawn, labels, strict=True)]
+    samples = [
+        Sample(_pixels(path, reader), None if label is None else torch.tensor(label))
+        for path, label in zip(drawn, labels, strict=True)
+    ]
     return Dataset(folder.resolve().name, samples, hashlib.sha256(contents).hexdigest(), notes=notes)
 
 

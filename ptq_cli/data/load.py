@@ -54,7 +54,7 @@ def _load(request: Request, reader: Reader) -> Dataset:
     if suffix in TABLE_SUFFIXES:
         documents = [document for file in files for document in read_documents(file, request.column)]
     elif suffix in _TEXT_SUFFIXES:
-        documents = documents_of("\n".join(map(read_text, files)), reader)
+        documents = documents_of("\n".join(map(read_text, files)), request, reader)
     else:
         known = listing((".txt", *TABLE_SUFFIXES, *TENSOR_SUFFIXES), 9)
         raise InputError(

@@ -1,13 +1,13 @@
 """What a model needs in order to read data: its tokenizer or image processor, its limits and its classes."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
 from ptq_cli.errors import InputError
 from ptq_cli.models.architecture import quietly
@@ -74,15 +74,14 @@ class Reader:
             raise InputError(f"A sequence length of {wanted} is beyond the model's {limit}. Lower --seq-len.")
         return wanted or min(_DEFAULT_SEQ_LEN, limit or _DEFAULT_SEQ_LEN)
 
-    def class_of(self, label: object) -> Tensor | None:
-        """The index of a class that is given by its number or its name."""
+    def class_of(self, label: object) -> int | None:
+        """The index of a class that is given by its name or its number."""
         names = getattr(self.config, "id2label", None) or {}
-        text = (
-            str(int(label) if isinstance(label, bool | float) and float(label).is_integer() else label).strip().lower()
-        )
-        if text.isdecimal() and int(text) < len(names):
-            return torch.tensor(int(text))
-        return next((torch.tensor(index) for index, name in names.items() if str(name).lower() == text), None)
+        text = str(int(label) if isinstance(label, bool) else label).strip().lower()
+        number = re.fullmatch(r"(\d{1,9})(\.0*)?", text)
+        if number and (not names or int(number[1]) < len(names)):
+            return int(number[1])
+        return next((index for index, name in names.items() if str(name).lower() == text), None)
 
     def _load(self, loader: Any, what: str) -> Any:
         try:

@@ -15,6 +15,7 @@ from ptq_cli.user_code import blaming
 # Past this many characters, documents are drawn before they are tokenized.
 _MOST_CHARACTERS = 8_000_000
 _PIECE_CHARACTERS = 50_000
+_NO_CLASS = -1
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,9 @@ class _Window:
     label: object
 
 
-def documents_of(text: str, reader: Reader) -> list[Document]:
-    """A language model reads a text file as one document, and any other model reads its lines."""
-    if not reader.is_language_model:
+def documents_of(text: str, request: Request, reader: Reader) -> list[Document]:
+    """A text file is running text, except that a model such as a classifier is scored on its lines."""
+    if request.seed is None and not reader.is_language_model:
         return [Document(line) for line in text.split("\n") if line.strip()]
     step = len(text) if len(text) <= _MOST_CHARACTERS else _PIECE_CHARACTERS
     return [Document(text[start : start + step]) for start in range(0, len(text), step)]
@@ -53,10 +54,13 @@ def text_dataset(
     for document, tokens in zip(documents, _tokenize(documents, reader.tokenizer), strict=True):
         total += len(tokens)
         windows += _windows(document, tokens, room, reader)
-    if is_plain and reader.is_language_model:
+    if is_plain and (reader.is_language_model or request.seed is not None):
         windows = [window for window in windows if len(window.tokens) == room] or windows
     drawn = request.draw(windows)
     samples = [_sample(w, *(([], []) if w.is_chat else (before, after)), reader) for w in drawn]
+    unknown = [window.label for window in drawn if window.label is not None and reader.class_of(window.label) is None]
+    if unknown and request.seed is None and not reader.is_language_model:
+        notes.append(f"Accuracy leaves out {len(unknown)} samples whose label, such as {unknown[0]!r}, is no class.")
     dropped = total - sum(len(window.tokens) for window in drawn)
     return replace(named, samples=samples, seq_len=seq_len, tokens_dropped=dropped, notes=named.notes + notes)
 
@@ -92,7 +96,8 @@ def _windows(document: Document, tokens: list[int], room: int, reader: Reader) -
 def _sample(window: _Window, before: list[int], after: list[int], reader: Reader) -> Sample:
     tokens = window.tokens
     if not (reader.is_encoder_decoder and reader.is_language_model):
-        label = None if window.label is None or reader.is_language_model else reader.class_of(window.label)
+        index = reader.class_of(window.label)
+        label = None if reader.is_language_model else torch.tensor(_NO_CLASS if index is None else index)
         inputs = {"input_ids": torch.tensor(before + tokens + after)}
         needs_decoder = reader.is_encoder_decoder and reader.model is getattr(reader.model, "base_model", None)
         return Sample(inputs | ({"decoder_input_ids": inputs["input_ids"]} if needs_decoder else {}), label)

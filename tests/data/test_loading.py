@@ -98,8 +98,9 @@ def test_scoring_takes_evenly_spaced_whole_windows_with_no_special_tokens(load):
     ]
 
 
-def test_an_encoder_reads_lines_and_labels_and_an_encoder_decoder_continues_the_text(load):
-    assert tokens_of(load("a.txt", "\n".join(TEXTS), "bert")) == TOKENS
+def test_an_encoder_is_scored_on_lines_and_labels_and_an_encoder_decoder_continues_the_text(load):
+    assert tokens_of(load("a.txt", "\n".join(TEXTS), "bert", seed=None)) == TOKENS
+    assert tokens_of(load("a.txt", family="bert")) == [[1, 5, 6, 7, 8, 2, 10, 11]]
     labelled = load("a.csv", f"text,label\n{words(40)},1\nw2,LABEL_0\n", "bert")
     assert ([int(sample.label) for sample in labelled.samples], labelled.tokens_dropped) == ([1, 0], 25)
     (sample,) = load("b.txt", "w1 w2 w3 w4", "t5").samples

@@ -65,6 +65,13 @@ def test_a_classifier(tmp_path, tiny, quantized, labelled):
     assert {key: value for key, value in found.items() if "accuracy" in key} == pytest.approx(expected, 1e-5)
 
 
+def test_a_label_that_is_no_class_is_left_out_of_the_accuracy_and_reported(tmp_path, tiny, quantized):
+    (tmp_path / "d.csv").write_text("text,label\nw1,0\nw1,1.0\nw1,n/a\n")
+    found = ptq_cli.evaluate(quantized(tiny("bert")), tiny("bert"), tmp_path / "d.csv", samples=3)
+    assert (found["predictions"], found["original_accuracy"]) == (3, 0.5)
+    assert "leaves out 1 samples whose label, such as 'n/a'" in found["notes"][0]
+
+
 def test_any_other_module(tmp_path):
     def build():
         return nn.Sequential(nn.Conv1d(4, 8, 3), nn.ReLU(), nn.ConvTranspose1d(8, 6, 3), nn.Conv1d(6, 6, 3, groups=3))
