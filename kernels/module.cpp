@@ -1,4 +1,4 @@
-// The Python binding, ptq_cli._native. Its one caller, ptq_cli.kernel.cpu, has checked the shapes.
+// The Python binding, ptq_cli._native. The caller of quantize_error, ptq_cli.kernel.cpu, has checked the shapes.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
@@ -43,6 +43,15 @@ void quantize_error(const std::string& body, const Input& values, const Input& s
   ptq::quantize_error(ptq::find_body(body), problem, threads, errors.data());
 }
 
+// NumPy's bincount would first widen every value to 64 bits, which makes it four times as slow.
+void count_high_halves(const nb::ndarray<const uint32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>& words,
+                       const nb::ndarray<int64_t, nb::shape<65536>, nb::c_contig, nb::device::cpu>& counts) {
+  const uint32_t* word = words.data();
+  int64_t* count = counts.data();
+  nb::gil_scoped_release unlocked;
+  for (const uint32_t* end = word + words.shape(0); word != end; ++word) ++count[*word >> 16];
+}
+
 double probe(const std::string& body, ptq::Probe kind, size_t rounds) {
   nb::gil_scoped_release unlocked;
   return ptq::find_body(body).probe(kind, rounds);
@@ -60,5 +69,6 @@ NB_MODULE(_native, module) {
   module.def("quantize_error", &quantize_error, "body"_a, "values"_a, "scales"_a, "zero_points"_a.none(),
              "importance"_a.none(), "errors"_a.noconvert(), "lowest"_a, "highest"_a, "mantissa_bits"_a,
              "min_exponent"_a, "norm"_a, "unit"_a, "threads"_a);
+  module.def("count_high_halves", &count_high_halves, "words"_a, "counts"_a.noconvert());
   module.def("probe", &probe, "body"_a, "kind"_a, "rounds"_a);
 }

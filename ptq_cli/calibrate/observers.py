@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ptq_cli import _native
 from ptq_cli.arrays import to_numpy
 
 
@@ -81,7 +82,8 @@ class Histogram:
         # Any order will do, and a convolution's input is a permuted view.
         flat = values.permute(*np.argsort(values.stride())[::-1].tolist()).reshape(-1)
         if flat.is_cpu:
-            counts = np.bincount(flat.numpy().view(np.uint16)[1::2], minlength=1 << 16)
+            counts = np.zeros(1 << 16, np.int64)
+            _native.count_high_halves(flat.contiguous().numpy().view(np.uint32), counts)
         else:
             counts = to_numpy(torch.bincount((flat.view(torch.int32) >> 16) & 0xFFFF, minlength=1 << 16))
         self._add(0, counts.reshape(2, -1))

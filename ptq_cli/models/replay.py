@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ptq_cli.data.samples import Batch
-from ptq_cli.models.spill import Spill, allow_many_files, tensors_in
+from ptq_cli.models.spill import Spill, allow_many_files, return_freed_memory, tensors_in
 from ptq_cli.models.streamed import StreamedModel
 from ptq_cli.progress import Progress
 from ptq_cli.user_code import blaming
@@ -88,6 +88,7 @@ class Replay:
                 position = next(s.blocks.index(call.block) for s in self._streams if call.block in s.blocks)
                 del call  # or it would keep its arguments in memory
                 self._run_block(position, progress, on_block, on_outputs)
+                return_freed_memory()
 
     def calls(self, block: nn.Module) -> Iterator[Call]:
         """The calls of `block` that are waiting, for running it aside as often as needed."""
@@ -138,6 +139,7 @@ class Replay:
         self._held += paused.held_bytes
         if size and not paused.held_bytes:
             paused.spill.put_away(arguments)
+            return_freed_memory()
 
 
 def _pause(

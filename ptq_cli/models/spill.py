@@ -1,7 +1,9 @@
 """Moving the activations of paused forward passes to disk, past a memory budget."""
 
 import contextlib
+import ctypes
 import mmap
+import sys
 import tempfile
 import weakref
 from collections.abc import Container, Iterator, Mapping
@@ -67,6 +69,12 @@ class Spill:
         mapped = torch.frombuffer(mapping, dtype=tensor.dtype).view(tensor.shape)
         self._maps[mapping] = mapped.data_ptr()
         return mapped
+
+
+def return_freed_memory() -> None:
+    """Small long-lived objects fragment glibc's heap, which would otherwise grow by each large tensor it ever held."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def allow_many_files() -> None:
