@@ -56,7 +56,7 @@ def overheads(folder: Path) -> list[float]:
     keys = {"data": random_tokens(folder / "tokens.safetensors", 16, 49_152)}
     model = transformers.AutoModel.from_pretrained(source.folder, dtype=torch.float32)
     seconds = {name: [] for name in ("plain", *SCHEMES)}
-    for _ in range(2):
+    for _ in range(3):
         for scheme in SCHEMES:
             calibrator = Calibrator(
                 make_plan(source, Recipe(scheme=scheme, calibration=keys), ModelCode()), ModelCode(), "cpu"
