@@ -1,2 +1,2 @@
-# The smallest scale that clips nothing. The quickest method, and the baseline for the others.
+# The smallest scale that clips nothing. The baseline for the others.
 scales: {strategy: minmax}

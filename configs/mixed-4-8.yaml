@@ -1,4 +1,4 @@
-# 4-bit weights, with 8 bits for the MLP output projections, which lose the most.
+# 4-bit weights, with 8 bits for the MLP output projections (down_proj).
 method: mse
 scheme: w4a16
 rules:

@@ -251,7 +251,7 @@ def methods(
 
 @app.command()
 def doctor(json: Json = False, debug: Debug = False) -> None:
-    """Say which kernel back ends work on this machine, by running them."""
+    """Check each kernel back end by running it."""
     from ptq_cli.cli import summaries
     from ptq_cli.report.doctor import examine
 
