@@ -14,7 +14,7 @@ import torch
 
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies, native_element
 from ptq_cli.kernel.cuda import CudaBackend
-from ptq_cli.kernel.nvrtc import DEFINES
+from ptq_cli.kernel.nvrtc import DEFINES, cached_cubin
 from ptq_cli.kernel.reference import TorchBackend
 
 KERNELS = Path(__file__).parents[2] / "kernels"
@@ -107,6 +107,10 @@ def cuda_host_command(require_tools, tmp_path_factory):
         pytest.importorskip("cuda.bindings")
         require_tools("g++")
         flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *DEFINES]
+        # Compiled here, since NVRTC cannot find its own libraries under AddressSanitizer.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("XDG_CACHE_HOME", str(folder))
+            cached_cubin("sm_90")
         variables = [f"XDG_CACHE_HOME={folder}"]
         if name.endswith("asan"):
             flags += ["-fsanitize=address,bounds", "-fno-sanitize-recover=all"]
