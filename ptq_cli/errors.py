@@ -38,6 +38,12 @@ def is_device_failure(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_torchs)
 
 
+def require_fit(model: str, checkpoint: object, problems: dict[str, list[str]]) -> None:
+    """`problems` has, for each thing that the model does wrong, such as "needs", the tensors concerned."""
+    if details := "; it ".join(f"{verb} {listing(names)}" for verb, names in problems.items() if names):
+        raise InputError(f"{model} does not fit {checkpoint}: it {details}.")
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choices nearest to `word`, or the first few when none is near."""
     known = list(dict.fromkeys(choices))

@@ -17,7 +17,7 @@ from ptq_cli.release.records import quantized_record
 from ptq_cli.rounding.nearest import round_to_nearest
 from ptq_cli.scales.choose import choose_scales
 from ptq_cli.scales.grid import Shaping
-from ptq_cli.source.finite import require_finite
+from ptq_cli.source.finite import read_finite
 from ptq_cli.source.header import StoredTensor
 from ptq_cli.write.shards import ShardWriter
 
@@ -73,8 +73,7 @@ def write_kept(tensor: StoredTensor, bits: int | None, findings: Findings, write
 
 
 def _read(tensor: StoredTensor, findings: Findings) -> np.ndarray:
-    values = tensor.read()
-    require_finite(tensor, values)
+    values = read_finite(tensor)
     for edit in findings.edits.get(tensor.name, ()):
         values = edit.apply(widen(values))
     return values

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ptq_cli.arrays import to_torch
-from ptq_cli.errors import InputError, listing
+from ptq_cli.errors import InputError, require_fit
 from ptq_cli.models.architecture import empty_model, key_renamer, whole_model
 from ptq_cli.models.code import ModelCode
 from ptq_cli.source.checkpoint import Checkpoint
-from ptq_cli.source.finite import require_finite
+from ptq_cli.source.finite import read_finite
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,7 @@ class Weights:
 
 def weights_of(checkpoint: Checkpoint) -> Weights:
     def read(name: str) -> Tensor:
-        values = checkpoint.tensors[name].read()
-        require_finite(checkpoint.tensors[name], values)
-        return to_torch(values)
+        return to_torch(read_finite(checkpoint.tensors[name]))
 
     return Weights({name: tensor.shape for name, tensor in checkpoint.tensors.items()}, read)
 
@@ -126,9 +124,7 @@ class StreamedModel:
             "has no place for": unknown if is_strict else [],
             "has other shapes for": [k for k, name in self.sources.items() if tuple(shapes[name]) != state[k].shape],
         }
-        if any(problems.values()):
-            details = "; it ".join(f"{verb} {listing(names)}" for verb, names in problems.items() if names)
-            raise InputError(f"{type(self.model).__name__} does not fit {self._checkpoint.name}: it {details}.")
+        require_fit(type(self.model).__name__, self._checkpoint.name, problems)
 
     def _placed(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ptq_cli.arrays import to_torch
-from ptq_cli.errors import InputError, listing
+from ptq_cli.errors import require_fit
 from ptq_cli.models.code import ModelCode
 from ptq_cli.release.reader import Release, open_release
 from ptq_cli.release.simulate import attach_quantizers
@@ -51,9 +51,7 @@ def _fill(model: nn.Module, state: dict[str, Tensor], release: Release) -> None:
         "also needs": [name for name in own if id(own[name]) not in filled],
         "has other shapes for": [name for name in state if name in own and own[name].shape != state[name].shape],
     }
-    if any(problems.values()):
-        details = "; it ".join(f"{verb} {listing(names)}" for verb, names in problems.items() if names)
-        raise InputError(f"The model does not fit {release.checkpoint.folder}: it {details}.")
+    require_fit("The model", release.checkpoint.folder, problems)
     model.load_state_dict(state, strict=False)
 
 

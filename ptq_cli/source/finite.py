@@ -7,6 +7,12 @@ from ptq_cli.formats.dtypes import LIMITS
 from ptq_cli.source.header import StoredTensor
 
 
+def read_finite(tensor: StoredTensor) -> np.ndarray:
+    values = tensor.read()
+    require_finite(tensor, values)
+    return values
+
+
 def require_finite(tensor: StoredTensor, values: np.ndarray) -> None:
     """Raise if `values`, some or all of `tensor`, hold a NaN or an infinity."""
     if tensor.dtype not in LIMITS or not values.size:
