@@ -42,5 +42,6 @@ install(TARGETS _native LIBRARY DESTINATION ptq_cli)
 file(GLOB presets CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/../configs/*.yaml")
 install(FILES ${presets} DESTINATION ptq_cli/configs)
 
-# NVRTC compiles the CUDA body on the user's machine, from these.
-install(FILES cuda/quantize_error.cu lanes/cuda.h body.h inline.h rounding.h rules.h DESTINATION ptq_cli/cuda_sources)
+# NVRTC compiles the CUDA bodies on the user's machine, from these.
+install(FILES cuda/quantize_error.cu cuda/sweep.cu lanes/cuda.h body.h inline.h rounding.h rules.h sweep_job.h
+  DESTINATION ptq_cli/cuda_sources)

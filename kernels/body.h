@@ -46,9 +46,12 @@ struct Job {
 
 enum class Probe { kMultiplyAdd, kMixed, kSquareRoot };
 
+struct Sweep;
+
 struct Body {
   const char* name;
   void (*sum_segments)(const Job& job, size_t first, size_t last);
+  void (*sweep_rows)(const Sweep& job, size_t first, size_t last);
   // Runs independent vector operations and returns how many, times the lanes of each.
   double (*probe)(Probe kind, size_t rounds);
 };

@@ -1,10 +1,11 @@
-// The Python binding, ptq_cli._native. The caller of quantize_error, ptq_cli.kernel.cpu, has checked the shapes.
+// The Python binding, ptq_cli._native. The kernels' caller, ptq_cli.kernel.cpu, has checked the shapes.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 
 #include "dispatch.h"
 #include "quantize_error.h"
+#include "sweep.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -43,6 +44,19 @@ void quantize_error(const std::string& body, const Input& values, const Input& s
   ptq::quantize_error(ptq::find_body(body), problem, threads, errors.data());
 }
 
+void sweep(const std::string& body, const Input& values, const Input& anchors, const Input& scales,
+           const Input& zero_points, const Input& feedback, const Output& levels, const Output& errors,
+           float lowest, float highest, int mantissa_bits, int min_exponent, size_t threads) {
+  if (values.shape(0) > ptq::kMostSweepColumns) throw std::invalid_argument("The panel is too wide.");
+  const ptq::Sweep job{values.data(),   anchors.data(),
+                       scales.data(),   zero_points.is_valid() ? zero_points.data() : nullptr,
+                       feedback.data(), levels.data(),
+                       errors.data(),   values.shape(0),
+                       values.shape(1), {lowest, highest, mantissa_bits, min_exponent}};
+  nb::gil_scoped_release unlocked;
+  ptq::sweep(ptq::find_body(body), job, threads);
+}
+
 // NumPy's bincount would first widen every value to 64 bits, which makes it four times as slow.
 void count_high_halves(const nb::ndarray<const uint32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>& words,
                        const nb::ndarray<int64_t, nb::shape<65536>, nb::c_contig, nb::device::cpu>& counts) {
@@ -69,6 +83,9 @@ NB_MODULE(_native, module) {
   module.def("quantize_error", &quantize_error, "body"_a, "values"_a, "scales"_a, "zero_points"_a.none(),
              "importance"_a.none(), "errors"_a.noconvert(), "lowest"_a, "highest"_a, "mantissa_bits"_a,
              "min_exponent"_a, "norm"_a, "unit"_a, "threads"_a);
+  module.def("sweep", &sweep, "body"_a, "values"_a, "anchors"_a, "scales"_a, "zero_points"_a.none(), "feedback"_a,
+             "levels"_a.noconvert(), "errors"_a.noconvert(), "lowest"_a, "highest"_a, "mantissa_bits"_a,
+             "min_exponent"_a, "threads"_a);
   module.def("count_high_halves", &count_high_halves, "words"_a, "counts"_a.noconvert());
   module.def("probe", &probe, "body"_a, "kind"_a, "rounds"_a);
 }

@@ -1,11 +1,10 @@
 #include "quantize_error.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
-#include <system_error>
-#include <thread>
 #include <vector>
+
+#include "threads.h"
 
 namespace ptq {
 namespace {
@@ -29,24 +28,8 @@ void sum_on_threads(const Body& body, const Job& job, size_t threads) {
   const size_t segments = job.problem.blocks * job.segments_per_block;
   const size_t evaluations = std::min(job.problem.width, kSegmentWidth) * job.problem.candidates;
   const size_t per_task = std::max<size_t>(1, kEvaluationsPerTask / evaluations);
-
-  std::atomic<size_t> next{0};
-  const auto work = [&] {
-    for (size_t first; (first = next.fetch_add(per_task)) < segments;) {
-      body.sum_segments(job, first, std::min(first + per_task, segments));
-    }
-  };
-
-  const size_t workers = std::min(threads, (segments + per_task - 1) / per_task);
-  std::vector<std::thread> helpers;
-  helpers.reserve(workers - 1);
-  try {
-    while (helpers.size() + 1 < workers) helpers.emplace_back(work);
-  } catch (const std::system_error&) {
-    // The system has no more threads to give; those that started do all the work.
-  }
-  work();
-  for (std::thread& helper : helpers) helper.join();
+  share_among_threads(segments, per_task, threads,
+                      [&](size_t first, size_t last) { body.sum_segments(job, first, last); });
 }
 
 void add_up_segments(const Job& job, float* errors) {
@@ -74,7 +57,7 @@ void quantize_error(const Body& body, const Problem& problem, size_t threads, fl
   std::vector<float> segment_sums;
   if (is_split) segment_sums.resize(problem.blocks * job.segments_per_block * problem.candidates);
   job.sums = is_split ? segment_sums.data() : errors;
-  sum_on_threads(body, job, std::max<size_t>(threads, 1));
+  sum_on_threads(body, job, threads);
   if (is_split) add_up_segments(job, errors);
 }
 

@@ -14,6 +14,7 @@ using Bits = decltype(to_bits(F()));
 constexpr int kMantissaBits = 23;
 constexpr int kExponentBias = 127;
 constexpr int kExponentMask = 0x7F800000;
+constexpr int kSignMask = ~0x7FFFFFFF;
 
 // Floats next to this one are whole numbers, so adding it rounds to the nearest integer, ties to even.
 constexpr float kRoundingShift = 12582912.0f;  // 1.5 * 2^23
@@ -37,6 +38,8 @@ struct Candidate {
 // A grid gives `error(weight, candidate)`: the weight minus its quantized value, up to sign. Weights and
 // scales go through `fold` first. The error is taken from the weight itself, not from weight / scale: it
 // costs no more, a weight on the grid gives exactly 0, a tiny scale cannot overflow, and NaN gets through.
+//
+// It also gives `level(ratio, zero_point)`: the multiple of the scale that is nearest to weight / scale.
 
 template <class F, bool kHasZeroPoint>
 struct IntegerGrid {
@@ -55,6 +58,11 @@ struct IntegerGrid {
       return subtract_product(weight, clamp(rounded, lowest, highest), candidate.scale);
     }
   }
+
+  PTQ_INLINE F level(F ratio, F zero_point) const {
+    const F shift(kRoundingShift);
+    return clamp(ratio + zero_point, lowest, highest) + shift - shift - zero_point;
+  }
 };
 
 template <class F>
@@ -70,11 +78,19 @@ struct FloatGrid {
   static PTQ_INLINE F fold(F x) { return magnitude(x); }
 
   PTQ_INLINE F error(F weight, const Candidate<F>& candidate) const {
+    return subtract_product(weight, nearest(weight * candidate.reciprocal), candidate.scale);
+  }
+
+  PTQ_INLINE F level(F ratio, F) const {
+    return from_bits(to_bits(nearest(magnitude(ratio))) + (to_bits(ratio) & Bits<F>(kSignMask)));
+  }
+
+  PTQ_INLINE F nearest(F positive) const {
     // Positive floats are ordered like their bits, and integer operations can use more pipes.
-    const Bits<F> clamped = smaller(to_bits(weight * candidate.reciprocal), highest);
+    const Bits<F> clamped = smaller(to_bits(positive), highest);
     // The power of two whose neighbours lie as far apart as the grid's values do in this binade.
     const F shift = from_bits(larger(clamped & Bits<F>(kExponentMask), lowest_binade) + binade_to_shift);
-    return subtract_product(weight, from_bits(clamped) + shift - shift, candidate.scale);
+    return from_bits(clamped) + shift - shift;
   }
 };
 

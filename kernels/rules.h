@@ -23,17 +23,21 @@ PTQ_INLINE void with_power(const Job& job, Grid grid, Run run) {
   run(grid, AnyPower<F>{F(p), F(job.log2_sum_factor)}, 1.0f);
 }
 
+template <class F, class Run>
+PTQ_INLINE void with_grid(const Element element, const float* zero_points, Run run) {
+  if (element.mantissa_bits > 0) {
+    run(FloatGrid<F>(element.highest, element.mantissa_bits, element.min_exponent));
+  } else if (zero_points) {
+    run(IntegerGrid<F, true>{F(element.lowest), F(element.highest)});
+  } else {
+    run(IntegerGrid<F, false>{F(element.lowest), F(element.highest)});
+  }
+}
+
 // Calls run(grid, power, sum_factor).
 template <class F, class Run>
 PTQ_INLINE void with_rules(const Job& job, Run run) {
-  const Element element = job.problem.element;
-  if (element.mantissa_bits > 0) {
-    with_power<F>(job, FloatGrid<F>(element.highest, element.mantissa_bits, element.min_exponent), run);
-  } else if (job.problem.zero_points) {
-    with_power<F>(job, IntegerGrid<F, true>{F(element.lowest), F(element.highest)}, run);
-  } else {
-    with_power<F>(job, IntegerGrid<F, false>{F(element.lowest), F(element.highest)}, run);
-  }
+  with_grid<F>(job.problem.element, job.problem.zero_points, [&](auto grid) { with_power<F>(job, grid, run); });
 }
 
 }  // namespace

@@ -24,5 +24,20 @@ def quantize_error(
     unit: float,
     threads: int,
 ) -> None: ...
+def sweep(
+    body: str,
+    values: NDArray[np.float32],
+    anchors: NDArray[np.float32],
+    scales: NDArray[np.float32],
+    zero_points: NDArray[np.float32] | None,
+    feedback: NDArray[np.float32],
+    levels: NDArray[np.float32],
+    errors: NDArray[np.float32],
+    lowest: float,
+    highest: float,
+    mantissa_bits: int,
+    min_exponent: int,
+    threads: int,
+) -> None: ...
 def count_high_halves(words: NDArray[np.uint32], counts: NDArray[np.int64]) -> None: ...
 def probe(body: str, kind: Probe, rounds: int) -> float: ...

@@ -5,6 +5,7 @@
 
 #include "loops.h"
 #include "probe.h"
+#include "sweep_loops.h"
 
-const ptq::Body ptq::kNeonBody = {"neon", sum_segments, probe};
+const ptq::Body ptq::kNeonBody = {"neon", sum_segments, sweep_rows, probe};
 #endif

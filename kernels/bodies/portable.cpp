@@ -6,5 +6,6 @@
 
 #include "loops.h"
 #include "probe.h"
+#include "sweep_loops.h"
 
-const ptq::Body ptq::kPortableBody = {"portable", sum_segments, probe};
+const ptq::Body ptq::kPortableBody = {"portable", sum_segments, sweep_rows, probe};

@@ -1,1 +1,1 @@
-"""The quantize-error kernel: its interface, the torch reference and the native CPU bodies."""
+"""The quantize-error kernel and the column sweep: their interface, the torch reference and the native bodies."""

@@ -1,4 +1,4 @@
-"""The native CPU bodies of the quantize-error kernel, and the choice among them."""
+"""The native CPU bodies of the kernels, and the choice among them."""
 
 import functools
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ptq_cli import _native
 from ptq_cli.arrays import Array, like, to_numpy
 from ptq_cli.formats.elements import ElementFormat, FloatFormat
-from ptq_cli.kernel.backend import check_arguments
+from ptq_cli.kernel.backend import check_arguments, check_sweep
 from ptq_cli.kernel.selfcheck import mismatch
 
 _PORTABLE = "portable"
@@ -71,6 +71,32 @@ class CpuBackend:
             self.threads,
         )
         return like(errors, values)
+
+    def sweep(
+        self,
+        values: Array,
+        anchors: Array,
+        feedback: Array,
+        scales: Array,
+        element: ElementFormat,
+        *,
+        zero_points: Array | None = None,
+    ) -> tuple[Array, Array]:
+        check_sweep(self.device, values, anchors, feedback, scales, element, zero_points)
+        levels, errors = np.empty((2, *values.shape), np.float32)
+        _native.sweep(
+            self.body,
+            _dense(values),
+            _dense(anchors),
+            _dense(scales),
+            None if zero_points is None else _dense(zero_points),
+            _dense(feedback),
+            levels,
+            errors,
+            *native_element(element),
+            self.threads,
+        )
+        return like(levels, values), like(errors, values)
 
 
 def native_element(element: ElementFormat) -> tuple[float, float, int, int]:

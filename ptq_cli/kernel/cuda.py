@@ -1,4 +1,4 @@
-"""Launching the CUDA body of the quantize-error kernel on torch's tensors and stream."""
+"""Launching the CUDA bodies of the kernels on torch's tensors and stream."""
 
 import contextlib
 import ctypes
@@ -14,9 +14,9 @@ from torch import Tensor
 from ptq_cli.arrays import to_torch
 from ptq_cli.errors import MachineError
 from ptq_cli.formats.elements import ElementFormat
-from ptq_cli.kernel.backend import check_arguments
+from ptq_cli.kernel.backend import check_arguments, check_sweep
 from ptq_cli.kernel.cpu import native_element
-from ptq_cli.kernel.nvrtc import BUNDLE, SEGMENT, THREADS, cached_cubin, checked
+from ptq_cli.kernel.nvrtc import BUNDLE, KERNELS, SEGMENT, SWEEP_THREADS, THREADS, cached_cubin, checked
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.kernel.selfcheck import mismatch
 
@@ -37,6 +37,16 @@ class _Launch(ctypes.Structure):
     )
 
 
+class _Sweep(ctypes.Structure):
+    """`Sweep` in kernels/sweep_job.h."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in ("values", "anchors", "scales", "zero_points", "feedback", "levels", "errors")),
+        *(("columns", c_size_t), ("rows", c_size_t)),
+        *(("lowest", c_float), ("highest", c_float), ("mantissa_bits", c_int), ("min_exponent", c_int)),
+    )
+
+
 class CudaBackend:
     name = "cuda"
 
@@ -54,7 +64,7 @@ class CudaBackend:
         self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
         with self._current():
             module = checked(driver.cuModuleLoadData(cached_cubin(f"sm_{major}{minor}")))
-            self._function = checked(driver.cuModuleGetFunction(module, b"quantize_error"))
+            self._functions = {name: checked(driver.cuModuleGetFunction(module, name.encode())) for name in KERNELS}
 
     def place(self, array: np.ndarray) -> Tensor:
         return to_torch(array).to(self.device)
@@ -88,12 +98,35 @@ class CudaBackend:
             *(*native_element(element), norm, unit, segments, *_unit_factors(norm, unit)),
             *(sums.data_ptr(), rows_per_tile, strands),
         )
-        parameters = (c_void_p * 1)(ctypes.addressof(launch))
-        grid, block = (-(-blocks * segments // rows_per_tile), 1, 1), (THREADS, 1, 1)
+        self._launch("quantize_error", launch, -(-blocks * segments // rows_per_tile), THREADS)
+        return sums[:, 0] if segments == 1 else sums.sum(dim=1, dtype=torch.float64).float()
+
+    def sweep(
+        self,
+        values: Tensor,
+        anchors: Tensor,
+        feedback: Tensor,
+        scales: Tensor,
+        element: ElementFormat,
+        *,
+        zero_points: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        check_sweep(self.device, values, anchors, feedback, scales, element, zero_points)
+        levels, errors = values.new_empty(values.shape), values.new_empty(values.shape)
+        if values.numel():
+            given = (values, anchors, scales, zero_points, feedback, levels, errors)
+            tensors = [None if each is None else each.contiguous() for each in given]
+            addresses = (None if each is None else each.data_ptr() for each in tensors)
+            job = _Sweep(*addresses, *values.shape, *native_element(element))
+            self._launch("sweep", job, -(-values.shape[1] // SWEEP_THREADS), SWEEP_THREADS)
+        return levels, errors
+
+    def _launch(self, kernel: str, argument: ctypes.Structure, blocks: int, threads: int) -> None:
+        parameters = (c_void_p * 1)(ctypes.addressof(argument))
         with self._current():
             stream, address = self._driver.CUstream(self.stream()), ctypes.addressof(parameters)
-            checked(self._driver.cuLaunchKernel(self._function, *grid, *block, 0, stream, address, 0))
-        return sums[:, 0] if segments == 1 else sums.sum(dim=1, dtype=torch.float64).float()
+            sizes = (blocks, 1, 1, threads, 1, 1)
+            checked(self._driver.cuLaunchKernel(self._functions[kernel], *sizes, 0, stream, address, 0))
 
     @contextlib.contextmanager
     def _current(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Compiling the CUDA body with NVRTC, and caching the result on disk."""
+"""Compiling the CUDA bodies with NVRTC, and caching the result on disk."""
 
 import contextlib
 import hashlib
@@ -9,11 +9,14 @@ from typing import Any
 
 from ptq_cli.errors import MachineError
 
-THREADS, SEGMENT, BUNDLE = 256, 4096, 4
-DEFINES = (f"-DPTQ_THREADS={THREADS}", f"-DPTQ_SEGMENT={SEGMENT}", f"-DPTQ_BUNDLE={BUNDLE}")
+KERNELS = ("quantize_error", "sweep")
+THREADS, SEGMENT, BUNDLE, SWEEP_THREADS = 256, 4096, 4, 32
+_SIZES = {"THREADS": THREADS, "SEGMENT": SEGMENT, "BUNDLE": BUNDLE, "SWEEP_THREADS": SWEEP_THREADS}
+DEFINES = tuple(f"-DPTQ_{name}={size}" for name, size in _SIZES.items())
 
-_MAIN = "cuda/quantize_error.cu"
-_HEADERS = ("lanes/cuda.h", "body.h", "inline.h", "rounding.h", "rules.h")
+_BODIES = tuple(f"cuda/{kernel}.cu" for kernel in KERNELS)
+_HEADERS = (*_BODIES, "lanes/cuda.h", "body.h", "inline.h", "rounding.h", "rules.h", "sweep_job.h")
+_MAIN = "".join(f'#include "{body}"\n' for body in _BODIES).encode()
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -28,7 +31,7 @@ def compile_kernel(architecture: str) -> tuple[bytes, str]:
     from cuda.bindings import nvrtc
 
     headers, names = [_source(name) for name in _HEADERS], [name.encode() for name in _HEADERS]
-    program = checked(nvrtc.nvrtcCreateProgram(_source(_MAIN), b"quantize_error.cu", len(headers), headers, names))
+    program = checked(nvrtc.nvrtcCreateProgram(_MAIN, b"ptq.cu", len(headers), headers, names))
     try:
         options = [option.encode() for option in _options(architecture)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -48,7 +51,7 @@ def compile_kernel(architecture: str) -> tuple[bytes, str]:
 def cached_cubin(architecture: str) -> bytes:
     from cuda.bindings import nvrtc
 
-    inputs = repr((nvrtc.nvrtcVersion()[1:], _options(architecture), [_source(name) for name in (_MAIN, *_HEADERS)]))
+    inputs = repr((nvrtc.nvrtcVersion()[1:], _options(architecture), [_source(name) for name in _HEADERS]))
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "ptq")
     path = folder / f"{architecture}-{hashlib.sha256(inputs.encode()).hexdigest()[:24]}.bin"
     # The file starts with the hash of the rest, so that a damaged one is compiled again. So is an unwritable one.

@@ -1,4 +1,4 @@
-"""The definition of the quantize-error kernel, in plain torch operations."""
+"""The definition of the kernels, in plain torch operations."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from ptq_cli.arrays import to_torch
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.formats.nearest import nearest
-from ptq_cli.kernel.backend import check_arguments
+from ptq_cli.kernel.backend import check_arguments, check_sweep
 
 
 @dataclass(frozen=True)
@@ -53,3 +53,23 @@ class TorchBackend:
                 terms.mul_(importance)
             errors[:, candidate] = terms.sum(dim=1)
         return errors
+
+    @torch.no_grad()
+    def sweep(
+        self,
+        values: Tensor,
+        anchors: Tensor,
+        feedback: Tensor,
+        scales: Tensor,
+        element: ElementFormat,
+        *,
+        zero_points: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        check_sweep(self.device, values, anchors, feedback, scales, element, zero_points)
+        levels, errors = values.new_empty((2, *values.shape))
+        for column, scale in enumerate(scales):
+            zero_point = 0 if zero_points is None else zero_points[column]
+            value = values[column] + feedback[column, :column] @ errors[:column]
+            levels[column] = nearest(value / scale + zero_point, element) - zero_point
+            errors[column] = anchors[column] - levels[column] * scale
+        return levels, errors

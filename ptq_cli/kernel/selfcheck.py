@@ -54,10 +54,25 @@ def mismatch(backend: Backend, oracle: Backend) -> str | None:
     expected = [case.run(oracle) for case in cases]
     # One comparison for all cases, since comparing takes longer than running them.
     if _agree(np.hstack(found), np.hstack(expected)).all():
-        return None
+        return _sweep_mismatch(backend, oracle)
     case, got, wanted = next(row for row in zip(cases, found, expected, strict=True) if _differs(*row[1:]))
     wrong = ~_agree(got, wanted)
     return f"{backend.name} gives {got[wrong][0]:g} where {oracle.name} gives {wanted[wrong][0]:g} ({case})."
+
+
+def _sweep_mismatch(backend: Backend, oracle: Backend) -> str | None:
+    # Small multiples of powers of two keep every sum exact, so that no order of summing breaks a tie another way.
+    values, anchors, exponents, zero_points = np.random.default_rng(0).integers(-2, 3, (4, 4, 67)).astype(np.float32)
+    arrays = (values * 1.25, anchors, values[:, :4] / 2, 2**exponents * np.sign(anchors + 0.5), zero_points)
+    for element, is_asymmetric in ((IntFormat(4), False), (IntFormat(3), True), (E2M1, False)):
+        results = []
+        for each in (backend, oracle):
+            x, anchored, feedback, scales, offsets = map(each.place, arrays)
+            outputs = each.sweep(x, anchored, feedback, scales, element, zero_points=offsets if is_asymmetric else None)
+            results.append([to_numpy(output) for output in outputs])
+        if not np.array_equal(results[0], results[1]):
+            return f"{backend.name} and {oracle.name} sweep a panel of {element.name} to different codes."
+    return None
 
 
 def _agree(found: np.ndarray, expected: np.ndarray) -> np.ndarray:

@@ -47,14 +47,23 @@ class DriverBackend:
 
     def quantize_error(self, values, scales, element, *, zero_points=None, importance=None, norm=2.0, unit=1.0):
         rows = 0 if importance is None else len(importance)
-        sizes = (*values.shape, scales.shape[1], zero_points is not None, rows)
-        self.process.stdin.write(struct.pack("=5Q2f2i2d", *sizes, *native_element(element), norm, unit))
-        for tensor in (values, scales, zero_points, importance):
+        header = (False, *values.shape, scales.shape[1], zero_points is not None, rows)
+        return self._ask((*header, *native_element(element), norm, unit), (values, scales, zero_points, importance), 1)[
+            0
+        ]
+
+    def sweep(self, values, anchors, feedback, scales, element, *, zero_points=None):
+        header = (True, *values.shape, values.shape[1], zero_points is not None, 0, *native_element(element), 0, 0)
+        return tuple(self._ask(header, (values, scales, zero_points, anchors, feedback), 2))
+
+    def _ask(self, header, tensors, replies):
+        self.process.stdin.write(struct.pack("=6Q2f2i2d", *header))
+        for tensor in tensors:
             if tensor is not None:
                 self.process.stdin.write(tensor.numpy().tobytes())
         self.process.stdin.flush()
-        reply = self.process.stdout.read(4 * scales.numel())
-        return torch.tensor(np.frombuffer(reply, np.float32).reshape(scales.shape))
+        reply = self.process.stdout.read(4 * replies * tensors[1].numel())
+        return torch.tensor(np.frombuffer(reply, np.float32).reshape(replies, *tensors[1].shape))
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,10 @@ class OnDevice:
     def quantize_error(self, values, scales, element, **options):
         moved = {key: value.cuda() if torch.is_tensor(value) else value for key, value in options.items()}
         return self.inner.quantize_error(values.cuda(), scales.cuda(), element, **moved).cpu()
+
+    def sweep(self, *arguments, zero_points=None):
+        *moved, offsets = (value.cuda() if torch.is_tensor(value) else value for value in (*arguments, zero_points))
+        return tuple(output.cpu() for output in self.inner.sweep(*moved, zero_points=offsets))
 
 
 @pytest.fixture(scope="session")

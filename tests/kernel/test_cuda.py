@@ -30,7 +30,7 @@ def test_it_compiles_without_spills_or_local_memory(architecture):
     pytest.importorskip("cuda.bindings")
     cubin, log = nvrtc.compile_kernel(architecture)
     assert cubin.startswith(b"\x7fELF")
-    assert f"'quantize_error' for '{architecture}'" in log
+    assert all(f"'{kernel}' for '{architecture}'" in log for kernel in ("quantize_error", "sweep"))
     assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)) == {"0"}
     assert "warning" not in log
 

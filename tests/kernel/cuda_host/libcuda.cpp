@@ -1,8 +1,9 @@
 // A stand-in for NVIDIA's driver, which the real cuda-bindings loads. It checks the calls that ptq makes, and runs
-// the kernel's own source under emulation.
+// the kernels' own source under emulation.
 #include "emulation.h"
 
 #include "cuda/quantize_error.cu"
+#include "cuda/sweep.cu"
 
 namespace {
 
@@ -10,7 +11,7 @@ enum Status { kSuccess = 0, kInvalidValue = 1, kInvalidDevice = 101, kInvalidIma
               kInvalidHandle = 400, kNotFound = 500, kLaunchFailed = 719 };
 
 constexpr size_t kStream = 0x5EED;  // serve.py passes this as torch's stream
-int context, module, function;
+int context, module, error_function, sweep_function;
 thread_local int pushed;
 
 int init(unsigned flags) { return flags ? kInvalidValue : kSuccess; }
@@ -43,19 +44,23 @@ int load(void** handle, const void* image) {
 }
 
 int get_function(void** handle, void* from, const char* name) {
-  *handle = &function;
-  return from != &module ? kInvalidHandle : std::strcmp(name, "quantize_error") ? kNotFound : kSuccess;
+  *handle = !std::strcmp(name, "quantize_error") ? &error_function : !std::strcmp(name, "sweep") ? &sweep_function : 0;
+  return from != &module ? kInvalidHandle : *handle ? kSuccess : kNotFound;
 }
 
 int launch(void* handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
            unsigned block_z, unsigned dynamic_bytes, size_t stream, void** parameters, void** extra) {
   if (!pushed) return kInvalidContext;
-  if (handle != &function || stream != kStream) return kInvalidHandle;
-  if (!grid_x || grid_y * grid_z * block_y * block_z != 1 || block_x != ptq::kThreads || dynamic_bytes || extra) {
+  const bool is_sweep = handle == &sweep_function;
+  if (!(is_sweep || handle == &error_function) || stream != kStream) return kInvalidHandle;
+  const unsigned threads = is_sweep ? PTQ_SWEEP_THREADS : ptq::kThreads;
+  if (!grid_x || grid_y * grid_z * block_y * block_z != 1 || block_x != threads || dynamic_bytes || extra) {
     return kInvalidValue;
   }
-  const auto argument = *static_cast<ptq::Launch*>(parameters[0]);
-  return emulation::launch(grid_x, block_x, [&] { quantize_error(argument); }) ? kSuccess : kLaunchFailed;
+  const auto kernel = [&] {
+    is_sweep ? sweep(*static_cast<ptq::Sweep*>(parameters[0])) : quantize_error(*static_cast<ptq::Launch*>(parameters[0]));
+  };
+  return emulation::launch(grid_x, block_x, kernel) ? kSuccess : kLaunchFailed;
 }
 
 }  // namespace

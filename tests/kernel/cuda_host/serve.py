@@ -11,7 +11,7 @@ from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IntFormat
 from ptq_cli.kernel.cpu import native_element
 from ptq_cli.kernel.cuda import CudaBackend
 
-HEADER = struct.Struct("=5Q2f2i2d")
+HEADER = struct.Struct("=6Q2f2i2d")
 ELEMENTS = [E2M1, E4M3, E5M2, *(IntFormat(bits, narrow) for bits in range(2, 9) for narrow in (False, True))]
 
 
@@ -25,15 +25,16 @@ ctypes.CDLL(sys.argv[1])  # from here on, it is what the name libcuda.so.1 finds
 backend = CudaBackend(0)
 backend.device, backend.stream = "cpu", lambda: 0x5EED
 while header := sys.stdin.buffer.read(HEADER.size):
-    blocks, width, candidates, has_zero_points, importance_rows, *element, norm, unit = HEADER.unpack(header)
-    errors = backend.quantize_error(
-        read(blocks, width),
-        read(blocks, candidates),
-        next(known for known in ELEMENTS if list(native_element(known)) == element),
-        zero_points=read(blocks, candidates) if has_zero_points else None,
-        importance=read(importance_rows, width) if importance_rows else None,
-        norm=norm,
-        unit=unit,
-    )
-    sys.stdout.buffer.write(errors.numpy().tobytes())
+    is_sweep, blocks, width, candidates, has_zero_points, importance_rows, *fields, norm, unit = HEADER.unpack(header)
+    element = next(known for known in ELEMENTS if list(native_element(known)) == fields)
+    values, scales = read(blocks, width), read(blocks, candidates)
+    zero_points = read(blocks, candidates) if has_zero_points else None
+    if is_sweep:
+        anchors, feedback = read(blocks, width), read(blocks, blocks)
+        reply = torch.stack(backend.sweep(values, anchors, feedback, scales, element, zero_points=zero_points))
+    else:
+        importance = read(importance_rows, width) if importance_rows else None
+        options = {"zero_points": zero_points, "importance": importance, "norm": norm, "unit": unit}
+        reply = backend.quantize_error(values, scales, element, **options)
+    sys.stdout.buffer.write(reply.numpy().tobytes())
     sys.stdout.buffer.flush()
