@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ptq_cli.errors import InputError, MachineError, is_device_failure
 from ptq_cli.kernel.backend import Backend
-from ptq_cli.kernel.cpu import best_cpu_backend
+from ptq_cli.kernel.cpu import CpuBackend, best_cpu_backend
 
 
 def default_threads() -> int:
@@ -45,6 +45,15 @@ def choose_backend(device: str, threads: int, warn: Callable[[str], None]) -> Ba
             raise
         warn(f"{error} Slower torch operations are used instead.")
         return TorchBackend(f"cuda:{index}")
+
+
+@contextlib.contextmanager
+def all_threads(count: int, backend: Backend) -> Iterator[Backend]:
+    """For work that runs in one Python thread: torch gets `count` threads, and so does the back end that is yielded."""
+    from ptq_cli.models.replay import torch_threads
+
+    with torch_threads(count):
+        yield CpuBackend(backend.body, count) if isinstance(backend, CpuBackend) else backend
 
 
 def has_cuda_driver() -> bool:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ptq_cli import __version__
-from ptq_cli.calibrate.findings import Findings
-from ptq_cli.devices import choose_backend, default_threads, device_failures
+from ptq_cli.calibrate.findings import Findings, Outcome
+from ptq_cli.devices import all_threads, choose_backend, default_threads, device_failures
 from ptq_cli.errors import InputError, listing
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.code import Factory, ModelCode
@@ -25,7 +25,8 @@ from ptq_cli.report.documents import plan_document, release_document
 from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES
 from ptq_cli.source.checkpoint import CONFIG, MANIFEST, open_checkpoint
 from ptq_cli.source.companions import companion_files
-from ptq_cli.unit import Outcome, quantize_unit, write_kept
+from ptq_cli.transforms.hadamard import add_rotations
+from ptq_cli.unit import quantize_unit, write_kept
 from ptq_cli.write.config import quantization_config
 from ptq_cli.write.destination import check_destination, staged
 from ptq_cli.write.files import copy_files, sha256
@@ -84,29 +85,36 @@ def quantize(
     pool = ThreadPoolExecutor(workers if backend.device == "cpu" else _GPU_WORKERS)
     with staged(folder, plan.source, force) as staging, device_failures():
         try:
-            findings = calibrator.run(threads, activation_memory, progress) if calibrator else Findings()
+            findings, dropped = Findings(), _equal_ties(plan)
+            writer = ShardWriter(staging, plan.slots(dropped), max_shard_size)
+            add_rotations(plan.rotations, plan.source, findings)
+            if calibrator:
+                with all_threads(threads, backend) as threaded, np.errstate(all="ignore"):
+                    calibrator.run(findings, writer, threaded, activation_memory, progress)
             del calibrator  # and with it the model
             copy_files(companions, plan.source.folder, staging)
-            manifest = _execute(plan, findings, staging, backend, pool, max_shard_size, progress)
+            manifest = _execute(plan, findings, dropped, writer, backend, pool, progress)
         finally:
             pool.shutdown(cancel_futures=True)
     return {"output": str(folder), "backend": backend.name, **release_document(manifest, plan.source.config)}
 
 
+def _equal_ties(plan: Plan) -> dict[str, str]:
+    """The tied tensors that need no copy of their own."""
+    tensors = plan.source.tensors
+    return {copy: name for copy, name in plan.anatomy.tied.items() if tensors[copy].equals(tensors[name])}
+
+
 def _execute(
     plan: Plan,
     findings: Findings,
-    folder: Path,
+    dropped: dict[str, str],
+    writer: ShardWriter,
     backend: Backend,
     pool: ThreadPoolExecutor,
-    shard_bytes: int,
     progress: Progress,
 ) -> Manifest:
-    source = plan.source
-    dropped = {
-        copy: name for copy, name in plan.anatomy.tied.items() if source.tensors[copy].equals(source.tensors[name])
-    }
-    writer = ShardWriter(folder, plan.slots(dropped), shard_bytes)
+    source, folder = plan.source, writer.files[0].parent
     write_json(folder / CONFIG, {**(source.config or {}), "quantization_config": quantization_config(plan)})
 
     source_files = [*source.weight_files, *([source.folder / CONFIG] if source.config is not None else [])]
@@ -140,6 +148,7 @@ def _execute(
         source=SourceRecord(name=source.name, files=source_records()),
         calibration=None if findings.record is None else CalibrationRecord(**findings.record),
         transforms=findings.transforms,
+        tuning=findings.tuning,
         kv_cache=findings.kv_cache,
         summary=records.summary(plan, sum(path.stat().st_size for path in writer.files), sqnr),
         notes=plan.notes + findings.notes + _concerns(outcomes),
@@ -175,7 +184,9 @@ def _file_records(paths: list[Path], folder: Path, pool: ThreadPoolExecutor) -> 
 
 def _concerns(outcomes: list[Outcome]) -> list[str]:
     notes = []
-    if poor := [outcome.name for outcome in outcomes if outcome.record.sqnr_db < _POOR_DB]:
+    # Error feedback trades error in the weights for less in the outputs, so SQNR says little about it.
+    plain = [each for each in outcomes if each.record.rounding is None or each.record.rounding.kind == "nearest"]
+    if poor := [outcome.name for outcome in plain if outcome.record.sqnr_db < _POOR_DB]:
         notes.append(f"The model is probably unusable: SQNR is below {_POOR_DB:g} dB in {listing(poor)}.")
     if fell_back := [outcome.name for outcome in outcomes if outcome.record.fallback]:
         notes.append(f"A fallback was taken in {listing(fell_back)}; the manifest says which.")

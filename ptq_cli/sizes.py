@@ -5,7 +5,7 @@ import re
 
 from ptq_cli.errors import InputError
 
-DEFAULT_ACTIVATION_BYTES = 2_000_000_000
+DEFAULT_ACTIVATION_BYTES = 4_000_000_000
 
 _PREFIXES = " kmgt"
 

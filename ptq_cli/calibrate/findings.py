@@ -5,21 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from ptq_cli.arrays import Array, like
-from ptq_cli.release.manifest import CacheRecord, InputRecord, TransformRecord
+from ptq_cli.formats.quantized import Scales
+from ptq_cli.release.manifest import (
+    CacheRecord,
+    InputRecord,
+    QuantizedRecord,
+    RoundingRecord,
+    TransformRecord,
+    TuningRecord,
+)
+from ptq_cli.transforms.edits import Edit
 
 
 @dataclass(frozen=True)
-class Edit:
-    """Multiplies a tensor plus `offset` by a vector along one axis. Gemma's norms have an offset of 1."""
+class Outcome:
+    """Of a layer that has been written."""
 
-    axis: int
-    factors: np.ndarray
-    offset: float = 0.0
-
-    def apply(self, values: Array) -> Array:
-        factors = like(self.factors, values).reshape([-1 if axis == self.axis else 1 for axis in range(values.ndim)])
-        return (values + self.offset) * factors - self.offset if self.offset else values * factors
+    name: str
+    record: QuantizedRecord
+    signal: float
+    noise: float
 
 
 @dataclass
@@ -36,4 +41,9 @@ class Findings:
     """Static scales as they are stored, by their names in the output."""
     kv_cache: dict[str, CacheRecord] = field(default_factory=dict)
     transforms: list[TransformRecord] = field(default_factory=list)
+    rounding: dict[str, RoundingRecord] = field(default_factory=dict)
+    tuning: dict[str, TuningRecord] = field(default_factory=dict)
+    shared_scales: dict[str, Scales] = field(default_factory=dict)
+    """Of the units whose layers are rounded at different times."""
+    finished: dict[str, Outcome] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ptq_cli.calibrate.findings import Edit
 from ptq_cli.models.replay import Call
 from ptq_cli.models.spill import tensors_in
 from ptq_cli.models.taps import tap_input
+from ptq_cli.transforms.edits import Rescale
 
 _TOLERANCE = 1e-4
 _MOST_PRODUCERS = 4
@@ -32,15 +32,15 @@ class Fold:
     rows: np.ndarray
     offset: float = 0.0
 
-    def edits(self, factors: np.ndarray) -> Iterator[tuple[nn.Module, str, Edit]]:
+    def edits(self, factors: np.ndarray) -> Iterator[tuple[nn.Module, str, Rescale]]:
         """Divides the input by `factors`, which must agree where `rows` do, and makes up for that in the weights."""
         divisors = np.ones(outputs_of(self.producer), np.float32)
         divisors[self.rows] = 1 / factors
-        yield self.producer, "weight", Edit(output_axis(self.producer), divisors, self.offset)
+        yield self.producer, "weight", Rescale(output_axis(self.producer), divisors, self.offset)
         if getattr(self.producer, "bias", None) is not None:
-            yield self.producer, "bias", Edit(0, divisors)
+            yield self.producer, "bias", Rescale(0, divisors)
         for consumer in self.consumers:
-            yield consumer, "weight", Edit(1 - output_axis(consumer), factors)
+            yield consumer, "weight", Rescale(1 - output_axis(consumer), factors)
 
 
 def output_axis(module: nn.Module) -> int:
@@ -101,7 +101,7 @@ class Prober:
                 )
 
     def _run(self) -> list[Tensor]:
-        return list(tensors_in(run_aside(self._call)))
+        return list(tensors_in(self._call.run_aside()))
 
     def _run_watching(self, consumer: nn.Module) -> tuple[list[Tensor], Tensor]:
         seen: list[Tensor] = []
@@ -113,14 +113,6 @@ class Prober:
         with tap_input(consumer, note):
             outputs = self._run()
         return outputs, seen[0] if seen else torch.full((1,), torch.nan)
-
-
-def run_aside(call: Call) -> object:
-    """On a copy of the hidden state, which a block may change in place."""
-    args = [
-        value.clone() if isinstance(value, Tensor) and not index else value for index, value in enumerate(call.args)
-    ]
-    return call.module(*args, **call.kwargs)
 
 
 @contextlib.contextmanager

@@ -114,7 +114,7 @@ class SecondMoment:
 
     def update(self, values: Tensor) -> None:
         self.count += values.shape[0] * values.shape[1]
-        self.total = self.total + self._sum(values).double()
+        self.total = self.total + values.square().sum(dim=(0, 1)).double()
 
     def merge(self, later: "SecondMoment") -> None:
         self.count, self.total = self.count + later.count, self.total + later.total
@@ -123,18 +123,43 @@ class SecondMoment:
     def mean(self) -> Tensor:
         return self.total / self.count
 
-    @staticmethod
-    def _sum(values: Tensor) -> Tensor:
-        return values.square().sum(dim=(0, 1))
 
-
-class Hessian(SecondMoment):
+class Hessian:
     """The mean outer product of the inputs: the Hessian of a linear layer's squared error, up to a factor."""
 
-    @staticmethod
-    def _sum(values: Tensor) -> Tensor:
+    _LEAF = 192
+
+    def __init__(self) -> None:
+        self.count, self._lower = 0, torch.tensor(0.0)
+
+    def update(self, values: Tensor) -> None:
         rows = values.flatten(0, 1)
-        return rows.T @ rows
+        if not self._lower.ndim:
+            self._lower = rows.new_zeros(rows.shape[1], rows.shape[1])
+        self.count += len(rows)
+        self._add(self._lower, rows)
+
+    def merge(self, later: "Hessian") -> None:
+        self.count, self._lower = self.count + later.count, self._lower + later._lower
+
+    @property
+    def total(self) -> Tensor:
+        return self._lower.tril().add_(self._lower.tril(-1).T)
+
+    @property
+    def mean(self) -> Tensor:
+        return self.total / self.count
+
+    @classmethod
+    def _add(cls, total: Tensor, rows: Tensor) -> None:
+        """The product is symmetric, so the quarter above the diagonal is left out, and so on within the others."""
+        if len(total) <= (cls._LEAF if rows.is_cpu else 8 * cls._LEAF):
+            total.addmm_(rows.T, rows)
+            return
+        half = len(total) // 32 * 16
+        total[half:, :half].addmm_(rows[:, half:].T, rows[:, :half])
+        cls._add(total[:half, :half], rows[:, :half])
+        cls._add(total[half:, half:], rows[:, half:])
 
 
 class Rows:

@@ -1,36 +1,39 @@
 """The calibration pass, from a plan to findings."""
 
+from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from ptq_cli.arrays import to_numpy, to_torch
+from ptq_cli.arrays import to_torch
 from ptq_cli.calibrate.findings import Findings
-from ptq_cli.calibrate.observers import SecondMoment
-from ptq_cli.calibrate.ranges import observers_for, static_scales
-from ptq_cli.calibrate.smooth import Smoother
-from ptq_cli.calibrate.watch import Seen, Watcher, Wishes
+from ptq_cli.calibrate.inputs import conclude_input, wishes_of
+from ptq_cli.calibrate.ranges import static_scales
+from ptq_cli.calibrate.rescale import Rescaler
+from ptq_cli.calibrate.sequential import FITTING_USES, BlockSolver
+from ptq_cli.calibrate.tune import TUNING_USES, tune_block, tuning_notes
+from ptq_cli.calibrate.watch import Watcher
+from ptq_cli.calibrate.written import weights_so_far, write_solution
 from ptq_cli.data.generate import SELF, check_generation, generated_dataset
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request
 from ptq_cli.errors import InputError, listing
-from ptq_cli.formats.static import KV_CACHE, input_stem, store_static
+from ptq_cli.formats.static import KV_CACHE, store_static
+from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.architecture import whole_model
 from ptq_cli.models.code import ModelCode
-from ptq_cli.models.replay import Replay, torch_threads
+from ptq_cli.models.replay import Replay, is_in_real_pass
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.progress import Progress
 from ptq_cli.recipe.model import ActivationKeys, CalibrationKeys
-from ptq_cli.release.figures import figure, outliers
-from ptq_cli.release.manifest import CacheRecord, InputRecord
+from ptq_cli.release.manifest import CacheRecord
+from ptq_cli.write.shards import ShardWriter
 
-# A column that calibration found silent may not be silent in use.
-_IMPORTANCE_FLOOR = 0.01
-_MOST_OUTLIERS = 8
+_HOLD_BACK_EVERY = 8
+_POSITIONS_PER_COLUMN = 4
 
 
 class Calibrator:
@@ -42,8 +45,9 @@ class Calibrator:
         self._stream = StreamedModel(plan.source, code, weights_of(plan.source))
         self._reader = Reader(self._stream.model, plan.source.folder, code.trusts_remote)
         self._request = Request(keys.data or "", keys.samples, keys.seq_len, keys.seed, keys.column)
-        # Probing for folds compares outputs more finely than bf16 can.
-        self._dtype = torch.float32 if plan.recipe.transforms else compute_dtype(plan.source, device)
+        self._rescalings = [step for step in plan.recipe.transforms if step.kind != "hadamard"]
+        # Probing for folds, and tuning, look at smaller differences than bf16 can show.
+        self._dtype = torch.float32 if self._rescalings or plan.recipe.tuning else compute_dtype(plan.source, device)
         if plan.attentions and not self._reader.is_causal:
             raise InputError("kv_cache needs a causal language model. Remove it from the recipe.")
         if missing := [layer.name for layer in plan.layers if layer.is_static and self._module(layer) is None]:
@@ -53,39 +57,58 @@ class Calibrator:
             check_generation(self._request, self._reader, device, self._dtype)
         else:
             self.dataset = load_dataset(self._request, self._reader)
+        count = len(self.dataset.samples) if self.dataset else keys.samples
+        if plan.recipe.tuning and not {FITTING_USES[0], *TUNING_USES} <= set(_uses(count, plan)):
+            raise InputError(
+                f"{count} samples are too few to divide among rounding, tuning and checking. Give more, or use realign."
+            )
 
     def describe(self, dataset: Dataset | None) -> dict[str, Any]:
         return {**(dataset.describe() if dataset else {"data": SELF}), "seed": self._keys.seed}
 
-    def run(self, threads: int, activation_bytes: int, progress: Progress) -> Findings:
+    def run(
+        self, findings: Findings, writer: ShardWriter, backend: Backend, activation_bytes: int, progress: Progress
+    ) -> None:
+        """Adds to `findings`. In a sequential plan it also writes the layers that the data reaches."""
         plan, stream = self._plan, self._stream
-        with torch_threads(threads):
-            dataset = self.dataset or self._generate(progress)
-            findings = Findings(self.describe(dataset), notes=list(dataset.notes))
-            if stream.is_whole:
-                progress.warn("transformers reshapes this model's tensors on loading, so it is held in memory whole.")
-            stream.prepare(self._device, self._dtype, [layer.role.module for layer in plan.layers])
-            replay = Replay([stream], dataset.batches(self._keys.batch_size), activation_bytes)
-            watcher = Watcher(lambda: replay.batch.size)
-            layers = {layer.name: (module, _wishes(layer)) for layer in plan.layers if (module := self._module(layer))}
-            attentions = {name: module for name, path in plan.attentions.items() if (module := stream.module(path))}
+        dataset = self.dataset or self._generate(progress)
+        findings.record = self.describe(dataset)
+        findings.notes += dataset.notes
+        if stream.is_whole:
+            progress.warn("transformers reshapes this model's tensors on loading, so it is held in memory whole.")
+        stream.weights = weights_so_far(plan, findings, writer)
+        stream.prepare(self._device, self._dtype, [layer.role.module for layer in plan.layers])
+        layers = {layer.name: (module, wishes_of(layer)) for layer in plan.layers if (module := self._module(layer))}
+        attentions = {name: module for name, path in plan.attentions.items() if (module := stream.module(path))}
+        streams = [stream]
+        if plan.is_sequential:
+            stream.pause_at(module for module, _ in layers.values())
+        if plan.recipe.tuning or any(layer.treatment.rounding.kind == "realign" for layer in plan.layers):
+            streams.append(stream.twin(weights_so_far(plan, findings, None)))
+        batches = dataset.batches(self._keys.batch_size, _uses(len(dataset.samples), plan))
+        replay = Replay(streams, batches, activation_bytes)
+        watcher = Watcher(lambda: replay.batch.size, is_in_real_pass)
+        rescalers = [Rescaler(plan, replay, step, findings) for step in self._rescalings]
+        solver = BlockSolver(plan, replay, watcher, findings, backend) if plan.is_sequential else None
 
-            def smooth(block: nn.Module) -> None:
-                with watcher.paused():
-                    for step in plan.recipe.transforms:
-                        Smoother(plan, stream, replay, None if step.strength == "auto" else step.strength, findings)(
-                            block
-                        )
+        def on_block(block: nn.Module) -> None:
+            for rescale in rescalers:
+                rescale(block)
+            if solver:
+                solutions = solver.solve(block)
+                if plan.recipe.tuning and solutions:
+                    solutions = tune_block(replay, solutions, plan.recipe.tuning, findings)
+                for solution in solutions:
+                    write_solution(solution, findings, writer, backend)
 
-            with watcher.watching(layers, attentions):
-                replay.run(progress, "Calibrating", on_block=smooth)
-        if plan.recipe.transforms and not findings.transforms:
+        with watcher.watching(layers, attentions), solver.attached() if solver else nullcontext():
+            replay.run(progress, "Calibrating", on_block)
+        if rescalers and all(record.kind == "hadamard" for record in findings.transforms):
             findings.notes.append(
-                "Smoothing changed nothing: no input gained from it and had a module to fold it into."
+                "Rescaling changed nothing: no input gained from it and had a module to fold it into."
             )
-        with np.errstate(all="ignore"):
-            self._conclude(watcher, findings)
-        return findings
+        findings.notes += _thin_data(plan, solver.positions) + tuning_notes(findings) if solver else []
+        self._conclude(watcher, findings)
 
     def _module(self, layer: Layer) -> nn.Module | None:
         return self._stream.module(layer.role.module)
@@ -99,26 +122,18 @@ class Calibrator:
 
     def _conclude(self, watcher: Watcher, findings: Findings) -> None:
         plan = self._plan
-        live = {name: seen for name, seen in watcher.inputs.items() if seen.range.peaks.max() > 0}
-        if unseen := [layer.name for layer in plan.layers if layer.is_static and layer.name not in live]:
-            raise InputError(
-                _unseen(
-                    unseen, "saw no input, or only zeros: this data does not reach them, or the model never calls them"
-                )
-            )
-        for layer in plan.layers:
-            if (seen := live.get(layer.name)) is None:
-                findings.fallbacks[layer.name] = "searched without importance: calibration gave it no input"
-                continue
-            findings.inputs[layer.name] = record = _input_record(seen)
-            if (importance := _importance(seen, layer)) is not None:
-                findings.importance[layer.name] = importance
-            if layer.is_static and (scheme := layer.scheme.activations):
-                scales = static_scales(seen, scheme, layer.treatment.activations, layer.scale_dtype)
-                findings.scale_tensors |= store_static(input_stem(layer.name), scales, layer.scale_dtype)
-                findings.inputs[layer.name] = record.model_copy(
-                    update={"strategy": layer.treatment.activations.strategy, "scale": scales.values.item()}
-                )
+        live = {name: seen for name, seen in watcher.inputs.items() if seen.is_live}
+        remaining = [layer for layer in plan.layers if layer.name not in findings.finished]
+        if unseen := [layer.name for layer in remaining if layer.is_static and layer.name not in live]:
+            cause = "saw no input, or only zeros: this data does not reach them, or the model never calls them"
+            raise InputError(_unseen(unseen, cause))
+        for layer in remaining:
+            if seen := live.get(layer.name):
+                conclude_input(layer, seen, findings)
+                if layer.treatment.rounding.kind != "nearest":
+                    findings.fallbacks.setdefault(layer.name, "nearest rounding: no sample for fitting reached it")
+            else:
+                findings.fallbacks[layer.name] = "nearest rounding, without importance: calibration gave it no input"
         if unseen := [name for name in plan.attentions if name not in watcher.caches]:
             raise InputError(
                 f"{listing(unseen)} cached no keys and values, so kv_cache cannot be calibrated. Remove it."
@@ -137,27 +152,27 @@ def _unseen(names: list[str], cause: str) -> str:
     return f"{listing(names)} {cause}. A static scale needs one; use --ignore, other data or a dynamic scheme."
 
 
-def _wishes(layer: Layer) -> Wishes:
-    return {SecondMoment: SecondMoment, **(observers_for(layer.treatment.activations) if layer.is_static else {})}
+def _thin_data(plan: Plan, positions: dict[str, int]) -> list[str]:
+    widths = {layer.name: layer.shape[1] for layer in plan.layers}
+    if not (thin := [name for name, count in positions.items() if count < _POSITIONS_PER_COLUMN * widths[name]]):
+        return []
+    worst = min(thin, key=lambda name: positions[name] / widths[name])
+    return [
+        f"There is too little calibration data for {len(thin)} layers: {worst} has {widths[worst]:,} columns and saw "
+        f"{positions[worst]:,} positions, where {_POSITIONS_PER_COLUMN * widths[worst]:,} or more are advised. "
+        "Raise --samples or --seq-len."
+    ]
 
 
-def _importance(seen: Seen, layer: Layer) -> np.ndarray | None:
-    """Each column's mean square input. A grouped convolution has none, since its rows read different channels."""
-    squares = to_numpy(seen.get(SecondMoment, SecondMoment).mean)
-    if len(squares) != layer.tensor.shape[1 - layer.output_axis] or not 0 < squares.mean() < np.inf:
-        return None
-    floor = _IMPORTANCE_FLOOR * np.median(squares[squares > 0])
-    return np.repeat((squares + floor) / squares.mean(), layer.shape[1] // len(squares)).astype(np.float32)
-
-
-def _input_record(seen: Seen) -> InputRecord:
-    peaks = to_numpy(seen.range.peaks)
-    channels = sorted(outliers(peaks), key=lambda channel: -peaks[channel])
-    return InputRecord(
-        minimum=figure(float(seen.range.low.min())),
-        maximum=figure(float(seen.range.high.max())),
-        median_peak=figure(np.median(peaks)),
-        positions=seen.get(SecondMoment, SecondMoment).count,
-        outlier_count=len(channels),
-        outlier_channels=channels[:_MOST_OUTLIERS],
-    )
+def _uses(count: int, plan: Plan) -> list[str]:
+    """What each sample is for. Every use draws evenly from all of the data."""
+    if not plan.is_sequential:
+        return ["fit"] * count
+    share = plan.recipe.tuning.share if plan.recipe.tuning else 0
+    is_for_tuning = [int((index + 1) * share) > int(index * share) for index in range(count)]
+    uses = [""] * count
+    for tunes, (main, spare) in enumerate((FITTING_USES, TUNING_USES)):
+        members = [index for index in range(count) if is_for_tuning[index] == tunes]
+        for rank, index in enumerate(members):
+            uses[index] = spare if rank % _HOLD_BACK_EVERY == min(len(members), _HOLD_BACK_EVERY) // 2 > 0 else main
+    return uses

@@ -40,6 +40,11 @@ class Seen:
         for observer in self.observers.values():
             observer.update(values)
 
+    @property
+    def is_live(self) -> bool:
+        """Whether it was ever other than zero."""
+        return bool(self.range.peaks.max() > 0)
+
     def get(self, key: object, kind: type[Kind]) -> Kind:
         observer = self.observers[key]
         assert isinstance(observer, kind)
@@ -50,14 +55,15 @@ Wishes = Mapping[object, Callable[[], Observer]]
 
 
 class Watcher:
-    def __init__(self, batch_size: Callable[[], int]) -> None:
+    def __init__(self, batch_size: Callable[[], int], counts: Callable[[], bool] = lambda: True) -> None:
         self.inputs: dict[str, Seen] = {}
         """By layer, in the order in which they first ran. A layer that never ran is absent."""
         self.caches: dict[str, tuple[Seen, Seen]] = {}
         self._batch_size = batch_size
         self._last: tuple[weakref.ref[Tensor], int, int, Seen] | None = None
         self._last_layers: set[str] = set()
-        self._is_paused = False
+        self._counts = counts
+        self.ignored: set[str] = set()
 
     @contextlib.contextmanager
     def watching(
@@ -70,16 +76,8 @@ class Watcher:
                 hooks.enter_context(tap_cache(module, partial(self._see_cache, name)))
             yield
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        self._is_paused = True
-        try:
-            yield
-        finally:
-            self._is_paused = False
-
     def _see_input(self, name: str, axis: int, wishes: Wishes, inputs: Tensor) -> Tensor:
-        if self._is_paused or not inputs.numel():
+        if name in self.ignored or not self._counts() or not inputs.numel():
             return inputs
         shared = None
         if self._last and self._last[0]() is inputs and self._last[1:3] == (inputs._version, axis):
@@ -97,7 +95,7 @@ class Watcher:
         return inputs
 
     def _see_cache(self, name: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if self._is_paused:
+        if not self._counts():
             return keys, values
         pair = self.caches.setdefault(name, (Seen(f"the key cache of {name}"), Seen(f"the value cache of {name}")))
         for seen, tensor in zip(pair, (keys, values), strict=True):

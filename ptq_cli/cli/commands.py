@@ -64,7 +64,9 @@ def quantize(
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="DIR", help="Default: <name>-<scheme>, here.")
     ] = None,
-    method: Annotated[str | None, Option(metavar="NAME", help="See `ptq methods`. Default: mse.")] = None,
+    method: Annotated[
+        str | None, Option(metavar="NAME", help="See `ptq methods`. Default: mse, or realign with --calib.")
+    ] = None,
     scheme: Annotated[str | None, Option(metavar="NAME", help="See `ptq methods`. Default: w8a16.")] = None,
     granularity: Annotated[
         str | None, Option(metavar="NAME", help="What shares a scale: tensor, channel, group or tile.")
@@ -89,7 +91,7 @@ def quantize(
     seed: Annotated[int | None, Option(min=0, metavar="N", help="Draws the samples. Default: 0.")] = None,
     model_factory: ModelFactory = None,
     trust_remote_code: Trust = False,
-    activation_memory: ActivationMemory = "2GB",
+    activation_memory: ActivationMemory = "4GB",
     plugin: Plugins = None,
     device: Device = "auto",
     threads: Threads = None,
@@ -181,7 +183,7 @@ def evaluate(
     per_layer: Annotated[bool, Option("--per-layer", help="Show where error enters.")] = False,
     model_factory: ModelFactory = None,
     trust_remote_code: Trust = False,
-    activation_memory: ActivationMemory = "2GB",
+    activation_memory: ActivationMemory = "4GB",
     device: Device = "auto",
     threads: Threads = None,
     json: Json = False,

@@ -51,6 +51,8 @@ class Batch:
     inputs: dict[str, Tensor]
     labels: Tensor | None
     size: int
+    number: int = 0
+    use: str = "fit"
 
     def run(self, model: nn.Module, device: str, dtype: torch.dtype) -> Any:
         # Copies, since a model may change its input in place.
@@ -89,18 +91,20 @@ class Dataset:
             "tokens_dropped": self.tokens_dropped,
         }
 
-    def batches(self, size: int | None = None) -> list[Batch]:
-        shapes: dict[object, list[Sample]] = {}
-        for sample in self.samples:
-            shapes.setdefault(tuple((key, t.shape) for key, t in sample.inputs.items()), []).append(sample)
-        batches = []
-        for alike in shapes.values():
+    def batches(self, size: int | None = None, uses: Sequence[str] | None = None) -> list[Batch]:
+        """`uses` has one label for each sample, and a batch never mixes them."""
+        shapes: dict[tuple[str, object], list[Sample]] = {}
+        for sample, use in zip(self.samples, uses or ["fit"] * len(self.samples), strict=True):
+            shapes.setdefault((use, tuple((key, t.shape) for key, t in sample.inputs.items())), []).append(sample)
+        batches: list[Batch] = []
+        for (use, _), alike in shapes.items():
             step = size or (max(1, _TOKENS_PER_BATCH // alike[0].tokens) if alike[0].tokens else _OTHERS_PER_BATCH)
-            batches += [_stack(alike[start : start + step]) for start in range(0, len(alike), step)]
+            for start in range(0, len(alike), step):
+                batches.append(_stack(alike[start : start + step], len(batches), use))
         return batches
 
 
-def _stack(samples: list[Sample]) -> Batch:
+def _stack(samples: list[Sample], number: int, use: str) -> Batch:
     inputs = {key: torch.stack([sample.inputs[key] for sample in samples]) for key in samples[0].inputs}
     labels = [sample.label for sample in samples if sample.label is not None]
-    return Batch(inputs, torch.stack(labels) if len(labels) == len(samples) else None, len(samples))
+    return Batch(inputs, torch.stack(labels) if len(labels) == len(samples) else None, len(samples), number, use)

@@ -20,6 +20,7 @@ class LayerErrors:
         self._layers = {name: Distance() for name in self._records}
         self._blocks: dict[str, Distance] = {}
         self._expected: dict[str, Tensor] = {}
+        self._is_rotated = any(record.space == "residual" for record in manifest.transforms)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -30,7 +31,10 @@ class LayerErrors:
                 if module is not None and twin is not None and not record.transformed:
                     hook = partial(self._try_twin, name, twin)
                     hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
-            for block, twin in zip(self._original.blocks, self._quantized.blocks, strict=True):
+            # A rotated residual stream is in another basis than the original's.
+            for block, twin in (
+                () if self._is_rotated else zip(self._original.blocks, self._quantized.blocks, strict=True)
+            ):
                 path = self._original.path(block)
                 hooks.enter_context(block.register_forward_hook(partial(self._remember, path)))
                 hooks.enter_context(twin.register_forward_hook(partial(self._compare, path)))

@@ -83,9 +83,7 @@ def evaluate(
 
 def _check_pair(release: Release, source: Checkpoint) -> list[str]:
     release.require_intact()
-    ours = {name: tuple(record.shape) for name, record in release.manifest.tensors.items()}
-    theirs = {name: tensor.shape for name, tensor in source.tensors.items()}
-    if differing := sorted({name for name, _ in ours.items() ^ theirs.items()}):
+    if differing := release.differences_from(source):
         raise InputError(f"{source.name} is not the source of this release: they differ in {listing(differing)}.")
     known = {record.sha256 for record in release.manifest.source.files.values()}
     if all(sha256(file) in known for file in source.weight_files):

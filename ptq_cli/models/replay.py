@@ -5,7 +5,8 @@ memory. When all have paused, that block is loaded and they go on. A stream is o
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,14 +31,38 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.untyped_storage().nbytes() for tensor in tensors_in((self.args, self.kwargs)))
 
-class _Pass:
-    def __init__(self, stream: StreamedModel, batch: Batch, own_tensors: set[Tensor]) -> None:
-        self.stream, self.spill = stream, Spill(own_tensors)
+    def run_aside(self) -> object:
+        """On a copy of the hidden state, which a block may change in place."""
+        args = [
+            each.clone() if isinstance(each, Tensor) and not index else each for index, each in enumerate(self.args)
+        ]
+        return self.module(*args, **self.kwargs)
+
+
+class _Coroutine(greenlet.greenlet):
+    owner: "weakref.ref[Pass]"
+
+
+class Pass:
+    """One batch in one stream: the model's whole forward pass, or aside from that real one, a single block's."""
+
+    def __init__(self, stream: StreamedModel, batch: Batch, spill: Spill, block_call: Call | None = None) -> None:
+        self.stream, self.batch, self.spill, self.is_real = stream, batch, spill, block_call is None
         self.call: Call | None = None
         self.output: Any = None
         self.held_bytes = 0
-        self._coroutine = greenlet.greenlet(lambda: batch.run(stream.entry, stream.device, stream.dtype))
+        self.notes: dict[object, Tensor | None] = {}
+        """For hooks to hand a tensor on to later ones."""
+        whole = partial(batch.run, stream.entry, stream.device, stream.dtype)
+        self._coroutine = _Coroutine(whole if block_call is None else block_call.run_aside)
+        self._coroutine.owner = weakref.ref(self)
+
+    def aside(self) -> "Pass":
+        return Pass(self.stream, self.batch, self.spill, self.call)
 
     def resume(self) -> None:
         self.call = None
@@ -46,19 +71,34 @@ class _Pass:
             result = self._coroutine.switch()
         self.call, self.output = (None, result) if self._coroutine.dead else (result, None)
 
+    def pause(self, call: Call) -> None:
+        """From within the pass."""
+        assert self._coroutine.parent is not None
+        self._coroutine.parent.switch(call)
+
     def abandon(self) -> None:
         if self._coroutine:
             self._coroutine.throw()
+
+
+def current_pass() -> Pass | None:
+    """The one that the calling hook runs in."""
+    coroutine = greenlet.getcurrent()
+    return coroutine.owner() if isinstance(coroutine, _Coroutine) else None
+
+
+def is_in_real_pass() -> bool:
+    return (running := current_pass()) is not None and running.is_real
 
 
 class Replay:
     """Streams take turns on each batch, so a hook in one can compare with what the one before has just done."""
 
     def __init__(self, streams: Sequence[StreamedModel], batches: Sequence[Batch], budget: int) -> None:
-        self._streams, self._batches, self._budget = streams, batches, budget
+        self.streams, self._batches, self._budget = streams, batches, budget
         own = {t for stream in streams for t in (*stream.model.parameters(), *stream.model.buffers()) if not t.is_meta}
-        self._passes = [[_Pass(stream, batch, own) for stream in streams] for batch in batches]
-        self._held = 0
+        self._passes = [[Pass(stream, batch, Spill(own)) for stream in streams] for batch in batches]
+        self._held = self._reserved = 0
         self.batch = batches[0]
         """The one that is running."""
 
@@ -71,9 +111,9 @@ class Replay:
     ) -> None:
         """`on_block` is called with each block of the first stream, loaded, before the batches go through it."""
         allow_many_files()
-        progress.start(label, len(self._streams[0].blocks) * len(self._batches))
+        progress.start(label, len(self.streams[0].blocks) * len(self._batches))
         with torch.no_grad(), contextlib.ExitStack() as stack:
-            for stream in self._streams:
+            for stream in self.streams:
                 for block in stream.blocks:
                     for module in block.modules():
                         if module is block or any(True for _ in module.parameters(recurse=False)):
@@ -85,21 +125,41 @@ class Replay:
             for index in range(len(self._batches)):
                 self._advance(index, self._passes[index], on_outputs)
             while call := next((each.call for passes in self._passes for each in passes if each.call), None):
-                position = next(s.blocks.index(call.block) for s in self._streams if call.block in s.blocks)
+                position = next(s.blocks.index(call.block) for s in self.streams if call.block in s.blocks)
                 del call  # or it would keep its arguments in memory
                 self._run_block(position, progress, on_block, on_outputs)
                 return_freed_memory()
 
-    def calls(self, block: nn.Module) -> Iterator[Call]:
-        """The calls of `block` that are waiting, for running it aside as often as needed."""
-        for self.batch, passes in zip(self._batches, self._passes, strict=True):  # noqa: B020
-            for each in passes:
-                if each.call and each.call.module is block:
-                    each.spill.bring_back()
-                    try:
-                        yield each.call
-                    finally:
-                        self._settle(each)
+    def calls(self, block: nn.Module, most: int | None = None) -> Iterator[Call]:
+        """The calls of `block` that are waiting, or `most` from across them, for running it aside."""
+        found = [each for passes in self._passes for each in passes if each.call and each.call.module is block]
+        for each in found[:: -(-len(found) // most) if found and most else 1]:
+            assert each.call is not None
+            self.batch = each.batch
+            each.spill.bring_back()
+            try:
+                yield each.call
+            finally:
+                self.settle(each)
+
+    def waiting(self, stream: StreamedModel, uses: Container[str]) -> list[Pass]:
+        """Its passes that have paused for the block that it holds."""
+        found = (each for passes in self._passes for each in passes if each.stream is stream and each.batch.use in uses)
+        return [each for each in found if each.call and each.call.block is stream.resident]
+
+    def step(self, paused: Pass) -> None:
+        """Runs a pass on to its next pause."""
+        self.batch = paused.batch
+        paused.resume()
+        if paused.is_real and not (paused.call and paused.call.block is paused.stream.resident):
+            paused.notes.clear()
+            self.settle(paused)
+
+    def reserve(self, nbytes: int) -> bool:
+        """Takes memory from the budget until the end of the block, if there is that much."""
+        if fits := self._held + self._reserved + nbytes <= self._budget:
+            self._reserved += nbytes
+        return fits
 
     def _run_block(
         self,
@@ -109,32 +169,32 @@ class Replay:
         on_outputs: Callable[[Batch, list[Any]], None] | None,
     ) -> None:
         with contextlib.ExitStack() as stack:
-            for stream in self._streams:
+            for stream in self.streams:
                 stack.enter_context(stream.holding(stream.blocks[position]))
             if on_block:
-                on_block(self._streams[0].blocks[position])
+                on_block(self.streams[0].blocks[position])
+                self._reserved = 0
             for index, passes in enumerate(self._passes):
                 if ready := [each for each in passes if each.call and each.call.block is each.stream.resident]:
                     self._advance(index, ready, on_outputs)
                     progress.advance(1)
 
-    def _advance(self, index: int, ready: list[_Pass], on_outputs: Callable[[Batch, list[Any]], None] | None) -> None:
-        self.batch, passes = self._batches[index], self._passes[index]
+    def _advance(self, index: int, ready: list[Pass], on_outputs: Callable[[Batch, list[Any]], None] | None) -> None:
+        passes = self._passes[index]
         for each in ready:
-            each.resume()
-            self._settle(each)
+            self.step(each)
         if not any(each.call for each in passes):
             if on_outputs:
                 on_outputs(self.batch, [each.output for each in passes])
             for each in passes:
                 each.output = None
 
-    def _settle(self, paused: _Pass) -> None:
+    def settle(self, paused: Pass) -> None:
         """Counts a pass's arguments against the budget, or spills them."""
         self._held -= paused.held_bytes
         arguments = (paused.call.args, paused.call.kwargs) if paused.call else ()
         # A forward pass usually keeps its first hidden state alive beside the present one.
-        size = 2 * sum(tensor.untyped_storage().nbytes() for tensor in tensors_in(arguments))
+        size = 2 * paused.call.nbytes if paused.call else 0
         paused.held_bytes = size if self._held + size <= self._budget else 0
         self._held += paused.held_bytes
         if size and not paused.held_bytes:
@@ -145,11 +205,10 @@ class Replay:
 def _pause(
     stream: StreamedModel, block: nn.Module, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> None:
-    scheduler = greenlet.getcurrent().parent
     # A module that several blocks share has a hook from each, and is loaded with any of them.
     is_loaded = stream.resident is block or (stream.resident is not None and module in stream.resident.modules())
-    if not is_loaded and scheduler is not None:
-        scheduler.switch(Call(block, module, args, kwargs))
+    if not is_loaded and (running := current_pass()):
+        running.pause(Call(block, module, args, kwargs))
 
 
 @contextlib.contextmanager

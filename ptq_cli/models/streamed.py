@@ -1,8 +1,10 @@
 """A model whose repeated blocks hold weights only while they run."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import copy
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,7 @@ from ptq_cli.models.architecture import empty_model, key_renamer, whole_model
 from ptq_cli.models.code import ModelCode
 from ptq_cli.source.checkpoint import Checkpoint
 from ptq_cli.source.finite import read_finite
+from ptq_cli.user_code import blaming
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class StreamedModel:
                 f"ptq cannot run {checkpoint.name}: {cause}. Put a transformers config.json beside the weights, "
                 "or give --model-factory FILE.py:NAME."
             ) from None
-        self._checkpoint, self._code, self._weights = checkpoint, code, weights
+        self._checkpoint, self._code, self.weights = checkpoint, code, weights
         rename = key_renamer(self.model)
         renamed = {name: rename(name) for name in weights.shapes}
         # Tensors that transformers merges or splits on loading, such as experts, cannot come in one by one.
@@ -56,12 +59,14 @@ class StreamedModel:
         self.entry: nn.Module = self.model
         self.blocks: list[nn.Module] = []
         self.resident: nn.Module | None = None
+        self._pinned: list[nn.Module] = []
+        self._counterparts: dict[nn.Module, nn.Module] = {}
 
     def prepare(self, device: str, dtype: torch.dtype, needed: Sequence[str] | None = None) -> None:
         """Where only the modules `needed` matter, a head that holds none of them is left out."""
         self.device, self.dtype = device, dtype
         if self.is_whole:
-            state = {name: self._weights.read(name) for name in self._weights.shapes}
+            state = {name: self.weights.read(name) for name in self.weights.shapes}
             self.model = whole_model(self._checkpoint, self._code, state, dtype).to(device)
         self.entry = self.model
         base = getattr(self.model, "base_model", None) if needed and not self._code.factory else None
@@ -75,11 +80,32 @@ class StreamedModel:
         for path, module in self.model.named_modules():
             for name, buffer in module.named_buffers(recurse=False):
                 source = self.sources.get(f"{path}.{name}".lstrip("."))
-                setattr(module, name, self._placed(buffer if source is None else self._weights.read(source)))
+                setattr(module, name, self._placed(buffer if source is None else self.weights.read(source)))
         in_blocks = {module for block in self.blocks for module in block.modules()}
         self._load([module for module in self.entry.modules() if module not in in_blocks])
         for block in self.blocks:
             self._unload(block)
+
+    def pause_at(self, modules: Iterable[nn.Module]) -> None:
+        """Makes a block of each of `modules` that is in none. Their weights stay in memory."""
+        in_blocks = {module for block in self.blocks for module in block.modules()}
+        self._pinned = [module for module in dict.fromkeys(modules) if module not in in_blocks]
+        self.blocks += self._pinned
+
+    def twin(self, weights: Weights) -> "StreamedModel":
+        """A second stream of a prepared model. The two share memory until one's `data` is replaced."""
+        shared: dict[int, Any] = {id(buffer): buffer for buffer in self.model.buffers()}
+        shared |= {id(each): nn.Parameter(each.data, requires_grad=False) for each in self.model.parameters()}
+        twin = copy.copy(self)
+        with blaming("Copying the model"):
+            parts = copy.deepcopy((self.model, self.entry, self.blocks, self._pinned, self._paths), shared)
+        twin.model, twin.entry, twin.blocks, twin._pinned, twin._paths = parts
+        twin.weights, twin._counterparts = weights, dict(zip(self._paths, twin._paths, strict=True))
+        return twin
+
+    def counterpart(self, module: nn.Module) -> nn.Module:
+        """In a twin, its own copy of a module."""
+        return self._counterparts.get(module, module)
 
     def paths_within(self, inner: nn.Module) -> Iterator[str]:
         members = set(inner.modules())
@@ -99,14 +125,14 @@ class StreamedModel:
 
     @contextlib.contextmanager
     def holding(self, block: nn.Module) -> Iterator[None]:
-        self.resident = block
+        self.resident, is_streamed = block, not self.is_whole and block not in self._pinned
         try:
-            if not self.is_whole:
+            if is_streamed:
                 self._load(list(block.modules()))
             yield
         finally:
             self.resident = None
-            if not self.is_whole:
+            if is_streamed:
                 self._unload(block)
 
     def _match_tensors(self, is_strict: bool) -> None:
@@ -118,7 +144,7 @@ class StreamedModel:
             key: name for key, name in self.sources.items() if key in state
         }
         required = state if is_strict else dict(self.model.named_parameters())
-        shapes = self._weights.shapes
+        shapes = self.weights.shapes
         problems = {
             "needs": [key for key in required if key not in self.sources],
             "has no place for": unknown if is_strict else [],
@@ -135,7 +161,7 @@ class StreamedModel:
             for name, _ in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if (source := self.source_of(module, name)) is not None:
                     if source not in loaded:
-                        loaded[source] = nn.Parameter(self._placed(self._weights.read(source)), requires_grad=False)
+                        loaded[source] = nn.Parameter(self._placed(self.weights.read(source)), requires_grad=False)
                     setattr(module, name, loaded[source])
 
     def _unload(self, block: nn.Module) -> None:

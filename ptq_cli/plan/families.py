@@ -27,6 +27,10 @@ class Family:
     prefix: str
     modules: dict[Kind, str]
     ties_by_default: bool = False
+    norm_offset: float = 0.0
+    """Its norms multiply by this plus their weight."""
+    norms_outputs: bool = False
+    """A norm lies between a block's layers and the residual stream."""
 
 
 _DECODER: dict[Kind, str] = {
@@ -40,8 +44,11 @@ _GPT2: dict[Kind, str] = {
 }
 
 FAMILIES = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3", "olmo2", "granite"), Family("model", _DECODER)),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "smollm3"), Family("model", _DECODER, True)),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "phi3", "granite"), Family("model", _DECODER)),
+    "olmo2": Family("model", _DECODER, norms_outputs=True),
+    "smollm3": Family("model", _DECODER, True),
+    "gemma": Family("model", _DECODER, True, norm_offset=1.0),
+    **dict.fromkeys(("gemma2", "gemma3_text"), Family("model", _DECODER, True, norm_offset=1.0, norms_outputs=True)),
     "gpt2": Family("transformer", _GPT2, True),
 }
 

@@ -11,6 +11,7 @@ from ptq_cli.plan.groups import settle_group_sizes
 from ptq_cli.plan.plan import Layer, LayoutName, Plan
 from ptq_cli.plan.roles import Anatomy, module_of
 from ptq_cli.plan.select import select
+from ptq_cli.plan.steps import check_steps, plan_transforms
 from ptq_cli.plan.targets import SERVING, fused_objections, objections, takes_negative_scales
 from ptq_cli.recipe.merge import overruled_method, resolve
 from ptq_cli.recipe.model import Recipe, ScaleKeys
@@ -27,6 +28,7 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
     target = recipe.target or "auto"
     notes = [note] if requested.method and (note := overruled_method(recipe)) else []
     anatomy = find_anatomy(source, code, notes)
+    rotations, source, anatomy = plan_transforms(recipe, source, anatomy, notes)
     treatments, kept = select(anatomy, recipe)
     layers = [_layer(source, anatomy, name, treatment) for name, treatment in treatments.items()]
     if target != "ptq":
@@ -41,7 +43,7 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
         layers = _with_plain_scales(layers, target, notes)
     for layer in layers:
         layer.treatment.check()
-    _refuse_needing_data(recipe, layers)
+    check_steps(recipe, layers)
     layout = _choose_layout(target, layers, anatomy, notes)
     if layout == "compressed-tensors" and _unpackable(layers, anatomy) and target not in SERVING:
         layers = [replace(layer, packed=layer.scheme.element.bits < 8) for layer in layers]
@@ -54,7 +56,8 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
     }
     kept |= {bias: f"bias, rounded to {bits} bits" for bias, bits in biases.items()}
     attentions = _attentions(source, anatomy) if recipe.kv_cache else {}
-    return Plan(source, _spelt_out(recipe), anatomy, layout, work_units(layers), kept, biases, attentions, notes)
+    units = work_units(layers)
+    return Plan(source, _spelt_out(recipe), anatomy, layout, units, kept, biases, attentions, rotations, notes)
 
 
 def _layer(source: Checkpoint, anatomy: Anatomy, name: str, treatment: Treatment) -> Layer:
@@ -98,17 +101,6 @@ def _with_plain_scales(layers: list[Layer], target: str, notes: list[str]) -> li
                 each.with_scheme(**{key: plain}) if getattr(each.scheme, key) == ours else each for each in layers
             ]
     return layers
-
-
-def _refuse_needing_data(recipe: Recipe, layers: list[Layer]) -> None:
-    if recipe.has_data:
-        return
-    advice = "Give --calib DATA, or --calib self for a language model"
-    if static := next((layer.scheme.name for layer in layers if layer.is_static), None):
-        instead = {"w8a8-static": "w8a8", "fp8": "fp8-dynamic", "nvfp4": "nvfp4a16"}[static]
-        raise InputError(f"{static} has static activation scales, which need data. {advice}, or use {instead}.")
-    if recipe.transforms or recipe.kv_cache:
-        raise InputError(f"{'Smoothing' if recipe.transforms else 'kv_cache'} needs data. {advice}.")
 
 
 def _attentions(source: Checkpoint, anatomy: Anatomy) -> dict[str, str]:
@@ -156,4 +148,5 @@ def _refuse_name_clashes(source: Checkpoint, layers: list[Layer]) -> None:
 def _spelt_out(recipe: Recipe) -> Recipe:
     """With the strategy's defaults, so that the manifest's recipe outlives a change in them."""
     scales = (recipe.scales or ScaleKeys()).given() | treatment_for(recipe).strategy.options
-    return Recipe(**recipe.given() | {"scales": scales})
+    tuning = {"tuning": recipe.tuning.model_dump()} if recipe.tuning else {}
+    return Recipe(**recipe.given() | {"scales": scales} | tuning)

@@ -8,6 +8,7 @@ from ptq_cli.formats.layout import Slot, WeightLayout
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.static import KV_CACHE, input_stem, static_slots
 from ptq_cli.plan.roles import OUTPUT_AXES, Anatomy, Role, module_of
+from ptq_cli.plan.rotation import Rotation
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.recipe.treatment import Treatment
 from ptq_cli.source.checkpoint import Checkpoint
@@ -77,11 +78,17 @@ class Plan:
     """The bits for each kept bias that is put on a grid."""
     attentions: dict[str, str]
     """The modules whose cache gets scales, from their names in the source to those in the loaded model."""
+    rotations: list[Rotation]
     notes: list[str]
 
     @property
     def layers(self) -> list[Layer]:
         return [layer for unit in self.units for layer in unit]
+
+    @property
+    def is_sequential(self) -> bool:
+        """Whether layers are rounded during calibration, each on what the quantized ones before it give."""
+        return self.recipe.tuning is not None or any(each.treatment.rounding.kind != "nearest" for each in self.layers)
 
     @property
     def bits_per_weight(self) -> float:

@@ -20,14 +20,18 @@ def with_flags(recipe: Recipe, flags: Recipe) -> Recipe:
 
 def resolve(recipe: Recipe) -> Recipe:
     """`recipe` with the defaults and its method's keys filled in."""
-    keys = _DEFAULTS | recipe.given()
-    return Recipe(**_override(method_keys(keys["method"]), keys) | {"method": shipped_name(keys["method"])})
+    keys: Keys = _DEFAULTS | ({"method": "realign"} if recipe.has_data else {}) | recipe.given()
+    method = method_keys(keys["method"])
+    if steps := keys.get("transforms"):
+        kinds = {step["kind"] for step in steps}
+        keys["transforms"] = steps + [step for step in method.get("transforms", ()) if step["kind"] not in kinds]
+    return Recipe(**_override(method, keys) | {"method": shipped_name(keys["method"])})
 
 
 def under_rule(resolved: Recipe, rule: Rule) -> Recipe:
     keys = resolved.given()
     if rule.method is not None:
-        if "transforms" in method_keys(rule.method):
+        if method_keys(rule.method).keys() & {"transforms", "tuning"}:
             raise InputError(f"The method {rule.method!r} acts on the whole model, so a rule cannot choose it.")
         keys = _override(_without_method(keys), method_keys(rule.method))
     return Recipe(**_override(keys, {key: value for key, value in rule.given().items() if key != "match"}))
@@ -55,7 +59,7 @@ def _override(base: Keys, over: Keys) -> Keys:
         if over["scales"].get("strategy", inherited.get("strategy")) != inherited.get("strategy"):
             inherited = {key: value for key, value in inherited.items() if key in ScaleKeys.model_fields}
         merged["scales"] = inherited | over["scales"]
-    for section in ("activations", "calibration"):
+    for section in ("activations", "calibration", "rounding", "tuning"):
         if section in base and section in over:
             merged[section] = base[section] | over[section]
     return merged
@@ -68,4 +72,7 @@ def _without_method(keys: Keys) -> Keys:
         return {key: value for key, value in keys.items() if method.get(key) != value or key == "strategy"}
 
     method = method_keys(keys["method"])
-    return less(keys, method) | {"scales": less(keys["scales"], method["scales"])}
+    own = less(keys, method) | {"scales": less(keys["scales"], method["scales"])}
+    if "rounding" in method and "rounding" in own:
+        own["rounding"] = less(own["rounding"], method["rounding"])
+    return own

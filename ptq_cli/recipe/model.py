@@ -19,6 +19,7 @@ Pattern = Annotated[
     AfterValidator(checked_pattern),
     Field(description="A glob, or `re:` and a regex, for the whole name of a module or of its weight."),
 ]
+Damping = Annotated[float, Field(ge=0, le=1e6)] | Literal["auto"]
 
 
 class ScaleKeys(Section):
@@ -43,7 +44,20 @@ class ScaleKeys(Section):
 class RoundingKeys(Section):
     """How codes are chosen once there is a scale."""
 
-    kind: Literal["nearest"] = "nearest"
+    kind: Literal["nearest", "gptq", "realign"] = "nearest"
+    damping: Damping = Field("auto", description="Added to the Hessian's diagonal, in units of that diagonal's mean.")
+    correction_damping: Damping = Field("auto", description="The same, for realign's fit to the original's output.")
+    refinements: int | None = Field(
+        None, ge=0, le=100, description="Rounds of descent on codes and scales. The default is 3 for realign, else 0."
+    )
+
+
+class TuningKeys(Section):
+    """Gradient descent on each block, after rounding."""
+
+    steps: int = Field(50, ge=1, le=1_000_000, description="For each block, with one batch in each.")
+    learning_rate: float = Field(1.0, gt=0, description="A multiple of the built-in rates.")
+    share: float = Field(0.33, gt=0, lt=1, description="Of the samples, which rounding then does not see.")
 
 
 class ActivationKeys(Section):
@@ -70,8 +84,9 @@ class CalibrationKeys(Section):
 class Transform(Section):
     """A change to the weights before rounding, which leaves the model's outputs as they were."""
 
-    kind: Literal["smooth"]
-    strength: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = "auto"
+    kind: Literal["smooth", "equalize", "hadamard"]
+    strength: Annotated[float, Field(ge=0, le=1)] | Literal["auto"] = Field("auto", description="Not for hadamard.")
+    residual: bool | Literal["auto"] = Field("auto", description="Whether hadamard rotates the residual stream.")
 
 
 class LayerKeys(Section):
@@ -103,6 +118,7 @@ class RecipeKeys(LayerKeys):
     target: Target | None = Field(None, description="The runtime that has to load the result.")
     calibration: CalibrationKeys | None = None
     transforms: list[Transform] = Field([], description="Steps before rounding, in order.")
+    tuning: TuningKeys | None = None
     kv_cache: Literal["fp8"] | None = Field(None, description="Store scales for a quantized attention cache.")
     ignore: list[Pattern] = Field([], description="Layers to keep in float.")
     rules: list[Rule] = Field([], description="Other settings for some layers.")

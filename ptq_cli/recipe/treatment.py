@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from ptq_cli.errors import InputError
 from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.schemes import CHANNEL, TENSOR, Block, Scheme, named_scheme
-from ptq_cli.recipe.model import ActivationKeys, LayerKeys, Recipe, ScaleKeys
+from ptq_cli.recipe.model import ActivationKeys, LayerKeys, Recipe, RoundingKeys, ScaleKeys
 from ptq_cli.scales.grid import Shaping
 from ptq_cli.scales.registry import Strategy, bind_strategy
 
 _DEFAULT_GROUP = 128
 _DEFAULT_TILE = (128, 128)
+_REFINEMENTS = 3
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Treatment:
     strategy: Strategy
     shaping: Shaping
     activations: ActivationKeys
+    rounding: RoundingKeys
     share: str | None
     bias_bits: int | None
     picks_group_size: bool
@@ -43,7 +45,12 @@ def treatment_for(keys: Recipe) -> Treatment:
     if scales.share and scheme.block != TENSOR:
         raise InputError("scales.share needs one scale per tensor. Add 'granularity: tensor'.")
     scheme, activations = _with_activations(scheme, keys.activations or ActivationKeys())
-    treatment = Treatment(scheme, strategy, shaping, activations, scales.share, keys.bias_bits, picks_group_size)
+    rounding = keys.rounding or RoundingKeys()
+    if rounding.refinements is None:
+        rounding = rounding.model_copy(update={"refinements": _REFINEMENTS if rounding.kind == "realign" else 0})
+    treatment = Treatment(
+        scheme, strategy, shaping, activations, rounding, scales.share, keys.bias_bits, picks_group_size
+    )
     treatment.check()
     return treatment
 

@@ -145,9 +145,26 @@ class CacheRecord(Record):
 
 class TransformRecord(Record):
     kind: str
-    strength: float
-    producer: str = Field(description="The weight that divides the layers' input by per-channel factors.")
-    layers: list[str] = Field(description="The weights whose columns are multiplied by them.")
+    strength: float | None = None
+    producer: str | None = Field(None, description="The weight that divides the layers' input by per-channel factors.")
+    space: Literal["residual", "values"] | None = Field(None, description="What a rotation acts on.")
+    layers: list[str] = Field(description="The weights whose columns are multiplied by the factors, or those rotated.")
+
+
+class RoundingRecord(Record):
+    kind: str = Field("nearest", description="As it was done, after any fallback.")
+    damping: float | None = None
+    correction_damping: float | None = Field(None, description="Null where the weights were not corrected.")
+    residual: bool = Field(False, description="The correction aimed at the residual stream.")
+
+
+class TuningRecord(Record):
+    """A block's relative squared error on held-back samples. Its best state was kept."""
+
+    before: float
+    after: float
+    best_step: NonNegativeInt = Field(description="0 if no step improved on the start.")
+    diverged: bool
 
 
 class QuantizedRecord(TensorRecord):
@@ -155,6 +172,9 @@ class QuantizedRecord(TensorRecord):
     module: str = Field(description="Its module in the loaded model.")
     scheme: str
     strategy: str
+    rounding: RoundingRecord | None = Field(
+        None, description="Null for nearest rounding after calibration, or without it."
+    )
     storage: Storage
     bits_per_weight: float
     scale_min: float = Field(description="Scales are summarized by magnitude.")
@@ -180,6 +200,7 @@ class Manifest(Record):
     source: SourceRecord
     calibration: CalibrationRecord | None
     transforms: list[TransformRecord] = []
+    tuning: dict[str, TuningRecord] = Field({}, description="By the block's module.")
     kv_cache: dict[str, CacheRecord] = Field({}, description="By the attention module's name in the source.")
     summary: Summary
     notes: list[str]

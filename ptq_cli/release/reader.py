@@ -50,6 +50,12 @@ class Release:
         matrix = layout.restore(self._reader(name, layout)).dequantize(dtype or record.dtype)
         return from_matrix(matrix, tuple(record.shape), record.storage.output_axis)
 
+    def differences_from(self, source: Checkpoint) -> list[str]:
+        """The tensors that only one of the two has, or has in another shape. A rotation may have untied the head."""
+        records = self.manifest.tensors.items()
+        ours = {name: tuple(each.shape) for name, each in records if name in source.tensors or not each.transformed}
+        return sorted({name for name, _ in ours.items() ^ {n: t.shape for n, t in source.tensors.items()}.items()})
+
     def require_intact(self) -> None:
         for path in self.checkpoint.weight_files:
             record = self.manifest.files.get(path.name)

@@ -28,6 +28,7 @@ def quantized_record(
         module=layer.role.module,
         scheme=layer.scheme.name,
         strategy=layer.treatment.strategy.name,
+        rounding=findings.rounding.get(layer.name),
         storage=Storage.of(layer.layout, layer.output_axis),
         bits_per_weight=figure(layer.layout.bits / layer.tensor.size),
         scale_min=float(magnitudes.min()),

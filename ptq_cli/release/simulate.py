@@ -34,7 +34,7 @@ def attach_quantizers(model: nn.Module, release: Release) -> list[RemovableHandl
             if module is None:
                 raise InputError(f"The model has no module {record.module}, whose inputs this release quantizes.")
             scales = static(input_stem(name), scheme, record.storage.scale_dtype)
-            handles.append(tap_input(module, partial(_quantize, scheme, scales, channel_axis(module))))
+            handles.append(tap_input(module, partial(quantize_input, scheme, scales, channel_axis(module))))
     for name, cache in release.manifest.kv_cache.items():
         if (module := find(cache.module, name)) is None:
             raise InputError(f"The model has no module {cache.module}, whose cache this release quantizes.")
@@ -43,7 +43,7 @@ def attach_quantizers(model: nn.Module, release: Release) -> list[RemovableHandl
     return handles
 
 
-def _quantize(scheme: Activations, static: Scales | None, axis: int, inputs: Tensor) -> Tensor:
+def quantize_input(scheme: Activations, static: Scales | None, axis: int, inputs: Tensor) -> Tensor:
     if static is not None:
         parts = (static.values, static.zero_points, static.outer)
         static = Scales(*(None if part is None else to_torch(part).to(inputs.device) for part in parts))
@@ -51,4 +51,4 @@ def _quantize(scheme: Activations, static: Scales | None, axis: int, inputs: Ten
 
 
 def _quantize_cache(scales: list[Scales | None], keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    return _quantize(KV_CACHE, scales[0], -1, keys), _quantize(KV_CACHE, scales[1], -1, values)
+    return quantize_input(KV_CACHE, scales[0], -1, keys), quantize_input(KV_CACHE, scales[1], -1, values)

@@ -20,6 +20,7 @@ def plan_document(plan: Plan, output: Path, calibration: dict[str, Any] | None) 
             "module": layer.role.module,
             "scheme": layer.scheme.name,
             "strategy": layer.treatment.strategy.name,
+            "rounding": {"kind": layer.treatment.rounding.kind},
             "storage": Storage.of(layer.layout, layer.output_axis).model_dump(mode="json"),
             "bits_per_weight": figure(layer.layout.bits / layer.tensor.size),
         }
@@ -42,7 +43,7 @@ def release_document(manifest: Manifest, config: dict[str, Any] | None) -> dict[
     architectures = (config or {}).get("architectures")
     document = manifest.model_dump(
         mode="json",
-        include={"layout", "recipe", "calibration", "transforms", "kv_cache", "summary", "notes", "tensors"},
+        include={"layout", "recipe", "calibration", "transforms", "tuning", "kv_cache", "summary", "notes", "tensors"},
     )
     return {
         "architecture": str(architectures[0]) if isinstance(architectures, list) and architectures else None,

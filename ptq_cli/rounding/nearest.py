@@ -24,8 +24,13 @@ class Loss:
     clipped: int
 
 
-def round_to_nearest(matrix: Array, scales: Scales, scheme: Scheme, limit: float) -> tuple[Quantized, Loss]:
-    """No weight dequantizes to a magnitude beyond `limit`, the largest that the model's dtype holds."""
+def round_to_nearest(
+    matrix: Array, scales: Scales, scheme: Scheme, limit: float, chosen: Array | None = None
+) -> tuple[Quantized, Loss]:
+    """No weight dequantizes to a magnitude beyond `limit`, the largest that the model's dtype holds.
+
+    Where the levels are already `chosen`, those are stored, and the loss is still against `matrix`.
+    """
     xp, element = namespace(matrix), scheme.element
     codes = xp.empty(matrix.shape, dtype=xp.uint8, device=matrix.device)
     may_overflow = float(xp.max(xp.abs(scales.values))) * (element.highest - element.lowest) > limit
@@ -36,13 +41,15 @@ def round_to_nearest(matrix: Array, scales: Scales, scheme: Scheme, limit: float
         ratios = weights.reshape(*steps.shape[:2], -1) / steps
         if zero_points is not None:
             ratios += zero_points
+        clipped += _count_clipped(ratios, element)
+        if chosen is not None:
+            ratios = chosen[rows].reshape(ratios.shape) + (0 if zero_points is None else zero_points)
         levels = nearest(ratios, element)
         while may_overflow and xp.any(beyond := xp.abs(_restored(levels, steps, zero_points)) > limit):
             centre = 0 if zero_points is None else zero_points
             ratios = xp.where(beyond, (ratios - centre).clip(-1e6, 1e6) * 0.996 + centre, ratios)
             levels = nearest(ratios, element)
         codes[rows] = encode(levels, element).reshape(weights.shape)
-        clipped += _count_clipped(ratios, element)
         errors = _restored(levels, steps, zero_points).reshape(weights.shape)
         errors -= weights
         signal.append(row_energy(weights))

@@ -29,9 +29,8 @@ def choose_scales(
     `importance` weighs the error in each column.
     """
     scheme, strategy = treatment.scheme, treatment.strategy
-    grid = Grid(scheme.element, FloatScales(dtype), scheme.zero_points, scheme.signed_scales, treatment.shaping, dtype)
-    storable, outer = _storable(matrix, treatment, grid, dtype, backend)
-    grid = replace(grid, storable=storable)
+    outer = _outer_scales(matrix, treatment, dtype, backend)
+    grid = grid_of(treatment, dtype, outer)
     size = matrix.shape[0] * matrix.shape[1] if strategy.sees_whole_tensor else slice_size(matrix)
     width = scheme.block.size(matrix.shape)[1]
     weights = [None, None] if importance is None else list(_even_parts(importance[None], width, axis=1))
@@ -97,23 +96,26 @@ def _even_parts(matrix: Array, size: int, axis: int) -> Iterator[Array]:
             yield matrix[:, span] if axis else matrix[span]
 
 
-def _storable(
-    matrix: Array, treatment: Treatment, grid: Grid, dtype: str, backend: Backend
-) -> tuple[Storable, Array | None]:
-    """The values that this matrix's scales can take, and their outer scales if they have two levels."""
+def grid_of(treatment: Treatment, dtype: str, outer: Array | None) -> Grid:
+    """With the values that a matrix's scales can take under its `outer` scales."""
     scheme, shaping = treatment.scheme, treatment.shaping
-    if scheme.scale_storage == "e8m0":
-        return PowerOfTwoScales(), None
+    formats: dict[str, Storable] = {"power_of_two": PowerOfTwoScales(dtype), "integer": IntegerScales(dtype)}
+    storable = PowerOfTwoScales() if scheme.scale_storage == "e8m0" else formats.get(shaping.format, FloatScales(dtype))
+    if outer is not None:
+        storable = Fp8Scales(outer) if scheme.scale_storage == "fp8" else CodedScales(outer, scheme.scale_bits, dtype)
+    return Grid(scheme.element, storable, scheme.zero_points, scheme.signed_scales, shaping, dtype)
+
+
+def _outer_scales(matrix: Array, treatment: Treatment, dtype: str, backend: Backend) -> Array | None:
+    """None unless the scales have two levels."""
+    scheme, shaping = treatment.scheme, treatment.shaping
     if scheme.scale_storage != "fp8" and shaping.format != "coded":
-        formats: dict[str, Storable] = {"power_of_two": PowerOfTwoScales(dtype), "integer": IntegerScales(dtype)}
-        return formats.get(shaping.format, grid.storable), None
-    xp, maxima = namespace(matrix), []
+        return None
+    xp, grid, maxima = namespace(matrix), grid_of(treatment, dtype, None), []
     for ((values, down, _),) in _bands(matrix, scheme.block.size(matrix.shape), slice_size(matrix)):
         blocks = Blocks.of(values, grid, backend)
         maxima.append(xp.max(abs(grid.covering(blocks.low, blocks.high)).reshape(down, -1), axis=0))
     largest = shaping.affine(xp.max(xp.stack(maxima), axis=0)).clip(shaping.minimum, LIMITS["F32"].largest)
     if scheme.scale_storage == "fp8":
-        divisor = backend.place(Fp8Scales.divisor_for(float(xp.max(largest))))
-        return Fp8Scales(divisor), divisor
-    largest = FloatScales(dtype).round(largest, "ceiling")
-    return CodedScales(largest, scheme.scale_bits, dtype), largest
+        return backend.place(Fp8Scales.divisor_for(float(xp.max(largest))))
+    return FloatScales(dtype).round(largest, "ceiling")

@@ -39,6 +39,9 @@ class ShardWriter:
             )
         self._write_pieces(place, [values])
 
+    def read(self, name: str) -> np.ndarray:
+        return self._places[name].read()
+
     def copy(self, tensor: StoredTensor, name: str | None = None) -> None:
         def pieces() -> Iterable[np.ndarray]:
             for piece in tensor.pieces():

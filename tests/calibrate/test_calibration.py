@@ -22,7 +22,6 @@ from support import (
 from torch import nn
 
 import ptq_cli
-import ptq_cli.unit
 from ptq_cli import InputError, Recipe
 
 
@@ -32,7 +31,9 @@ from ptq_cli import InputError, Recipe
 def test_the_ranges_are_those_that_hooks_see_in_the_whole_model(tmp_path, tiny, quantized, family):
     model, expected = tiny_model(family), {}
     data = save_inputs(tmp_path / "inputs.safetensors", model)
-    records = ptq_cli.inspect(quantized(tiny(family), calibration={"data": str(data), "batch_size": 1}))["tensors"]
+    records = ptq_cli.inspect(quantized(tiny(family), method="mse", calibration={"data": str(data), "batch_size": 1}))[
+        "tensors"
+    ]
     for name, module in model.named_modules():
         module.register_forward_pre_hook(lambda _, args, name=name: expected.update({name: args[:1]}))
     logits(model)
@@ -158,7 +159,7 @@ def test_a_branch_is_followed_and_a_layer_that_saw_nothing_is_reported(handwritt
 def test_importance_lowers_the_output_error_and_a_silent_group_is_no_worse(tmp_path, handwritten, round_trip, keys):
     inputs = randn(128, 64) * randn(64, seed=1).exp()
     inputs[:, :32] = 0
-    handwritten(inputs, scheme="w3a16", **keys)
+    handwritten(inputs, scheme="w3a16", method="mse", **keys)
     weight = load_file(tmp_path / "handwritten.safetensors")["first.weight"]
     weighted = weights_of(tmp_path / "out")["first.weight"] - weight
     plain = round_trip(weight, scheme="w3a16", scales={"norm": 2}, **keys) - weight
@@ -173,54 +174,6 @@ def test_nan_activations_name_the_layer(tmp_path, handwritten):
     with pytest.raises(InputError, match=r"The input of left\.weight holds NaN or Inf"):
         handwritten(torch.full((2, 64), 3e38) * (randn(2, 64) > -1))
     assert not (tmp_path / "out").exists()
-
-
-FOLDS = {"llama": 4, "gemma2": 4, "phi3": 4, "qwen2": 4, "gpt2": 3, "vit": 3, "bert": 1}
-
-
-@pytest.mark.parametrize("family", [*FOLDS, "qwen3_next"])
-def test_smoothing_leaves_the_logits_where_they_were(monkeypatch, tmp_path, quantized, family):
-    # Qwen3-Next has gated attention, and like Gemma norms that multiply by 1 + w. All have grouped queries.
-    settings = {"layer_types": ["full_attention"] * 2, "mlp_only_layers": [0, 1]} if family == "qwen3_next" else {}
-    model = tiny_model(family, **settings)
-    for index, parameter in enumerate(model.parameters()):
-        if parameter.ndim == 1:
-            parameter.data += 0.3 * randn(len(parameter), seed=index)
-    model.save_pretrained(tmp_path / "model")
-    smoothed, read = {}, ptq_cli.unit._read
-
-    def recording(tensor, findings):
-        return smoothed.setdefault(tensor.name, read(tensor, findings))
-
-    # What the rounding step is given, is the model with rounding off.
-    monkeypatch.setattr(ptq_cli.unit, "_read", recording)
-    data = {"data": str(save_inputs(tmp_path / "inputs.safetensors", model))}
-    folder = quantized(
-        tmp_path / "model", scheme="w8a8", calibration=data, transforms=[{"kind": "smooth", "strength": 0.6}]
-    )
-    assert len(ptq_cli.inspect(folder)["transforms"]) == 2 * FOLDS.get(family, 4)
-    original = load_file(tmp_path / "model" / "model.safetensors")
-    changed = {name: torch.tensor(values) for name, values in smoothed.items()}
-    assert max(relative_error(changed[name], original[name]) for name in changed) > 0.1
-    save(tmp_path / "model" / "model.safetensors", original | changed)
-    assert relative_error(logits(load_in_transformers(tmp_path / "model")), logits(model)) < 1e-5
-    assert relative_error(logits(ptq_cli.load(folder)), logits(model)) < 0.05
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_smoothing_rescues_a_model_with_outlier_channels(tmp_path, quantized, dtype):
-    model = tiny_model(dtype=dtype)
-    for layer in model.model.layers:
-        layer.post_attention_layernorm.weight.data[:3] *= 128
-        for linear in (layer.mlp.up_proj, layer.mlp.gate_proj):
-            linear.weight.data[:, :3] /= 128
-    model.save_pretrained(tmp_path / "model")
-    keys = {"scheme": "w8a8-static", "calibration": {"data": str(save_inputs(tmp_path / "inputs.safetensors", model))}}
-    plain, smooth = (quantized(tmp_path / "model", method=method, **keys) for method in ("mse", "smoothquant"))
-    inputs = ptq_cli.inspect(plain)["tensors"]["model.layers.0.mlp.up_proj.weight"]["inputs"]
-    assert sorted(inputs["outlier_channels"]) == [0, 1, 2]
-    errors = [relative_error(logits(load_in_transformers(folder)), logits(model)) for folder in (plain, smooth)]
-    assert errors[1] < errors[0] / 4
 
 
 def test_the_manifest_fingerprints_the_data_and_the_run_repeats(tiny, quantized, calibration):

@@ -78,7 +78,7 @@ def test_an_unwritable_destination(ptq, tiny):
 
 
 def test_sigterm_cleans_up(tmp_path, tiny):
-    slow = "import time, ptq_cli.unit as u; u._read = lambda *_: time.sleep(0.5); from ptq_cli.cli import main; main()"
+    slow = "import time, ptq_cli.cli as c, ptq_cli.unit as u; u.read_edited = lambda *_: time.sleep(0.5); c.main()"
     command = [sys.executable, "-c", slow, "quantize", tiny(), "-o", tmp_path / "out"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr.readline().startswith("Quantizing")

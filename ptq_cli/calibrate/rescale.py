@@ -1,0 +1,184 @@
+"""Dividing an input's channels by factors, and multiplying the weights' columns by them.
+
+`smooth` (SmoothQuant: Xiao et al., 2023) evens out the activations' peaks. `equalize` (AWQ: Lin et al., 2023) gives
+the columns with large inputs more of the weights' precision.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ptq_cli.arrays import to_numpy
+from ptq_cli.calibrate.findings import Findings
+from ptq_cli.calibrate.folds import Fold, Prober
+from ptq_cli.calibrate.observers import Hessian, Rows, SecondMoment
+from ptq_cli.calibrate.patches import matrix_of
+from ptq_cli.calibrate.watch import Seen, Watcher, Wishes
+from ptq_cli.formats.activations import simulate
+from ptq_cli.formats.dtypes import LIMITS, narrow, widen
+from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.storable import Fp8Scales
+from ptq_cli.models.replay import Replay
+from ptq_cli.models.streamed import StreamedModel
+from ptq_cli.plan.plan import Layer, Plan
+from ptq_cli.recipe.model import Transform
+from ptq_cli.release.manifest import TransformRecord
+from ptq_cli.rounding.feedback import Metric
+from ptq_cli.scales.grid import Grid
+
+_STRENGTHS = {"smooth": (0.3, 0.45, 0.6, 0.75, 0.9), "equalize": (0.1, 0.2, 0.3, 0.4, 0.5, 0.65)}
+_ROWS = 768
+# Channels' sizes settle on far fewer samples than a Hessian does.
+_MOST_BATCHES = 8
+_WIDEST_RATIO = 1000.0
+_DAMPING = 0.1
+
+
+@dataclass(frozen=True)
+class Rescaler:
+    plan: Plan
+    replay: Replay
+    step: Transform
+    findings: Findings
+    _done: set[nn.Module] = field(default_factory=set)
+
+    @property
+    def stream(self) -> StreamedModel:
+        return self.replay.streams[0]
+
+    def __call__(self, block: nn.Module) -> None:
+        """Runs waiting batches through `block` aside, and edits its weights before they really pass."""
+        members = {self.stream.path(module): module for module in block.modules()}
+        layers = {
+            layer.name: (layer, members[layer.role.module])
+            for layer in self.plan.layers
+            if "linear" in layer.role.kind and layer.role.module in members
+        }
+        if not layers or block in self._done:
+            return
+        self._done.add(block)
+        watcher = Watcher(lambda: self.replay.batch.size)
+        with watcher.watching({name: (module, self._wishes(layer)) for name, (layer, module) in layers.items()}):
+            for call in self.replay.calls(block, _MOST_BATCHES):
+                call.run_aside()
+        for call in self.replay.calls(block, 1):
+            prober = Prober(call, self.stream.model)
+            for seen in {id(seen): seen for seen in watcher.inputs.values()}.values():
+                fold = prober.find([layers[name][1] for name in seen.layers])
+                if fold and self._is_editable(fold):
+                    self._rescale(fold, [layers[name][0] for name in seen.layers], seen)
+                    prober = Prober(call, self.stream.model)
+
+    def _wishes(self, layer: Layer) -> Wishes:
+        has_feedback = self.step.kind == "equalize" and layer.treatment.rounding.kind != "nearest"
+        return {Rows: partial(Rows, _ROWS), SecondMoment: SecondMoment, **({Hessian: Hessian} if has_feedback else {})}
+
+    def _is_editable(self, fold: Fold) -> bool:
+        """Its tensors are in the source, and serve no other module."""
+        names = [
+            self.stream.source_of(module, name) for module, name, _ in fold.edits(np.ones(len(fold.rows), np.float32))
+        ]
+        uses = list(self.stream.sources.values())
+        return all(name and uses.count(name) == 1 and self.plan.source.tensors[name].dtype in LIMITS for name in names)
+
+    def _rescale(self, fold: Fold, layers: list[Layer], seen: Seen) -> None:
+        weights, pivots = [matrix_of(module) for module in fold.consumers], _pivots(seen)
+        strengths = _STRENGTHS[self.step.kind] if self.step.strength == "auto" else (self.step.strength,)
+        options: dict[float | None, np.ndarray] = {
+            strength: self._storable(fold, factors)
+            for strength, factors in zip(strengths, self._factors(fold, weights, seen, pivots, strengths), strict=True)
+        }
+        if self.step.strength == "auto":
+            options = {None: np.ones(len(fold.rows), np.float32)} | options
+        rows = seen.get(Rows, Rows).rows
+        assert rows is not None
+
+        def error(strength: float | None) -> float:
+            factors, total = torch.from_numpy(options[strength]).to(rows.device), 0.0
+            for weight, layer in zip(weights, layers, strict=True):
+                misses = _rounded(weight * factors, layer) / factors - weight
+                total += float(
+                    (misses.square() @ pivots).sum()
+                    if pivots is not None
+                    else (rows @ misses.T).square().sum() / len(rows)
+                )
+                if layer.scheme.activations:
+                    inputs = _rounded_inputs(rows / factors, seen.range.peaks / factors, layer) * factors
+                    total += float(((inputs - rows) @ weight.T).square().sum()) / len(rows)
+            return total
+
+        if (best := min(options, key=error) if len(options) > 1 else strengths[0]) is None:
+            return
+        for module, name, edit in fold.edits(options[best]):
+            for stream in self.replay.streams:
+                parameter = stream.counterpart(module).get_parameter(name)
+                parameter.data = edit.apply(parameter.data)
+            self.findings.edits.setdefault(self.stream.source_of(module, name) or "", []).append(edit)
+        producer = self.stream.source_of(fold.producer, "weight") or ""
+        self.findings.transforms.append(
+            TransformRecord(kind=self.step.kind, strength=best, producer=producer, layers=seen.layers)
+        )
+
+    def _factors(
+        self, fold: Fold, weights: list[Tensor], seen: Seen, pivots: Tensor | None, strengths: tuple[float, ...]
+    ) -> list[np.ndarray]:
+        stacked = torch.cat(weights)
+        if self.step.kind == "smooth":
+            sizes = seen.range.peaks, stacked.abs().amax(dim=0)
+        else:
+            squares = seen.get(SecondMoment, SecondMoment).mean.float() if pivots is None else pivots
+            shapes = stacked / stacked.norm(dim=1, keepdim=True).clamp(min=1e-30)
+            sizes = squares.sqrt(), shapes.norm(dim=0)
+        inputs, columns = (np.log(_pooled(to_numpy(size), fold.rows)) for size in sizes)
+        logs = [each * inputs - (1 - each if self.step.kind == "smooth" else each) * columns for each in strengths]
+        return [np.exp(log - np.median(log)).clip(1 / _WIDEST_RATIO, _WIDEST_RATIO).astype(np.float32) for log in logs]
+
+    def _storable(self, fold: Fold, factors: np.ndarray) -> np.ndarray:
+        """Moves the factors so that a norm's new weight is exact in its dtype, and no weight overflows it."""
+        weight = to_numpy(fold.producer.get_parameter("weight"))
+        dtype = self.plan.source.tensors[self.stream.source_of(fold.producer, "weight") or ""].dtype
+        largest = max(float(parameter.abs().max()) for parameter in fold.producer.parameters(recurse=False))
+        factors = factors.clip(4 * (largest + fold.offset) / LIMITS[dtype].largest, None)
+        if weight.ndim != 1:
+            return factors
+        before = weight + np.float32(fold.offset)
+        after = widen(narrow(before / factors - np.float32(fold.offset), dtype)) + np.float32(fold.offset)
+        return np.where(before * after > 0, before / np.where(after == 0, 1, after), np.float32(1))
+
+
+def _pooled(peaks: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The largest peak among the channels that come from the same row of the producer."""
+    largest = np.zeros(rows.max() + 1, np.float32)
+    np.maximum.at(largest, rows, peaks)
+    return np.asarray(largest[rows].clip(max(float(peaks.max()), 1e-30) * 1e-5))
+
+
+def _pivots(seen: Seen) -> Tensor | None:
+    """What each column's error costs under error feedback, if that is to follow."""
+    if Hessian not in seen.observers:
+        return None
+    hessian = seen.get(Hessian, Hessian).mean
+    size = hessian.diagonal().mean()
+    return metric.pivots * size if (metric := Metric.of(hessian / size, _DAMPING)) else None
+
+
+def _rounded(weight: Tensor, layer: Layer) -> Tensor:
+    """Min-max with plain float scales, which ranks the strengths as the real search would."""
+    scheme = layer.scheme
+    values = (
+        weight.reshape(-1, scheme.block.columns or weight.shape[1]) if scheme.block.rows == 1 else weight.reshape(1, -1)
+    )
+    grid = Grid(scheme.element, zero_points=scheme.zero_points, signed=scheme.signed_scales)
+    scales = grid.fit(values.amin(dim=1, keepdim=True).clamp(max=0), values.amax(dim=1, keepdim=True).clamp(min=0))
+    rounded: Tensor = grid.levels(values, scales) * scales.values
+    return rounded.reshape(weight.shape)
+
+
+def _rounded_inputs(rows: Tensor, peaks: Tensor, layer: Layer) -> Tensor:
+    if (scheme := layer.scheme.activations) is None:
+        return rows
+    scale = (peaks.max() / scheme.element.highest).clamp(min=2.0**-126)
+    return simulate(rows, scheme, Scales(scale, outer=float(Fp8Scales.divisor_for(float(scale))[0])))

@@ -1,0 +1,177 @@
+"""Quantizing layers in the order in which they run, each on the inputs that the quantized ones before it give."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from torch import Tensor, nn
+
+from ptq_cli.arrays import to_torch
+from ptq_cli.calibrate.findings import Findings
+from ptq_cli.calibrate.inputs import conclude_input, wishes_of
+from ptq_cli.calibrate.original import ResidualTaps, record_original
+from ptq_cli.calibrate.patches import as_weight, is_one_product
+from ptq_cli.calibrate.stage import Solution, Stage
+from ptq_cli.calibrate.watch import Seen, Watcher
+from ptq_cli.calibrate.wiring import Wiring, find_wiring
+from ptq_cli.formats.quantized import Scales
+from ptq_cli.kernel.backend import Backend
+from ptq_cli.models.replay import Replay, current_pass
+from ptq_cli.models.taps import channel_axis, tap_input
+from ptq_cli.models.walk import Stop, Walk
+from ptq_cli.plan.plan import Layer, Plan, Unit
+from ptq_cli.plan.roles import is_expert
+from ptq_cli.release.simulate import quantize_input
+from ptq_cli.unit import shared_scales
+
+FITTING_USES = ("fit", "held back")
+
+
+class BlockSolver:
+    """The replay's first stream becomes the quantized model. A second one, if there is any, stays the original."""
+
+    def __init__(self, plan: Plan, replay: Replay, watcher: Watcher, findings: Findings, backend: Backend) -> None:
+        self._plan, self._replay, self._watcher, self._findings = plan, replay, watcher, findings
+        self._backend, self._stream = backend, replay.streams[0]
+        self._will_tune = plan.recipe.tuning is not None
+        self._layers = {layer.name: layer for layer in plan.layers}
+        self._units = {layer.name: unit for unit in plan.units for layer in unit}
+        self._modules = {layer.name: m for layer in plan.layers if (m := self._stream.module(layer.role.module))}
+        self._quantizers: dict[str, Callable[[Tensor], Tensor]] = {}
+        self._due: set[str] = set()
+        self._taps = ResidualTaps({}, lambda module: module)
+        self._unfit: set[str] = set()
+        self.positions: dict[str, int] = {}
+        """How many each layer's Hessian rests on."""
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[None]:
+        """Hooks that are added later would miss the passes that already wait at a module."""
+        with contextlib.ExitStack() as hooks:
+            for name, module in self._modules.items():
+                hooks.enter_context(tap_input(module, partial(self._before_layer, name)))
+            yield
+
+    def solve(self, block: nn.Module) -> list[Solution]:
+        """Where tuning follows, the real passes stay before the block, since these are not its last weights."""
+        members, replay = set(block.modules()), self._replay
+        modules = {name: module for name, module in self._modules.items() if module in members}
+        waiting = replay.waiting(self._stream, FITTING_USES)
+        if not waiting or not (names := modules.keys() - self._findings.finished.keys() - self._unfit):
+            return []
+        wiring = Wiring()
+        for call in replay.calls(block, 1):
+            wiring = find_wiring(call, modules)
+        self._leave_out({name for name in names if not is_one_product(modules[name])}, "it is not one matrix product")
+        self._leave_out(names & wiring.repeated, "it runs more than once in a pass")
+        due = names - self._unfit
+        aimed = {
+            name for name in due if self._layers[name].treatment.rounding.kind == "realign" and not is_expert(name)
+        }
+        wiring.residuals = {name: ports for name, ports in wiring.residuals.items() if name in aimed}
+        leaders = {name: modules[name] for name in aimed if self._stage_of(name, wiring, due)[0].name == name}
+        originals: dict[int, dict[str, Tensor]] = {}
+        for stream in replay.streams[1:]:
+            originals = record_original(replay, stream, replay.waiting(stream, FITTING_USES), leaders, wiring.residuals)
+
+        self._due, self._taps = due, ResidualTaps(wiring.residuals, lambda module: module)
+        self._watcher.ignored |= due
+        solutions, walks = [], []
+        with self._taps.attached(), contextlib.ExitStack() as closing:
+            for each in waiting:
+                assert each.call is not None
+                # A block whose parts the model calls one by one cannot be run aside.
+                is_whole = each.call.module is block
+                is_kept = not is_whole or replay.reserve(int(wiring.growth * each.call.nbytes))
+                is_real = not is_whole or (is_kept and not self._will_tune)
+                walks.append(Walk(replay, each, self._due.__contains__, is_real=is_real, is_kept=is_kept))
+                closing.callback(walks[-1].close)
+            while self._due and (name := next((stop.layer for walk in walks if (stop := walk.stop())), None)):
+                solutions += self._solve_stage(name, wiring, walks, originals)
+        self._watcher.ignored -= self._due
+        self._due = set()
+        return solutions
+
+    def _leave_out(self, names: set[str], reason: str) -> None:
+        self._unfit |= names
+        for name in names:
+            if self._layers[name].treatment.rounding.kind != "nearest":
+                self._findings.fallbacks[name] = f"nearest rounding: {reason}"
+
+    def _stage_of(self, name: str, wiring: Wiring, due: set[str]) -> list[Layer]:
+        def needs(layer: Layer) -> object:
+            module, treatment = self._modules[layer.name], layer.treatment
+            reading = layer.shape[1] if "linear" in layer.role.kind else module
+            return treatment.rounding, layer.scheme.activations, treatment.activations, layer.scale_dtype, reading
+
+        siblings = [self._layers[other] for other in wiring.siblings.get(name, [name]) if other in due]
+        return [layer for layer in siblings if needs(layer) == needs(self._layers[name])]
+
+    def _solve_stage(
+        self, name: str, wiring: Wiring, walks: list[Walk], originals: dict[int, dict[str, Tensor]]
+    ) -> list[Solution]:
+        layers = self._stage_of(name, wiring, self._due)
+        first, axis = self._layers[name], channel_axis(self._modules[name])
+        seen = Seen(name, observers={key: make() for key, make in wishes_of(first).items()})
+        stage = Stage(layers, self._modules, name in wiring.residuals)
+
+        def stops() -> Iterator[tuple[Walk, Stop]]:
+            for walk in walks:
+                if (stop := walk.stop()) and stop.layer == name:
+                    yield walk, stop
+                del stop
+                walk.rest()
+
+        def add(walk: Walk, stop: Stop, static: Scales | None) -> None:
+            scheme, original = first.scheme.activations, originals.get(walk.batch.number, {}).pop(name, None)
+            inputs = stop.inputs if scheme is None else quantize_input(scheme, static, axis, stop.inputs)
+            stage.add(stop, inputs, original, walk.batch.use == "held back")
+
+        for walk, stop in stops():
+            seen.update(stop.inputs.movedim(axis, -1), walk.batch.size)
+            if not first.is_static:
+                add(walk, stop, None)
+        self._due -= set() if seen.is_live else {layer.name for layer in layers}
+        if not seen.is_live:
+            return []
+        static = [conclude_input(layer, seen, self._findings) for layer in layers][-1]
+        for walk, stop in stops() if first.is_static else ():
+            add(walk, stop, static)
+        if stage.positions:
+            self.positions |= {layer.name: stage.positions for layer in layers}
+        importance = self._findings.importance.get(name)
+        weighing = None if importance is None else to_torch(importance).to(self._stream.device)
+        solutions = list(stage.solve(*self._units_among(layers), weighing, self._backend, self._will_tune))
+        for solution in solutions:
+            install(solution)
+            self._due.remove(solution.layer.name)
+            if scheme := solution.layer.scheme.activations:
+                self._quantizers[solution.layer.name] = partial(quantize_input, scheme, static, axis)
+        return solutions
+
+    def _units_among(self, layers: list[Layer]) -> tuple[list[Unit], dict[str, Scales]]:
+        """A scale that is shared with a layer of another stage is chosen first, from the weights alone."""
+        names, units, fixed = {layer.name for layer in layers}, {}, {}
+        for layer in layers:
+            unit = self._units[layer.name]
+            if all(member.name in names for member in unit):
+                units[unit[0].name] = unit
+                continue
+            units[layer.name] = (layer,)
+            scales = shared_scales(unit, self._findings, self._backend)[layer.name]
+            parts = (scales.values, scales.zero_points, scales.outer)
+            fixed[layer.name] = Scales(*(None if part is None else to_torch(part) for part in parts))
+        return list(units.values()), fixed
+
+    def _before_layer(self, name: str, inputs: Tensor) -> Tensor:
+        residual = self._taps.take(name)
+        if name in self._due and inputs.numel() and (running := current_pass()) and self._stream.resident:
+            running.pause(Stop(self._stream.resident, self._modules[name], (inputs,), {}, name, residual))
+        if (quantize := self._quantizers.get(name)) is None:
+            return inputs
+        # Tuning takes its gradient straight through the rounding.
+        return quantize(inputs) + (inputs - inputs.detach()) if inputs.requires_grad else quantize(inputs)
+
+
+def install(solution: Solution) -> None:
+    solution.module.get_parameter("weight").data = as_weight(solution.rounded.restored().T, solution.module)

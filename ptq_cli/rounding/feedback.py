@@ -1,0 +1,105 @@
+"""Error feedback (GPTQ: Frantar et al., 2022), in the form that needs no inverse (QuIP: Chee et al., 2023).
+
+Matrices here are transposed, [columns, rows], as the column sweep takes them.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.schemes import Scheme
+from ptq_cli.kernel.backend import Backend
+
+# The kernel handles the feedback within a panel, and a matrix product that between panels.
+_PANEL = 64
+
+
+@dataclass(frozen=True)
+class Metric:
+    """The cost of a row's error e is e'He. With H = U D U' in `order`, that is a sum of one square for each column."""
+
+    hessian: Tensor
+    order: Tensor
+    feedback: Tensor
+    """U', in `order`: ones on the diagonal, and zeros above it."""
+    pivots: Tensor
+    """D, in the columns' own order: what each one's rounding error costs once the later ones have made up for it."""
+
+    @classmethod
+    def of(cls, hessian: Tensor, damping: float) -> "Metric | None":
+        """`hessian` has a mean of 1 on its diagonal. None if it does not factorize."""
+        return next(cls.each(hessian, [damping]))
+
+    @classmethod
+    def each(cls, hessian: Tensor, dampings: Iterable[float]) -> "Iterator[Metric | None]":
+        # The columns with the largest inputs go first, while many are left to make up for them.
+        order = hessian.diagonal().argsort(descending=True, stable=True)
+        backwards = order.flip(0)
+        reordered = hessian[backwards[:, None], backwards]
+        for damping in dampings:
+            diagonal = hessian.diagonal() + damping
+            reordered.diagonal().copy_(diagonal[backwards])
+            # It is symmetric, and the transposed view is already in the order that LAPACK wants.
+            lower, failure = torch.linalg.cholesky_ex(reordered.T)
+            roots = lower.diagonal().clone()
+            if failure or not roots.isfinite().all():
+                yield None
+                continue
+            feedback = lower.div_(roots).T.flip(0, 1)
+            del lower
+            yield cls(hessian.diagonal_scatter(diagonal), order, feedback, roots.square()[backwards.argsort()])
+
+    def costs(self, errors: Tensor) -> Tensor:
+        """Of each row."""
+        return (self.hessian @ errors).mul_(errors).sum(dim=0)
+
+    def carry(self, errors: Tensor) -> Tensor:
+        """The errors in the weights, if feedback meets these rounding errors; the former in the columns' own order."""
+        carried = torch.linalg.solve_triangular(self.feedback, errors, upper=False, unitriangular=True)
+        return torch.as_tensor(carried[self.order.argsort()])
+
+    def inverse_times(self, values: Tensor) -> Tensor:
+        half = torch.linalg.solve_triangular(self.feedback.T, values[self.order], upper=True, unitriangular=True)
+        return self.carry(half / self.pivots[self.order, None])
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """weight = level * scale. Levels are [columns, rows], and scales [blocks down, blocks across] as ever."""
+
+    scheme: Scheme
+    levels: Tensor
+    scales: Scales
+
+    def restored(self) -> Tensor:
+        steps: Tensor = spread_over(self.levels, self.scales, self.scheme).values
+        return self.levels * steps
+
+
+def spread_over(matrix: Tensor, scales: Scales, scheme: Scheme, columns: Tensor | None = None) -> Scales:
+    """The scale and zero point of each weight in the given columns of a transposed matrix, or in all."""
+    height, width = scheme.block.size((matrix.shape[1], matrix.shape[0]))
+    across = (torch.arange(len(matrix), device=matrix.device) if columns is None else columns) // width
+    if height > 1:
+        scales = scales.take(torch.arange(matrix.shape[1], device=matrix.device) // height)
+    return scales.map(lambda per_block: per_block.T.contiguous()[across])
+
+
+def panels(count: int) -> Iterator[slice]:
+    return (slice(start, start + _PANEL) for start in range(0, count, _PANEL))
+
+
+def round_with_feedback(target: Tensor, scales: Scales, scheme: Scheme, metric: Metric, backend: Backend) -> Rounded:
+    """Columns are visited in the metric's order but keep their groups, so the stored layout is the usual one."""
+    levels, errors = torch.empty_like(target), torch.empty_like(target)
+    for panel in panels(len(target)):
+        columns = metric.order[panel]
+        anchors, steps = target[columns], spread_over(target, scales, scheme, columns)
+        values = torch.addmm(anchors, metric.feedback[panel, : panel.start], errors[: panel.start])
+        levels[columns], errors[panel] = backend.sweep(
+            values, anchors, metric.feedback[panel, panel], steps.values, scheme.element, zero_points=steps.zero_points
+        )
+    return Rounded(scheme, levels, scales)

@@ -1,0 +1,100 @@
+"""From statistics of an input to what its layers are rounded towards, and under which metric.
+
+Both are regularized by damping, which samples that are held back choose. docs/methods.md has the mathematics.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ptq_cli.recipe.model import RoundingKeys
+from ptq_cli.rounding.feedback import Metric
+
+_DAMPINGS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+_MOST_FOR_ROUNDING = 1.0
+_WITHOUT_HELD_BACK = (0.3, 1.0)
+_RETRIES = 3
+_TRIAL_ROWS = 192
+_NOISE_ROWS = 64
+# Held-back samples are of the same kind as the others, and real inputs less so. Both margins lean towards damping.
+_AS_GOOD = 1.03
+_CORRECTION_MARGIN = 1.5
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Sums over positions, for inputs X and the amount D by which the float layer misses its wanted outputs."""
+
+    hessian: Tensor
+    """X'X"""
+    pull: Tensor | None
+    """X'D, as [columns, rows]"""
+
+    def plus(self, other: "Statistics") -> "Statistics":
+        pulls = [pull for pull in (self.pull, other.pull) if pull is not None]
+        return Statistics(self.hessian + other.hessian, sum(pulls[1:], pulls[0]) if pulls else None)
+
+    def normalized(self, rows: slice = slice(None)) -> "Statistics":
+        size = self.hessian.diagonal().mean()
+        return Statistics(self.hessian / size, None if self.pull is None else self.pull[:, rows] / size)
+
+
+@dataclass(frozen=True)
+class Fit:
+    correction: Tensor | None
+    """What to add to the transposed weights."""
+    metric: Metric | None
+    damping: float | None
+    correction_damping: float | None
+    fallback: str | None
+
+
+def fit(main: Statistics, held_back: Statistics | None, keys: RoundingKeys) -> Fit:
+    damping, correction_damping = _WITHOUT_HELD_BACK if held_back is None else _choose(main, held_back)
+    damping = damping if keys.damping == "auto" else keys.damping
+    correction_damping = correction_damping if keys.correction_damping == "auto" else keys.correction_damping
+    whole = (main if held_back is None else main.plus(held_back)).normalized()
+    correction = None
+    if whole.pull is not None and correction_damping < math.inf:
+        ridge, correction_damping = _factorize(whole.hessian, correction_damping)
+        correction = None if ridge is None else ridge.inverse_times(whole.pull)
+        correction = correction if correction is not None and correction.sum().isfinite() else None
+        del ridge
+    metric, used = _factorize(whole.hessian, damping)
+    if metric is None:
+        return Fit(None, None, None, None, f"nearest rounding: the Hessian does not factorize at a damping of {used:g}")
+    fallback = None if used == damping else f"damping raised from {damping:g} to {used:g}, for the Hessian to factorize"
+    return Fit(correction, metric, used, None if correction is None else correction_damping, fallback)
+
+
+def _factorize(hessian: Tensor, damping: float) -> tuple[Metric | None, float]:
+    for _ in range(_RETRIES):
+        if metric := Metric.of(hessian, damping):
+            return metric, damping
+        damping = max(10 * damping, _DAMPINGS[0])
+    return Metric.of(hessian, damping), damping
+
+
+def _choose(main: Statistics, held_back: Statistics) -> tuple[float, float]:
+    """The dampings of the rounding and of the correction. An infinite one stands for no correction."""
+    rows = slice(None, None, 1 if main.pull is None else -(-main.pull.shape[1] // _TRIAL_ROWS))
+    main, held_back = main.normalized(rows), held_back.normalized(rows)
+    # The same made-up rounding errors meet each damping, which compares them more finely than real ones would.
+    noise = torch.randn(len(main.hessian), _NOISE_ROWS, generator=torch.Generator().manual_seed(0))
+    rounding, correcting = {}, {math.inf: 0.0}
+    dampings = [each for each in _DAMPINGS if each <= _MOST_FOR_ROUNDING or main.pull is not None]
+    for damping, metric in zip(dampings, Metric.each(main.hessian, dampings), strict=True):
+        if metric is None:
+            continue
+        if damping <= _MOST_FOR_ROUNDING:
+            errors = metric.carry(noise.to(main.hessian.device))
+            rounding[damping] = float((held_back.hessian @ errors * errors).sum())
+        if main.pull is not None and held_back.pull is not None:
+            change = metric.inverse_times(main.pull)
+            correcting[damping] = float(((held_back.hessian @ change - 2 * held_back.pull) * change).sum())
+    good = [damping for damping, cost in rounding.items() if cost <= _AS_GOOD * min(rounding.values())]
+    if not good:
+        return _WITHOUT_HELD_BACK
+    return max(good), round(_CORRECTION_MARGIN * min(correcting, key=correcting.__getitem__), 6)

@@ -1,0 +1,54 @@
+"""A rounded matrix whose codes and scales follow gradients, straight through the rounding."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ptq_cli.formats.elements import FloatFormat
+from ptq_cli.formats.nearest import binade, nearest
+from ptq_cli.rounding.feedback import Rounded, spread_over
+from ptq_cli.scales.grid import Grid
+
+_NEARLY_HALF = 0.49
+
+
+class Tunable:
+    """Both parameters are in steps of the grid: how far each code has drifted, and each scale's largest weight."""
+
+    def __init__(self, start: Rounded, slack: Tensor, grid: Grid | None) -> None:
+        """Without a `grid` for them, the scales stay."""
+        self._start, self._grid, self.current = start, grid, start
+        self.stretches = torch.zeros_like(start.scales.values)
+        self._offsets = spread_over(start.levels, start.scales, start.scheme).zero_points
+        element = start.scheme.element
+        self._spacings: Tensor | float = 1.0
+        self._reach = element.highest
+        if isinstance(element, FloatFormat):
+            self._spacings = binade(start.levels).clamp(min=2.0**element.min_exponent) * 2.0**-element.mantissa_bits
+            self._reach /= element.last_step
+        # Codes that were nearly a tie move first, and cost least.
+        self.drifts = (slack / self._spacings).nan_to_num().clamp(-_NEARLY_HALF, _NEARLY_HALF).contiguous()
+
+    def take_gradient(self, gradient: Tensor) -> None:
+        """`gradient` is that of the transposed weights. Adam does not mind a constant factor on an entry."""
+        current = self.current
+        along = gradient * spread_over(gradient, current.scales, current.scheme).values
+        self.drifts.grad = along.contiguous()
+        if self._grid:
+            width = current.scheme.block.columns or len(along)
+            terms = torch.nn.functional.pad(along * current.levels, (0, 0, 0, -len(along) % width))
+            self.stretches.grad = terms.unflatten(0, (-1, width)).sum(dim=1).T.contiguous()
+
+    def update(self) -> None:
+        start = self._start
+        ratios = start.levels + self.drifts * self._spacings
+        if self._offsets is None:
+            levels = nearest(ratios, start.scheme.element)
+        else:
+            levels = nearest(ratios + self._offsets, start.scheme.element) - self._offsets
+        scales = start.scales
+        if self._grid:
+            stretched = scales.values * (self.stretches / self._reach).exp()
+            scales = replace(scales, values=self._grid.store(stretched.reshape(-1, 1), "nearest").view_as(stretched))
+        self.current = Rounded(start.scheme, levels, scales)

@@ -1,0 +1,46 @@
+"""Rotations that are folded into the weights (QuaRot: Ashkboos et al., 2024), from the plan's description of them."""
+
+import numpy as np
+
+from ptq_cli.calibrate.findings import Findings
+from ptq_cli.formats.dtypes import widen
+from ptq_cli.plan.rotation import Rotation
+from ptq_cli.release.manifest import TransformRecord
+from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.source.finite import read_finite
+from ptq_cli.transforms.edits import Edit, Fill, Rescale, Rotate
+
+_LARGEST_FACTOR = 64
+
+
+def add_rotations(rotations: list[Rotation], source: Checkpoint, findings: Findings) -> None:
+    def add(name: str, edit: Edit) -> None:
+        findings.edits.setdefault(name, []).append(edit)
+
+    for rotation in rotations:
+        # A norm's weight would not commute with the rotation, so its readers take it over.
+        for norm, readers in rotation.norms.items():
+            gains = widen(read_finite(source.tensors[norm])) + np.float32(rotation.norm_offset)
+            add(norm, Fill(1 - rotation.norm_offset))
+            for reader in readers:
+                add(reader, Rescale(1, gains))
+        signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), rotation.size)
+        factors = orthogonal_factors(rotation.size)
+        for name, axis, start in rotation.places:
+            add(name, Rotate(axis, signs, factors, start))
+        names = [name for name, _, _ in rotation.places]
+        findings.transforms.append(TransformRecord(kind="hadamard", space=rotation.space, layers=names))
+
+
+def orthogonal_factors(size: int) -> tuple[np.ndarray, ...]:
+    """Hadamard matrices for the powers of two in `size`, and for the odd rest a Hartley matrix, nearly as flat."""
+    power = size & -size
+    angles = 2 * np.pi * np.outer(*[np.arange(odd := size // power)] * 2) / odd
+    factors = [np.cos(angles) + np.sin(angles)] if odd > 1 else []
+    while power > 1:
+        matrix = np.ones((1, 1))
+        while len(matrix) < min(power, _LARGEST_FACTOR):
+            matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+        factors.append(matrix)
+        power //= len(matrix)
+    return tuple((factor / np.sqrt(len(factor))).astype(np.float32) for factor in factors)

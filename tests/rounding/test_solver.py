@@ -1,0 +1,161 @@
+"""The solver's parts, against their textbook forms in float64."""
+
+import pytest
+import torch
+from support import randn, relative_error
+from torch import nn
+
+from ptq_cli import Recipe
+from ptq_cli.calibrate.moments import Moments
+from ptq_cli.calibrate.observers import Hessian
+from ptq_cli.calibrate.patches import matrix_of, rows_of
+from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
+from ptq_cli.kernel.reference import TorchBackend
+from ptq_cli.recipe.merge import resolve
+from ptq_cli.recipe.model import RoundingKeys
+from ptq_cli.recipe.treatment import treatment_for
+from ptq_cli.rounding.feedback import Metric, round_with_feedback
+from ptq_cli.rounding.fit import Statistics, fit
+from ptq_cli.rounding.refine import descend, refit_scales
+from ptq_cli.rounding.solve import round_plainly, search_scales, solve
+from ptq_cli.scales.choose import grid_of
+
+NATIVE = CpuBackend(cpu_bodies()[0])
+COLUMNS = 160
+
+
+def correlated(count, seed=0):
+    mixing = torch.eye(COLUMNS) + randn(COLUMNS, 12, seed=7) @ randn(12, COLUMNS, seed=8) / 4
+    return randn(count, COLUMNS, seed=seed) @ mixing * randn(COLUMNS, seed=9).mul(0.5).exp()
+
+
+INPUTS, TARGET = correlated(2000), randn(COLUMNS, 48, seed=1)
+METRIC = Metric.of(Statistics(INPUTS.T @ INPUTS, None).normalized().hessian, 0.01)
+
+
+def treatment(**keys):
+    return treatment_for(resolve(Recipe(**{"method": "realign", "scheme": "w3a16", "group_size": 32} | keys)))
+
+
+def cost(rounded):
+    return METRIC.costs(TARGET - rounded.restored())
+
+
+@pytest.mark.parametrize("backend", [TorchBackend(), NATIVE], ids=lambda backend: backend.name)
+def test_feedback_gives_the_codes_of_the_gptq_paper(backend):
+    scales, _ = search_scales(TARGET, treatment(), "F32", backend, None)
+    order = METRIC.hessian.diagonal().argsort(descending=True)
+    upper = torch.linalg.cholesky(METRIC.hessian.double()[order][:, order].inverse(), upper=True)
+    weights, expected = TARGET.double()[order], torch.empty_like(TARGET)
+    for turn, column in enumerate(order):
+        step = scales.values[:, column // 32]
+        expected[column] = (weights[turn] / step).round().clamp(-4, 3)
+        weights[turn:] -= upper[turn, turn:, None] * (weights[turn] - expected[column] * step) / upper[turn, turn]
+    levels = round_with_feedback(TARGET, scales, treatment().scheme, METRIC, backend).levels
+    assert (levels == expected).all(dim=0).float().mean() > 0.9  # a near tie changes the rest of its row
+    torch.testing.assert_close(METRIC.pivots[order].double(), upper.diagonal() ** -2, rtol=1e-3, atol=0)
+
+
+def test_descent_ends_where_no_single_code_can_improve():
+    rounded = round_plainly(TARGET, search_scales(TARGET, treatment(), "F32", NATIVE, None)[0], treatment())
+    for _ in range(40):
+        rounded, before = descend(TARGET, rounded, METRIC.hessian, NATIVE), cost(rounded)
+        assert (cost(rounded) <= before * 1.0001).all()
+    steps = rounded.scales.values.T.repeat_interleave(32, dim=0)
+    slopes = METRIC.hessian @ (TARGET - rounded.restored()) / (METRIC.hessian.diagonal()[:, None] * steps)
+    assert torch.equal((rounded.levels + slopes).round().clamp(-4, 3), rounded.levels)
+
+
+def test_refitting_converges_to_the_least_squares_scales():
+    rounded, _ = solve(TARGET, METRIC, treatment(method="gptq"), "F32", NATIVE)
+    for _ in range(30):
+        rounded = refit_scales(TARGET, rounded, METRIC.hessian, grid_of(treatment(), "F32", None))
+    root = torch.linalg.cholesky(METRIC.hessian.double()).T
+    design = root @ torch.block_diag(*rounded.levels[:, 0].double().view(-1, 32, 1))
+    expected = torch.linalg.lstsq(design, root @ TARGET[:, :1].double()).solution
+    assert relative_error(rounded.scales.values[0], expected[:, 0]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"asymmetric": True},
+        {"asymmetric": True, "scales": {"strategy": "hqq", "zero_point": "real"}},
+        {"scales": {"strategy": "adaptive", "format": "coded"}},
+        {"scales": {"strategy": "minmax", "format": "power_of_two"}},
+        {"group_size": None, "tile_size": (5, 24)},
+        *({"scheme": name, "group_size": None} for name in ("w8a8", "fp8", "fp8-e5m2", "nvfp4a16", "mxfp4a16")),
+    ],
+    ids=str,
+)
+def test_each_step_lowers_the_cost_in_every_format(keys):
+    plain = round_plainly(TARGET, search_scales(TARGET, treatment(**keys), "BF16", NATIVE, None)[0], treatment(**keys))
+    swept, refined = (
+        solve(TARGET, METRIC, treatment(**keys, rounding={"refinements": count}), "BF16", NATIVE)[0] for count in (0, 3)
+    )
+    assert cost(refined).sum() < cost(swept).sum() < 0.7 * cost(plain).sum()
+
+
+def statistics(inputs, originals):
+    moments = Moments(TARGET.T)
+    moments.add(inputs, originals)
+    return moments.statistics()
+
+
+def test_the_correction_is_the_ridge_solution():
+    originals = INPUTS + 0.1 * correlated(2000, seed=2)
+    found = fit(statistics(INPUTS, originals), None, RoundingKeys(correction_damping=0.2)).correction
+    gram = INPUTS.double().T @ INPUTS.double()
+    ridge = gram + 0.2 * gram.diagonal().mean() * torch.eye(COLUMNS)
+    assert relative_error(found, ridge.inverse() @ (INPUTS.T @ (originals - INPUTS) @ TARGET).double()) < 1e-3
+
+
+def test_held_back_samples_tell_a_real_drift_from_noise():
+    def chosen(count, drift):
+        parts = [correlated(count, seed) for seed in (3, 4)]
+        return fit(*(statistics(part, drift(part)) for part in parts), RoundingKeys())
+
+    real = chosen(2000, lambda inputs: inputs * 1.1)
+    assert real.correction_damping < 0.02
+    assert relative_error(INPUTS @ real.correction, 0.1 * INPUTS @ TARGET) < 0.05
+    noisy = chosen(2000, lambda inputs: inputs + randn(*inputs.shape, seed=int(inputs[0, 0].abs() * 1e4)))
+    assert noisy.correction is None
+    white = fit(*(statistics(randn(300, COLUMNS, seed=seed), None) for seed in (3, 4)), RoundingKeys())
+    assert white.damping > 10 * real.damping  # any correlation in those is chance
+
+
+def test_a_hessian_that_will_not_factorize_gets_more_damping_and_then_a_fallback():
+    thin = INPUTS[:10]
+    raised = fit(Statistics(thin.T @ thin, None), None, RoundingKeys(damping=0))
+    assert (raised.damping, raised.fallback.startswith("damping raised from 0 to 0.01")) == (0.01, True)
+    broken = fit(Statistics(torch.full((4, 4), torch.inf), None), None, RoundingKeys())
+    assert (broken.metric, broken.fallback.startswith("nearest rounding")) == (None, True)
+
+
+def test_the_hessian_takes_little_over_half_the_multiplications():
+    from torch.utils.flop_counter import FlopCounterMode
+
+    rows, hessian = randn(64, 1531), Hessian()
+    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        hessian.update(rows[None])
+    assert 0.5 < counter.get_total_flops() / (2 * 64 * 1531**2) < 0.57
+    assert relative_error(hessian.total, rows.double().T @ rows.double()) < 1e-6
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        nn.Conv1d(3, 4, 5, stride=2, padding=1, bias=False),
+        nn.Conv2d(3, 4, (3, 2), dilation=(2, 1), padding="same", padding_mode="reflect", bias=False),
+        nn.Conv3d(3, 4, 2, stride=(1, 2, 3), bias=False),
+    ],
+    ids=str,
+)
+def test_a_convolution_is_its_patches_times_its_matrix(module):
+    inputs = randn(2, 3, *[9] * len(module.kernel_size))
+    assert (
+        relative_error(rows_of(inputs, module) @ matrix_of(module).T, module(inputs).movedim(1, -1).flatten(0, -2))
+        < 1e-5
+    )
