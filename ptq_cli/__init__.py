@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ptq_cli.release.load import load
     from ptq_cli.report.inspection import inspect
     from ptq_cli.scales.plugins import register_loss, register_strategy
+    from ptq_cli.verification.run import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "quantize",
     "register_loss",
     "register_strategy",
+    "verify",
 ]
 
 # Imported at first use, so that a command pays only for what it needs.
@@ -37,6 +39,7 @@ _HOMES = {
     "quantize": "pipeline",
     "register_loss": "scales.plugins",
     "register_strategy": "scales.plugins",
+    "verify": "verification.run",
 }
 
 

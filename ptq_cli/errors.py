@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class PtqError(Exception):
@@ -12,10 +13,14 @@ class PtqError(Exception):
 
 
 class CheckError(PtqError):
-    """A check or a gate failed."""
+    """A check or a gate failed. After verification, `document` has every check's result."""
 
     kind = "check"
     exit_code = 1
+
+    def __init__(self, message: str, document: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.document = document or {}
 
 
 class InputError(PtqError):
@@ -23,6 +28,8 @@ class InputError(PtqError):
 
     kind = "input"
     exit_code = 2
+    location: tuple[int | str, ...] = ()
+    """The path of the key at fault, if it is one in a recipe."""
 
 
 class MachineError(PtqError):
@@ -34,7 +41,9 @@ class MachineError(PtqError):
 
 def is_device_failure(error: BaseException) -> bool:
     """Torch's errors are told by name, since torch may not be imported."""
-    is_torchs = type(error).__name__ in ("OutOfMemoryError", "AcceleratorError") or "can't allocate" in str(error)
+    is_torchs = type(error).__name__ in ("OutOfMemoryError", "AcceleratorError") or any(
+        sign in str(error) for sign in ("can't allocate", "CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS")
+    )
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_torchs)
 
 

@@ -29,8 +29,6 @@ _NEGLIGIBLE_POWER = 1e-60
 
 def quantize_unit(unit: Unit, findings: Findings, backend: Backend, writer: ShardWriter) -> list[Outcome]:
     """Safe to run twice, and beside any other unit. Layers that calibration has written are left as they are."""
-    if all(layer.name in findings.finished for layer in unit):
-        return [findings.finished[layer.name] for layer in unit]
     matrices = [_matrix(layer, findings, backend) for layer in unit]
     scales, fallback = findings.shared_scales, None
     if unit[0].name not in scales:

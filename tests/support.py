@@ -43,6 +43,13 @@ _UNUSUAL = {
             "mm_tokens_per_image": 4,
         },
     ),
+    "llava": (
+        "LlavaForConditionalGeneration",
+        {
+            "text_config": _DECODER | {"model_type": "llama"},
+            "vision_config": _ENCODER | {"image_size": 16, "patch_size": 4},
+        },
+    ),
     "bert": ("BertForSequenceClassification", _ENCODER | {"vocab_size": 96}),
     "vit": ("ViTForImageClassification", _ENCODER | {"image_size": 16, "patch_size": 4}),
     "resnet": ("ResNetForImageClassification", {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 2]}),

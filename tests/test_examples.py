@@ -1,12 +1,14 @@
 """Everything in examples/, on a tiny model."""
 
+import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
-from support import tiny_model
+from support import tiny_model, words
 
 import ptq_cli
 
@@ -45,3 +47,16 @@ def test_own_module(ptq, capsys, monkeypatch):
     result = ptq("eval", "work/int8", *flags, "--model-factory", f"{EXAMPLES / 'own_module.py'}:Denoiser")
     assert f"Output SQNR      {printed} dB" in result.out
     assert float(printed) > 35
+
+
+def test_release_script(tmp_path, tiny, quantized):
+    shutil.copy(EXAMPLES / "release.yaml", tmp_path)
+    for seed, name in enumerate(("calibration.txt", "held-out.txt")):
+        (tmp_path / name).write_text(words(400, seed))
+    command = [EXAMPLES / "release.sh", tiny(), "release.yaml", "out", quantized(tiny())]
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    # Every gate passes, and only the comparison with an 8-bit release fails.
+    assert (done.returncode, "max_sqnr_drop failed" in done.stderr) == (1, True), done.stderr
+    assert "| max_kl | passed |" in (tmp_path / "out-reports" / "gates.md").read_text()
+    assert len(list((tmp_path / "out-reports").iterdir())) == 6

@@ -113,10 +113,9 @@ class Rescaler:
         if (best := min(options, key=error) if len(options) > 1 else strengths[0]) is None:
             return
         for module, name, edit in fold.edits(options[best]):
-            for stream in self.replay.streams:
-                parameter = stream.counterpart(module).get_parameter(name)
-                parameter.data = edit.apply(parameter.data)
             self.findings.edits.setdefault(self.stream.source_of(module, name) or "", []).append(edit)
+            for stream in self.replay.streams:
+                stream.reload(stream.counterpart(module), name)
         producer = self.stream.source_of(fold.producer, "weight") or ""
         self.findings.transforms.append(
             TransformRecord(kind=self.step.kind, strength=best, producer=producer, layers=seen.layers)

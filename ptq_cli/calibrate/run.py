@@ -30,6 +30,8 @@ from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.progress import Progress
 from ptq_cli.recipe.model import ActivationKeys, CalibrationKeys
 from ptq_cli.release.manifest import CacheRecord
+from ptq_cli.resume import journaling_block
+from ptq_cli.write.journal import Journal
 from ptq_cli.write.shards import ShardWriter
 
 _HOLD_BACK_EVERY = 8
@@ -67,7 +69,13 @@ class Calibrator:
         return {**(dataset.describe() if dataset else {"data": SELF}), "seed": self._keys.seed}
 
     def run(
-        self, findings: Findings, writer: ShardWriter, backend: Backend, activation_bytes: int, progress: Progress
+        self,
+        findings: Findings,
+        writer: ShardWriter,
+        journal: Journal,
+        backend: Backend,
+        activation_bytes: int,
+        progress: Progress,
     ) -> None:
         """Adds to `findings`. In a sequential plan it also writes the layers that the data reaches."""
         plan, stream = self._plan, self._stream
@@ -76,7 +84,7 @@ class Calibrator:
         findings.notes += dataset.notes
         if stream.is_whole:
             progress.warn("transformers reshapes this model's tensors on loading, so it is held in memory whole.")
-        stream.weights = weights_so_far(plan, findings, writer)
+        stream.weights = weights_so_far(plan, findings, None)
         stream.prepare(self._device, self._dtype, [layer.role.module for layer in plan.layers])
         layers = {layer.name: (module, wishes_of(layer)) for layer in plan.layers if (module := self._module(layer))}
         attentions = {name: module for name, path in plan.attentions.items() if (module := stream.module(path))}
@@ -84,18 +92,24 @@ class Calibrator:
         if plan.is_sequential:
             stream.pause_at(module for module, _ in layers.values())
         if plan.recipe.tuning or any(layer.treatment.rounding.kind == "realign" for layer in plan.layers):
-            streams.append(stream.twin(weights_so_far(plan, findings, None)))
+            streams.append(stream.twin())
+        stream.weights = weights_so_far(plan, findings, writer)
         batches = dataset.batches(self._keys.batch_size, _uses(len(dataset.samples), plan))
         replay = Replay(streams, batches, activation_bytes)
         watcher = Watcher(lambda: replay.batch.size, is_in_real_pass)
         rescalers = [Rescaler(plan, replay, step, findings) for step in self._rescalings]
         solver = BlockSolver(plan, replay, watcher, findings, backend) if plan.is_sequential else None
 
+        resumed = {entry["block"] for entry in journal.entries if "block" in entry}
+        if solver:
+            solver.adopt_finished(writer)
+
         def on_block(block: nn.Module) -> None:
-            for rescale in rescalers:
-                rescale(block)
-            if solver:
-                solutions = solver.solve(block)
+            path = stream.path(block)
+            with journaling_block(path, plan, findings, writer, journal) if solver else nullcontext():
+                for rescale in () if path in resumed else rescalers:
+                    rescale(block)
+                solutions = solver.solve(block) if solver else []
                 if plan.recipe.tuning and solutions:
                     solutions = tune_block(replay, solutions, plan.recipe.tuning, findings)
                 for solution in solutions:
@@ -107,7 +121,7 @@ class Calibrator:
             findings.notes.append(
                 "Rescaling changed nothing: no input gained from it and had a module to fold it into."
             )
-        findings.notes += _thin_data(plan, solver.positions) + tuning_notes(findings) if solver else []
+        findings.notes += _thin_data(plan, findings) + tuning_notes(findings) if solver else []
         self._conclude(watcher, findings)
 
     def _module(self, layer: Layer) -> nn.Module | None:
@@ -152,7 +166,13 @@ def _unseen(names: list[str], cause: str) -> str:
     return f"{listing(names)} {cause}. A static scale needs one; use --ignore, other data or a dynamic scheme."
 
 
-def _thin_data(plan: Plan, positions: dict[str, int]) -> list[str]:
+def _thin_data(plan: Plan, findings: Findings) -> list[str]:
+    records = {name: outcome.record for name, outcome in findings.finished.items()}
+    positions = {
+        name: r.inputs.positions
+        for name, r in records.items()
+        if r.inputs and r.rounding and r.rounding.damping is not None
+    }
     widths = {layer.name: layer.shape[1] for layer in plan.layers}
     if not (thin := [name for name, count in positions.items() if count < _POSITIONS_PER_COLUMN * widths[name]]):
         return []

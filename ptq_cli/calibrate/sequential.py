@@ -15,6 +15,7 @@ from ptq_cli.calibrate.stage import Solution, Stage
 from ptq_cli.calibrate.watch import Seen, Watcher
 from ptq_cli.calibrate.wiring import Wiring, find_wiring
 from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.static import input_stem, restore_static, static_slots
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.replay import Replay, current_pass
 from ptq_cli.models.taps import channel_axis, tap_input
@@ -22,7 +23,9 @@ from ptq_cli.models.walk import Stop, Walk
 from ptq_cli.plan.plan import Layer, Plan, Unit
 from ptq_cli.plan.roles import is_expert
 from ptq_cli.release.simulate import quantize_input
+from ptq_cli.source.checkpoint import natural_order
 from ptq_cli.unit import shared_scales
+from ptq_cli.write.shards import ShardWriter
 
 FITTING_USES = ("fit", "held back")
 
@@ -41,8 +44,21 @@ class BlockSolver:
         self._due: set[str] = set()
         self._taps = ResidualTaps({}, lambda module: module)
         self._unfit: set[str] = set()
-        self.positions: dict[str, int] = {}
-        """How many each layer's Hessian rests on."""
+
+    def adopt_finished(self, writer: ShardWriter) -> None:
+        """Makes the stream compute with the layers that an earlier run has written."""
+        streamed = {
+            each for block in self._stream.blocks if self._stream.is_streamed(block) for each in block.modules()
+        }
+        for name in self._findings.finished:
+            layer, module = self._layers[name], self._modules[name]
+            self._watcher.ignored.add(name)
+            if module not in streamed:
+                self._stream.reload(module, "weight")
+            if scheme := layer.scheme.activations:
+                slots = static_slots(input_stem(name), scheme, layer.scale_dtype)
+                static = restore_static(slots, lambda stored, _: writer.read(stored))
+                self._quantizers[name] = partial(quantize_input, scheme, static, channel_axis(module))
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -69,7 +85,7 @@ class BlockSolver:
             name for name in due if self._layers[name].treatment.rounding.kind == "realign" and not is_expert(name)
         }
         wiring.residuals = {name: ports for name, ports in wiring.residuals.items() if name in aimed}
-        leaders = {name: modules[name] for name in aimed if self._stage_of(name, wiring, due)[0].name == name}
+        leaders = {name: modules[name] for name in sorted(aimed) if self._stage_of(name, wiring, due)[0].name == name}
         originals: dict[int, dict[str, Tensor]] = {}
         for stream in replay.streams[1:]:
             originals = record_original(replay, stream, replay.waiting(stream, FITTING_USES), leaders, wiring.residuals)
@@ -86,7 +102,7 @@ class BlockSolver:
                 is_real = not is_whole or (is_kept and not self._will_tune)
                 walks.append(Walk(replay, each, self._due.__contains__, is_real=is_real, is_kept=is_kept))
                 closing.callback(walks[-1].close)
-            while self._due and (name := next((stop.layer for walk in walks if (stop := walk.stop())), None)):
+            while self._due and (name := _next_layer(walks)):
                 solutions += self._solve_stage(name, wiring, walks, originals)
         self._watcher.ignored -= self._due
         self._due = set()
@@ -137,8 +153,6 @@ class BlockSolver:
         static = [conclude_input(layer, seen, self._findings) for layer in layers][-1]
         for walk, stop in stops() if first.is_static else ():
             add(walk, stop, static)
-        if stage.positions:
-            self.positions |= {layer.name: stage.positions for layer in layers}
         importance = self._findings.importance.get(name)
         weighing = None if importance is None else to_torch(importance).to(self._stream.device)
         solutions = list(stage.solve(*self._units_among(layers), weighing, self._backend, self._will_tune))
@@ -171,6 +185,18 @@ class BlockSolver:
             return inputs
         # Tuning takes its gradient straight through the rounding.
         return quantize(inputs) + (inputs - inputs.detach()) if inputs.requires_grad else quantize(inputs)
+
+
+def _next_layer(walks: list[Walk]) -> str | None:
+    """Where the first batch waits. But a batch skips the experts that it does not need, so of those the lowest."""
+    name = next((stop.layer for walk in walks if (stop := walk.stop())), None)
+    if name is None or not is_expert(name):
+        return name
+    experts = []
+    for walk in walks:
+        experts += [stop.layer] if (stop := walk.stop()) and is_expert(stop.layer) else []
+        walk.rest()
+    return min(experts, key=natural_order)
 
 
 def install(solution: Solution) -> None:

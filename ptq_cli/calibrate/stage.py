@@ -42,10 +42,6 @@ class Stage:
         self._weight = torch.cat([matrix_of(modules[layer.name]) for layer in layers])
         self._main, self._held_back = Moments(self._weight), Moments(self._weight)
 
-    @property
-    def positions(self) -> int:
-        return self._main.count + self._held_back.count
-
     def add(self, stop: Stop, inputs: Tensor, original: Tensor | None, is_held_back: bool) -> None:
         """`inputs` are the stop's as the layers really get them. `original` is from `record_original`."""
         if self._keys.kind == "nearest":

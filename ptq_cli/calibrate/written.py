@@ -23,6 +23,8 @@ def write_solution(solution: Solution, findings: Findings, writer: ShardWriter, 
     parts = (rounded.scales.values, rounded.scales.zero_points, rounded.scales.outer)
     scales = Scales(*(None if part is None else placed(part) for part in parts))
     findings.rounding[layer.name] = solution.record
+    for name in layer.slots().keys() & findings.scale_tensors.keys():
+        writer.write(name, findings.scale_tensors[name])
     findings.finished[layer.name] = write_layer(
         layer, placed(solution.weight), scales, solution.fallback, findings, writer, placed(rounded.levels.T)
     )

@@ -12,7 +12,7 @@ import typer
 
 from ptq_cli.cli.commands import app
 from ptq_cli.cli.terminal import print_json, tell
-from ptq_cli.errors import InputError, MachineError, PtqError
+from ptq_cli.errors import CheckError, InputError, MachineError, PtqError
 
 _INTERRUPTED = 130
 
@@ -40,14 +40,18 @@ def run(arguments: Sequence[str]) -> int:
     except typer.Exit as stop:
         return stop.exit_code
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the reader, such as `head`, has enough
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        # A reader such as `head` may have enough of a listing, but a check that was cut short has not passed.
+        return 0 if set(arguments[:1]) <= {"inspect", "methods", "--help"} else MachineError.exit_code
     except (Exception, KeyboardInterrupt) as error:
         if "--debug" in arguments:
             traceback.print_exc()
         kind, message, code = _explain(error)
         tell("error", message)
         if "--json" in arguments:
-            print_json({"error": {"kind": kind, "message": message}})
+            checks = error.document if isinstance(error, CheckError) else {}
+            print_json({**checks, "error": {"kind": kind, "message": message}})
         return code
     return 0
 

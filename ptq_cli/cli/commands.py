@@ -7,36 +7,18 @@ import typer
 from typer import Argument, Option
 
 import ptq_cli
+from ptq_cli.cli import options, release_commands
 from ptq_cli.cli.progress import reporting
-from ptq_cli.cli.terminal import print_json, tell
+from ptq_cli.cli.terminal import print_json, print_lines, tell
 from ptq_cli.sizes import parse_size
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-
-Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
-Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
-Force = Annotated[bool, Option("--force", help="Replace a folder that holds a ptq manifest.")]
-Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads. Default: all cores.")]
-Plugins = Annotated[
-    list[Path] | None, Option(metavar="FILE.py", help="Run a file that registers strategies or losses. Repeatable.")
-]
-Samples = Annotated[int | None, Option(min=1, metavar="N", help="How many samples to draw. Default: 128.")]
-SeqLen = Annotated[int | None, Option(min=2, metavar="N", help="Tokens in one. Default: 1024, or the model's limit.")]
-Column = Annotated[str | None, Option(metavar="NAME", help="The column of a table that holds text or messages.")]
-ModelFactory = Annotated[str | None, Option(metavar="FILE.py:NAME", help="A function that builds your nn.Module.")]
-Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that ships with the model.")]
-ActivationMemory = Annotated[str, Option(metavar="SIZE", help="Activations past this wait on disk.")]
-Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 
 
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"ptq {ptq_cli.__version__}")
         raise typer.Exit
-
-
-def _given(**keys: object) -> dict[str, object]:
-    return {key: value for key, value in keys.items() if value is not None}
 
 
 def _load_plugins(paths: list[Path] | None) -> None:
@@ -82,27 +64,31 @@ def quantize(
     target: Annotated[
         str | None, Option(metavar="NAME", help="The runtime: auto, transformers, vllm, sglang or ptq.")
     ] = None,
+    tensor_parallel: options.TensorParallel = None,
     calib: Annotated[
         str | None, Option(metavar="DATA|self", help="Text, a table, images, tensors or a Hugging Face dataset id.")
     ] = None,
-    samples: Samples = None,
-    seq_len: SeqLen = None,
-    column: Column = None,
+    samples: options.Samples = None,
+    seq_len: options.SeqLen = None,
+    column: options.Column = None,
     seed: Annotated[int | None, Option(min=0, metavar="N", help="Draws the samples. Default: 0.")] = None,
-    model_factory: ModelFactory = None,
-    trust_remote_code: Trust = False,
-    activation_memory: ActivationMemory = "4GB",
-    plugin: Plugins = None,
-    device: Device = "auto",
-    threads: Threads = None,
+    model_factory: options.ModelFactory = None,
+    trust_remote_code: options.Trust = False,
+    activation_memory: options.ActivationMemory = "4GB",
+    plugin: options.Plugins = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="The size of the weight files.")] = "5GB",
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and write nothing.")] = False,
-    force: Force = False,
-    json: Json = False,
-    debug: Debug = False,
+    force: options.Force = False,
+    junit: options.Junit = None,
+    markdown: options.Markdown = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
 ) -> None:
     """Write a quantized checkpoint and its manifest."""
     from ptq_cli.cli import summaries
+    from ptq_cli.cli.checks import Reports, show_checks
     from ptq_cli.recipe.merge import with_flags
 
     _load_plugins(plugin)
@@ -114,29 +100,39 @@ def quantize(
         "asymmetric": asymmetric,
         "ignore": ignore,
         "target": target,
+        "tensor_parallel": tensor_parallel,
     }
-    calibration = _given(data=calib, samples=samples, seq_len=seq_len, column=column, seed=seed)
-    recipe = ptq_cli.Recipe(**_given(**keys, calibration=calibration or None))
+    calibration = options.given(data=calib, samples=samples, seq_len=seq_len, column=column, seed=seed)
+    recipe = ptq_cli.Recipe(**options.given(**keys, calibration=calibration or None))
     if config is not None:
         recipe = with_flags(ptq_cli.Recipe.load(config), recipe)
     if (samples or seq_len or column) and not recipe.has_data:
         raise ptq_cli.InputError("--samples, --seq-len and --column describe calibration data. Give --calib too.")
-    with reporting() as progress:
-        document = ptq_cli.quantize(
-            source,
-            output,
-            recipe,
-            model_factory=model_factory,
-            trust_remote_code=trust_remote_code,
-            activation_memory=parse_size(activation_memory),
-            device=device,
-            threads=threads,
-            max_shard_size=parse_size(max_shard_size),
-            force=force,
-            dry_run=dry_run,
-            progress=progress,
-        )
-    for note in document["notes"]:
+    reports = Reports(f"ptq quantize {source}", junit, markdown)
+    if (junit or markdown) and recipe.gates is None:
+        recipe = ptq_cli.Recipe(**recipe.given(), gates={})
+    try:
+        with reporting() as progress:
+            document = ptq_cli.quantize(
+                source,
+                output,
+                recipe,
+                model_factory=model_factory,
+                trust_remote_code=trust_remote_code,
+                activation_memory=parse_size(activation_memory),
+                device=device,
+                threads=threads,
+                max_shard_size=parse_size(max_shard_size),
+                force=force,
+                dry_run=dry_run,
+                progress=progress,
+            )
+    except ptq_cli.CheckError as error:
+        reports.failed(error, show_checks, json)
+        raise
+    if "verification" in document:
+        reports.save(document["verification"])
+    for note in (*document["notes"], *document.get("verification", {}).get("notes", ())):
         tell("note", note)
     (print_json if json else summaries.show_plan if dry_run else summaries.show_result)(document)
 
@@ -154,16 +150,31 @@ def inspect(
     ] = "name",
     top: Annotated[int | None, Option(min=1, metavar="N", help="Only the first N rows.")] = None,
     activations: Annotated[bool, Option("--activations", help="Show input ranges and outlier channels.")] = False,
-    json: Json = False,
-    debug: Debug = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained report.")] = None,
+    csv: Annotated[Path | None, Option(metavar="FILE", help="Write the table for a spreadsheet.")] = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
 ) -> None:
     """Show scale ranges and errors, or a float model's weight ranges."""
     from ptq_cli.cli import tables
     from ptq_cli.cli.activations import show_inputs
+    from ptq_cli.cli.checks import require_writable, save
+    from ptq_cli.report.formats import spreadsheet
+    from ptq_cli.report.inspection import Inspector
 
-    document = tables.arranged(ptq_cli.inspect(path, tensor=tensor, filter=filter), sort, top)
+    require_writable(html, csv)
+    inspector = Inspector(path)
+    document = tables.arranged(inspector.document(tensor, filter), sort, top)
+    if html:
+        from ptq_cli.report.page import html_page
+
+        save(html, html_page(inspector.name, document, inspector.channel_ranges))
+    if csv:
+        save(csv, spreadsheet(document))
     if json:
         print_json(document)
+    elif html or csv:
+        print_lines(*(f"Wrote {file}" for file in (html, csv) if file))
     elif tensor:
         tables.show_channels(document, sort, top)
     elif activations:
@@ -177,17 +188,17 @@ def evaluate(
     path: Annotated[str, Argument(metavar="DIR", help="A folder that `ptq quantize` wrote.")],
     against: Annotated[str, Option(metavar="SOURCE", help="The model that it was made from.")],
     data: Annotated[str, Option("--data", metavar="DATA", help="As for --calib, but other data than that.")],
-    samples: Samples = None,
-    seq_len: SeqLen = None,
-    column: Column = None,
+    samples: options.Samples = None,
+    seq_len: options.SeqLen = None,
+    column: options.Column = None,
     per_layer: Annotated[bool, Option("--per-layer", help="Show where error enters.")] = False,
-    model_factory: ModelFactory = None,
-    trust_remote_code: Trust = False,
-    activation_memory: ActivationMemory = "4GB",
-    device: Device = "auto",
-    threads: Threads = None,
-    json: Json = False,
-    debug: Debug = False,
+    model_factory: options.ModelFactory = None,
+    trust_remote_code: options.Trust = False,
+    activation_memory: options.ActivationMemory = "4GB",
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
 ) -> None:
     """Measure how far the outputs moved."""
     from ptq_cli.cli.activations import show_evaluation
@@ -213,13 +224,17 @@ def evaluate(
     (print_json if json else show_evaluation)(document)
 
 
+app.command()(release_commands.verify)
+app.command()(release_commands.diff)
+
+
 @app.command()
 def export(
     path: Annotated[str, Argument(metavar="DIR", help="A folder that `ptq quantize` wrote.")],
     to: Annotated[Literal["float"], Option(help="float: the source's names, shapes and dtypes.")],
     output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="An absent or empty folder.")],
-    json: Json = False,
-    debug: Debug = False,
+    json: options.Json = False,
+    debug: options.Debug = False,
 ) -> None:
     """Write a quantized model in another format."""
     from ptq_cli.cli import summaries
@@ -233,9 +248,9 @@ def export(
 @app.command()
 def methods(
     name: Annotated[str | None, Argument(help="Print the YAML of this one.")] = None,
-    plugin: Plugins = None,
-    json: Json = False,
-    debug: Debug = False,
+    plugin: options.Plugins = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
 ) -> None:
     """List methods, schemes, presets and scale strategies."""
     from ptq_cli.cli import summaries
@@ -252,7 +267,7 @@ def methods(
 
 
 @app.command()
-def doctor(json: Json = False, debug: Debug = False) -> None:
+def doctor(json: options.Json = False, debug: options.Debug = False) -> None:
     """Check each kernel back end by running it."""
     from ptq_cli.cli import summaries
     from ptq_cli.report.doctor import examine

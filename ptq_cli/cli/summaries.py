@@ -8,9 +8,12 @@ from typing import Any
 from rich.table import Table
 
 from ptq_cli.cli.activations import data_line
-from ptq_cli.cli.tables import kept_line, scheme_label, totals_line
-from ptq_cli.cli.terminal import console, print_lines, printable
+from ptq_cli.cli.checks import show_checks
+from ptq_cli.cli.tables import kept_line
+from ptq_cli.cli.terminal import console, print_lines
+from ptq_cli.report.formats import scheme_label, totals_line
 from ptq_cli.sizes import format_size
+from ptq_cli.text import printable
 
 Document = dict[str, Any]
 
@@ -25,6 +28,8 @@ def show_result(document: Document) -> None:
     quantized = {name: record for name, record in document["tensors"].items() if record["quantized"]}
     worst = sorted(quantized, key=lambda name: quantized[name]["sqnr_db"])[:3]
     schemes = ", ".join(dict.fromkeys(map(scheme_label, quantized.values())))
+    if "verification" in document:
+        show_checks(document["verification"])
     print_lines(
         f"Wrote {document['output']}: {schemes}, method {document['recipe']['method']}, on {document['backend']}",
         f"  {totals_line(document['summary'])}",
@@ -48,6 +53,7 @@ def _how_to_load(document: Document) -> list[str]:
 
 
 def show_plan(document: Document) -> None:
+    needs = document["needs"]
     rows: Counter[tuple[str, ...]] = Counter()
     for name, record in document["tensors"].items():
         if record["quantized"]:
@@ -64,6 +70,7 @@ def show_plan(document: Document) -> None:
         kept_line(document["tensors"]),
         totals_line(document["summary"]),
         *([data_line(document["calibration"])] if document["calibration"] else []),
+        f"It needs {format_size(needs['disk_bytes'])} of disk and over {format_size(needs['memory_bytes'])} of memory.",
         f"{len(document['units'])} work units; layers found by {document['layers_found_by']}. Nothing was written.",
     )
 

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
-from ptq_cli.cli.terminal import console, printable
+from ptq_cli.cli.terminal import console
 from ptq_cli.errors import InputError
-from ptq_cli.formats.schemes import Block
+from ptq_cli.report.formats import scheme_label, totals_line
 from ptq_cli.sizes import format_size
+from ptq_cli.text import printable
 
 Document = dict[str, Any]
 
@@ -24,8 +25,10 @@ _NARROWEST_NAME = 14
 def arranged(document: Document, sort: str, top: int | None) -> Document:
     """The document with its tensors in order, and cut to the first `top`."""
     stem = "scale" if document["kind"] == "quantized" else "peak"
-    if stem == "peak" and sort in ("sqnr", "clipped"):
-        raise InputError(f"A float checkpoint has no {sort} figure. Sort by name, scale, spread or size.")
+    if sort in ("sqnr", "clipped") and not document.get("recipe"):
+        raise InputError(
+            f"A checkpoint with no ptq manifest has no {sort} figure. Sort by name, scale, spread or size."
+        )
     if "tensor" in document or (sort == "name" and top is None):
         return document
     orders: dict[str, Callable[[Document], float]] = {
@@ -56,7 +59,7 @@ def show_tensors(document: Document) -> None:
         if len(set(labels)) == 1:
             lines.append(f"Scheme: {labels[0]}")
         else:
-            columns["scheme"] = labels
+            columns["scheme"] = list(map(printable, labels))
     columns["shape"] = ["x".join(map(str, record["shape"])) for record in shown.values()]
     for end in ("min", "median", "max"):
         columns[end] = [_number(record[f"{stem}_{end}"]) for record in shown.values()]
@@ -66,6 +69,8 @@ def show_tensors(document: Document) -> None:
             "NaN/Inf" if r["non_finite_channels"] else str(len(r["outliers"]) or "") for r in shown.values()
         ]
         legend = "A peak is a channel's largest |weight|; an outlier's is 4x the median or more."
+    elif document["recipe"] is None:
+        legend = "min, median, max and the histogram are of |scale|."
     else:
         columns["SQNR"] = [
             f"{record['sqnr_db']:.1f}" + ("!" if record["fallback"] else "") for record in shown.values()
@@ -89,9 +94,11 @@ def show_channels(document: Document, sort: str, top: int | None) -> None:
         figures = {"lowest": values[:, 0], "highest": values[:, 1]}
     else:
         values = np.abs(document["scales"]).reshape(len(document["scales"]), -1)
-        lines[0] += f"{scheme_label(record)}, SQNR {record['sqnr_db']:.1f} dB, {record['clipped']:.2%} clipped"
-        worst = ", ".join(f"{each['channel']} ({each['sqnr_db']:.1f} dB)" for each in record["worst_channels"])
-        lines += [f"Worst channels: {worst}", *([f"Fallback: {record['fallback']}"] if record["fallback"] else [])]
+        lines[0] += scheme_label(record)
+        if record["sqnr_db"] is not None:
+            lines[0] += f", SQNR {record['sqnr_db']:.1f} dB, {record['clipped']:.2%} clipped"
+            worst = ", ".join(f"{each['channel']} ({each['sqnr_db']:.1f} dB)" for each in record["worst_channels"])
+            lines += [f"Worst channels: {worst}", *([f"Fallback: {record['fallback']}"] if record["fallback"] else [])]
         if inputs := record["inputs"]:
             outlying = ", ".join(map(str, inputs["outlier_channels"])) or "none"
             lines.append(f"Input from {inputs['minimum']:.3g} to {inputs['maximum']:.3g}; outlier channels: {outlying}")
@@ -116,20 +123,6 @@ def short_names(names: list[str]) -> tuple[list[str], list[str]]:
     prefix = "".join(f"{parts[0]}." for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
     short = [printable(name.removeprefix(prefix).removesuffix(".weight")) for name in names]
     return [f"Names start with {prefix}"] if prefix else [], short
-
-
-def scheme_label(record: Document) -> str:
-    storage = record["storage"]
-    asymmetric = "" if storage["zero_points"] == "none" else " asym"
-    return f"{record['scheme']} {Block(*storage['block']).label}{asymmetric}"
-
-
-def totals_line(summary: Document) -> str:
-    sqnr = "" if summary["sqnr_db"] is None else f", SQNR {summary['sqnr_db']:.1f} dB"
-    return (
-        f"{format_size(summary['source_bytes'])} -> {format_size(summary['bytes'])}; "
-        f"{summary['bits_per_weight']:.2f} bits per weight in {summary['quantized_tensors']} tensors{sqnr}"
-    )
 
 
 def kept_line(tensors: dict[str, Document]) -> str:

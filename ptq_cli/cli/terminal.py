@@ -4,14 +4,12 @@ import json
 import sys
 from typing import TYPE_CHECKING, Any
 
+from ptq_cli.text import printable
+
 if TYPE_CHECKING:
     from rich.console import Console
 
 _COLOURS = {"error": "bold red", "warning": "yellow"}
-
-
-def printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def console(stderr: bool = False) -> "Console":

@@ -1,7 +1,6 @@
 """`--calib self`: a language model writes its own calibration text."""
 
 import random
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request, Sample
 from ptq_cli.errors import InputError, MachineError
 from ptq_cli.models.architecture import quietly
+from ptq_cli.plan.needs import free_memory
 from ptq_cli.progress import Progress
 from ptq_cli.sizes import format_size
 
@@ -57,12 +57,4 @@ def generated_dataset(model: Any, request: Request, reader: Reader, progress: Pr
 
 
 def _free_bytes(device: str) -> int:
-    if device != "cpu":
-        return torch.cuda.mem_get_info(device)[0]
-    limits = [1 << 62]
-    for file, start, unit in (("/proc/meminfo", "MemAvailable:", 1024), ("/sys/fs/cgroup/memory.max", "", 1)):
-        lines = Path(file).read_text().splitlines() if Path(file).is_file() else []
-        limits += [
-            int(word) * unit for line in lines if line.startswith(start) for word in line.split() if word.isdigit()
-        ]
-    return min(limits)
+    return free_memory() if device == "cpu" else torch.cuda.mem_get_info(device)[0]

@@ -1,21 +1,24 @@
 """Text files and tables, as documents with optional labels."""
 
-import codecs
 import csv
 import io
+import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ptq_cli.errors import InputError, listing
+from ptq_cli.text import decoded, folded
 
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
 _TEXT_COLUMNS = ("text", "messages", "conversations", "conversation", "content", "sentence", "document", "prompt")
 _LABEL_COLUMNS = ("label", "labels")
 _SPEAKERS = {"human": "user", "gpt": "assistant"}
-_BYTE_ORDER_MARKS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_ROWS = 5
 
 Row = dict[str, Any]
 
@@ -28,45 +31,43 @@ class Document:
 
 
 def read_text(path: Path) -> str:
-    raw = path.read_bytes()
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        cause = "binary data" if b"\0" in raw else "in another encoding"
-        raise InputError(f"{path}, line {line}, is not UTF-8: it seems to be {cause}. Save it as UTF-8 text.") from None
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte order mark. Save it as UTF-8.")
-    if not text.strip():
+    if not (text := decoded(path.read_bytes(), path)).strip():
         raise InputError(f"{path} is empty.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text
 
 
 def read_documents(path: Path, column: str | None) -> list[Document]:
-    rows = _rows(path)
+    wanted = _TEXT_COLUMNS if column is None else (folded(column),)
+    rows = _rows(path, wanted)
     if not rows:
         raise InputError(f"{path} is empty: it has no rows.")
     names = list(dict.fromkeys(name for row in rows for name in row))
-    known = {name.strip().lower(): name for name in names}
-    if column is not None:
-        chosen = column if column in names else known.get(column.lower())
-    else:
-        chosen = next((known[name] for name in _TEXT_COLUMNS if name in known), None)
+    known = {folded(name) for name in names}
+    chosen = next((name for name in wanted if name in known), None)
     if chosen is None:
-        wanted = f"column {column!r}" if column else "text column"
+        lacking = f"column {column!r}" if column else "text column"
         raise InputError(
-            f"{path} has no {wanted}. Its columns are {listing(map(repr, names), 12)}; name one with --column."
+            f"{path} has no {lacking}. Its columns are {listing(map(repr, names), 12)}; name one with --column."
         )
-    label = next((known[name] for name in _LABEL_COLUMNS if name in known), "")
+    spellings = [name for name in names if folded(name) == chosen]
+    if any(sum(name in row for name in spellings) > 1 for row in rows):
+        if column not in spellings:
+            raise InputError(f"{path} has the columns {listing(map(repr, spellings))}. Name one exactly with --column.")
+        spellings = [column]
+    label = next((name for name in _LABEL_COLUMNS if name in known), None)
+    labels = [name for name in names if folded(name) == label]
     documents = [
-        Document(content, row.get(label))
+        Document(content, _field(row, labels))
         for number, row in enumerate(rows, start=1)
-        if (content := _content(row.get(chosen), f"{path}, row {number}: {chosen!r}"))
+        if (content := _content(_field(row, spellings), f"{path}, row {number}: {spellings[0]!r}"))
     ]
     if not documents:
-        raise InputError(f"The column {chosen!r} of {path} is empty.")
+        raise InputError(f"The column {spellings[0]!r} of {path} is empty.")
     return documents
+
+
+def _field(row: Row, spellings: list[str]) -> object:
+    return next((row[name] for name in spellings if name in row), None)
 
 
 def _content(value: object, where: str) -> str | list[dict[str, Any]] | None:
@@ -82,13 +83,13 @@ def _content(value: object, where: str) -> str | list[dict[str, Any]] | None:
     raise InputError(f"{where} is neither text nor a list of messages with a role and content.")
 
 
-def _rows(path: Path) -> list[Row]:
+def _rows(path: Path, wanted: Sequence[str]) -> list[Row]:
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         return _parquet_rows(path)
     text = read_text(path)
     if suffix in (".csv", ".tsv"):
-        return _delimited_rows(path, text, is_tsv=suffix == ".tsv")
+        return _delimited_rows(path, text, wanted, is_tsv=suffix == ".tsv")
     items = _json_items(path, text, by_line=suffix == ".jsonl")
     return [item if isinstance(item, dict) else {"text": item} for item in items]
 
@@ -116,22 +117,51 @@ def _json_items(path: Path, text: str, by_line: bool) -> list[Any]:
     return whole if isinstance(whole, list) else [whole]
 
 
-def _delimited_rows(path: Path, text: str, is_tsv: bool) -> list[Row]:
+def _delimited_rows(path: Path, text: str, wanted: Sequence[str], is_tsv: bool) -> list[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    first = text.lstrip().partition("\n")[0]
-    delimiter = "\t" if is_tsv else max(",;\t", key=first.count)
+    lines = io.StringIO(text).readlines()
+    start, delimiter = _find_header(lines, wanted, is_tsv)
     problem = ""
     # Many tab-separated files, such as GLUE's, hold quotation marks that quote nothing.
-    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if is_tsv else (csv.QUOTE_MINIMAL,):
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, strict=True)
+    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if delimiter == "\t" else (csv.QUOTE_MINIMAL,):
+        reader = csv.reader(lines[start:], delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
         try:
-            lines = (cells for cells in reader if any(cell.strip() for cell in cells))
-            header: list[str] = next(lines, [])
-            return [dict(zip(header, cells, strict=True)) for cells in lines]
-        except (csv.Error, ValueError) as error:
-            cause = error if isinstance(error, csv.Error) else "it has more or fewer fields than the header"
-            problem = f"{path}, line {reader.line_num}, is not a valid row: {cause}."
+            filled = (cells for cells in reader if any(cell.strip() for cell in cells))
+            header: list[str] = next(filled, [])
+            if twice := [name for name in header if folded(name) in wanted and header.count(name) > 1]:
+                raise InputError(f"{path}, line {start + 1}, names the column {twice[0]!r} twice. Rename one.")
+            return [_row(header, cells) for cells in filled]
+        except csv.Error as error:
+            problem = f"{path}, line {start + reader.line_num}, is not a valid row: {error}."
     raise InputError(problem)
+
+
+def _find_header(lines: list[str], wanted: Sequence[str], is_tsv: bool) -> tuple[int, str]:
+    """Its line and its delimiter. Before it, a spreadsheet may have put titles and `sep=;`."""
+    filled = (index for index, line in enumerate(lines) if line.strip(f'{_DELIMITERS}" \n'))
+    starts = list(itertools.islice(filled, _MOST_TITLE_ROWS + 1)) or [0]
+
+    def cells(index: int, delimiter: str) -> list[str]:
+        return [
+            folded(cell)
+            for cell in next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True))
+            if cell.strip()
+        ]
+
+    for start in starts:
+        delimiter = max("\t" + _DELIMITERS if is_tsv else _DELIMITERS, key=lines[start].count)
+        # A word in a row of data could pass for a column's name, so the lines before have to look like titles.
+        titles = [index for index in starts if index < start]
+        if set(cells(start, delimiter)) & set(wanted) and all(len(cells(index, delimiter)) < 2 for index in titles):
+            return start, delimiter
+    return starts[0], "\t" if is_tsv else max(_DELIMITERS, key=lines[starts[0]].count)
+
+
+def _row(header: list[str], cells: list[str]) -> Row:
+    """Spreadsheets add and drop empty fields at the end of a line."""
+    if any(cell.strip() for cell in cells[len(header) :]) or any(name.strip() for name in header[len(cells) :]):
+        raise csv.Error("it has more or fewer fields than the header")
+    return dict(zip(header, cells, strict=False))
 
 
 def _parquet_rows(path: Path) -> list[Row]:

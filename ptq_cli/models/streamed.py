@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from ptq_cli.arrays import to_torch
 from ptq_cli.errors import InputError, require_fit
@@ -68,6 +69,10 @@ class StreamedModel:
         if self.is_whole:
             state = {name: self.weights.read(name) for name in self.weights.shapes}
             self.model = whole_model(self._checkpoint, self._code, state, dtype).to(device)
+        # Some models take no `use_cache` argument, and a cache would grow each time that a block is run aside.
+        for config in (getattr(module, "config", None) for module in self.model.modules()):
+            if isinstance(config, PreTrainedConfig) and getattr(config, "use_cache", False):
+                config.use_cache = False
         self.entry = self.model
         base = getattr(self.model, "base_model", None) if needed and not self._code.factory else None
         if base is not None:
@@ -92,7 +97,7 @@ class StreamedModel:
         self._pinned = [module for module in dict.fromkeys(modules) if module not in in_blocks]
         self.blocks += self._pinned
 
-    def twin(self, weights: Weights) -> "StreamedModel":
+    def twin(self) -> "StreamedModel":
         """A second stream of a prepared model. The two share memory until one's `data` is replaced."""
         shared: dict[int, Any] = {id(buffer): buffer for buffer in self.model.buffers()}
         shared |= {id(each): nn.Parameter(each.data, requires_grad=False) for each in self.model.parameters()}
@@ -100,7 +105,7 @@ class StreamedModel:
         with blaming("Copying the model"):
             parts = copy.deepcopy((self.model, self.entry, self.blocks, self._pinned, self._paths), shared)
         twin.model, twin.entry, twin.blocks, twin._pinned, twin._paths = parts
-        twin.weights, twin._counterparts = weights, dict(zip(self._paths, twin._paths, strict=True))
+        twin._counterparts = dict(zip(self._paths, twin._paths, strict=True))
         return twin
 
     def counterpart(self, module: nn.Module) -> nn.Module:
@@ -123,9 +128,16 @@ class StreamedModel:
         except AttributeError:
             return None
 
+    def is_streamed(self, block: nn.Module) -> bool:
+        return not self.is_whole and block not in self._pinned
+
+    def reload(self, module: nn.Module, name: str) -> None:
+        """Reads one parameter again, after what `weights` gives for it has changed."""
+        module.get_parameter(name).data = self._placed(self.weights.read(self.source_of(module, name) or ""))
+
     @contextlib.contextmanager
     def holding(self, block: nn.Module) -> Iterator[None]:
-        self.resident, is_streamed = block, not self.is_whole and block not in self._pinned
+        self.resident, is_streamed = block, self.is_streamed(block)
         try:
             if is_streamed:
                 self._load(list(block.modules()))

@@ -15,7 +15,7 @@ _QUANTIZED_NAME = re.compile(
 
 def find_anatomy(checkpoint: Checkpoint, code: ModelCode, notes: list[str]) -> Anatomy:
     _refuse_quantized(checkpoint)
-    anatomy = _anatomy(checkpoint, code, notes)
+    anatomy = roles_in(checkpoint, code, notes)
     if fused := [name for name, role in anatomy.roles.items() if role.kind == "fused experts"]:
         raise InputError(
             f"{checkpoint.name} stores its experts as fused 3-D tensors ({listing(fused)}), which ptq cannot "
@@ -24,7 +24,8 @@ def find_anatomy(checkpoint: Checkpoint, code: ModelCode, notes: list[str]) -> A
     return anatomy
 
 
-def _anatomy(checkpoint: Checkpoint, code: ModelCode, notes: list[str]) -> Anatomy:
+def roles_in(checkpoint: Checkpoint, code: ModelCode, notes: list[str]) -> Anatomy:
+    """From names, shapes and the config. No tensor is read."""
     config = checkpoint.config or {}
     if code.factory:
         from ptq_cli.plan.meta import ask_factory

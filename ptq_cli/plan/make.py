@@ -12,7 +12,7 @@ from ptq_cli.plan.plan import Layer, LayoutName, Plan
 from ptq_cli.plan.roles import Anatomy, module_of
 from ptq_cli.plan.select import select
 from ptq_cli.plan.steps import check_steps, plan_transforms
-from ptq_cli.plan.targets import SERVING, fused_objections, objections, takes_negative_scales
+from ptq_cli.plan.targets import SERVING, fused_objections, objections, split_objections, takes_negative_scales
 from ptq_cli.recipe.merge import overruled_method, resolve
 from ptq_cli.recipe.model import Recipe, ScaleKeys
 from ptq_cli.recipe.treatment import Treatment, treatment_for
@@ -47,6 +47,8 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
     layout = _choose_layout(target, layers, anatomy, notes)
     if layout == "compressed-tensors" and _unpackable(layers, anatomy) and target not in SERVING:
         layers = [replace(layer, packed=layer.scheme.element.bits < 8) for layer in layers]
+    if problem := next(split_objections(recipe.tensor_parallel or 1, layers, source.config or {}), None):
+        raise InputError(f"The result could not be split {recipe.tensor_parallel} ways: {problem}. Change the recipe.")
     _refuse_name_clashes(source, layers)
     biases = {
         bias: bits
@@ -147,6 +149,9 @@ def _refuse_name_clashes(source: Checkpoint, layers: list[Layer]) -> None:
 
 def _spelt_out(recipe: Recipe) -> Recipe:
     """With the strategy's defaults, so that the manifest's recipe outlives a change in them."""
-    scales = (recipe.scales or ScaleKeys()).given() | treatment_for(recipe).strategy.options
+    shaping = {
+        key: value for key, value in (recipe.scales or ScaleKeys()).given().items() if key in ScaleKeys.model_fields
+    }
+    scales = shaping | treatment_for(recipe).strategy.options
     tuning = {"tuning": recipe.tuning.model_dump()} if recipe.tuning else {}
     return Recipe(**recipe.given() | {"scales": scales} | tuning)

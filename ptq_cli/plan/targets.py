@@ -1,19 +1,49 @@
 """What each runtime would reject or misread. docs/runtimes.md has the versions that the rules come from."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 from ptq_cli.errors import listing
 from ptq_cli.formats.elements import E4M3, E5M2, IntFormat
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.plan.fused import fused_sets
-from ptq_cli.plan.plan import Layer
-from ptq_cli.plan.roles import OUTPUT_AXES, Anatomy, is_expert
+from ptq_cli.plan.roles import OUTPUT_AXES, Anatomy, Role, is_expert, module_of
 
 SERVING = ("vllm", "sglang")
 _SERVED_GROUPS = (32, 64, 128)
+# Tensor parallelism cuts these layers along their inputs, and those of fused sets and the like along their outputs.
+_CUT_BY_INPUTS = ("o_proj", "down_proj", "out_proj", "w2", "wo", "fc2", "dense", "dense_4h_to_h")
+_CUT_BY_OUTPUTS = (
+    "q_proj",
+    "gate_proj",
+    "up_proj",
+    "gate_up_proj",
+    "q_b_proj",
+    "w1",
+    "w3",
+    "wq",
+    "fc1",
+    "dense_h_to_4h",
+)
+_CUT_BY_HEADS = ("k_proj", "v_proj", "wk", "wv")
+_WORD_BITS = 32
 
 
-def objections(target: str, layers: list[Layer], anatomy: Anatomy) -> Iterator[str]:
+class Stored(Protocol):
+    """A quantized weight, as it is planned or as it was found in a release."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def role(self) -> Role: ...
+    @property
+    def scheme(self) -> Scheme: ...
+    @property
+    def shape(self) -> tuple[int, int]: ...
+
+
+def objections(target: str, layers: Sequence[Stored], anatomy: Anatomy) -> Iterator[str]:
     """Half-sentences on why `target` cannot run these layers from the compressed-tensors layout."""
     for layer in layers:
         problem = _inexpressible(layer) or (_unserved(layer, target) if target in SERVING else _unloaded(layer))
@@ -24,12 +54,12 @@ def objections(target: str, layers: list[Layer], anatomy: Anatomy) -> Iterator[s
         yield from fused_objections(layers, anatomy)
 
 
-def takes_negative_scales(target: str, layer: Layer) -> bool:
+def takes_negative_scales(target: str, layer: Stored) -> bool:
     """SGLang runs dense integer layers on Marlin, which just multiplies by the scale. vLLM has a dozen kernels."""
     return target not in SERVING or (target == "sglang" and not is_expert(layer.name))
 
 
-def fused_objections(layers: list[Layer], anatomy: Anatomy) -> Iterator[str]:
+def fused_objections(layers: Sequence[Stored], anatomy: Anatomy) -> Iterator[str]:
     by_name = {layer.name: layer for layer in layers}
     for names in fused_sets(name for name, role in anatomy.roles.items() if role.kind in OUTPUT_AXES):
         schemes = [by_name[name].scheme if name in by_name else None for name in names]
@@ -43,7 +73,37 @@ def fused_objections(layers: list[Layer], anatomy: Anatomy) -> Iterator[str]:
                     yield f"tiles of {height} rows would straddle the end of {name}, which is fused to the next"
 
 
-def _inexpressible(layer: Layer) -> str | None:
+def split_objections(ways: int, layers: Sequence[Stored], config: dict[str, Any]) -> Iterator[str]:
+    """Half-sentences on why vLLM and SGLang cannot split these layers over that many GPUs."""
+    if ways == 1:
+        return
+    text = inner if isinstance(inner := config.get("text_config"), dict) else config
+    heads, shared = (
+        count if isinstance(count := text.get(key), int) and count > 0 else 0
+        for key in ("num_attention_heads", "num_key_value_heads")
+    )
+    for layer in layers:
+        leaf, (outputs, inputs), block = module_of(layer.name).rpartition(".")[2], layer.shape, layer.scheme.block
+        if leaf in _CUT_BY_INPUTS:
+            # A cut may not fall inside a group, nor inside a packed word.
+            word = (
+                _WORD_BITS // math.gcd(_WORD_BITS, layer.scheme.element.bits)
+                if layer.scheme.is_weight_only_integer
+                else 1
+            )
+            if inputs % (ways * (size := math.lcm(block.columns or 1, word))):
+                yield f"{inputs} columns cannot be split into {ways} parts that are multiples of {size} ({layer.name})"
+        elif leaf in _CUT_BY_OUTPUTS or leaf in _CUT_BY_HEADS:
+            parts = min(ways, shared) if leaf in _CUT_BY_HEADS and shared else ways  # too few heads are repeated
+            if outputs % (parts * (size := block.rows or 1)):
+                yield f"{outputs} rows cannot be split into {parts} parts that are multiples of {size} ({layer.name})"
+    if heads % ways:
+        yield f"{heads} attention heads cannot be split into {ways} parts"
+    if shared and shared % ways and ways % shared:
+        yield f"{shared} key and value heads can be neither split into {ways} parts nor repeated to fill them"
+
+
+def _inexpressible(layer: Stored) -> str | None:
     if layer.role.kind != "linear":
         return f"the compressed-tensors layout has no {layer.role.kind} layers"
     if not layer.name.endswith(".weight"):
@@ -57,7 +117,7 @@ def _inexpressible(layer: Layer) -> str | None:
     return None
 
 
-def _unloaded(layer: Layer) -> str | None:
+def _unloaded(layer: Stored) -> str | None:
     """What transformers cannot load or run."""
     activations = layer.scheme.activations
     if activations and (size := activations.block.columns) and layer.shape[1] % size:
@@ -65,7 +125,7 @@ def _unloaded(layer: Layer) -> str | None:
     return None
 
 
-def _unserved(layer: Layer, target: str) -> str | None:
+def _unserved(layer: Stored, target: str) -> str | None:
     scheme = layer.scheme
     granularity, bits = scheme.block.granularity, scheme.element.bits
     if scheme.is_weight_only_integer:
@@ -86,7 +146,7 @@ def _unserved(layer: Layer, target: str) -> str | None:
     return None
 
 
-def _expert_objections(target: str, layers: list[Layer], anatomy: Anatomy) -> Iterator[str]:
+def _expert_objections(target: str, layers: Sequence[Stored], anatomy: Anatomy) -> Iterator[str]:
     experts = [name for name, role in anatomy.roles.items() if role.kind == "linear" and is_expert(name)]
     schemes = [layer.scheme for layer in layers if is_expert(layer.name)]
     if experts and (len(schemes) < len(experts) or len(set(schemes)) > 1):

@@ -59,7 +59,7 @@ def _override(base: Keys, over: Keys) -> Keys:
         if over["scales"].get("strategy", inherited.get("strategy")) != inherited.get("strategy"):
             inherited = {key: value for key, value in inherited.items() if key in ScaleKeys.model_fields}
         merged["scales"] = inherited | over["scales"]
-    for section in ("activations", "calibration", "rounding", "tuning"):
+    for section in ("activations", "calibration", "rounding", "tuning", "gates"):
         if section in base and section in over:
             merged[section] = base[section] | over[section]
     return merged

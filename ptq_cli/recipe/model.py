@@ -4,13 +4,16 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
+from ptq_cli.errors import InputError
 from ptq_cli.formats.schemes import Granularity, named_scheme
 from ptq_cli.formats.storable import Direction, ScaleFormat
 from ptq_cli.recipe.files import read_recipe
 from ptq_cli.recipe.patterns import checked_pattern
+from ptq_cli.sizes import parse_size
 from ptq_cli.source.hub import is_dataset_id
+from ptq_cli.text import folded
 from ptq_cli.validation import Section, explain
 
 Target = Literal["auto", "transformers", "vllm", "sglang", "ptq"]
@@ -27,7 +30,7 @@ class ScaleKeys(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    strategy: str | None = Field(None, description="The name of a scale strategy.")
+    strategy: Annotated[str, AfterValidator(folded)] | None = Field(None, description="The name of a scale strategy.")
     signed: bool | None = Field(None, description="False keeps every scale positive.")
     narrow: bool | None = Field(None, description="Leave out the lowest integer code, so that the grid is symmetric.")
     format: ScaleFormat | None = Field(None, description="The values that a scale can take.")
@@ -73,7 +76,9 @@ class ActivationKeys(Section):
 
 
 class CalibrationKeys(Section):
-    data: str | None = Field(None, description="A path, relative to the recipe; a Hugging Face dataset id; or self.")
+    data: Annotated[str, AfterValidator(lambda data: "self" if folded(data) == "self" else data)] | None = Field(
+        None, description="A path, relative to the recipe; a Hugging Face dataset id; or self."
+    )
     column: str | None = Field(None, description="The column of a table that holds the text or the messages.")
     samples: PositiveInt = 128
     seq_len: int | None = Field(None, ge=2, description="The default is 1024, or the model's limit.")
@@ -89,9 +94,58 @@ class Transform(Section):
     residual: bool | Literal["auto"] = Field("auto", description="Whether hadamard rotates the residual stream.")
 
 
+def _bytes(size: object) -> object:
+    try:
+        return parse_size(size) if isinstance(size, str) else size
+    except InputError:
+        raise ValueError("it should be a size, such as 500MB or 2GiB") from None
+
+
+def _percent(number: object) -> object:
+    return number.strip().removesuffix("%") if isinstance(number, str) else number
+
+
+def _share(number: object) -> object:
+    return float(number.strip()[:-1]) / 100 if isinstance(number, str) and number.strip().endswith("%") else number
+
+
+def _scheme_name(name: str) -> str:
+    try:
+        return named_scheme(name).name
+    except InputError as error:
+        raise ValueError(error) from None
+
+
+class GateKeys(Section):
+    """Limits that a release has to keep. They are named as the flags of `ptq verify` are."""
+
+    min_sqnr: float | None = Field(None, description="In dB, for every quantized tensor.")
+    max_kl: float | None = Field(None, ge=0)
+    max_perplexity_increase: Annotated[float, BeforeValidator(_percent, float | str)] | None = Field(
+        None, description="In percent."
+    )
+    max_size: Annotated[PositiveInt, BeforeValidator(_bytes, int | str)] | None = Field(
+        None, description="Of the weight files."
+    )
+    min_coverage: Annotated[float, Field(ge=0, le=1), BeforeValidator(_share, float | str)] | None = Field(
+        None, description="The share of all weights that are quantized, such as 0.9 or 90%."
+    )
+    no_fallbacks: bool = False
+    data: str | None = Field(
+        None, description="For max_kl and max_perplexity_increase; a path is relative to the recipe."
+    )
+    column: str | None = None
+    samples: PositiveInt = 128
+    seq_len: int | None = Field(None, ge=2)
+
+    @property
+    def needs_data(self) -> bool:
+        return self.max_kl is not None or self.max_perplexity_increase is not None
+
+
 class LayerKeys(Section):
     method: str | None = Field(None, description="A method from `ptq methods`; other keys override it.")
-    scheme: Annotated[str, AfterValidator(lambda name: named_scheme(name).name)] | None = Field(
+    scheme: Annotated[str, AfterValidator(_scheme_name)] | None = Field(
         None, description="A scheme from `ptq methods`."
     )
     granularity: Granularity | None = Field(None, description="Which weights share a scale.")
@@ -116,12 +170,14 @@ class RecipeKeys(LayerKeys):
     model_config = ConfigDict(title="Recipe")
 
     target: Target | None = Field(None, description="The runtime that has to load the result.")
+    tensor_parallel: PositiveInt | None = Field(None, description="The GPUs that a serving runtime will split it over.")
     calibration: CalibrationKeys | None = None
     transforms: list[Transform] = Field([], description="Steps before rounding, in order.")
     tuning: TuningKeys | None = None
     kv_cache: Literal["fp8"] | None = Field(None, description="Store scales for a quantized attention cache.")
     ignore: list[Pattern] = Field([], description="Layers to keep in float.")
     rules: list[Rule] = Field([], description="Other settings for some layers.")
+    gates: GateKeys | None = None
 
 
 class Recipe(RecipeKeys):
@@ -140,10 +196,10 @@ class Recipe(RecipeKeys):
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Self:
         """Read a YAML file, or the preset or method of that name."""
-        recipe = read_recipe(source, cls)
-        if recipe.calibration is None or not (data := recipe.calibration.data) or data == "self":
-            return recipe
-        path = Path(source).parent / Path(data).expanduser()
-        if is_dataset_id(data) and not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a long name
-            return recipe
-        return cls(**recipe.given() | {"calibration": recipe.calibration.given() | {"data": str(path)}})
+        keys = read_recipe(source, cls).given()
+        for section in (keys.get("calibration", {}), keys.get("gates", {})):
+            if (data := section.get("data")) and data != "self":
+                path = Path(source).parent / os.path.expanduser(data)  # noqa: PTH111 - Path's raises on an unknown user
+                if os.path.exists(path) or not is_dataset_id(data):  # noqa: PTH110 - Path.exists raises on a long name
+                    section["data"] = str(path)
+        return cls(**keys)

@@ -13,7 +13,7 @@ def checked_pattern(pattern: str) -> str:
     if pattern.startswith(_REGEX):
         try:
             re.compile(pattern.removeprefix(_REGEX))
-        except re.error as error:
+        except (re.error, RecursionError, OverflowError) as error:
             raise ValueError(f"it is not a valid regex ({error})") from error
     return pattern
 

@@ -10,7 +10,7 @@ from ptq_cli.release.manifest import KeptRecord, QuantizedRecord
 from ptq_cli.release.reader import layout_of, open_release
 from ptq_cli.source.checkpoint import CONFIG
 from ptq_cli.source.companions import companion_files
-from ptq_cli.write.destination import staged
+from ptq_cli.write.destination import clear, staged
 from ptq_cli.write.files import copy_files
 from ptq_cli.write.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
 
@@ -27,7 +27,8 @@ def export_float(path: str | os.PathLike[str], output: Path, progress: Progress)
     for name, record in records.items():
         if isinstance(record, KeptRecord):
             release.kept(name, record)
-    with staged(output, checkpoint, force=False) as folder:
+    with staged(output, checkpoint, force=False) as work:
+        clear(folder := work.new, but=[])
         release.require_intact()
         writer = ShardWriter(folder, ({name: slot} for name, slot in slots.items()), DEFAULT_SHARD_BYTES)
         progress.start("Exporting", sum(slot.size for slot in slots.values()))

@@ -1,5 +1,7 @@
 """Small statistics that the manifest and the reports share."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -18,6 +20,13 @@ def sqnr_db(signal: ArrayLike, noise: ArrayLike) -> np.ndarray:
     with np.errstate(divide="ignore", invalid="ignore"):
         ratio = 10 * np.log10(np.divide(signal, noise))
     return np.asarray(np.where(np.equal(noise, 0), _LOSSLESS_DB, ratio).clip(-_LOSSLESS_DB, _LOSSLESS_DB))
+
+
+def scale_figures(scales: np.ndarray) -> dict[str, Any]:
+    ordered = np.sort(np.abs(scales), axis=None)  # vectorized, and quicker than np.median
+    median = (float(ordered[len(ordered) // 2]) + float(ordered[(len(ordered) - 1) // 2])) / 2
+    ends = {"scale_min": float(ordered[0]), "scale_median": median, "scale_max": float(ordered[-1])}
+    return {**ends, "scale_histogram": log_histogram(ordered, median)}
 
 
 def log_histogram(magnitudes: np.ndarray, median: float) -> list[int]:

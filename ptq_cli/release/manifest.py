@@ -170,7 +170,7 @@ class TuningRecord(Record):
 class QuantizedRecord(TensorRecord):
     quantized: Literal[True]
     module: str = Field(description="Its module in the loaded model.")
-    scheme: str
+    scheme: str = Field(pattern=r"^[a-z0-9-]{1,32}$")
     strategy: str
     rounding: RoundingRecord | None = Field(
         None, description="Null for nearest rounding after calibration, or without it."

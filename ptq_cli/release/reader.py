@@ -11,13 +11,20 @@ from pydantic import ValidationError
 
 from ptq_cli.errors import InputError
 from ptq_cli.formats.dtypes import WEIGHT_DTYPES
+from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.layout import Slot, WeightLayout, from_matrix
 from ptq_cli.formats.quantized import Scales
+from ptq_cli.plan.roles import Kind, Role
 from ptq_cli.release.manifest import FORMAT_VERSION, KeptRecord, Manifest, QuantizedRecord
+from ptq_cli.release.stored import StoredLayer
 from ptq_cli.source.checkpoint import MANIFEST, Checkpoint, open_checkpoint, read_json_object
 from ptq_cli.source.header import StoredTensor
 from ptq_cli.validation import explain
 from ptq_cli.write.files import sha256
+
+
+class NewerFormatError(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -33,6 +40,14 @@ class Release:
                 "as its manifest says. Copy or quantize it again."
             )
         return tensor
+
+    def layer(self, name: str, record: QuantizedRecord) -> StoredLayer:
+        kinds: tuple[Kind, Kind] = (
+            ("linear", "transposed linear") if len(record.shape) == 2 else ("convolution", "transposed convolution")
+        )
+        return StoredLayer(
+            name, Role(kinds[record.storage.output_axis], record.module), layout_of(record), self.checkpoint
+        )
 
     def kept(self, name: str, record: KeptRecord) -> StoredTensor:
         return self.stored(record.tied_to or name, Slot(record.dtype, tuple(record.shape)))
@@ -71,7 +86,14 @@ def layout_of(record: QuantizedRecord) -> WeightLayout:
     if len(record.shape) < 2 or 0 in record.shape or record.dtype not in WEIGHT_DTYPES:
         raise InputError(f"The manifest is damaged: {record.module} cannot be {record.dtype} {record.shape}.")
     outputs = record.shape[record.storage.output_axis]
-    return record.storage.layout(record.scheme, (outputs, math.prod(record.shape) // outputs))
+    layout = record.storage.layout(record.scheme, (outputs, math.prod(record.shape) // outputs))
+    scheme = layout.scheme
+    is_float = not isinstance(scheme.element, IntFormat)
+    if (is_float and (layout.packed != (scheme.element.bits < 8) or scheme.zero_points != "none")) or (
+        scheme.scale_storage == "coded" and (not scheme.scale_bits or scheme.block.rows != 1)
+    ):
+        raise InputError(f"The manifest is damaged: no layout stores {record.module} as it says.")
+    return layout
 
 
 def open_model(path: str | os.PathLike[str]) -> Checkpoint | Release:
@@ -80,7 +102,7 @@ def open_model(path: str | os.PathLike[str]) -> Checkpoint | Release:
     checkpoint = open_checkpoint(given.parent if given.name == MANIFEST and given.is_file() else path)
     if not os.path.lexists(checkpoint.folder / MANIFEST):
         return checkpoint
-    return Release(checkpoint, _read_manifest(checkpoint.folder / MANIFEST))
+    return Release(checkpoint, read_manifest(checkpoint.folder / MANIFEST))
 
 
 def open_release(path: str | os.PathLike[str]) -> Release:
@@ -90,10 +112,12 @@ def open_release(path: str | os.PathLike[str]) -> Release:
     return model
 
 
-def _read_manifest(path: Path) -> Manifest:
+def read_manifest(path: Path) -> Manifest:
     content = read_json_object(path)
     if isinstance(version := content.get("format_version"), int) and version > FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version}, and this ptq reads {FORMAT_VERSION}. Upgrade ptq.")
+        raise NewerFormatError(
+            f"{path} has format version {version}, and this ptq reads {FORMAT_VERSION}. Upgrade ptq."
+        )
     try:
         return Manifest.model_validate(content)
     except ValidationError as error:

@@ -6,7 +6,7 @@ from ptq_cli.arrays import to_numpy
 from ptq_cli.calibrate.findings import Findings
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.plan.plan import Layer, Plan
-from ptq_cli.release.figures import figure, log_histogram, sqnr_db
+from ptq_cli.release.figures import figure, scale_figures, sqnr_db
 from ptq_cli.release.manifest import BiasGrid, ChannelError, KeptRecord, QuantizedRecord, Storage, Summary
 from ptq_cli.rounding.nearest import Loss
 
@@ -16,11 +16,8 @@ _WORST_CHANNELS = 3
 def quantized_record(
     layer: Layer, scales: Scales, loss: Loss, fallback: str | None, findings: Findings
 ) -> QuantizedRecord:
-    magnitudes = np.abs(to_numpy(scales.values)).ravel()
     channels = sqnr_db(loss.signal, loss.noise)
     worst = np.argsort(channels, kind="stable")[:_WORST_CHANNELS]
-    ordered = np.sort(magnitudes)  # vectorized, and quicker than np.median
-    median = (float(ordered[len(ordered) // 2]) + float(ordered[(len(ordered) - 1) // 2])) / 2
     return QuantizedRecord(
         quantized=True,
         shape=list(layer.tensor.shape),
@@ -31,10 +28,7 @@ def quantized_record(
         rounding=findings.rounding.get(layer.name),
         storage=Storage.of(layer.layout, layer.output_axis),
         bits_per_weight=figure(layer.layout.bits / layer.tensor.size),
-        scale_min=float(magnitudes.min()),
-        scale_median=median,
-        scale_max=float(magnitudes.max()),
-        scale_histogram=log_histogram(magnitudes, median),
+        **scale_figures(to_numpy(scales.values)),
         sqnr_db=figure(sqnr_db(loss.signal.sum(), loss.noise.sum())),
         clipped=figure(loss.clipped / layer.tensor.size),
         worst_channels=[ChannelError(channel=int(i), sqnr_db=figure(channels[i])) for i in worst],

@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,17 @@ from ptq_cli.arrays import row_ranges
 from ptq_cli.errors import InputError, listing, suggest
 from ptq_cli.formats.dtypes import WEIGHT_DTYPES, widen
 from ptq_cli.formats.layout import as_matrix
-from ptq_cli.formats.quantized import row_slices, slice_size
+from ptq_cli.formats.quantized import Scales, row_slices, slice_size
 from ptq_cli.plan.families import known_anatomy
-from ptq_cli.plan.roles import OUTPUT_AXES, guess_anatomy, module_of
+from ptq_cli.plan.roles import OUTPUT_AXES, Role, guess_anatomy, module_of
 from ptq_cli.recipe.patterns import checked_pattern, matches, nearest_names
+from ptq_cli.release.contents import foreign_contents
 from ptq_cli.release.figures import log_histogram, outliers
-from ptq_cli.release.manifest import KeptRecord
-from ptq_cli.release.reader import Release, layout_of, open_model
+from ptq_cli.release.manifest import QuantizedRecord
+from ptq_cli.release.reader import Release, open_model
+from ptq_cli.release.stored import StoredLayer
 from ptq_cli.report.documents import release_document
+from ptq_cli.report.foreign import foreign_document
 from ptq_cli.source.checkpoint import Checkpoint
 from ptq_cli.source.header import StoredTensor
 
@@ -31,16 +35,56 @@ def inspect(path: str | os.PathLike[str], *, tensor: str | None = None, filter: 
 
     `tensor` adds that tensor's channels. `filter` keeps the tensors that contain the text or match the pattern.
     """
-    model = open_model(path)
-    names = list(model.manifest.tensors if isinstance(model, Release) else model.tensors)
-    chosen = None if tensor is None else _find(tensor, names)
-    if filter is not None:
-        names = _filtered(filter, names)
-    if isinstance(model, Checkpoint):
-        return _float_document(model, [chosen] if chosen else names, chosen)
-    document = {"kind": "quantized", **release_document(model.manifest, model.checkpoint.config)}
-    document["tensors"] = {name: document["tensors"][name] for name in ([*names, chosen] if chosen else names)}
-    return document | (_channel_scales(model, chosen) if chosen else {})
+    return Inspector(path).document(tensor, filter)
+
+
+class Inspector:
+    """For a release, another tool's compressed-tensors checkpoint or a float one."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        model = open_model(path)
+        self._checkpoint = checkpoint = model.checkpoint if isinstance(model, Release) else model
+        self.name = checkpoint.name
+        self._quantized: Document | None = None
+        self._layers: dict[str, StoredLayer] = {}
+        if isinstance(model, Release):
+            self._quantized = release_document(model.manifest, checkpoint.config)
+            records = model.manifest.tensors.items()
+            self._layers = {name: model.layer(name, r) for name, r in records if isinstance(r, QuantizedRecord)}
+        elif (checkpoint.config or {}).get("quantization_config"):
+            contents = foreign_contents(checkpoint)
+            self._quantized = foreign_document(checkpoint, contents)
+            self._layers = {layer.name: layer for layer in contents.layers}
+
+    def document(self, tensor: str | None, filter: str | None) -> Document:
+        names = list(self._quantized["tensors"] if self._quantized else self._checkpoint.tensors)
+        chosen = None if tensor is None else _find(tensor, names)
+        if filter is not None:
+            names = _filtered(filter, names)
+        if self._quantized is None:
+            return _float_document(self._checkpoint, self._roles, [chosen] if chosen else names, chosen)
+        tensors = {name: self._quantized["tensors"][name] for name in ([*names, chosen] if chosen else names)}
+        if chosen and chosen not in self._layers:
+            raise InputError(
+                f"{chosen} is not quantized ({tensors[chosen]['reason']}), so it has no scales. "
+                "Inspect the source for its ranges."
+            )
+        channels = _channel_scales(self._layers[chosen]) if chosen else {}
+        return {"kind": "quantized", **self._quantized, "tensors": tensors, **channels}
+
+    def channel_ranges(self, name: str) -> np.ndarray:
+        """The least and greatest scale of each channel, or of a float tensor each channel's peak, twice."""
+        if name in self._layers:
+            magnitudes = np.abs(_intact_scales(self._layers[name]).values)
+        else:
+            ranges = _channel_ranges(self._checkpoint.tensors[name], OUTPUT_AXES.get(self._roles[name].kind, 0))
+            magnitudes = np.abs(ranges).max(axis=1, keepdims=True)
+        return np.stack([magnitudes.min(axis=1), magnitudes.max(axis=1)], axis=1)
+
+    @cached_property
+    def _roles(self) -> dict[str, Role]:
+        tensors = self._checkpoint.tensors
+        return (known_anatomy(self._checkpoint.config or {}, tensors) or guess_anatomy(tensors, False)).roles
 
 
 def _find(wanted: str, names: list[str]) -> str:
@@ -65,13 +109,17 @@ def _filtered(pattern: str, names: list[str]) -> list[str]:
     raise InputError(f"The filter {pattern!r} matches nothing. {nearest_names(pattern, list(map(module_of, names)))}")
 
 
-def _channel_scales(release: Release, name: str) -> Document:
-    record = release.manifest.tensors[name]
-    if isinstance(record, KeptRecord):
-        raise InputError(
-            f"{name} is not quantized ({record.reason}), so it has no scales. Inspect the source for its ranges."
-        )
-    layout, scales = layout_of(record), release.scales(name, record)
+def _intact_scales(layer: StoredLayer) -> Scales:
+    problems = layer.misfits()
+    with np.errstate(all="ignore"):
+        if problems or not np.isfinite((scales := layer.scales()).values).all():
+            problem = problems[0] if problems else f"The scales of {layer.name} hold NaN or Inf."
+            raise InputError(f"{problem} `ptq verify` lists all that is wrong.")
+    return scales
+
+
+def _channel_scales(layer: StoredLayer) -> Document:
+    name, layout, scales = layer.name, layer.layout, _intact_scales(layer)
     per_channel = np.arange(layout.shape[0]) // layout.scheme.block.size(layout.shape)[0]
 
     def listed(per_block: np.ndarray) -> Any:
@@ -83,11 +131,8 @@ def _channel_scales(release: Release, name: str) -> Document:
     return document | {"outliers": outliers(np.abs(scales.values).max(axis=1)[per_channel])}
 
 
-def _float_document(checkpoint: Checkpoint, names: list[str], chosen: str | None) -> Document:
-    if (checkpoint.config or {}).get("quantization_config"):
-        raise InputError(f"{checkpoint.name} is quantized but has no ptq manifest, so ptq cannot inspect it.")
+def _float_document(checkpoint: Checkpoint, roles: dict[str, Role], names: list[str], chosen: str | None) -> Document:
     tensors = checkpoint.tensors
-    roles = (known_anatomy(checkpoint.config or {}, tensors) or guess_anatomy(tensors, False)).roles
     document: Document = {
         "kind": "float",
         "summary": {"bytes": checkpoint.nbytes, "weights": sum(tensor.size for tensor in tensors.values())},

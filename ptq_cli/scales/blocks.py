@@ -6,6 +6,7 @@ from typing import Annotated, Self, TypeAlias
 
 from pydantic import Field
 
+from ptq_cli import limits
 from ptq_cli.arrays import Array, namespace, row_ranges
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.backend import Backend
@@ -16,7 +17,7 @@ Choice: TypeAlias = Array | tuple[Array, Array] | Scales
 
 # Options that several strategies take.
 Norm = Annotated[float, Field(gt=0, le=16)]
-Candidates = Annotated[int, Field(ge=1, le=4096)]
+Candidates = Annotated[int, Field(ge=1, le=limits.SEARCH_CANDIDATES)]
 Factor = Annotated[float, Field(gt=0, le=1000)]
 
 

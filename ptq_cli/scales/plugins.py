@@ -10,6 +10,7 @@ from ptq_cli.recipe.model import ScaleKeys
 from ptq_cli.scales.blocks import Blocks, Choice
 from ptq_cli.scales.registry import BUILT_IN, STRATEGIES, Entry, option_names
 from ptq_cli.scales.searches import LOSSES
+from ptq_cli.text import folded
 from ptq_cli.user_code import blaming
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -24,7 +25,7 @@ def register_strategy(name: str) -> Callable[[Function], Function]:
     """
 
     def register(function: Function) -> Function:
-        if name in BUILT_IN:
+        if folded(name) in BUILT_IN:
             raise InputError(f"{name!r} is one of ptq's own strategies. Choose another name.")
         if taken := sorted(option_names(function) & ScaleKeys.model_fields.keys()):
             raise InputError(f"The strategy {name!r} cannot call an option {taken[0]!r}: that is a key of `scales`.")
@@ -38,7 +39,7 @@ def register_strategy(name: str) -> Callable[[Function], Function]:
                 low, high = (_one_per_block(end, blocks.values) for end in answer)
                 return low.clip(None, 0), high.clip(0)
 
-        STRATEGIES[name] = Entry(strategy)
+        STRATEGIES[folded(name)] = Entry(strategy)
         return function
 
     return register
@@ -51,6 +52,7 @@ def register_loss(name: str) -> Callable[[Function], Function]:
     """
 
     def register(function: Function) -> Function:
+        @functools.wraps(function)
         def loss(original: Array, quantized: Array) -> Array:
             with blaming(f"The loss {name!r}"):
                 return _one_per_block(function(to_torch(original).clone(), to_torch(quantized)), original)

@@ -4,9 +4,10 @@ import json
 import os
 import re
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from ptq_cli import limits
 from ptq_cli.errors import InputError, listing
 from ptq_cli.source import hub
 from ptq_cli.source.header import PICKLE_ADVICE, StoredTensor, read_header
@@ -72,6 +73,8 @@ def natural_order(name: str) -> list[str]:
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
+        if path.stat().st_size > limits.JSON_BYTES or not path.is_file():
+            raise InputError(f"{path} is not a regular file, or is over the limit of {limits.JSON_BYTES:,} bytes.")
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
@@ -118,14 +121,22 @@ def _weight_map(index: Path) -> dict[str, str]:
     weight_map = read_json_object(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(file, str) for file in weight_map.values()):
         raise InputError(f"{index} has no weight_map from tensor names to files.")
+    if len(weight_map) > limits.TENSORS:
+        raise InputError(f"{index} lists more than {limits.TENSORS:,} tensors, which is the limit.")
     return weight_map
+
+
+def stays_inside(name: str) -> bool:
+    """Whether a relative path stays in its folder on any system. It may still be a link, as in a Hugging Face cache."""
+    path = PureWindowsPath(name)
+    return not path.anchor and ".." not in path.parts and name.isprintable()
 
 
 def _read_shards(index: Path) -> dict[str, StoredTensor]:
     weight_map = _weight_map(index)
     files = sorted(set(weight_map.values()))
     for file in files:
-        if Path(file).is_absolute() or ".." in Path(file).parts:
+        if not stays_inside(file):
             raise InputError(f"{index} points outside its folder, at {file!r}. Shards must lie beside it.")
     if missing := [file for file in files if not os.path.isfile(index.parent / file)]:  # noqa: PTH113
         raise InputError(f"{index} lists shards that are missing: {listing(missing)}. Fetch them.")

@@ -1,6 +1,7 @@
 """Reading a safetensors file without torch, and saying what is wrong with one that is not valid."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from ptq_cli import limits
 from ptq_cli.errors import InputError
 from ptq_cli.formats.dtypes import DTYPES
 from ptq_cli.formats.layout import Slot
 
-MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
 PICKLE_ADVICE = "ptq never unpickles, since a pickle can run code. Convert it to safetensors first."
 
 _PIECE = 1 << 20
@@ -62,17 +63,25 @@ class StoredTensor(Slot):
 def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         size = path.stat().st_size
+        if not path.is_file():
+            raise InputError(f"{path} is not a regular file.")
         with path.open("rb") as file:
             start = file.read(64)
             length = int.from_bytes(start[:8], "little")
-            if start[8:9] != b"{" or length > MAX_HEADER_BYTES:
+            if start[8:9] != b"{":
                 raise InputError(_diagnose(path, start))
+            if length > limits.HEADER_BYTES:
+                raise InputError(
+                    f"{path} claims a header of {length:,} bytes, and the limit is {limits.HEADER_BYTES:,}."
+                )
             if 8 + length > size:
                 raise InputError(_truncated(path, size, 8 + length))
             file.seek(8)
             text = file.read(length)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if text.count(b'"data_offsets"') > limits.TENSORS:
+        raise InputError(f"{path} lists more than {limits.TENSORS:,} tensors, which is the limit.")
     try:
         entries = json.loads(text, object_pairs_hook=_without_duplicates)
         entries.pop("__metadata__", None)
@@ -85,6 +94,13 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     if end > size:
         raise InputError(_truncated(path, size, end))
     return tensors
+
+
+def read_metadata(path: Path) -> dict[str, Any]:
+    """Of a file whose header is known to be valid."""
+    with path.open("rb") as file:
+        metadata = json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__")
+    return metadata if isinstance(metadata, dict) else {}
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -105,6 +121,8 @@ def _parse_entry(path: Path, name: str, entry: object, data_start: int) -> Store
                     f"{name!r} in {path} has dtype {dtype!r}, which ptq cannot read. "
                     "Give a checkpoint in fp32, fp16 or bf16."
                 )
+            if len(shape) > limits.TENSOR_AXES or math.prod(filter(None, shape)) >= 1 << 60:
+                raise ValueError(f"{name!r} has more than {limits.TENSOR_AXES} axes, or an impossible size")
             tensor = StoredTensor(dtype, tuple(shape), name, path, data_start + begin)
             if tensor.nbytes != end - begin:
                 raise ValueError(f"{name!r} has {end - begin} bytes for {dtype} of shape {shape}")

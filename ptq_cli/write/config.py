@@ -12,7 +12,7 @@ _SCALE_DTYPES = {"fp8": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 
 # transformers skips a quant_method that it does not know, and then invents the missing weights.
 # It does check compressed-tensors' keys, so this makes it stop with the advice in its error.
-_PTQ_LAYOUT = {
+PTQ_LAYOUT = {
     "quant_method": "compressed-tensors",
     "quantization_status": "compressed",
     "format": "ptq",
@@ -22,7 +22,7 @@ _PTQ_LAYOUT = {
 
 def quantization_config(plan: Plan) -> dict[str, Any]:
     if plan.layout == "ptq":
-        return _PTQ_LAYOUT
+        return PTQ_LAYOUT
     groups: list[dict[str, Any]] = []
     members: list[list[str]] = []
     for layer in plan.layers:

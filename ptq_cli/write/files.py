@@ -1,6 +1,8 @@
-"""Carrying a model's other files over, and hashing files."""
+"""Carrying a model's other files over, and hashing and syncing files."""
 
+import errno
 import hashlib
+import os
 import shutil
 from pathlib import Path
 
@@ -16,6 +18,20 @@ def copy_files(names: list[Path], origin: Path, folder: Path) -> None:
             raise InputError(f"Cannot read {origin / name}: {error.strerror}.") from error
         with source, (folder / name).open("wb") as copy:
             shutil.copyfileobj(source, copy)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # a file system with nothing to sync
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def sha256(path: Path) -> str:

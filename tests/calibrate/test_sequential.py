@@ -245,3 +245,38 @@ def test_rounding_never_sees_the_samples_that_tuning_does(tiny, quantized, data)
 def test_what_cannot_work_is_refused_while_planning(tiny, planned, data, family, keys, message):
     with pytest.raises(InputError, match=message):
         planned(tiny(family), **{"calibration": data(family)} | keys)
+
+
+def test_computing_in_bf16_does_as_well(monkeypatch, tiny, quantized, data):
+    source, keys = tiny(dtype=torch.bfloat16), {"scheme": "w4a16", "calibration": data()}
+    errors = []
+    for dtype in (torch.float32, torch.bfloat16):
+        monkeypatch.setattr("ptq_cli.calibrate.run.compute_dtype", lambda *_, dtype=dtype: dtype)
+        errors.append(error(load_in_transformers(folder := quantized(source, **keys))))
+        assert any(record["rounding"]["residual"] for record in layers_of(folder).values())
+    assert errors[1] == pytest.approx(errors[0], rel=0.1)
+
+
+def test_running_a_block_again_fills_no_cache(tmp_path, tiny, data):
+    # LLaVA's forward pass has no use_cache argument, and its text model caches by default.
+    recipe = Recipe(scheme="w4a16", calibration=data(), ignore=["*vision*", "*projector*"])
+    for budget in (1, 10**9):
+        ptq_cli.quantize(tiny("llava"), tmp_path / str(budget), recipe, activation_memory=budget, device="cpu")
+    assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleDict({str(index): nn.Linear(32, 32) for index in range(3)})
+
+    def forward(self, x):
+        # The first batch skips the first expert.
+        return sum(expert(x) for name, expert in self.experts.items() if name != "0" or x[0, 0, 0] < 9)
+
+
+def test_an_expert_sees_every_batch_that_reaches_it(own):
+    inputs = randn(16, 8, 32)
+    inputs[0, 0, 0] = 10
+    records = own(Routed, inputs)[0]["tensors"]
+    assert [records[f"experts.{index}.weight"]["inputs"]["positions"] for index in range(3)] == [96, 128, 128]

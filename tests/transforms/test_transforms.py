@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from support import load_in_transformers, logits, randn, read_json, relative_error, save, save_inputs, tiny_model
 
 import ptq_cli
-import ptq_cli.pipeline
 from ptq_cli import InputError
+from ptq_cli.execute import Execution
 from ptq_cli.transforms.edits import Rotate
 from ptq_cli.transforms.hadamard import orthogonal_factors
 from ptq_cli.unit import read_edited
@@ -27,13 +27,15 @@ def unrounded(monkeypatch, tmp_path, quantized):
             if parameter.ndim == 1:
                 parameter.data += 0.3 * randn(len(parameter), seed=index)
         model.save_pretrained(source)
-        changed, execute = {}, ptq_cli.pipeline._execute
+        changed, execute = {}, Execution._write_tensors
 
-        def recording(plan, findings, *others):
-            changed.update({name: torch.tensor(read_edited(t, findings)) for name, t in plan.source.tensors.items()})
-            return execute(plan, findings, *others)
+        def recording(job, findings, *others):
+            changed.update(
+                {name: torch.tensor(read_edited(t, findings)) for name, t in job.plan.source.tensors.items()}
+            )
+            return execute(job, findings, *others)
 
-        monkeypatch.setattr(ptq_cli.pipeline, "_execute", recording)
+        monkeypatch.setattr(Execution, "_write_tensors", recording)
         data = None if steps == [HADAMARD] else {"data": str(save_inputs(tmp_path / "inputs.safetensors", model))}
         folder = quantized(source, scheme="w8a8", calibration=data, transforms=steps)
         original = load_file(source / "model.safetensors")

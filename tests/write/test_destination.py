@@ -77,7 +77,7 @@ def test_an_unwritable_destination(ptq, tiny):
     assert (result.code, "Cannot write /proc/ptq-output" in result.err) == (3, True)
 
 
-def test_sigterm_cleans_up(tmp_path, tiny):
+def test_sigterm_before_any_work_is_done_leaves_nothing(tmp_path, tiny):
     slow = "import time, ptq_cli.cli as c, ptq_cli.unit as u; u.read_edited = lambda *_: time.sleep(0.5); c.main()"
     command = [sys.executable, "-c", slow, "quantize", tiny(), "-o", tmp_path / "out"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

@@ -1,0 +1,106 @@
+"""Showing and saving what `verify`, `diff` and a recipe's gates found."""
+
+import textwrap
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.text import Text
+
+from ptq_cli.cli.tables import print_table, short_names
+from ptq_cli.cli.terminal import console, print_json, print_lines, tell
+from ptq_cli.errors import CheckError, InputError, listing
+from ptq_cli.report import formats
+from ptq_cli.source.checkpoint import CONFIG, MANIFEST
+from ptq_cli.text import printable
+
+Document = dict[str, Any]
+
+_STYLES = {"passed": "green", "failed": "bold red", "skipped": "dim"}
+
+
+def require_writable(*paths: Path | None) -> None:
+    """Before the slow part. A report never takes the place of a model's own file."""
+    for path in filter(None, paths):
+        if (
+            path.is_dir()
+            or path.suffix == ".safetensors"
+            or path.name in (CONFIG, MANIFEST)
+            or path.name.endswith(".index.json")
+        ):
+            raise InputError(
+                f"{path} is a folder, or is named like a part of a model. Give another file for the report."
+            )
+
+
+def save(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8", newline="")
+
+
+@dataclass(frozen=True)
+class Reports:
+    title: str
+    junit: Path | None
+    markdown: Path | None
+
+    def __post_init__(self) -> None:
+        require_writable(self.junit, self.markdown)
+
+    def save(self, document: Document) -> None:
+        for path, render in ((self.junit, formats.junit), (self.markdown, formats.markdown)):
+            if path:
+                save(path, render(self.title, document))
+
+    def run(self, checking: Callable[[], Document], show: Callable[[Document], None], as_json: bool) -> None:
+        """With --json, a failure's document is printed with its error."""
+        try:
+            document = checking()
+        except CheckError as error:
+            self.failed(error, show, as_json)
+            raise
+        self.save(document)
+        for note in document.get("notes", ()):
+            tell("warning", note)
+        (print_json if as_json else show)(document)
+
+    def failed(self, error: CheckError, show: Callable[[Document], None], as_json: bool) -> None:
+        if error.document:
+            self.save(error.document)
+        if error.document and not as_json:
+            show(error.document)
+
+
+def show_checks(document: Document) -> None:
+    out = console()
+    indent = max((len(check["name"]) for check in document["checks"]), default=0) + 2
+    for check in document["checks"]:
+        lines = [
+            piece
+            for line in (check["message"], *formats.other_kinds(check))
+            for piece in textwrap.wrap(
+                printable(line), max(out.width - indent - 9, 30), break_long_words=False, break_on_hyphens=False
+            )
+        ]
+        status = check["status"].replace("failed", "FAILED")
+        text = Text.assemble(
+            (f"{status:9}", _STYLES[check["status"]]), f"{check['name']:{indent}}", f"\n{'':{indent + 9}}".join(lines)
+        )
+        out.print(text, soft_wrap=True)
+
+
+def show_diff(document: Document, top: int) -> None:
+    if settings := formats.setting_changes(document):
+        print_lines(*(f"{key}: {old} -> {new}" for key, old, new in settings))
+    if document["files"]:
+        print_lines(f"Files that differ: {listing(document['files'], 6)}")
+    if rows := formats.tensor_changes(document):
+        columns = [list(column) for column in zip(*rows[:top], strict=True)]
+        heading, names = short_names(columns[0])
+        titled = dict(zip(("tensor", "scheme", "SQNR", "dB", "scales"), [names, *columns[1:]], strict=True))
+        count = f"{len(rows)} tensors changed, and {document['unchanged_tensors']} did not. The worst come first."
+        print_table([count, *heading], {title: list(map(printable, cells)) for title, cells in titled.items()})
+    else:
+        print_lines("The files are identical." if document["identical"] else "No tensor changed.")
+    show_checks(document)

@@ -1,0 +1,28 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
+Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
+Force = Annotated[bool, Option("--force", help="Replace a folder that holds a ptq manifest.")]
+Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads. Default: all cores.")]
+Plugins = Annotated[
+    list[Path] | None, Option(metavar="FILE.py", help="Run a file that registers strategies or losses. Repeatable.")
+]
+Samples = Annotated[int | None, Option(min=1, metavar="N", help="How many samples to draw. Default: 128.")]
+SeqLen = Annotated[int | None, Option(min=2, metavar="N", help="Tokens in one. Default: 1024, or the model's limit.")]
+Column = Annotated[str | None, Option(metavar="NAME", help="The column of a table that holds text or messages.")]
+ModelFactory = Annotated[str | None, Option(metavar="FILE.py:NAME", help="A function that builds your nn.Module.")]
+Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that ships with the model.")]
+ActivationMemory = Annotated[str, Option(metavar="SIZE", help="Activations past this wait on disk.")]
+Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
+TensorParallel = Annotated[int | None, Option(min=1, metavar="N", help="It has to split over this many GPUs.")]
+Junit = Annotated[Path | None, Option(metavar="FILE", help="Write the checks as JUnit XML.")]
+Markdown = Annotated[Path | None, Option(metavar="FILE", help="Write them for a job summary or a model card.")]
+
+
+def given(**keys: object) -> dict[str, object]:
+    return {key: value for key, value in keys.items() if value is not None}

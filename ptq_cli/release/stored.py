@@ -1,0 +1,68 @@
+"""One quantized layer in a folder, however its layout is known."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptq_cli.formats.dtypes import WEIGHT_DTYPES
+from ptq_cli.formats.layout import Slot, WeightLayout
+from ptq_cli.formats.quantized import Quantized, Scales
+from ptq_cli.formats.schemes import Scheme
+from ptq_cli.formats.static import input_stem, static_slots
+from ptq_cli.plan.roles import OUTPUT_AXES, Role
+from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.source.header import StoredTensor
+
+
+@dataclass(frozen=True)
+class StoredLayer:
+    name: str
+    role: Role
+    layout: WeightLayout
+    checkpoint: Checkpoint
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.layout.scheme
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.layout.shape
+
+    @property
+    def output_axis(self) -> int:
+        return OUTPUT_AXES.get(self.role.kind, 0)
+
+    def slots(self) -> dict[str, Slot]:
+        own = {self.name + suffix: slot for suffix, slot in self.layout.slots().items()}
+        return own | static_slots(input_stem(self.name), self.scheme.activations, self.layout.scale_dtype)
+
+    def misfits(self) -> list[str]:
+        """A sentence for each tensor that is not as its scheme needs it."""
+        problems = []
+        for name, slot in self.slots().items():
+            if (found := self.checkpoint.tensors.get(name)) is None:
+                problems.append(f"{name} is missing, though {self.scheme.label} needs it.")
+            elif not _fits(found, slot):
+                problems.append(
+                    f"{name} is {found.dtype} {list(found.shape)}, where {self.scheme.label} needs "
+                    f"{slot.dtype} {list(slot.shape)}."
+                )
+            elif name.endswith("_shape") and tuple(found.read().tolist()) != self.shape:
+                problems.append(f"{name} holds {found.read().tolist()}, not {list(self.shape)}.")
+        return problems
+
+    def scales(self) -> Scales:
+        return self.layout.restore_scales(self._read)
+
+    def quantized(self) -> Quantized:
+        return self.layout.restore(self._read)
+
+    def _read(self, suffix: str) -> np.ndarray:
+        return self.checkpoint.tensors[self.name + suffix].read()
+
+
+def _fits(found: StoredTensor, slot: Slot) -> bool:
+    """Runtimes cast float scales, and take a lone one with or without an axis."""
+    is_cast = found.dtype in WEIGHT_DTYPES and slot.dtype in WEIGHT_DTYPES
+    return (is_cast or found.dtype == slot.dtype) and (found.shape == slot.shape or found.size == slot.size == 1)

@@ -1,0 +1,61 @@
+"""What `ptq inspect` can tell of another tool's compressed-tensors checkpoint, which records no errors."""
+
+from typing import Any
+
+import numpy as np
+
+from ptq_cli.errors import InputError
+from ptq_cli.plan.roles import REASONS
+from ptq_cli.release.contents import Contents
+from ptq_cli.release.figures import figure, scale_figures
+from ptq_cli.release.manifest import Storage
+from ptq_cli.release.stored import StoredLayer
+from ptq_cli.source.checkpoint import Checkpoint, natural_order
+
+Document = dict[str, Any]
+
+
+def foreign_document(checkpoint: Checkpoint, contents: Contents) -> Document:
+    tensors = {layer.name: _record(layer) for layer in contents.layers}
+    for name, tensor in contents.kept.items():
+        reason = REASONS.get(contents.anatomy.roles[name].kind, "ignored")
+        tensors[name] = {"shape": list(tensor.shape), "dtype": tensor.dtype, "quantized": False, "reason": reason}
+    weights = sum(layer.shape[0] * layer.shape[1] for layer in contents.layers)
+    summary = {
+        "bits_per_weight": figure(sum(layer.layout.bits for layer in contents.layers) / weights),
+        "bytes": checkpoint.nbytes,
+        "source_bytes": None,
+        "quantized_tensors": len(contents.layers),
+        "kept_tensors": len(contents.kept),
+        "quantized_weights": weights,
+        "kept_weights": sum(tensor.size for tensor in contents.kept.values()),
+        "sqnr_db": None,
+    }
+    return {
+        "layout": "compressed-tensors",
+        "recipe": None,
+        "calibration": None,
+        "summary": summary,
+        "notes": ["There is no ptq manifest, so errors are unknown. `ptq verify --against SOURCE` measures them."],
+        "tensors": {name: tensors[name] for name in sorted(tensors, key=natural_order)},
+    }
+
+
+def _record(layer: StoredLayer) -> Document:
+    with np.errstate(all="ignore"):
+        scales = layer.scales().values
+    if not np.isfinite(scales).all():
+        raise InputError(f"The scales of {layer.name} hold NaN or Inf. `ptq verify` lists all that is wrong.")
+    storage = Storage.of(layer.layout, 0).model_dump(mode="json") | {"signed_scales": bool((scales < 0).any())}
+    return {
+        "shape": list(layer.shape),
+        "dtype": layer.layout.scale_dtype,
+        "quantized": True,
+        "module": layer.role.module,
+        "scheme": layer.scheme.name,
+        "storage": storage,
+        "bits_per_weight": figure(layer.layout.bits / (layer.shape[0] * layer.shape[1])),
+        **scale_figures(scales),
+        **dict.fromkeys(("sqnr_db", "clipped", "inputs", "fallback")),
+        "worst_channels": [],
+    }

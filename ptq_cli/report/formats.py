@@ -1,0 +1,175 @@
+"""Documents as JUnit XML, Markdown and CSV. A name from a checkpoint stays text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+from xml.etree import ElementTree
+
+from ptq_cli.formats.schemes import Block
+from ptq_cli.sizes import format_size
+from ptq_cli.text import printable
+
+Document = dict[str, Any]
+
+_MOST_ROWS = 20
+_MOST_KINDS = 5
+_QUANTIZED_COLUMNS = ("bits_per_weight", "scale_min", "scale_median", "scale_max", "sqnr_db", "clipped", "fallback")
+_INPUT_COLUMNS = ("minimum", "maximum", "median_peak", "outlier_count", "scale")
+_FLOAT_COLUMNS = ("role", "weight_min", "weight_max", "peak_min", "peak_median", "peak_max")
+
+
+def scheme_label(record: Document) -> str:
+    storage = record["storage"]
+    asymmetric = "" if storage["zero_points"] == "none" else " asym"
+    return f"{record['scheme']} {Block(*storage['block']).label}{asymmetric}"
+
+
+def totals_line(summary: Document) -> str:
+    sqnr = "" if summary["sqnr_db"] is None else f", SQNR {summary['sqnr_db']:.1f} dB"
+    before = f"{format_size(summary['source_bytes'])} -> " if summary["source_bytes"] else ""
+    return (
+        f"{before}{format_size(summary['bytes'])}; "
+        f"{summary['bits_per_weight']:.2f} bits per weight in {summary['quantized_tensors']} tensors{sqnr}"
+    )
+
+
+def setting_changes(document: Document) -> list[list[str]]:
+    """Of a diff, as rows of a key and its two values."""
+
+    def shown(value: object) -> str:
+        return (
+            "-"
+            if value is None
+            else value[:12]
+            if isinstance(value, str) and re.fullmatch("[0-9a-f]{64}", value)
+            else str(value)
+        )
+
+    return [
+        [f"{section}.{key}", shown(change["old"]), shown(change["new"])]
+        for section in ("recipe", "source", "calibration", "summary")
+        for key, change in document[section].items()
+    ]
+
+
+def tensor_changes(document: Document) -> list[list[str]]:
+    """Of a diff, the largest drop in SQNR first, as rows of a name, a scheme, an SQNR, its change and the scales'."""
+
+    def pair(change: Document, key: str, form: str) -> str:
+        ends = [
+            "-" if (value := (change[side] or {}).get(key)) is None else format(value, form) for side in ("old", "new")
+        ]
+        return " -> ".join(dict.fromkeys(ends))
+
+    changes = sorted(
+        document["tensors"].items(), key=lambda item: -1e9 if item[1]["sqnr_drop"] is None else -item[1]["sqnr_drop"]
+    )
+    return [
+        [
+            name,
+            pair(change, "scheme", ""),
+            pair(change, "sqnr_db", ".1f"),
+            change["status"] if change["sqnr_drop"] is None else f"{-change['sqnr_drop'] + 0:+.2f}",
+            "" if change["scale_change"] is None else f"{change['scale_change']:.1f}%",
+        ]
+        for name, change in changes
+    ]
+
+
+def other_kinds(check: Document) -> list[str]:
+    """A few of a check's details, without those that only repeat a finding for another layer."""
+
+    def kind(line: str) -> str:
+        return re.sub(r"\S*[0-9]\S*", "", line)
+
+    kinds = {kind(line): line for line in reversed(check["details"]) if "limit" not in check}
+    return [line for key, line in reversed(kinds.items()) if not kind(check["message"]).startswith(key)][:_MOST_KINDS]
+
+
+def junit(title: str, document: Document) -> str:
+    checks = document["checks"]
+    counts = {
+        key: str(sum(check["status"] == status for check in checks))
+        for key, status in (("failures", "failed"), ("skipped", "skipped"))
+    }
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", counts, name=printable(title), tests=str(len(checks)), errors="0")
+    for check in checks:
+        case = ElementTree.SubElement(suite, "testcase", classname="ptq", name=check["name"])
+        tag = {"failed": "failure", "skipped": "skipped", "passed": "system-out"}[check["status"]]
+        inner = ElementTree.SubElement(
+            case, tag, {} if tag == "system-out" else {"message": printable(check["message"])}
+        )
+        inner.text = "\n".join(map(printable, [check["message"], *check["details"]]))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=False) + "\n"
+
+
+def markdown(title: str, document: Document) -> str:
+    parts = [f"### {_escaped(title)}: {'passed' if document['passed'] else 'FAILED'}"]
+    if "identical" in document:
+        rows = tensor_changes(document)
+        parts.append(_table(("Setting", "Old", "New"), setting_changes(document)))
+        parts.append(f"{len(rows)} tensors changed, and {document['unchanged_tensors']} did not.")
+        parts.append(_table(("Tensor", "Scheme", "SQNR, dB", "Change", "Scales"), rows[:_MOST_ROWS]))
+    elif document["summary"]:
+        parts.append(_escaped(totals_line(document["summary"])))
+    checks = document["checks"]
+    rows = [[check["name"], check["status"].replace("failed", "FAILED"), check["message"]] for check in checks]
+    parts.append(_table(("Check", "Result", "Finding"), rows))
+    details = [f"{check['name']}: {line}" for check in checks for line in other_kinds(check)]
+    parts.append("\n".join(f"- {_escaped(line)}" for line in (*details, *document.get("notes", ()))))
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [titles, ["---"] * len(titles), *([_escaped(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
+
+
+def _escaped(text: str) -> str:
+    """Markup, tables, HTML, mathematics, emoji, mentions and the starts of bare links."""
+    return re.sub(
+        r"[\\`*\[\]<>|~&$#@!{}]|(?<![^\W_])_|_(?![^\W_])|:(?!\s)|(?<=www)\.",
+        lambda m: "\\" + m[0],
+        printable(text),
+        flags=re.I,
+    )
+
+
+def spreadsheet(document: Document) -> str:
+    """Of `inspect`: a row for each tensor, or for each channel of the chosen one."""
+    text = io.StringIO()
+    # The byte order mark makes Excel read UTF-8.
+    text.write("\ufeff")
+    csv.writer(text).writerows([_cell(value) for value in row] for row in _rows(document))
+    return text.getvalue()
+
+
+def _rows(document: Document) -> Iterable[Sequence[object]]:
+    if "ranges" in document:
+        return [("channel", "lowest", "highest"), *((index, *ends) for index, ends in enumerate(document["ranges"]))]
+    if "scales" in document:
+        rows = [each if isinstance(each, list) else [each] for each in document["scales"]]
+        return [
+            ("channel", *(f"scale_{index}" for index in range(len(rows[0])))),
+            *((i, *row) for i, row in enumerate(rows)),
+        ]
+    is_float = document["kind"] == "float"
+    columns = _FLOAT_COLUMNS if is_float else ("quantized", "reason", "scheme", *_QUANTIZED_COLUMNS)
+    inputs = _INPUT_COLUMNS if document.get("calibration") else ()
+    table: list[Sequence[object]] = [("tensor", "shape", "dtype", *columns, *(f"input_{key}" for key in inputs))]
+    for name, record in document["tensors"].items():
+        own = record | ({"scheme": scheme_label(record)} if record["quantized"] else {})
+        figures = [*map(own.get, columns), *map((record.get("inputs") or {}).get, inputs)]
+        table.append((name, "x".join(map(str, record["shape"])), record["dtype"], *figures))
+    return table
+
+
+def _cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    return re.sub(r"(^|;)(?=\s*[=+\-@])", r"\1'", printable(value))

@@ -1,0 +1,149 @@
+"""Measuring a release against its source, from the files of both."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ptq_cli.calibrate.findings import Findings
+from ptq_cli.errors import InputError, listing
+from ptq_cli.formats.dtypes import WEIGHT_DTYPES, widen
+from ptq_cli.formats.layout import as_matrix
+from ptq_cli.models.code import ModelCode
+from ptq_cli.plan.anatomy import roles_in
+from ptq_cli.plan.rotation import plan_rotations
+from ptq_cli.progress import Progress
+from ptq_cli.recipe.model import Transform
+from ptq_cli.release.figures import figure, sqnr_db
+from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
+from ptq_cli.release.stored import StoredLayer
+from ptq_cli.rounding.nearest import row_energy
+from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.source.header import StoredTensor
+from ptq_cli.transforms.hadamard import add_rotations
+from ptq_cli.unit import read_edited
+from ptq_cli.write.files import sha256
+
+_EXACT_DB = 0.05
+_TRANSFORMED_DB = 0.5
+_LOSSLESS_DB = 100.0
+_BF16_DB = 45.0  # what rounding to bf16 leaves, with a margin
+_FITTING_ROUNDS = 6
+
+
+@dataclass
+class Measured:
+    sqnr_db: dict[str, float] = field(default_factory=dict)
+    source_problems: list[str] = field(default_factory=list)
+    error_problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def measure(
+    source: Checkpoint,
+    layers: list[StoredLayer],
+    kept: dict[str, StoredTensor],
+    manifest: Manifest | None,
+    progress: Progress,
+) -> Measured:
+    """`kept` has the release's other tensors, by their names in the source."""
+    measured, findings = Measured(), Findings()
+    if manifest:
+        known = {record.sha256 for record in manifest.source.files.values()}
+        changed = (path.name for path in source.weight_files if sha256(path) not in known)
+        measured.source_problems += [f"{name} of {source.name} is not the file that was quantized." for name in changed]
+        source = _rotated(source, manifest, findings)
+    names = {*kept, *(layer.name for layer in layers)}
+    is_tied = manifest is None and (source.config or {}).get("tie_word_embeddings") is not False
+    for name in sorted(names ^ source.tensors.keys()):
+        if not (is_tied and name == "lm_head.weight"):
+            lacking = "the release" if name in source.tensors else source.name
+            measured.source_problems.append(f"{name} is missing from {lacking}.")
+    rescalings = [record for record in manifest.transforms if record.producer] if manifest else []
+    by_rows: set[str | None] = {record.producer for record in rescalings} | {
+        f"{record.producer}".removesuffix("weight") + "bias" for record in rescalings
+    }
+    by_columns: set[str | None] = {name for record in rescalings for name in record.layers}
+
+    moved = []
+    for name in (name for name in kept if name in source.tensors):
+        record = manifest.tensors[name] if manifest else None
+        if kept[name].shape != source.tensors[name].shape:
+            measured.source_problems.append(f"{name} has another shape in {source.name}.")
+        elif name not in by_rows and not _is_kept(kept[name], source.tensors[name], record, findings):
+            moved.append(name)
+    # Another tool's norms and biases differ where it has rescaled the layers beside them, and it leaves no record.
+    excused = [] if manifest else [name for name in moved if len(kept[name].shape) == 1]
+    measured.source_problems += [f"{name} differs from the source's." for name in moved if name not in excused]
+    if is_unrecorded := bool(excused):
+        measured.notes.append(
+            f"{listing(excused)} differ from the source's, as after smoothing. So each layer's rows and columns were "
+            "rescaled to fit before it was measured, and a wrong scale would not show."
+        )
+
+    progress.start("Measuring", len(layers))
+    for layer in (layer for layer in layers if layer.name in source.tensors):
+        tensor, record = source.tensors[layer.name], manifest.tensors[layer.name] if manifest else None
+        if tensor.dtype not in WEIGHT_DTYPES or tensor.shape != (tuple(record.shape) if record else layer.shape):
+            measured.source_problems.append(f"{layer.name} has another shape, or is not float, in {source.name}.")
+            continue
+        original = widen(as_matrix(read_edited(tensor, findings), layer.output_axis))
+        restored = layer.quantized().dequantize("F32")
+        axes = [axis for axis, rescaled in enumerate((by_columns, by_rows)) if is_unrecorded or layer.name in rescaled]
+        found = measured.sqnr_db[layer.name] = _sqnr(_fitted(original, restored, axes), restored)
+        if isinstance(record, QuantizedRecord):
+            gap = min(found, _LOSSLESS_DB) - min(record.sqnr_db, _LOSSLESS_DB)
+            if axes:
+                # Fitted factors take up some of the error, which raises the figure, and of the signal, which lowers it.
+                gap = min(0.0, gap - 10 * np.log10(1 - 10 ** (-max(record.sqnr_db, 0.1) / 10)))
+            if abs(gap) > (_TRANSFORMED_DB if record.transformed else _EXACT_DB):
+                measured.error_problems.append(
+                    f"{layer.name} has an SQNR of {found:.2f} dB, and the manifest says {record.sqnr_db:.2f}."
+                )
+        elif found <= 0:
+            measured.error_problems.append(
+                f"{layer.name} has an SQNR of {found:.1f} dB: nothing of the source's weight is left."
+            )
+        progress.advance(1)
+    return measured
+
+
+def _rotated(source: Checkpoint, manifest: Manifest, findings: Findings) -> Checkpoint:
+    """Rotations depend on no data, so they are made again."""
+    if not (spaces := {record.space for record in manifest.transforms if record.kind == "hadamard"}):
+        return source
+    step = Transform(kind="hadamard", residual="residual" in spaces)
+    try:
+        rotations, untied, _ = plan_rotations(step, source, roles_in(source, ModelCode(), []), [])
+    except InputError:
+        return source  # it is another model, as its tensors will show
+    add_rotations(rotations, untied, findings)
+    return untied
+
+
+def _is_kept(stored: StoredTensor, original: StoredTensor, record: object, findings: Findings) -> bool:
+    if stored.equals(original) and original.name not in findings.edits:
+        return True
+    if stored.dtype not in WEIGHT_DTYPES or original.dtype not in WEIGHT_DTYPES or not stored.size:
+        return False
+    if isinstance(record, KeptRecord) and not (record.grid or original.name in findings.edits):
+        return False
+    expected, found = (
+        np.atleast_2d(widen(each)).reshape(-1, each.shape[-1] if each.ndim else 1)
+        for each in (read_edited(original, findings), stored.read())
+    )
+    if isinstance(record, KeptRecord) and record.grid:
+        return bool(np.abs(found - expected).max() <= record.grid.scale / 2 + np.abs(expected).max() / 128)
+    return _sqnr(expected, found) > _BF16_DB
+
+
+def _sqnr(original: np.ndarray, restored: np.ndarray) -> float:
+    ratio = sqnr_db(row_energy(original).sum(), row_energy(restored - original).sum())
+    return figure(np.nan_to_num(ratio, nan=-150.0))
+
+
+def _fitted(original: np.ndarray, restored: np.ndarray, axes: list[int]) -> np.ndarray:
+    """`original` under the positive factors, for columns (0) and rows (1), that bring it closest to `restored`."""
+    for axis in axes * (_FITTING_ROUNDS if len(axes) > 1 else 1):
+        factors = (original * restored).sum(axis, keepdims=True) / np.square(original).sum(axis, keepdims=True)
+        original = original * np.nan_to_num(factors, nan=1, posinf=1).clip(1e-6)
+    return original

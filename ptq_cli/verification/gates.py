@@ -1,0 +1,96 @@
+"""The limits that a user sets on a release."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ptq_cli.errors import InputError
+from ptq_cli.models.code import ModelCode
+from ptq_cli.recipe.model import GateKeys
+from ptq_cli.release.figures import figure
+from ptq_cli.release.manifest import Manifest, QuantizedRecord
+from ptq_cli.release.stored import StoredLayer
+from ptq_cli.sizes import format_size
+from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.source.header import StoredTensor
+from ptq_cli.verification.result import Check, gated
+
+
+def asked(gates: GateKeys) -> list[str]:
+    names = ("min_sqnr", "max_size", "min_coverage", "no_fallbacks", "max_kl", "max_perplexity_increase")
+    return [name for name in names if (limit := getattr(gates, name)) is not None and limit is not False]
+
+
+def check_gate_data(gates: GateKeys, source: Checkpoint, code: ModelCode) -> None:
+    """Raises, before the slow part, what measuring the outputs would raise after it."""
+    if not gates.needs_data:
+        return
+    if gates.data is None:
+        raise InputError("max_kl and max_perplexity_increase need data to measure on. Give --data, or `data` in gates.")
+    from ptq_cli.data.load import load_dataset
+    from ptq_cli.data.reader import Reader
+    from ptq_cli.data.samples import Request
+    from ptq_cli.models.streamed import StreamedModel, weights_of
+
+    reader = Reader(StreamedModel(source, code, weights_of(source)).model, source.folder, code.trusts_remote)
+    if gates.max_perplexity_increase is not None and not reader.is_language_model:
+        raise InputError(f"{source.name} is no language model, so it has no perplexity. Use max_kl or min_sqnr.")
+    load_dataset(Request(gates.data, gates.samples, gates.seq_len, None, gates.column), reader)
+
+
+def weight_gates(
+    gates: GateKeys,
+    checkpoint: Checkpoint,
+    layers: list[StoredLayer],
+    kept: dict[str, StoredTensor],
+    sqnr: dict[str, float],
+    manifest: Manifest | None,
+) -> Iterator[Check]:
+    floats = {tensor.name: tensor for tensor in kept.values()}  # a tied tensor counts once
+    if (limit := gates.min_sqnr) is not None:
+        lowest, below = min(sqnr.values()), {name: value for name, value in sqnr.items() if value < limit}
+        message = f"The lowest SQNR is {lowest:.2f} dB, and the limit is {limit:g}."
+        count = f" {len(below)} of {len(sqnr)} layers are below it." if below else ""
+        yield gated("min_sqnr", lowest, limit, not below, message + count, _by_sqnr(below))
+    if (most := gates.max_size) is not None:
+        sizes = {name: tensor.nbytes for name, tensor in floats.items()} | {
+            each.name: each.layout.bits // 8 for each in layers
+        }
+        size = checkpoint.nbytes
+        message = (
+            f"The weights take {format_size(size)} ({size:,} bytes), and the limit is {format_size(most)} ({most:,})."
+        )
+        largest = [
+            f"{name} ({format_size(sizes[name])})" for name in sorted(sizes, key=sizes.__getitem__, reverse=True)
+        ]
+        yield gated("max_size", size, most, size <= most, message, largest)
+    if (limit := gates.min_coverage) is not None:
+        quantized = sum(layer.shape[0] * layer.shape[1] for layer in layers)
+        share = quantized / (quantized + sum(tensor.size for tensor in floats.values()))
+        message = f"{share:.2%} of the weights are quantized, and the limit is {limit:.2%}."
+        largest = [f"{t.name} ({t.size:,} in {t.dtype})" for t in sorted(floats.values(), key=lambda t: -t.size)]
+        yield gated("min_coverage", figure(share), limit, share >= limit, message, largest)
+    if gates.no_fallbacks and manifest:
+        records = manifest.tensors.items()
+        taken = [f"{name} ({r.fallback})" for name, r in records if isinstance(r, QuantizedRecord) and r.fallback]
+        yield gated(
+            "no_fallbacks", len(taken), 0, not taken, f"{len(taken)} layers took a fallback, and the limit is 0.", taken
+        )
+
+
+def output_gates(gates: GateKeys, figures: dict[str, Any], sqnr: dict[str, float]) -> Iterator[Check]:
+    """`figures` are those of `ptq eval`."""
+    if (limit := gates.max_kl) is not None:
+        if (kl := figures.get("kl")) is None:
+            raise InputError("The model's outputs are not logits, so it has no KL. Use min_sqnr.")
+        yield gated("max_kl", kl, limit, kl <= limit, f"KL is {kl:.4g}, and the limit is {limit:g}.", _by_sqnr(sqnr))
+    if (limit := gates.max_perplexity_increase) is not None:
+        before, after = figures.get("original_perplexity"), figures.get("perplexity")
+        if before is None or after is None:
+            raise InputError("This data gives the model nothing to predict, so it has no perplexity. Use max_kl.")
+        rise = figure(100 * (after / before - 1))
+        message = f"Perplexity goes from {before:.5g} to {after:.5g}, by {rise:+.2f}%, and the limit is {limit:g}%."
+        yield gated("max_perplexity_increase", rise, limit, rise <= limit, message, _by_sqnr(sqnr))
+
+
+def _by_sqnr(sqnr: dict[str, float]) -> list[str]:
+    return [f"{name} ({sqnr[name]:.1f} dB)" for name in sorted(sqnr, key=sqnr.__getitem__)]

@@ -1,0 +1,231 @@
+"""All checks of a release, in the order in which each rests on the last."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ptq_cli.devices import default_threads
+from ptq_cli.errors import CheckError, InputError, suggest
+from ptq_cli.models.code import Factory, ModelCode
+from ptq_cli.plan.roles import REASONS
+from ptq_cli.plan.targets import SERVING, split_objections
+from ptq_cli.progress import Progress
+from ptq_cli.recipe.model import GateKeys, Recipe
+from ptq_cli.release.contents import Contents, read_contents
+from ptq_cli.release.declared import Declared
+from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
+from ptq_cli.release.reader import NewerFormatError, Release, read_manifest
+from ptq_cli.release.stored import StoredLayer
+from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES
+from ptq_cli.source.checkpoint import CONFIG, MANIFEST, Checkpoint, open_checkpoint, read_json_object
+from ptq_cli.source.header import StoredTensor, read_metadata
+from ptq_cli.text import folded
+from ptq_cli.verification import ledger, values
+from ptq_cli.verification.against import measure
+from ptq_cli.verification.gates import asked, check_gate_data, output_gates, weight_gates
+from ptq_cli.verification.result import Check, concluded, judged, skipped
+from ptq_cli.write.config import PTQ_LAYOUT
+
+_TARGETS = ("transformers", *SERVING)
+_AFTER_FAILURE = "The release has to be whole first."
+
+
+def verify(
+    path: str | os.PathLike[str],
+    *,
+    against: str | os.PathLike[str] | None = None,
+    target: str | None = None,
+    tensor_parallel: int | None = None,
+    gates: Mapping[str, Any] | None = None,
+    model_factory: Factory | None = None,
+    trust_remote_code: bool = False,
+    device: str = "auto",
+    threads: int | None = None,
+    activation_memory: int = DEFAULT_ACTIVATION_BYTES,
+    progress: Progress | None = None,
+) -> dict[str, Any]:
+    """Check a release, or another tool's compressed-tensors folder, and return what `ptq verify --json` prints.
+
+    `gates` has the keys of a recipe's `gates`. If anything fails, it raises CheckError, whose `document` is the same.
+    """
+    progress, threads = progress or Progress(), default_threads() if threads is None else threads
+    limits = Recipe(gates=dict(gates or {}), tensor_parallel=tensor_parallel).gates or GateKeys()
+    if (target := target and folded(target)) not in (None, *_TARGETS):
+        raise InputError(f"There is no target {target!r}. {suggest(str(target), _TARGETS)}")
+    if limits.needs_data and against is None:
+        raise InputError("--max-kl and --max-perplexity-increase compare with the source. Give --against SOURCE.")
+    folder, source = _folder(path), None if against is None else open_checkpoint(against)
+    if source:
+        check_gate_data(limits, source, ModelCode.of(model_factory, trust_remote_code))
+    found, notes = _Found(), []
+    with np.errstate(all="ignore"):
+        checks = list(_structure(folder, found, max(threads, 1)))
+        is_whole = all(check["status"] != "failed" for check in checks)
+        checks += _runtime(found, target, tensor_parallel or 1)
+        sqnr = {
+            name: r.sqnr_db
+            for name, r in (found.manifest.tensors if found.manifest else {}).items()
+            if isinstance(r, QuantizedRecord)
+        }
+        if source and found.is_readable:
+            measured = measure(source, found.layers, found.kept, found.manifest, progress)
+            checks.append(judged("source", measured.source_problems, f"It has every tensor of {source.name}."))
+            checks.append(
+                judged(
+                    "errors",
+                    measured.error_problems,
+                    f"The errors of {len(measured.sqnr_db)} layers were measured from the files.",
+                )
+            )
+            notes += measured.notes
+            sqnr, is_whole = measured.sqnr_db, is_whole and not measured.source_problems
+        elif source:
+            checks += [skipped(name, _AFTER_FAILURE) for name in ("source", "errors")]
+
+    if not is_whole or found.checkpoint is None:
+        checks += [skipped(name, _AFTER_FAILURE) for name in asked(limits)]
+    else:
+        if found.manifest is None and (
+            limits.needs_data or limits.no_fallbacks or (limits.min_sqnr is not None and not sqnr)
+        ):
+            raise InputError(
+                f"{folder} has no ptq manifest. It takes --max-size, --min-coverage, and --min-sqnr with --against."
+            )
+        checks += weight_gates(limits, found.checkpoint, found.layers, found.kept, sqnr, found.manifest)
+        if limits.needs_data and against and limits.data:
+            from ptq_cli.evaluation.run import evaluate
+
+            try:
+                figures = evaluate(
+                    folder,
+                    against,
+                    limits.data,
+                    samples=limits.samples,
+                    seq_len=limits.seq_len,
+                    column=limits.column,
+                    model_factory=model_factory,
+                    trust_remote_code=trust_remote_code,
+                    device=device,
+                    threads=threads,
+                    activation_memory=activation_memory,
+                    progress=progress,
+                )
+                checks += output_gates(limits, figures, sqnr)
+                notes += figures["notes"]
+            except CheckError as error:
+                checks.append(judged("outputs", [str(error)], ""))
+    summary = found.manifest.summary.model_dump(mode="json") if found.manifest else None
+    return concluded({"path": os.fspath(path), "summary": summary, "notes": notes}, checks)
+
+
+@dataclass
+class _Found:
+    """As much of a release as could be read."""
+
+    checkpoint: Checkpoint | None = None
+    manifest: Manifest | None = None
+    declared: Declared | None = None
+    contents: Contents | None = None
+    layers: list[StoredLayer] = field(default_factory=list)
+    kept: dict[str, StoredTensor] = field(default_factory=dict)
+    is_readable: bool = False
+
+
+def _folder(path: str | os.PathLike[str]) -> Path:
+    """Refuses what never was a release, as against one that is damaged."""
+    given = Path(path).expanduser()
+    if os.fspath(path) and os.path.lexists(given / MANIFEST):
+        return given
+    if given.name == MANIFEST and given.is_file():
+        return given.parent
+    is_folder = os.path.isfile(given / CONFIG)  # noqa: PTH113 - Path.is_file raises on a name that is too long
+    folder = given if is_folder else open_checkpoint(path).folder
+    section = read_json_object(folder / CONFIG).get("quantization_config") if (folder / CONFIG).exists() else None
+    if not (folder / MANIFEST).exists() and not (
+        isinstance(section, dict) and section.get("quant_method") == "compressed-tensors"
+    ):
+        raise InputError(f"{os.fspath(path)} is neither a ptq release nor a compressed-tensors checkpoint.")
+    return folder
+
+
+def _structure(folder: Path, found: _Found, threads: int) -> Iterator[Check]:
+    unreadable, lost = [], []
+    try:
+        found.checkpoint = open_checkpoint(folder)
+    except InputError as error:
+        unreadable.append(str(error))
+    try:
+        if os.path.lexists(folder / MANIFEST):
+            found.manifest = read_manifest(folder / MANIFEST)
+        elif found.checkpoint and read_metadata(found.checkpoint.weight_files[0]).get("manifest") == MANIFEST:
+            lost.append(f"ptq wrote these weights, but their {MANIFEST} is missing.")
+    except NewerFormatError:
+        raise
+    except InputError as error:
+        lost.append(str(error))
+    checkpoint, manifest = found.checkpoint, found.manifest
+    if manifest or lost:
+        problems = ledger.file_problems(folder, manifest, threads) if manifest else lost
+        yield judged("hashes", problems, "The files match the manifest.")
+    else:
+        yield skipped("hashes", "There is no ptq manifest.")
+    yield judged("files", unreadable, "The config, the headers and any index are readable and agree.")
+    if checkpoint is None:
+        yield from (skipped(name, _AFTER_FAILURE) for name in ("tensors", "config", "values", "fused"))
+        return
+
+    unaccounted: list[str] = []
+    if manifest:
+        found.layers = ledger.recorded_layers(Release(checkpoint, manifest), unaccounted)
+        homes = {name: r.tied_to or name for name, r in manifest.tensors.items() if isinstance(r, KeptRecord)}
+        found.kept = {name: checkpoint.tensors[home] for name, home in homes.items() if home in checkpoint.tensors}
+        yield judged("tensors", unaccounted, f"All {len(manifest.tensors)} tensors of the source are accounted for.")
+    else:
+        yield skipped("tensors", "Without a manifest, only --against can tell whether a tensor is missing.")
+    misdeclared = _config_problems(checkpoint, found)
+    yield judged("config", misdeclared, "The config and the tensors agree, both ways.")
+    found.is_readable = not (unaccounted if manifest else misdeclared)
+    yield judged(
+        "values", values.value_problems(checkpoint, found.layers, manifest), "All scales and floats are finite."
+    )
+    yield judged("fused", values.fused_problems(found.layers, manifest is not None), "Fused layers share their scales.")
+
+
+def _config_problems(checkpoint: Checkpoint, found: _Found) -> list[str]:
+    manifest = found.manifest
+    if manifest and manifest.layout == "ptq":
+        is_guarded = (checkpoint.config or {}).get("quantization_config") == PTQ_LAYOUT
+        return [] if is_guarded else ["The config no longer keeps transformers from misreading ptq's own layout."]
+    try:
+        found.declared = Declared.of(checkpoint.config)
+    except InputError as error:
+        return [str(error)]
+    records = manifest.tensors.items() if manifest else ()
+    embeddings = frozenset(
+        name for name, r in records if isinstance(r, KeptRecord) and r.reason == REASONS["embedding"]
+    )
+    found.contents = contents = read_contents(checkpoint, found.declared, embeddings)
+    if manifest:
+        return contents.problems + list(ledger.disagreements(found.layers, contents))
+    found.layers, found.kept = contents.layers, contents.kept
+    return contents.problems or ([] if contents.layers else ["No layer is quantized."])
+
+
+def _runtime(found: _Found, target: str | None, ways: int) -> Iterator[Check]:
+    if target and found.manifest and found.manifest.layout == "ptq":
+        yield judged("target", [f"{target} cannot read ptq's own layout."], "")
+    elif target and found.declared and found.contents and not found.contents.problems:
+        yield judged(
+            "target", values.target_problems(target, found.declared, found.contents), f"It keeps the rules of {target}."
+        )
+    elif target:
+        yield skipped("target", _AFTER_FAILURE)
+    if ways > 1 and found.checkpoint and found.is_readable:
+        halves = split_objections(ways, found.layers, found.checkpoint.config or {})
+        yield judged("tensor_parallel", (f"{half}." for half in halves), f"It can be split over {ways} GPUs.")
+    elif ways > 1:
+        yield skipped("tensor_parallel", _AFTER_FAILURE)

@@ -1,0 +1,29 @@
+"""Releases of format version 1, which every later ptq has to open. frozen/README.md says what they are."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import read_json
+
+import ptq_cli
+
+FROZEN = Path(__file__).with_name("frozen")
+
+
+@pytest.mark.parametrize("layout", ["compressed-tensors", "ptq"])
+def test_a_frozen_release_opens_whole(ptq, tmp_path, layout):
+    folder, expected = FROZEN / "v1" / layout, load_file(FROZEN / "v1" / f"{layout}.expected.safetensors")
+    manifest = read_json(folder / "ptq_manifest.json")
+    assert (manifest["format_version"], manifest["layout"]) == (1, layout)
+    assert ptq("verify", folder, "--against", FROZEN / "source").code == 0
+    shown = ptq_cli.inspect(folder)["tensors"]
+    assert all(record.items() <= shown[name].items() for name, record in manifest["tensors"].items())
+    assert ptq_cli.Recipe(**manifest["recipe"]).given() == manifest["recipe"]
+
+    with torch.no_grad():
+        logits = ptq_cli.load(folder, dtype=torch.float32)(expected.pop("input_ids")).logits
+    torch.testing.assert_close(logits, expected.pop("logits"), rtol=0, atol=2e-3)
+    assert ptq("export", folder, "--to", "float", "-o", "float").code == 0
+    torch.testing.assert_close(load_file(tmp_path / "float" / "model.safetensors"), expected, rtol=0, atol=0)
