@@ -66,7 +66,9 @@ def read_recipe(source: str | os.PathLike[str], build: Callable[..., Built]) -> 
         raise InputError(f"Cannot read the recipe {name}: {error.strerror}.") from error
     if len(raw) > limits.RECIPE_BYTES:
         raise InputError(f"{name} is larger than {format_size(limits.RECIPE_BYTES)}, the limit for a recipe.")
-    parsed = parse_yaml(decoded(raw, name), name)
+    if not (text := decoded(raw, name)).strip():
+        raise InputError(f"{name} is empty. For the defaults, give no recipe.")
+    parsed = parse_yaml(text, name)
     try:
         return build(**parsed.keys)
     except InputError as error:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
 from ptq_cli.errors import InputError
 from ptq_cli.formats.schemes import Granularity, named_scheme
@@ -137,6 +137,14 @@ class GateKeys(Section):
     column: str | None = None
     samples: PositiveInt = 128
     seq_len: int | None = Field(None, ge=2)
+
+    @field_validator("min_sqnr", "max_kl", "max_perplexity_increase", "max_size", "min_coverage")
+    @classmethod
+    def _refuse_no_limit(cls, limit: float | None) -> float:
+        """An unset variable in a template leaves one, and would turn the gate off in silence."""
+        if limit is None:
+            raise ValueError("a gate needs a limit")
+        return limit
 
     @property
     def needs_data(self) -> bool:

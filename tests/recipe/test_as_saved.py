@@ -56,6 +56,8 @@ LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" fo
         ("scales:\n\tnorm: 2", "line 2 .* not tabs"),
         ("scheme: w4a16\n---\nscheme: w8a16", "line 2 is not valid YAML"),
         ("scheme: w4a16\n# caf\xe9", "line 2, is not UTF-8"),
+        ("gates:\n  max_kl:\n", "line 2: .*a gate needs a limit"),
+        (" \n", "is empty"),
         ("#" * 1_000_001, "larger than 1.0 MB"),
         ("ignore: " + "[" * 5000, "nested more than 32 deep"),
         (LAUGHS, "expands to over 200,000 values"),
