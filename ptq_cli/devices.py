@@ -22,13 +22,13 @@ def default_threads() -> int:
         return cores
 
 
-def choose_backend(device: str, threads: int, warn: Callable[[str], None]) -> Backend:
+def choose_backend(device: str, threads: int, warn: Callable[[str], None], default_gpu: int = 0) -> Backend:
     """Only `auto` falls back, and it says so."""
     if not (named := re.fullmatch(r"auto|cpu|cuda(:(?P<index>\d{1,4}))?", device)):
         raise InputError(f"There is no device {device!r}. Choose auto, cpu, cuda or cuda:N.")
     if device == "cpu" or (device == "auto" and not has_cuda_driver()):
         return best_cpu_backend(threads, warn)
-    index = int(named["index"] or 0)
+    index = int(named["index"] or default_gpu)
     if reason := why_no_gpu(index):
         if device != "auto":
             raise MachineError(f"--device {device} cannot be used: {reason}. Use --device cpu.")
@@ -47,13 +47,17 @@ def choose_backend(device: str, threads: int, warn: Callable[[str], None]) -> Ba
         return TorchBackend(f"cuda:{index}")
 
 
+def on_threads(backend: Backend, count: int) -> Backend:
+    return CpuBackend(backend.body, max(count, 1)) if isinstance(backend, CpuBackend) else backend
+
+
 @contextlib.contextmanager
 def all_threads(count: int, backend: Backend) -> Iterator[Backend]:
     """For work that runs in one Python thread: torch gets `count` threads, and so does the back end that is yielded."""
     from ptq_cli.models.replay import torch_threads
 
     with torch_threads(count):
-        yield CpuBackend(backend.body, count) if isinstance(backend, CpuBackend) else backend
+        yield on_threads(backend, count)
 
 
 def has_cuda_driver() -> bool:
@@ -84,6 +88,4 @@ def device_failures() -> Iterator[None]:
         if not is_device_failure(error):
             raise
         reason = str(error).partition("\n")[0] or "out of memory"
-        raise MachineError(
-            f"The machine failed: {reason}. Try fewer --threads, or less --activation-memory."
-        ) from error
+        raise MachineError(f"The machine failed: {reason}. Try --max-memory, or less --activation-memory.") from error

@@ -5,23 +5,23 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ptq_cli import __version__, resume
+from ptq_cli import resume
 from ptq_cli.calibrate.findings import Findings, Outcome
 from ptq_cli.devices import all_threads
-from ptq_cli.errors import InputError, listing
+from ptq_cli.errors import InputError, MachineError, listing
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.code import ModelCode
-from ptq_cli.plan.plan import Plan
+from ptq_cli.plan.plan import Plan, Unit
 from ptq_cli.progress import Progress
-from ptq_cli.release import records
-from ptq_cli.release.figures import figure, sqnr_db
-from ptq_cli.release.manifest import FORMAT_VERSION, BiasGrid, CalibrationRecord, FileRecord, Manifest, SourceRecord
+from ptq_cli.release.assemble import manifest_of, portable_recipe
+from ptq_cli.release.manifest import BiasGrid, FileRecord, Manifest, SourceRecord
 from ptq_cli.release.reader import read_manifest
 from ptq_cli.source.checkpoint import CONFIG, INDEX, MANIFEST
+from ptq_cli.team.base import SOLO, Team
 from ptq_cli.transforms.hadamard import add_rotations
 from ptq_cli.unit import quantize_unit, write_kept
 from ptq_cli.write.config import quantization_config
@@ -32,8 +32,6 @@ from ptq_cli.write.shards import ShardWriter, write_json
 
 if TYPE_CHECKING:
     from ptq_cli.calibrate.run import Calibrator
-
-_POOR_DB = 6.0
 
 
 @dataclass
@@ -47,64 +45,59 @@ class Execution:
     shard_bytes: int
     activation_bytes: int
     progress: Progress
+    team: Team
 
-    def run(self, work: Work, pool: ThreadPoolExecutor) -> Manifest:
-        """Fills `work.new`, carrying on from whatever an earlier run of the same job left there."""
-        plan, source, folder = self.plan, self.plan.source, work.new
+    def run(self, work: Work, pool: ThreadPoolExecutor) -> Manifest | None:
+        """Fills `work.new`, carrying on from whatever an earlier run left there. Only the leader gets the manifest."""
+        plan, source, folder, team = self.plan, self.plan.source, work.new, self.team
         inputs = [*source.weight_files, *([source.folder / CONFIG] if source.config is not None else [])]
-        source_files = _file_records(inputs, source.folder, pool)
-        journal = Journal(work.journal, self._identifier(source_files), self.progress)
-        if journal.is_resumed and (manifest := self._finished_manifest(folder, pool)):
+        source_files = _file_records(inputs, source.folder, pool, team)
+        identify = self._identifier(source_files)
+        journal = Journal(work.journal, identify, self.progress) if team.is_leader else None
+        manifest = self._finished_manifest(folder, pool) if journal and journal.is_resumed else None
+        if team.from_leader(manifest is not None):
             self.progress.warn("Resuming: an earlier run has written everything.")
-            return _write_manifest(manifest, folder)
-        clear(folder, but=list(folder.glob("*.safetensors")) if journal.is_resumed else [])
-        findings, dropped = Findings(), _equal_ties(plan)
-        writer = ShardWriter(folder, plan.slots(dropped), self.shard_bytes, mark=MANIFEST)
-        journal.keep_intact(writer)
+            return manifest and _write_manifest(manifest, folder)
+        if journal:
+            clear(folder, but=list(folder.glob("*.safetensors")) if journal.is_resumed else [])
+        findings, dropped = Findings(), team.from_leader(_equal_ties(plan) if team.is_leader else {})
+        writer = ShardWriter(folder, plan.slots(dropped), self.shard_bytes, mark=MANIFEST, creates=team.is_leader)
+        if journal:
+            journal.keep_intact(writer)
+        entries = team.from_leader(journal.entries if journal else [])
+        journal = journal or Journal.of_worker(work.journal, team.rank, identify, entries)
+        writer.checksums |= {name: crc for entry in entries for name, crc in entry["checksums"].items()}
         if journal.is_resumed:
-            done = sum(len(entry["layers"]) for entry in journal.entries)
+            done = sum(len(entry["layers"]) for entry in entries)
             self.progress.warn(f"Resuming: an earlier run has written {done} of {len(plan.layers)} layers.")
 
         add_rotations(plan.rotations, source, findings)
-        resume.restore((entry for entry in journal.entries if "block" in entry), findings)
+        resume.restore((entry for entry in entries if "block" in entry), findings)
         if self.calibrator:
             with all_threads(self.threads, self.backend) as threaded, np.errstate(all="ignore"):
                 self.calibrator.run(findings, writer, journal, threaded, self.activation_bytes, self.progress)
             self.calibrator = None  # and with it the model
-        resume.restore((entry for entry in journal.entries if "block" not in entry), findings)
+        resume.restore((entry for entry in entries if "block" not in entry), findings)
         grids = self._write_tensors(findings, dropped, writer, journal, pool)
+        if team.local_size < team.size:
+            _check_shared_files(writer, team)
 
-        # Only now, so that no runtime could load a half-written folder.
-        copy_files(self.companions, source.folder, folder)
-        write_json(folder / CONFIG, {**(source.config or {}), "quantization_config": quantization_config(plan)})
-        written = _all_records(folder, pool)
-        syncing = [pool.submit(sync, path) for path in writer.files]
-        outcomes = [findings.finished[layer.name] for layer in plan.layers]
-        sqnr = figure(sqnr_db(sum(o.signal for o in outcomes), sum(o.noise for o in outcomes)))
-        calibration = None if findings.record is None else CalibrationRecord(**findings.record)
-        manifest = Manifest(
-            format_version=FORMAT_VERSION,
-            ptq_version=__version__,
-            layout=plan.layout,
-            recipe=_portable(plan, calibration),
-            source=SourceRecord(name=source.name, files=source_files()),
-            calibration=calibration,
-            transforms=findings.transforms,
-            tuning=findings.tuning,
-            kv_cache=findings.kv_cache,
-            summary=records.summary(plan, sum(path.stat().st_size for path in writer.files), sqnr),
-            notes=plan.notes + findings.notes + _concerns(outcomes),
-            tensors={
-                name: findings.finished[name].record
-                if name in findings.finished
-                else records.kept_record(plan, name, dropped.get(name), grids.get(name), name in findings.edits)
-                for name in source.tensors
-            },
-            files=written(),
-        )
+        if team.is_leader:
+            # Only now, so that no runtime could load a half-written folder.
+            copy_files(self.companions, source.folder, folder)
+            write_json(folder / CONFIG, {**(source.config or {}), "quantization_config": quantization_config(plan)})
+        syncing = [pool.submit(sync, path) for path in team.share(writer.files, _size)]
+        written = _all_records(folder, pool, team)
+        nbytes = sum(map(_size, writer.files))
+        document = manifest_of(plan, findings, dropped, grids, nbytes) if team.is_leader else None
+        files = written()
         for job in syncing:
             job.result()  # a failed write is reported only once
-        return _write_manifest(manifest, folder)
+        team.gather("synced")
+        if document is None:
+            return None
+        origin = SourceRecord(name=source.name, files=source_files())
+        return _write_manifest(Manifest(**document, source=origin, files=files), folder)
 
     def _finished_manifest(self, folder: Path, pool: ThreadPoolExecutor) -> Manifest | None:
         """That of a whole result which never got to its place, such as one that failed a gate, brought up to date."""
@@ -113,14 +106,14 @@ class Execution:
         except InputError:
             return None
         (folder / MANIFEST).unlink()
-        if (files := _all_records(folder, pool)()) != manifest.files:
+        if (files := _all_records(folder, pool, SOLO)()) != manifest.files:
             return None
         own = [path for path in folder.iterdir() if path.name in (CONFIG, INDEX) or path.suffix == ".safetensors"]
         clear(folder, but=own)
         copy_files(self.companions, self.plan.source.folder, folder)
-        copies = _file_records([folder / path for path in self.companions], folder, pool)()
+        copies = _file_records([folder / path for path in self.companions], folder, pool, SOLO)()
         files = dict(sorted((copies | {path.name: files[path.name] for path in own}).items()))
-        return manifest.model_copy(update={"recipe": _portable(self.plan, manifest.calibration), "files": files})
+        return manifest.model_copy(update={"recipe": portable_recipe(self.plan, manifest.calibration), "files": files})
 
     def _identifier(self, source_files: Callable[[], dict[str, FileRecord]]) -> Callable[[], dict[str, str]]:
         data = self.calibrator.describe(self.calibrator.dataset) if self.calibrator else None
@@ -144,24 +137,51 @@ class Execution:
         pool: ThreadPoolExecutor,
     ) -> dict[str, BiasGrid | None]:
         """Finishes every layer in `findings`, and gives the grids of the kept tensors."""
-        plan = self.plan
-        for name, values in findings.scale_tensors.items():
-            writer.write(name, values)
+        plan, team = self.plan, self.team
+        of_layers = {name for layer in plan.layers for name in layer.slots()}
+        for name in findings.scale_tensors.keys() - of_layers if team.is_leader else ():
+            writer.write(name, findings.scale_tensors[name])
+        kept = [plan.source.tensors[name] for name in plan.kept if name not in dropped]
         copies = {
-            name: pool.submit(write_kept, plan.source.tensors[name], plan.rounded_biases.get(name), findings, writer)
-            for name in plan.kept
-            if name not in dropped
+            tensor.name: pool.submit(write_kept, tensor, plan.rounded_biases.get(tensor.name), findings, writer)
+            for tensor in team.share(kept, lambda tensor: tensor.nbytes)
         }
         units = [unit for unit in plan.units if any(layer.name not in findings.finished for layer in unit)]
-        jobs = {pool.submit(quantize_unit, unit, findings, self.backend, writer): unit for unit in units}
-        if units:
-            self.progress.start("Quantizing", sum(layer.tensor.size for unit in units for layer in unit))
+        jobs = {
+            pool.submit(quantize_unit, unit, findings, self.backend, writer): unit
+            for unit in team.share(units, _weights)
+        }
+        if jobs:
+            self.progress.start("Quantizing", sum(map(_weights, jobs.values())))
         grids = {name: job.result() for name, job in copies.items()}
+        own: dict[str, Outcome] = {}
         for job in as_completed(jobs):
-            findings.finished |= {outcome.name: outcome for outcome in job.result()}
-            journal.add(resume.layers_entry(jobs[job], findings.finished, writer))
-            self.progress.advance(sum(layer.tensor.size for layer in jobs[job]))
-        return grids
+            own |= {outcome.name: outcome for outcome in job.result()}
+            journal.add(resume.layers_entry(jobs[job], own, writer))
+            self.progress.advance(_weights(jobs[job]))
+        findings.finished |= team.united(own)
+        return team.united(grids)
+
+
+def _weights(unit: Unit) -> int:
+    return sum(layer.tensor.size for layer in unit)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size
+
+
+def _check_shared_files(writer: ShardWriter, team: Team) -> None:
+    """A network file system may lose one of two machines' writes to the same page."""
+    for path in writer.files:
+        sync(path)
+    checksums = team.united(writer.checksums)
+    names = sorted(checksums)[team.rank :: team.size]
+    if lost := [name for name in names if not writer.holds(name, checksums[name])]:
+        raise MachineError(
+            f"The file system has lost what was written to {listing(lost)}. The same command will redo it."
+        )
+    team.gather("checked")
 
 
 def _equal_ties(plan: Plan) -> dict[str, str]:
@@ -170,10 +190,10 @@ def _equal_ties(plan: Plan) -> dict[str, str]:
     return {copy: name for copy, name in plan.anatomy.tied.items() if tensors[copy].equals(tensors[name])}
 
 
-def _all_records(folder: Path, pool: ThreadPoolExecutor) -> Callable[[], dict[str, FileRecord]]:
-    return _file_records(
-        sorted((path for path in folder.rglob("*") if path.is_file()), key=Path.as_posix), folder, pool
-    )
+def _all_records(folder: Path, pool: ThreadPoolExecutor, team: Team) -> Callable[[], dict[str, FileRecord]]:
+    found = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    names = team.from_leader(sorted(found) if team.is_leader else [])
+    return _file_records([folder / name for name in names], folder, pool, team)
 
 
 def _write_manifest(manifest: Manifest, folder: Path) -> Manifest:
@@ -183,32 +203,22 @@ def _write_manifest(manifest: Manifest, folder: Path) -> Manifest:
     return manifest
 
 
-def _portable(plan: Plan, calibration: CalibrationRecord | None) -> dict[str, Any]:
-    """The recipe with names in place of the data's paths, and the calibration defaults spelt out."""
-    recipe = plan.recipe.given()
-    if plan.recipe.gates and (data := plan.recipe.gates.data) and Path(data).exists():
-        recipe["gates"]["data"] = Path(data).name
-    if calibration is None or plan.recipe.calibration is None:
-        return recipe
-    used = {"data": calibration.data, "seq_len": calibration.seq_len}
-    return recipe | {"calibration": plan.recipe.calibration.model_copy(update=used).model_dump(exclude_none=True)}
+def _file_records(
+    paths: list[Path], folder: Path, pool: ThreadPoolExecutor, team: Team
+) -> Callable[[], dict[str, FileRecord]]:
+    """Starts hashing, and returns the function that waits for it. A team waits here, where all its members are."""
+    names = {path: path.relative_to(folder).as_posix() for path in paths}
+    hashes = {path: pool.submit(sha256, path) for path in team.share(paths, _size)}
 
+    @cache
+    def wait() -> dict[str, FileRecord]:
+        own = {}
+        for path, job in hashes.items():
+            own[names[path]] = FileRecord(sha256=job.result(), bytes=_size(path))
+            team.check()
+        found = team.united(own)
+        return {name: found[name] for name in names.values()}
 
-def _file_records(paths: list[Path], folder: Path, pool: ThreadPoolExecutor) -> Callable[[], dict[str, FileRecord]]:
-    """Starts hashing, and returns the function that waits for it."""
-    hashes = {path: pool.submit(sha256, path) for path in paths}
-    return lambda: {
-        path.relative_to(folder).as_posix(): FileRecord(sha256=job.result(), bytes=path.stat().st_size)
-        for path, job in hashes.items()
-    }
-
-
-def _concerns(outcomes: list[Outcome]) -> list[str]:
-    notes = []
-    # Error feedback trades error in the weights for less in the outputs, so SQNR says little about it.
-    plain = [each for each in outcomes if each.record.rounding is None or each.record.rounding.kind == "nearest"]
-    if poor := [outcome.name for outcome in plain if outcome.record.sqnr_db < _POOR_DB]:
-        notes.append(f"The model is probably unusable: SQNR is below {_POOR_DB:g} dB in {listing(poor)}.")
-    if fell_back := [outcome.name for outcome in outcomes if outcome.record.fallback]:
-        notes.append(f"A fallback was taken in {listing(fell_back)}; the manifest says which.")
-    return notes
+    if team.size > 1:
+        wait()
+    return wait

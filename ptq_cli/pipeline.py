@@ -2,31 +2,34 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ptq_cli.devices import choose_backend, default_threads, device_failures
+from ptq_cli.devices import choose_backend, default_threads, device_failures, on_threads
 from ptq_cli.errors import CheckError, InputError, MachineError
 from ptq_cli.execute import Execution
 from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.plan.make import make_plan
-from ptq_cli.plan.needs import Needs
+from ptq_cli.plan.needs import Needs, Workload
 from ptq_cli.plan.plan import Plan
 from ptq_cli.progress import Progress
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.report.documents import plan_document, release_document
+from ptq_cli.resume import glimpse, identity
 from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES
 from ptq_cli.source.checkpoint import open_checkpoint
 from ptq_cli.source.companions import companion_files
-from ptq_cli.write.destination import Work, check_destination, staged
+from ptq_cli.team.base import SOLO, Checked, Team
+from ptq_cli.team.work import staged_together
+from ptq_cli.write.destination import Work, check_destination
 from ptq_cli.write.shards import DEFAULT_SHARD_BYTES
 
 # Beyond a few Python threads the interpreter's lock is the limit, so further threads go to the kernel.
-_MOST_WORKERS = 4
-_GPU_WORKERS = 3
+_MOST_AT_ONCE = 4
+_GPU_AT_ONCE = 3
 
 
 def quantize(
@@ -40,9 +43,11 @@ def quantize(
     threads: int | None = None,
     max_shard_size: int = DEFAULT_SHARD_BYTES,
     activation_memory: int = DEFAULT_ACTIVATION_BYTES,
+    max_memory: int | None = None,
     force: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
+    _team: Team = SOLO,
 ) -> dict[str, Any]:
     """Write a quantized copy of `source`, and return the document that `ptq quantize --json` prints.
 
@@ -50,52 +55,78 @@ def quantize(
     Recipe, a YAML file or a preset's name. `model_factory` is a function that builds the module, or
     "file.py:name". Sizes are in bytes. If the recipe's gates fail, it raises CheckError and writes no `output`.
     """
-    progress = progress or Progress()
-    threads = default_threads() if threads is None else threads
+    team, progress = _team, Checked(progress or Progress(), _team)
+    threads = max(1, default_threads() // team.local_size) if threads is None else threads
     if threads < 1 or max_shard_size < 1:
         raise InputError("The number of threads and the shard size must be at least 1.")
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else Recipe.load(recipe)
-    workers = max(count for count in range(1, _MOST_WORKERS + 1) if threads % count == 0)
-    backend = choose_backend(device, threads // workers, progress.warn)
+    backend = choose_backend(_own_device(device, team), threads, progress.warn, team.local_rank)
+    team.use_device(backend.device)
     code = ModelCode.of(model_factory, trust_remote_code)
     plan = make_plan(open_checkpoint(source), recipe, code)
     folder = Path(f"{plan.source.name}-{plan.recipe.scheme}") if output is None else Path(output).expanduser()
-    check_destination(folder, plan.source, force)
-    calibrator = None
+    if team.is_leader:
+        check_destination(folder, plan.source, force)
+    # On a GPU, one thread reads or writes while another computes.
+    at_once = max(count for count in range(1, _MOST_AT_ONCE + 1) if threads % count == 0)
+    load = Workload(
+        backend.device, at_once if backend.device == "cpu" else _GPU_AT_ONCE, activation_memory, team.size > 1
+    )
+    calibrator = data = None
     if plan.recipe.has_data:
         from ptq_cli.calibrate.run import Calibrator
 
-        calibrator = Calibrator(plan, code, backend.device)
-    if plan.recipe.gates:
+        calibrator = Calibrator(plan, code, backend.device, team)
+        data = calibrator.describe(calibrator.dataset)
+        load = replace(load, tokens=calibrator.tokens // team.size, itemsize=calibrator.dtype.itemsize)
+    if plan.recipe.gates and team.is_leader:
         from ptq_cli.verification.gates import check_gate_data
 
         check_gate_data(plan.recipe.gates, plan.source, code)
+    team.require_same(
+        lambda: (
+            identity(plan, code, glimpse(plan.source), data, max_shard_size)
+            | {
+                "the kind of device": backend.device.partition(":")[0],
+                "the output": folder.resolve().name,
+                "--dry-run": dry_run,
+            }
+        )
+    )
     companions = companion_files(plan.source)
-    needs = Needs.of(plan, sum((plan.source.folder / path).stat().st_size for path in companions), backend.device)
-    shortfall = needs.shortfall(Work.towards(folder).folder)
+    needs = Needs.of(plan, sum((plan.source.folder / path).stat().st_size for path in companions), load, max_memory)
+    shortfall = needs.shortfall(Work.towards(folder).folder, team.local_size)
     if dry_run:
-        document = plan_document(plan, folder, calibrator.describe(calibrator.dataset) if calibrator else None)
+        document = plan_document(plan, folder, data)
         return document | {"needs": asdict(needs), "notes": plan.notes + ([shortfall] if shortfall else [])}
     if shortfall:
         raise MachineError(shortfall)
+    backend = on_threads(backend, threads // needs.units_at_once)
     execution = Execution(
-        plan, code, calibrator, companions, backend, threads, max_shard_size, activation_memory, progress
+        plan, code, calibrator, companions, backend, threads, max_shard_size, needs.activation_bytes, progress, team
     )
     del calibrator
     # Once it has freed a block this large, glibc reuses smaller ones instead of faulting in new pages.
     np.empty(30_000_000, np.uint8)
-    # On a GPU, one worker reads or writes while another computes.
-    pool = ThreadPoolExecutor(workers if backend.device == "cpu" else _GPU_WORKERS)
-    with staged(folder, plan.source, force) as work, device_failures():
+    pool = ThreadPoolExecutor(needs.units_at_once)
+    with staged_together(folder, plan.source, force, team) as work, device_failures():
         try:
             manifest = execution.run(work, pool)
         finally:
             pool.shutdown(cancel_futures=True)
+        if manifest is None:
+            return {}
         document = {"output": str(folder), "backend": backend.name, **release_document(manifest, plan.source.config)}
         if plan.recipe.gates:
             document["verification"] = _verified(plan, source, work, folder, execution)
     return document
+
+
+def _own_device(device: str, team: Team) -> str:
+    if team.local_size > 1 and device.startswith("cuda:"):
+        raise InputError(f"Workers cannot share {device}. With --device cuda, each takes a GPU of its own.")
+    return device
 
 
 def _verified(plan: Plan, source: str | os.PathLike[str], work: Work, folder: Path, job: Execution) -> dict[str, Any]:

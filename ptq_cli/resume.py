@@ -17,6 +17,7 @@ from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.release.manifest import QuantizedRecord, TransformRecord, TuningRecord
 from ptq_cli.scales.registry import BUILT_IN, STRATEGIES
 from ptq_cli.scales.searches import LOSSES
+from ptq_cli.source.checkpoint import Checkpoint
 from ptq_cli.transforms.edits import Rescale
 from ptq_cli.write.files import sha256
 from ptq_cli.write.journal import Entry, Journal
@@ -41,6 +42,16 @@ def identity(plan: Plan, code: ModelCode, files: object, data: object, shard_byt
     }
 
 
+def glimpse(source: Checkpoint) -> object:
+    """Tells two sources apart in a moment: by their config, their headers and a little of each tensor."""
+    digest = hashlib.sha256()
+    for name, tensor in source.tensors.items():
+        digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
+        if tensor.is_row_major:
+            digest.update(tensor.read_flat(tensor.size // 2, min(tensor.size - tensor.size // 2, 256)).tobytes())
+    return [source.config, digest.hexdigest()]
+
+
 def _code_hashes(functions: Iterable[Any]) -> Iterator[str]:
     for function in functions:
         with contextlib.suppress(TypeError, OSError):  # it has no file
@@ -53,7 +64,7 @@ def layers_entry(layers: Iterable[Layer], outcomes: dict[str, Outcome], writer: 
         "layers": {
             name: [each.record.model_dump(mode="json"), each.signal, each.noise] for name, (_, each) in done.items()
         },
-        "checksums": {slot: writer.checksum(slot) for layer, _ in done.values() for slot in layer.slots()},
+        "checksums": {slot: writer.checksums[slot] for layer, _ in done.values() for slot in layer.slots()},
     }
 
 

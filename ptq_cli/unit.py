@@ -1,15 +1,15 @@
 """One unit of work: read, choose scales, round, write."""
 
-import math
+from collections.abc import Iterator
 
 import numpy as np
 
-from ptq_cli.arrays import Array, as_float32, namespace
+from ptq_cli.arrays import Array
 from ptq_cli.calibrate.findings import Findings, Outcome
 from ptq_cli.errors import CheckError, listing
 from ptq_cli.formats.dtypes import LIMITS, narrow, widen
 from ptq_cli.formats.layout import as_matrix
-from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.quantized import Scales, row_slices, slice_size
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.plan.plan import Layer, Unit
 from ptq_cli.release.figures import sqnr_db
@@ -18,8 +18,8 @@ from ptq_cli.release.records import quantized_record
 from ptq_cli.rounding.nearest import Loss, round_to_nearest
 from ptq_cli.scales.choose import choose_scales
 from ptq_cli.scales.grid import Shaping
-from ptq_cli.source.finite import read_finite
 from ptq_cli.source.header import StoredTensor
+from ptq_cli.source.rows import SLICE, LazyRows, edited_slices, is_worth_slicing, read_edited, stacked
 from ptq_cli.write.shards import ShardWriter
 
 # At 0 dB the quantized weight is as far from the original as all zeros would be.
@@ -59,9 +59,21 @@ def write_layer(
 ) -> Outcome:
     """Without `levels`, each weight gets the nearest."""
     limit = min(LIMITS[layer.tensor.dtype].largest, LIMITS[layer.scale_dtype].largest)
-    quantized, loss = round_to_nearest(matrix, scales, layer.scheme, limit, levels)
-    for suffix, values in layer.layout.store(quantized).items():
+    layout, losses = layer.layout, []
+
+    def codes() -> Iterator[np.ndarray]:
+        for rows, own in _slices(layer, matrix, scales):
+            chosen = None if levels is None else levels[rows]
+            quantized, loss = round_to_nearest(matrix[rows], own, layer.scheme, limit, chosen)
+            losses.append(loss)
+            yield layout.store_codes(quantized.codes)
+
+    writer.write_pieces(layer.name + layout.code_suffix, codes())
+    for suffix, values in layout.store_scales(scales).items():
         writer.write(layer.name + suffix, values)
+    for name in layer.slots().keys() & findings.scale_tensors.keys():
+        writer.write(name, findings.scale_tensors[name])
+    loss = Loss.joined(losses)
     record = quantized_record(layer, scales, loss, fallback, findings)
     if levels is None or record.sqnr_db < _RUINED_DB:
         # Error feedback moves weights on purpose, so it is the scales that are judged.
@@ -71,28 +83,39 @@ def write_layer(
 
 def write_kept(tensor: StoredTensor, bits: int | None, findings: Findings, writer: ShardWriter) -> BiasGrid | None:
     """With `bits`, a bias goes onto a symmetric grid. It stays in its dtype, the only form that runtimes load."""
-    if bits is None and tensor.name not in findings.edits:
+    edits, grid = findings.edits.get(tensor.name, []), None
+    if bits is None and not edits:
         writer.copy(tensor)
         return None
-    values, grid = widen(read_edited(tensor, findings)), None
     if bits is not None:
-        grid = BiasGrid(bits=bits, scale=float(np.abs(values).max()) / ((1 << (bits - 1)) - 1) or 1.0)
-        values = (np.round(values.astype(np.float64) / grid.scale) * grid.scale).astype(np.float32)
-    if not np.abs(values).max(initial=0) <= LIMITS[tensor.dtype].largest:
-        raise CheckError(f"A transform takes {tensor.name} beyond the range of {tensor.dtype}. Remove that step.")
-    writer.write(tensor.name, narrow(values, tensor.dtype))
+        peak = float(np.abs(widen(read_edited(tensor, edits))).max())
+        grid = BiasGrid(bits=bits, scale=peak / ((1 << (bits - 1)) - 1) or 1.0)
+
+    def stored(values: np.ndarray) -> np.ndarray:
+        if grid:
+            values = (np.round(values.astype(np.float64) / grid.scale) * grid.scale).astype(np.float32)
+        if not np.abs(values).max(initial=0) <= LIMITS[tensor.dtype].largest:
+            raise CheckError(f"A transform takes {tensor.name} beyond the range of {tensor.dtype}. Remove that step.")
+        return narrow(values, tensor.dtype)
+
+    writer.write_pieces(tensor.name, (stored(widen(values)) for values in edited_slices(tensor, edits)))
     return grid
 
 
-def read_edited(tensor: StoredTensor, findings: Findings) -> np.ndarray:
-    values = read_finite(tensor)
-    for edit in findings.edits.get(tensor.name, ()):
-        values = edit.apply(widen(values))
-    return values
-
-
 def _matrix(layer: Layer, findings: Findings, backend: Backend) -> Array:
-    return backend.place(as_matrix(read_edited(layer.tensor, findings), layer.output_axis))
+    edits = findings.edits.get(layer.name, [])
+
+    def read(rows: slice | None = None) -> Array:
+        return backend.place(as_matrix(read_edited(layer.tensor, edits, rows), layer.output_axis))
+
+    is_sliced = backend.device == "cpu" and layer.output_axis == 0 and is_worth_slicing(layer.tensor, edits)
+    return LazyRows(layer.shape, backend.device, read) if is_sliced else read()
+
+
+def _slices(layer: Layer, matrix: Array, scales: Scales) -> Iterator[tuple[slice, Scales]]:
+    height = layer.scheme.block.rows
+    for rows in row_slices(layer.shape, max(SLICE, slice_size(matrix)), height or 1):
+        yield rows, scales.take(slice(rows.start // height, -(-rows.stop // height))) if height else scales
 
 
 @np.errstate(all="ignore")
@@ -103,20 +126,12 @@ def _choose(
     # Layers that share a scale nearly always share their input too.
     is_common = len(found) == len(unit) and all(np.array_equal(each, found[0]) for each in found)
     importance = backend.place(found[0]) if is_common else None
-    scales, fallback = choose_scales(_stacked(matrices), unit[0].treatment, unit[0].scale_dtype, backend, importance)
+    scales, fallback = choose_scales(stacked(matrices), unit[0].treatment, unit[0].scale_dtype, backend, importance)
     own, start = {}, 0
     for layer in unit:
         rows = slice(start, start := start + layer.shape[0])
         own[layer.name] = scales.take(rows) if len(unit) > 1 and layer.scheme.block.rows else scales
     return own, fallback
-
-
-def _stacked(matrices: list[Array]) -> Array:
-    """Layers that share a scale, as one matrix. Their widths differ only where that scale is the only one."""
-    if len(matrices) == 1:
-        return matrices[0]
-    width = math.gcd(*(matrix.shape[1] for matrix in matrices))
-    return namespace(matrices[0]).concat([as_float32(matrix).reshape(-1, width) for matrix in matrices])
 
 
 def _refuse_ruin(layer: Layer, loss: Loss) -> None:

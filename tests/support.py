@@ -59,6 +59,14 @@ _UNUSUAL = {
         | {"decoder_start_token_id": 0},
     ),
     "mixtral": ("MixtralForCausalLM", _DECODER | {"num_local_experts": 4}),
+    "deepseek_v3": (
+        "DeepseekV3ForCausalLM",
+        _DECODER
+        | {"num_key_value_heads": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+        | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "q_lora_rank": 64, "kv_lora_rank": 32}
+        | {"qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32},
+    ),
+    "gpt_oss": ("GptOssForCausalLM", _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen3_moe": (
         "Qwen3MoeForCausalLM",
         _DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128},

@@ -24,7 +24,7 @@ def wishes_of(layer: Layer) -> Wishes:
 
 def conclude_input(layer: Layer, seen: Seen, findings: Findings) -> Scales | None:
     """Adds to `findings`, and returns the static scale if there is one."""
-    findings.inputs[layer.name] = record = _input_record(seen)
+    findings.inputs[layer.name] = record = input_record(seen)
     if (importance := _importance(seen, layer)) is not None:
         findings.importance[layer.name] = importance
     if not layer.is_static or (scheme := layer.scheme.activations) is None:
@@ -46,7 +46,7 @@ def _importance(seen: Seen, layer: Layer) -> np.ndarray | None:
     return np.repeat((squares + floor) / squares.mean(), layer.shape[1] // len(squares)).astype(np.float32)
 
 
-def _input_record(seen: Seen) -> InputRecord:
+def input_record(seen: Seen) -> InputRecord:
     peaks = to_numpy(seen.range.peaks)
     channels = sorted(outliers(peaks), key=lambda channel: -peaks[channel])
     return InputRecord(

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ptq_cli.calibrate.observers import Hessian
 from ptq_cli.rounding.fit import Statistics
+from ptq_cli.team.base import SOLO, Team
 
 
 class Moments:
@@ -14,10 +15,6 @@ class Moments:
         self._weight, self._hessian = weight, Hessian()
         self._drift: Tensor | None = None  # X'(X0 - X)
         self._reach: Tensor | None = None  # X'Y, for wanted outputs Y
-
-    @property
-    def count(self) -> int:
-        return self._hessian.count
 
     def add(self, inputs: Tensor, originals: Tensor | None = None) -> None:
         """The layers should answer `inputs` as they answered `originals` in the original model."""
@@ -36,11 +33,22 @@ class Moments:
         self._hessian.update(inputs[None])
         self._reach = _plus_product(self._reach, inputs, (wanted - residual).mul_(shares))
 
-    def statistics(self) -> Statistics:
-        hessian = self._hessian.total
-        if self._reach is not None:
-            return Statistics(hessian, torch.addmm(self._reach, hessian, self._weight.T, alpha=-1))
-        return Statistics(hessian, None if self._drift is None else self._drift @ self._weight.T)
+    def statistics(self, team: Team = SOLO) -> Statistics | None:
+        """Over the whole team's batches, if there were any. They take the place of the sums."""
+        rows, columns = self._weight.shape
+
+        def added_up(own: Tensor | None, width: int) -> Tensor | None:
+            if not any(team.gather(own is not None)):
+                return None
+            team.add_up(total := self._weight.new_zeros(columns, width) if own is None else own)
+            return total
+
+        if (hessian := added_up(self._hessian.total if self._hessian.count else None, columns)) is None:
+            return None
+        reach, drift = added_up(self._reach, rows), added_up(self._drift, columns)
+        if reach is not None:
+            return Statistics(hessian, reach.addmm_(hessian, self._weight.T, alpha=-1))
+        return Statistics(hessian, None if drift is None else drift @ self._weight.T)
 
 
 def _plus_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

@@ -144,7 +144,13 @@ class Hessian:
 
     @property
     def total(self) -> Tensor:
-        return self._lower.tril().add_(self._lower.tril(-1).T)
+        """The observer's own matrix, made symmetric."""
+        total = self._lower
+        for start in range(0, len(total), self._LEAF):
+            rows, later = slice(start, start + self._LEAF), slice(start + self._LEAF, None)
+            total[rows, rows] = total[rows, rows].tril() + total[rows, rows].tril(-1).T
+            total[rows, later] = total[later, rows].T
+        return total
 
     @property
     def mean(self) -> Tensor:

@@ -24,10 +24,12 @@ from ptq_cli.formats.storable import Fp8Scales
 from ptq_cli.models.replay import Replay
 from ptq_cli.models.streamed import StreamedModel
 from ptq_cli.plan.plan import Layer, Plan
+from ptq_cli.plan.roles import is_expert
 from ptq_cli.recipe.model import Transform
 from ptq_cli.release.manifest import TransformRecord
 from ptq_cli.rounding.feedback import Metric
 from ptq_cli.scales.grid import Grid
+from ptq_cli.transforms.edits import Edit
 
 _STRENGTHS = {"smooth": (0.3, 0.45, 0.6, 0.75, 0.9), "equalize": (0.1, 0.2, 0.3, 0.4, 0.5, 0.65)}
 _ROWS = 768
@@ -35,6 +37,13 @@ _ROWS = 768
 _MOST_BATCHES = 8
 _WIDEST_RATIO = 1000.0
 _DAMPING = 0.1
+
+
+@dataclass(frozen=True)
+class _Change:
+    record: TransformRecord
+    edits: list[tuple[str, str, Edit]]
+    """Each with the path of its module and the name of its parameter."""
 
 
 @dataclass(frozen=True)
@@ -51,26 +60,43 @@ class Rescaler:
 
     def __call__(self, block: nn.Module) -> None:
         """Runs waiting batches through `block` aside, and edits its weights before they really pass."""
-        members = {self.stream.path(module): module for module in block.modules()}
+        members, team = set(block.modules()), self.replay.team
+        # An expert's input is a selection of tokens, which no module makes, so nothing could take its factors.
         layers = {
-            layer.name: (layer, members[layer.role.module])
+            layer.name: (layer, module)
             for layer in self.plan.layers
-            if "linear" in layer.role.kind and layer.role.module in members
+            if "linear" in layer.role.kind and not is_expert(layer.name)
+            if (module := self.stream.module(layer.role.module)) is not None and module in members
         }
         if not layers or block in self._done:
             return
         self._done.add(block)
         watcher = Watcher(lambda: self.replay.batch.size)
         with watcher.watching({name: (module, self._wishes(layer)) for name, (layer, module) in layers.items()}):
-            for call in self.replay.calls(block, _MOST_BATCHES):
+            for call in self.replay.calls(block, -(-_MOST_BATCHES // team.size)):
                 call.run_aside()
-        for call in self.replay.calls(block, 1):
+        watcher.pool(team)
+        changes: list[_Change] = []
+        for call in self.replay.calls(block, 1) if team.is_leader else ():
             prober = Prober(call, self.stream.model)
             for seen in {id(seen): seen for seen in watcher.inputs.values()}.values():
                 fold = prober.find([layers[name][1] for name in seen.layers])
                 if fold and self._is_editable(fold):
-                    self._rescale(fold, [layers[name][0] for name in seen.layers], seen)
+                    if change := self._choose(fold, [layers[name][0] for name in seen.layers], seen):
+                        self._apply(change)
+                        changes.append(change)
                     prober = Prober(call, self.stream.model)
+        for change in team.from_leader(changes):
+            if not team.is_leader:
+                self._apply(change)
+
+    def _apply(self, change: _Change) -> None:
+        for path, name, edit in change.edits:
+            module = self.stream.model.get_submodule(path)
+            self.findings.edits.setdefault(self.stream.source_of(module, name) or "", []).append(edit)
+            for stream in self.replay.streams:
+                stream.reload(stream.counterpart(module), name)
+        self.findings.transforms.append(change.record)
 
     def _wishes(self, layer: Layer) -> Wishes:
         has_feedback = self.step.kind == "equalize" and layer.treatment.rounding.kind != "nearest"
@@ -84,7 +110,7 @@ class Rescaler:
         uses = list(self.stream.sources.values())
         return all(name and uses.count(name) == 1 and self.plan.source.tensors[name].dtype in LIMITS for name in names)
 
-    def _rescale(self, fold: Fold, layers: list[Layer], seen: Seen) -> None:
+    def _choose(self, fold: Fold, layers: list[Layer], seen: Seen) -> _Change | None:
         weights, pivots = [matrix_of(module) for module in fold.consumers], _pivots(seen)
         strengths = _STRENGTHS[self.step.kind] if self.step.strength == "auto" else (self.step.strength,)
         options: dict[float | None, np.ndarray] = {
@@ -111,14 +137,11 @@ class Rescaler:
             return total
 
         if (best := min(options, key=error) if len(options) > 1 else strengths[0]) is None:
-            return
-        for module, name, edit in fold.edits(options[best]):
-            self.findings.edits.setdefault(self.stream.source_of(module, name) or "", []).append(edit)
-            for stream in self.replay.streams:
-                stream.reload(stream.counterpart(module), name)
+            return None
         producer = self.stream.source_of(fold.producer, "weight") or ""
-        self.findings.transforms.append(
-            TransformRecord(kind=self.step.kind, strength=best, producer=producer, layers=seen.layers)
+        return _Change(
+            TransformRecord(kind=self.step.kind, strength=best, producer=producer, layers=seen.layers),
+            [(self.stream.path(module), name, edit) for module, name, edit in fold.edits(options[best])],
         )
 
     def _factors(

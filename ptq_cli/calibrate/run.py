@@ -1,24 +1,26 @@
 """The calibration pass, from a plan to findings."""
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from ptq_cli.arrays import to_torch
 from ptq_cli.calibrate.findings import Findings
 from ptq_cli.calibrate.inputs import conclude_input, wishes_of
 from ptq_cli.calibrate.ranges import static_scales
 from ptq_cli.calibrate.rescale import Rescaler
 from ptq_cli.calibrate.sequential import FITTING_USES, BlockSolver
+from ptq_cli.calibrate.stage import Solution
+from ptq_cli.calibrate.starved import conclude_starved, is_starved
 from ptq_cli.calibrate.tune import TUNING_USES, tune_block, tuning_notes
 from ptq_cli.calibrate.watch import Watcher
-from ptq_cli.calibrate.written import weights_so_far, write_solution
+from ptq_cli.calibrate.written import weights_so_far, write_solutions
 from ptq_cli.data.generate import SELF, check_generation, generated_dataset
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
-from ptq_cli.data.samples import Dataset, Request
+from ptq_cli.data.samples import Batch, Dataset, Request
 from ptq_cli.errors import InputError, listing
 from ptq_cli.formats.static import KV_CACHE, store_static
 from ptq_cli.kernel.backend import Backend
@@ -31,32 +33,34 @@ from ptq_cli.progress import Progress
 from ptq_cli.recipe.model import ActivationKeys, CalibrationKeys
 from ptq_cli.release.manifest import CacheRecord
 from ptq_cli.resume import journaling_block
+from ptq_cli.team.base import Team
 from ptq_cli.write.journal import Journal
 from ptq_cli.write.shards import ShardWriter
 
 _HOLD_BACK_EVERY = 8
+_POSITIONS_IN_AN_IMAGE = 256
 _POSITIONS_PER_COLUMN = 4
 
 
 class Calibrator:
     """Making one reads the data and builds the model, so that bad input shows before the slow part."""
 
-    def __init__(self, plan: Plan, code: ModelCode, device: str) -> None:
-        self._plan, self._code, self._device = plan, code, device
+    def __init__(self, plan: Plan, code: ModelCode, device: str, team: Team) -> None:
+        self._plan, self._code, self._device, self._team = plan, code, device, team
         self._keys = keys = plan.recipe.calibration or CalibrationKeys()
         self._stream = StreamedModel(plan.source, code, weights_of(plan.source))
         self._reader = Reader(self._stream.model, plan.source.folder, code.trusts_remote)
         self._request = Request(keys.data or "", keys.samples, keys.seq_len, keys.seed, keys.column)
         self._rescalings = [step for step in plan.recipe.transforms if step.kind != "hadamard"]
         # Probing for folds, and tuning, look at smaller differences than bf16 can show.
-        self._dtype = torch.float32 if self._rescalings or plan.recipe.tuning else compute_dtype(plan.source, device)
+        self.dtype = torch.float32 if self._rescalings or plan.recipe.tuning else compute_dtype(plan.source, device)
         if plan.attentions and not self._reader.is_causal:
             raise InputError("kv_cache needs a causal language model. Remove it from the recipe.")
         if missing := [layer.name for layer in plan.layers if layer.is_static and self._module(layer) is None]:
             raise InputError(_unseen(missing, "are no modules of their own in the model, so no hook sees their input"))
         self.dataset: Dataset | None = None
         if self._request.data == SELF:
-            check_generation(self._request, self._reader, device, self._dtype)
+            check_generation(self._request, self._reader, device, self.dtype)
         else:
             self.dataset = load_dataset(self._request, self._reader)
         count = len(self.dataset.samples) if self.dataset else keys.samples
@@ -64,6 +68,13 @@ class Calibrator:
             raise InputError(
                 f"{count} samples are too few to divide among rounding, tuning and checking. Give more, or use realign."
             )
+
+    @property
+    def tokens(self) -> int:
+        """Roughly, for data that is no text."""
+        if self.dataset is None:
+            return self._keys.samples * self._reader.seq_len(self._keys.seq_len)
+        return sum(sample.tokens or _POSITIONS_IN_AN_IMAGE for sample in self.dataset.samples)
 
     def describe(self, dataset: Dataset | None) -> dict[str, Any]:
         return {**(dataset.describe() if dataset else {"data": SELF}), "seed": self._keys.seed}
@@ -78,14 +89,15 @@ class Calibrator:
         progress: Progress,
     ) -> None:
         """Adds to `findings`. In a sequential plan it also writes the layers that the data reaches."""
-        plan, stream = self._plan, self._stream
-        dataset = self.dataset or self._generate(progress)
+        plan, stream, team = self._plan, self._stream, self._team
+        dataset = self.dataset or team.first(self._generate(progress) if team.is_leader else None)
+        assert dataset is not None
         findings.record = self.describe(dataset)
         findings.notes += dataset.notes
         if stream.is_whole:
             progress.warn("transformers reshapes this model's tensors on loading, so it is held in memory whole.")
         stream.weights = weights_so_far(plan, findings, None)
-        stream.prepare(self._device, self._dtype, [layer.role.module for layer in plan.layers])
+        stream.prepare(self._device, self.dtype, [layer.role.module for layer in plan.layers])
         layers = {layer.name: (module, wishes_of(layer)) for layer in plan.layers if (module := self._module(layer))}
         attentions = {name: module for name, path in plan.attentions.items() if (module := stream.module(path))}
         streams = [stream]
@@ -95,7 +107,7 @@ class Calibrator:
             streams.append(stream.twin())
         stream.weights = weights_so_far(plan, findings, writer)
         batches = dataset.batches(self._keys.batch_size, _uses(len(dataset.samples), plan))
-        replay = Replay(streams, batches, activation_bytes)
+        replay = Replay(streams, _own_batches(batches, team), activation_bytes, team)
         watcher = Watcher(lambda: replay.batch.size, is_in_real_pass)
         rescalers = [Rescaler(plan, replay, step, findings) for step in self._rescalings]
         solver = BlockSolver(plan, replay, watcher, findings, backend) if plan.is_sequential else None
@@ -106,17 +118,20 @@ class Calibrator:
 
         def on_block(block: nn.Module) -> None:
             path = stream.path(block)
-            with journaling_block(path, plan, findings, writer, journal) if solver else nullcontext():
+            is_journaled = solver is not None and team.is_leader
+            with journaling_block(path, plan, findings, writer, journal) if is_journaled else nullcontext():
                 for rescale in () if path in resumed else rescalers:
                     rescale(block)
-                solutions = solver.solve(block) if solver else []
-                if plan.recipe.tuning and solutions:
-                    solutions = tune_block(replay, solutions, plan.recipe.tuning, findings)
-                for solution in solutions:
-                    write_solution(solution, findings, writer, backend)
+                stages: Iterable[list[Solution]] = solver.solve(block) if solver else ()
+                if plan.recipe.tuning and (solutions := [each for stage in stages for each in stage]):
+                    stages = [tune_block(replay, solutions, plan.recipe.tuning, findings)]
+                for stage in stages:
+                    write_solutions(stage, findings, writer, backend, team)
+                    stage.clear()  # before the next is solved
 
         with watcher.watching(layers, attentions), solver.attached() if solver else nullcontext():
             replay.run(progress, "Calibrating", on_block)
+        watcher.pool(team)
         if rescalers and all(record.kind == "hadamard" for record in findings.transforms):
             findings.notes.append(
                 "Rescaling changed nothing: no input gained from it and had a module to fold it into."
@@ -129,15 +144,17 @@ class Calibrator:
 
     def _generate(self, progress: Progress) -> Dataset:
         source = self._plan.source
-        state = {name: to_torch(tensor.read()) for name, tensor in source.tensors.items()}
-        model = whole_model(source, self._code, state, self._dtype).to(self._device)
-        del state
+        model = whole_model(source, self._code, weights_of(source).state(), self.dtype).to(self._device)
         return generated_dataset(model, self._request, self._reader, progress)
 
     def _conclude(self, watcher: Watcher, findings: Findings) -> None:
         plan = self._plan
         live = {name: seen for name, seen in watcher.inputs.items() if seen.is_live}
         remaining = [layer for layer in plan.layers if layer.name not in findings.finished]
+        starved = {
+            each.name: each for each in remaining if self._module(each) and is_starved(each.name, live.get(each.name))
+        }
+        remaining = [layer for layer in remaining if layer.name not in starved]
         if unseen := [layer.name for layer in remaining if layer.is_static and layer.name not in live]:
             cause = "saw no input, or only zeros: this data does not reach them, or the model never calls them"
             raise InputError(_unseen(unseen, cause))
@@ -148,6 +165,8 @@ class Calibrator:
                     findings.fallbacks.setdefault(layer.name, "nearest rounding: no sample for fitting reached it")
             else:
                 findings.fallbacks[layer.name] = "nearest rounding, without importance: calibration gave it no input"
+        for name, layer in starved.items():
+            conclude_starved(layer, watcher.inputs.get(name), findings)
         if unseen := [name for name in plan.attentions if name not in watcher.caches]:
             raise InputError(
                 f"{listing(unseen)} cached no keys and values, so kv_cache cannot be calibrated. Remove it."
@@ -182,6 +201,11 @@ def _thin_data(plan: Plan, findings: Findings) -> list[str]:
         f"{positions[worst]:,} positions, where {_POSITIONS_PER_COLUMN * widths[worst]:,} or more are advised. "
         "Raise --samples or --seq-len."
     ]
+
+
+def _own_batches(batches: list[Batch], team: Team) -> list[Batch]:
+    by_use = [[batch for batch in batches if batch.use == use] for use in (*FITTING_USES, *TUNING_USES)]
+    return sorted((batch for alike in by_use for batch in alike[team.span(len(alike))]), key=lambda batch: batch.number)
 
 
 def _uses(count: int, plan: Plan) -> list[str]:

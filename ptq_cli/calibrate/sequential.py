@@ -1,7 +1,9 @@
 """Quantizing layers in the order in which they run, each on the inputs that the quantized ones before it give."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor, nn
@@ -12,18 +14,21 @@ from ptq_cli.calibrate.inputs import conclude_input, wishes_of
 from ptq_cli.calibrate.original import ResidualTaps, record_original
 from ptq_cli.calibrate.patches import as_weight, is_one_product
 from ptq_cli.calibrate.stage import Solution, Stage
-from ptq_cli.calibrate.watch import Seen, Watcher
+from ptq_cli.calibrate.starved import conclude_starved, is_starved
+from ptq_cli.calibrate.watch import Seen, Watcher, merged
 from ptq_cli.calibrate.wiring import Wiring, find_wiring
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.static import input_stem, restore_static, static_slots
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.replay import Replay, current_pass
+from ptq_cli.models.spill import return_freed_memory
 from ptq_cli.models.taps import channel_axis, tap_input
 from ptq_cli.models.walk import Stop, Walk
 from ptq_cli.plan.plan import Layer, Plan, Unit
 from ptq_cli.plan.roles import is_expert
 from ptq_cli.release.simulate import quantize_input
 from ptq_cli.source.checkpoint import natural_order
+from ptq_cli.team.base import Team
 from ptq_cli.unit import shared_scales
 from ptq_cli.write.shards import ShardWriter
 
@@ -44,6 +49,7 @@ class BlockSolver:
         self._due: set[str] = set()
         self._taps = ResidualTaps({}, lambda module: module)
         self._unfit: set[str] = set()
+        self._starved: dict[str, Seen | None] = {}
 
     def adopt_finished(self, writer: ShardWriter) -> None:
         """Makes the stream compute with the layers that an earlier run has written."""
@@ -68,45 +74,64 @@ class BlockSolver:
                 hooks.enter_context(tap_input(module, partial(self._before_layer, name)))
             yield
 
-    def solve(self, block: nn.Module) -> list[Solution]:
-        """Where tuning follows, the real passes stay before the block, since these are not its last weights."""
+    def solve(self, block: nn.Module) -> Iterator[list[Solution]]:
+        """Stage by stage. Where tuning follows, the real passes stay before the block, whose weights will change."""
         members, replay = set(block.modules()), self._replay
         modules = {name: module for name, module in self._modules.items() if module in members}
         waiting = replay.waiting(self._stream, FITTING_USES)
-        if not waiting or not (names := modules.keys() - self._findings.finished.keys() - self._unfit):
-            return []
-        wiring = Wiring()
-        for call in replay.calls(block, 1):
-            wiring = find_wiring(call, modules)
+        names = modules.keys() - self._findings.finished.keys() - self._unfit
+        if not names or not any(replay.team.gather(bool(waiting))):
+            return
+        wiring = self._wiring(block, modules)
         self._leave_out({name for name in names if not is_one_product(modules[name])}, "it is not one matrix product")
         self._leave_out(names & wiring.repeated, "it runs more than once in a pass")
         due = names - self._unfit
-        aimed = {
-            name for name in due if self._layers[name].treatment.rounding.kind == "realign" and not is_expert(name)
-        }
+        # The two models route a token to different experts, so an expert has no original to aim at.
+        experts = {name for name in due if is_expert(name)}
+        aimed = {name for name in due - experts if self._layers[name].treatment.rounding.kind == "realign"}
         wiring.residuals = {name: ports for name, ports in wiring.residuals.items() if name in aimed}
         leaders = {name: modules[name] for name in sorted(aimed) if self._stage_of(name, wiring, due)[0].name == name}
         originals: dict[int, dict[str, Tensor]] = {}
         for stream in replay.streams[1:]:
             originals = record_original(replay, stream, replay.waiting(stream, FITTING_USES), leaders, wiring.residuals)
+            if not self._will_tune:
+                stream.release()
 
-        self._due, self._taps = due, ResidualTaps(wiring.residuals, lambda module: module)
+        self._due, self._taps, self._starved = due, ResidualTaps(wiring.residuals, lambda module: module), {}
         self._watcher.ignored |= due
-        solutions, walks = [], []
+        walks = []
         with self._taps.attached(), contextlib.ExitStack() as closing:
             for each in waiting:
                 assert each.call is not None
                 # A block whose parts the model calls one by one cannot be run aside.
                 is_whole = each.call.module is block
-                is_kept = not is_whole or replay.reserve(int(wiring.growth * each.call.nbytes))
+                # Running a block again for each of its experts would take too long.
+                is_kept = not is_whole or replay.reserve(int(wiring.growth * each.call.nbytes)) or bool(experts)
                 is_real = not is_whole or (is_kept and not self._will_tune)
                 walks.append(Walk(replay, each, self._due.__contains__, is_real=is_real, is_kept=is_kept))
                 closing.callback(walks[-1].close)
-            while self._due and (name := _next_layer(walks)):
-                solutions += self._solve_stage(name, wiring, walks, originals)
+            while self._due and (name := _next_layer(walks, replay.team, not experts.isdisjoint(self._due))):
+                yield self._solve_stage(name, wiring, walks, originals)
+                return_freed_memory()
+            self._starved |= dict.fromkeys(name for name in self._due if is_starved(name, None))
+            for name in sorted(self._starved, key=natural_order):
+                self._due.discard(name)
+                static = conclude_starved(self._layers[name], self._starved[name], self._findings)
+                yield self._finish(Stage([self._layers[name]], self._modules, False, replay.team), static)
         self._watcher.ignored -= self._due
         self._due = set()
-        return solutions
+
+    def _wiring(self, block: nn.Module, modules: dict[str, nn.Module]) -> Wiring:
+        """The same for the whole team."""
+        stream, own = self._stream, None
+        for call in self._replay.calls(block, 1):
+            found = find_wiring(call, modules)
+            paths = {name: [(stream.path(m), side) for m, side in ports] for name, ports in found.residuals.items()}
+            own = replace(found, residuals={}), paths
+        wiring, paths = self._replay.team.first(own) or (Wiring(), {})
+        for name, ports in paths.items():
+            wiring.residuals[name] = tuple((stream.model.get_submodule(path), side) for path, side in ports)
+        return wiring
 
     def _leave_out(self, names: set[str], reason: str) -> None:
         self._unfit |= names
@@ -129,7 +154,7 @@ class BlockSolver:
         layers = self._stage_of(name, wiring, self._due)
         first, axis = self._layers[name], channel_axis(self._modules[name])
         seen = Seen(name, observers={key: make() for key, make in wishes_of(first).items()})
-        stage = Stage(layers, self._modules, name in wiring.residuals)
+        stage = Stage(layers, self._modules, name in wiring.residuals, self._replay.team)
 
         def stops() -> Iterator[tuple[Walk, Stop]]:
             for walk in walks:
@@ -147,19 +172,25 @@ class BlockSolver:
             seen.update(stop.inputs.movedim(axis, -1), walk.batch.size)
             if not first.is_static:
                 add(walk, stop, None)
-        self._due -= set() if seen.is_live else {layer.name for layer in layers}
-        if not seen.is_live:
+        seen = merged(self._replay.team.gather(seen))
+        if (is_short := is_starved(name, seen)) or not seen.is_live:
+            self._due -= {layer.name for layer in layers}
+            self._starved |= {layer.name: seen for layer in layers if is_short}
             return []
         static = [conclude_input(layer, seen, self._findings) for layer in layers][-1]
         for walk, stop in stops() if first.is_static else ():
             add(walk, stop, static)
-        importance = self._findings.importance.get(name)
+        return self._finish(stage, static)
+
+    def _finish(self, stage: Stage, static: Scales | None) -> list[Solution]:
+        importance = self._findings.importance.get(stage.layers[0].name)
         weighing = None if importance is None else to_torch(importance).to(self._stream.device)
-        solutions = list(stage.solve(*self._units_among(layers), weighing, self._backend, self._will_tune))
+        solutions = list(stage.solve(*self._units_among(stage.layers), weighing, self._backend, self._will_tune))
         for solution in solutions:
             install(solution)
-            self._due.remove(solution.layer.name)
+            self._due.discard(solution.layer.name)
             if scheme := solution.layer.scheme.activations:
+                axis = channel_axis(solution.module)
                 self._quantizers[solution.layer.name] = partial(quantize_input, scheme, static, axis)
         return solutions
 
@@ -187,16 +218,12 @@ class BlockSolver:
         return quantize(inputs) + (inputs - inputs.detach()) if inputs.requires_grad else quantize(inputs)
 
 
-def _next_layer(walks: list[Walk]) -> str | None:
-    """Where the first batch waits. But a batch skips the experts that it does not need, so of those the lowest."""
-    name = next((stop.layer for walk in walks if (stop := walk.stop())), None)
-    if name is None or not is_expert(name):
-        return name
-    experts = []
-    for walk in walks:
-        experts += [stop.layer] if (stop := walk.stop()) and is_expert(stop.layer) else []
-        walk.rest()
-    return min(experts, key=natural_order)
+def _next_layer(walks: list[Walk], team: Team, has_experts: bool) -> str | None:
+    """Where the first batch waits. But a batch skips the experts that it does not need, so the lowest of those."""
+    stops = (stop.layer for walk in walks if (stop := walk.stop()))
+    own = list(dict.fromkeys(stops if has_experts else itertools.islice(stops, 1)))
+    names = [name for each in team.gather(own) for name in each]
+    return min(filter(is_expert, names), key=natural_order, default=names[0] if names else None)
 
 
 def install(solution: Solution) -> None:

@@ -22,6 +22,7 @@ from ptq_cli.release.manifest import TuningRecord
 from ptq_cli.rounding.solve import may_move_scales
 from ptq_cli.rounding.tunable import Tunable
 from ptq_cli.scales.choose import grid_of
+from ptq_cli.team.base import Team
 from ptq_cli.user_code import blaming
 
 TUNING_USES = ("tune", "check")
@@ -59,24 +60,25 @@ def tune_block(replay: Replay, solutions: list[Solution], keys: TuningKeys, find
     stream = replay.streams[0]
     assert stream.resident is not None
     training, checking = (_examples(replay, use) for use in TUNING_USES)
-    if not (training and checking):
+    team = replay.team
+    if not all(any(team.gather(bool(examples))) for examples in (training, checking)):
         return solutions
-    best, findings.tuning[stream.path(stream.resident)] = _tune(solutions, training, checking, keys)
+    best, findings.tuning[stream.path(stream.resident)] = _tune(solutions, training, checking, keys, team)
     for solution in best:
         install(solution)
     return best
 
 
 def _tune(
-    solutions: list[Solution], training: list[_Example], checking: list[_Example], keys: TuningKeys
+    solutions: list[Solution], training: list[_Example], checking: list[_Example], keys: TuningKeys, team: Team
 ) -> tuple[list[Solution], TuningRecord]:
     def check() -> float:
-        return sum(float(each.loss()) * each.waiting.batch.size for each in checking) / size
+        return sum(team.gather(sum(float(each.loss()) * each.waiting.batch.size for each in checking))) / size
 
-    size = sum(each.waiting.batch.size for each in checking)
+    size = sum(team.gather(sum(each.waiting.batch.size for each in checking)))
     best, best_step, has_diverged = solutions, 0, False
     lowest = before = check()
-    for step, state in _descend(solutions, training, keys) if 0 < before < math.inf else ():
+    for step, state in _descend(solutions, training, keys, team) if 0 < before < math.inf else ():
         if has_diverged := not (loss := check()) < _DIVERGED * before:
             break
         if loss < lowest:
@@ -86,9 +88,9 @@ def _tune(
 
 
 def _descend(
-    solutions: list[Solution], examples: list[_Example], keys: TuningKeys
+    solutions: list[Solution], examples: list[_Example], keys: TuningKeys, team: Team
 ) -> Iterator[tuple[int, list[Solution]]]:
-    """Yields a few of the states that it passes through, installed."""
+    """Yields a few of the states that it passes through, installed. A team takes the steps that one would."""
     tunables = [_tunable(solution) for solution in solutions]
     weights = [solution.module.get_parameter("weight") for solution in solutions]
     rate = 2 * keys.learning_rate / keys.steps  # it falls to zero in a straight line
@@ -99,9 +101,13 @@ def _descend(
     optimizer = torch.optim.Adam(groups, betas=(0.8, 0.99), eps=1e-30, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / keys.steps)
     shuffler = random.Random(0)
-    order = itertools.chain.from_iterable(shuffler.sample(examples, len(examples)) for _ in itertools.count())
-    for step, example in zip(range(1, keys.steps + 1), order, strict=False):
-        for tunable, solution, gradient in zip(tunables, solutions, _gradients(example, weights), strict=True):
+    own = {example.waiting.batch.number: example for example in examples}
+    numbers = sorted(team.united(dict.fromkeys(own)))
+    order = itertools.chain.from_iterable(shuffler.sample(numbers, len(numbers)) for _ in itertools.count())
+    for step, number in zip(range(1, keys.steps + 1), order, strict=False):
+        gradients = _gradients(own[number], weights) if number in own else map(torch.zeros_like, weights)
+        for tunable, solution, gradient in zip(tunables, solutions, gradients, strict=True):
+            team.add_up(gradient := gradient.contiguous())
             tunable.take_gradient(gradient.movedim(solution.layer.output_axis, 0).flatten(1).T)
         optimizer.step()
         schedule.step()

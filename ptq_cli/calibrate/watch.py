@@ -1,9 +1,10 @@
 """Hooks that feed observers. Layers that are given the same tensor share one set of them."""
 
 import contextlib
+import copy
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from ptq_cli.calibrate.observers import Observer, Range
 from ptq_cli.errors import InputError
 from ptq_cli.models.taps import channel_axis, tap_cache, tap_input
+from ptq_cli.team.base import Team
 
 Kind = TypeVar("Kind")
 
@@ -51,6 +53,19 @@ class Seen:
         return observer
 
 
+def merged(parts: Sequence[Seen]) -> Seen:
+    """What the members of a team saw, in the order of their batches."""
+    if len(parts) == 1:
+        return parts[0]
+    whole = copy.deepcopy(parts[0])
+    whole.observers = {key: each for key, each in whole.observers.items() if all(key in p.observers for p in parts)}
+    for part in parts[1:]:
+        whole.range.merge(part.range)
+        for key, observer in whole.observers.items():
+            observer.merge(part.observers[key])
+    return whole
+
+
 Wishes = Mapping[object, Callable[[], Observer]]
 
 
@@ -75,6 +90,22 @@ class Watcher:
             for name, module in (attentions or {}).items():
                 hooks.enter_context(tap_cache(module, partial(self._see_cache, name)))
             yield
+
+    def pool(self, team: Team) -> None:
+        """Takes in what the other members saw."""
+        if team.size == 1:
+            return
+        inputs, caches = zip(*team.gather((self.inputs, self.caches)), strict=True)
+        self.inputs, shared = {}, {}
+        for name in dict.fromkeys(name for each in inputs for name in each):
+            parts = [each[name] for each in inputs if name in each]
+            if (key := tuple(map(id, parts))) not in shared:
+                shared[key] = replace(merged(parts), layers=[])
+            self.inputs[name] = shared[key]
+            shared[key].layers.append(name)
+        for name in dict.fromkeys(name for each in caches for name in each):
+            keys, values = zip(*(each[name] for each in caches if name in each), strict=True)
+            self.caches[name] = merged(keys), merged(values)
 
     def _see_input(self, name: str, axis: int, wishes: Wishes, inputs: Tensor) -> Tensor:
         if name in self.ignored or not self._counts() or not inputs.numel():

@@ -1,5 +1,7 @@
 """Writing layers while calibration runs, and reading the model as it then stands."""
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from ptq_cli.arrays import Array, to_torch
@@ -11,8 +13,20 @@ from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.streamed import Weights, weights_of
 from ptq_cli.plan.plan import Plan
-from ptq_cli.unit import read_edited, write_layer
+from ptq_cli.source.rows import read_edited
+from ptq_cli.team.base import Team
+from ptq_cli.unit import write_layer
 from ptq_cli.write.shards import ShardWriter
+
+
+def write_solutions(
+    solutions: list[Solution], findings: Findings, writer: ShardWriter, backend: Backend, team: Team
+) -> None:
+    own = team.share(solutions, lambda solution: solution.layer.tensor.size)
+    for solution in own:
+        write_solution(solution, findings, writer, backend)
+    findings.finished |= team.united({each.layer.name: findings.finished[each.layer.name] for each in own})
+    writer.checksums |= team.united({name: writer.checksums[name] for each in own for name in each.layer.slots()})
 
 
 def write_solution(solution: Solution, findings: Findings, writer: ShardWriter, backend: Backend) -> None:
@@ -23,8 +37,6 @@ def write_solution(solution: Solution, findings: Findings, writer: ShardWriter, 
     parts = (rounded.scales.values, rounded.scales.zero_points, rounded.scales.outer)
     scales = Scales(*(None if part is None else placed(part) for part in parts))
     findings.rounding[layer.name] = solution.record
-    for name in layer.slots().keys() & findings.scale_tensors.keys():
-        writer.write(name, findings.scale_tensors[name])
     findings.finished[layer.name] = write_layer(
         layer, placed(solution.weight), scales, solution.fallback, findings, writer, placed(rounded.levels.T)
     )
@@ -39,7 +51,7 @@ def weights_so_far(plan: Plan, findings: Findings, writer: ShardWriter | None) -
         if writer and name in findings.finished:
             quantized = layers[name].layout.restore(lambda suffix: writer.read(name + suffix))
             return to_torch(from_matrix(quantized.dequantize("F32"), tensor.shape, layers[name].output_axis))
-        values = read_edited(tensor, findings)
+        values = read_edited(tensor, findings.edits.get(name, []))
         return to_torch(narrow(values, tensor.dtype) if name in findings.edits and name in plan.kept else values)
 
-    return Weights(weights_of(plan.source).shapes, read)
+    return replace(weights_of(plan.source), read=read)

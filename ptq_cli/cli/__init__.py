@@ -26,6 +26,14 @@ def main() -> NoReturn:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     gc.set_threshold(100_000)  # imports make many objects and little garbage
     code = run(sys.argv[1:])
+    if (
+        (distributed := sys.modules.get("torch.distributed"))
+        and distributed.is_available()
+        and distributed.is_initialized()
+    ):
+        # After a worker's death, an ordinary exit would wait for it.
+        sys.stdout.flush()
+        os._exit(code)
     gc.freeze()  # or the exit would collect them all
     sys.exit(code)
 
@@ -34,7 +42,7 @@ def run(arguments: Sequence[str]) -> int:
     """Runs a command and returns its exit code."""
     command = typer.main.get_command(app)
     try:
-        with command.make_context("ptq", list(arguments) or ["--help"]) as context:
+        with command.make_context("ptq", list(arguments) or ["--help"], obj=arguments) as context:
             command.invoke(context)
         sys.stdout.flush()
     except typer.Exit as stop:

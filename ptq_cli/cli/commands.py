@@ -42,6 +42,7 @@ def ptq(
 
 @app.command()
 def quantize(
+    context: typer.Context,
     source: Annotated[str, Argument(help="A .safetensors file, shard index, model folder or Hugging Face id.")],
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="DIR", help="Default: <name>-<scheme>, here.")
@@ -59,6 +60,9 @@ def quantize(
     asymmetric: Annotated[bool | None, Option("--asymmetric/--symmetric", help="Store zero points, or not.")] = None,
     ignore: Annotated[
         list[str] | None, Option(metavar="PATTERN", help="Keep layers in float: a glob or re:REGEX. Repeatable.")
+    ] = None,
+    quantize_vision: Annotated[
+        bool | None, Option("--quantize-vision", help="Take a language model's vision and audio towers too.")
     ] = None,
     config: Annotated[str | None, Option(metavar="FILE|PRESET", help="A recipe; flags override it.")] = None,
     target: Annotated[
@@ -78,6 +82,10 @@ def quantize(
     plugin: options.Plugins = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
+    workers: Annotated[
+        int | None, Option(min=1, max=1024, metavar="N", help="Processes on this machine, such as one for each GPU.")
+    ] = None,
+    max_memory: Annotated[str | None, Option(metavar="SIZE", help="Keep each process under this.")] = None,
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="The size of the weight files.")] = "5GB",
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and write nothing.")] = False,
     force: options.Force = False,
@@ -90,6 +98,7 @@ def quantize(
     from ptq_cli.cli import summaries
     from ptq_cli.cli.checks import Reports, show_checks
     from ptq_cli.recipe.merge import with_flags
+    from ptq_cli.team.launch import team_for
 
     _load_plugins(plugin)
     keys = {
@@ -99,6 +108,7 @@ def quantize(
         "group_size": group_size,
         "asymmetric": asymmetric,
         "ignore": ignore,
+        "quantize_vision": quantize_vision,
         "target": target,
         "tensor_parallel": tensor_parallel,
     }
@@ -111,8 +121,12 @@ def quantize(
     reports = Reports(f"ptq quantize {source}", junit, markdown)
     if (junit or markdown) and recipe.gates is None:
         recipe = ptq_cli.Recipe(**recipe.given(), gates={})
+    is_leader = True
     try:
-        with reporting() as progress:
+        with (
+            team_for(None if dry_run else workers, context.obj) as team,
+            reporting(is_leader := team.is_leader) as progress,
+        ):
             document = ptq_cli.quantize(
                 source,
                 output,
@@ -123,13 +137,18 @@ def quantize(
                 device=device,
                 threads=threads,
                 max_shard_size=parse_size(max_shard_size),
+                max_memory=None if max_memory is None else parse_size(max_memory),
                 force=force,
                 dry_run=dry_run,
                 progress=progress,
+                _team=team,
             )
     except ptq_cli.CheckError as error:
-        reports.failed(error, show_checks, json)
+        if is_leader:
+            reports.failed(error, show_checks, json)
         raise
+    if not is_leader:
+        return
     if "verification" in document:
         reports.save(document["verification"])
     for note in (*document["notes"], *document.get("verification", {}).get("notes", ())):

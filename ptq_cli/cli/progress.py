@@ -47,9 +47,9 @@ class _Bars(_Lines):
 
 
 @contextlib.contextmanager
-def reporting() -> Iterator[Progress]:
-    if not sys.stderr.isatty():
-        yield _Lines()
+def reporting(is_shown: bool = True) -> Iterator[Progress]:
+    if not (is_shown and sys.stderr.isatty()):
+        yield _Lines() if is_shown else Progress()
         return
     bars = _Bars()
     try:

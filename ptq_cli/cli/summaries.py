@@ -17,6 +17,7 @@ from ptq_cli.text import printable
 
 Document = dict[str, Any]
 
+_SERVERS = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server --model-path"}
 _AUTO_CLASSES = {
     "ForCausalLM|LMHeadModel": "AutoModelForCausalLM",
     "ForSequenceClassification": "AutoModelForSequenceClassification",
@@ -45,6 +46,8 @@ def _how_to_load(document: Document) -> list[str]:
     folder, architecture = repr(document["output"]), document["architecture"]
     if document["layout"] == "ptq" or not (architecture or "").isidentifier():
         return ["Load it with:", f"  ptq_cli.load({folder}{'' if architecture else ', your_module'})"]
+    if (target := document["recipe"].get("target")) in _SERVERS:
+        return ["Serve it with:", f"  {_SERVERS[target]} {shlex.quote(document['output'])}"]
     loader = next((auto for end, auto in _AUTO_CLASSES.items() if re.search(f"({end})$", architecture)), architecture)
     # transformers decodes the microscaled formats to bfloat16 only.
     scales = {record["storage"]["scales"] for record in document["tensors"].values() if record["quantized"]}
@@ -53,7 +56,7 @@ def _how_to_load(document: Document) -> list[str]:
 
 
 def show_plan(document: Document) -> None:
-    needs = document["needs"]
+    disk, memory = (format_size(document["needs"][key]) for key in ("disk_bytes", "memory_bytes"))
     rows: Counter[tuple[str, ...]] = Counter()
     for name, record in document["tensors"].items():
         if record["quantized"]:
@@ -70,7 +73,7 @@ def show_plan(document: Document) -> None:
         kept_line(document["tensors"]),
         totals_line(document["summary"]),
         *([data_line(document["calibration"])] if document["calibration"] else []),
-        f"It needs {format_size(needs['disk_bytes'])} of disk and over {format_size(needs['memory_bytes'])} of memory.",
+        f"It needs {disk} of disk and about {memory} of memory.",
         f"{len(document['units'])} work units; layers found by {document['layers_found_by']}. Nothing was written.",
     )
 

@@ -16,7 +16,7 @@ from ptq_cli.release.manifest import Manifest, QuantizedRecord
 class LayerErrors:
     def __init__(self, original: StreamedModel, quantized: StreamedModel, manifest: Manifest) -> None:
         self._original, self._quantized = original, quantized
-        self._records = {name: r for name, r in manifest.tensors.items() if isinstance(r, QuantizedRecord)}
+        self._records = {name: r for name, r in manifest.stored.items() if isinstance(r, QuantizedRecord)}
         self._layers = {name: Distance() for name in self._records}
         self._blocks: dict[str, Distance] = {}
         self._expected: dict[str, Tensor] = {}

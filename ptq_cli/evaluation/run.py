@@ -18,7 +18,7 @@ from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.models.replay import Replay, torch_threads
 from ptq_cli.models.streamed import StreamedModel, Weights, weights_of
 from ptq_cli.progress import Progress
-from ptq_cli.release.reader import Release, open_release
+from ptq_cli.release.reader import Release, as_planned, open_release
 from ptq_cli.release.simulate import attach_quantizers
 from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES
 from ptq_cli.source.checkpoint import Checkpoint, open_checkpoint
@@ -50,14 +50,14 @@ def evaluate(
     if min(samples, threads) < 1 or (seq_len is not None and seq_len < 2):
         raise InputError("There must be at least 1 sample and 1 thread, and a sequence needs 2 tokens.")
     device = choose_backend(device, 1, progress.warn).device
-    release, source = open_release(path), open_checkpoint(against)
+    release = open_release(path)
+    source = as_planned(open_checkpoint(against), release.manifest)
     notes = _check_pair(release, source)
     code = ModelCode.of(model_factory, trust_remote_code)
     original = StreamedModel(source, code, weights_of(source))
-    shapes = {name: record.shape for name, record in release.manifest.tensors.items()}
-    quantized = StreamedModel(
-        release.checkpoint, code, Weights(shapes, lambda name: to_torch(release.weight(name, "F32")))
-    )
+    shapes = {name: record.shape for name, record in release.manifest.stored.items()}
+    weights = Weights(shapes, lambda name: to_torch(release.weight(name, "F32")), source.stacks)
+    quantized = StreamedModel(release.checkpoint, code, weights)
     if quantized.model is original.model:
         raise InputError("The model factory must build a new module each time that it is called.")
     reader = Reader(original.model, source.folder, trust_remote_code)
@@ -69,7 +69,7 @@ def evaluate(
     with torch_threads(threads), device_failures(), contextlib.ExitStack() as hooks:
         for stream in (original, quantized):
             stream.prepare(device, torch.float32)
-        for handle in attach_quantizers(quantized.model, release):
+        for handle in attach_quantizers(quantized.model, release, quantized.aliases):
             hooks.enter_context(handle)
         layers = LayerErrors(original, quantized, release.manifest)
         if per_layer:

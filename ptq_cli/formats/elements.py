@@ -63,3 +63,4 @@ E2M1 = FloatFormat(exponent_bits=2, mantissa_bits=1, highest=6.0)
 
 _ALL: list[ElementFormat] = [*map(IntFormat, range(2, 9)), E4M3, E5M2, E2M1]
 ELEMENTS = {element.name: element for element in _ALL}
+FP8_DTYPES = {"F8_E4M3": E4M3, "F8_E5M2": E5M2}

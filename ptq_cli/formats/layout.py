@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ptq_cli.arrays import to_numpy
+from ptq_cli.arrays import Array, to_numpy
 from ptq_cli.formats.codes import decode, encode, pack, packed_bytes, unpack
 from ptq_cli.formats.dtypes import DTYPES, narrow, widen
 from ptq_cli.formats.elements import E4M3, IntFormat
@@ -55,13 +55,29 @@ class WeightLayout:
         """Of the codes, scales and zero points together."""
         return 8 * sum(slot.nbytes for suffix, slot in self.slots().items() if suffix != "_shape")
 
-    def store(self, quantized: Quantized) -> dict[str, np.ndarray]:
-        parts = self._store_codes(quantized) | self._store_scales(quantized.scales)
-        if quantized.scales.zero_points is not None:
-            parts["_zero_point"] = self._store_zero_points(to_numpy(quantized.scales.zero_points))
+    @property
+    def code_suffix(self) -> str:
+        return "_packed" if self.packed else ""
+
+    def store_codes(self, codes: Array) -> np.ndarray:
+        """Of any rows."""
+        element = self.scheme.element
+        integer = isinstance(element, IntFormat)
+        if self.packed:
+            codes = pack(codes, element.bits, _WORD_BYTES if integer else 1)
+        elif integer:
+            codes = codes - (1 << (element.bits - 1))
+        return np.ascontiguousarray(to_numpy(codes)).view(DTYPES[self._code_slots()[self.code_suffix].dtype])
+
+    def store_scales(self, scales: Scales) -> dict[str, np.ndarray]:
+        """Every tensor but the codes."""
+        parts = self._store_scales(scales) | {"_shape": np.array(self.shape, np.int64)}
+        if scales.zero_points is not None:
+            parts["_zero_point"] = self._store_zero_points(to_numpy(scales.zero_points))
         return {
             suffix: np.ascontiguousarray(parts[suffix]).view(DTYPES[slot.dtype]).reshape(slot.shape)
             for suffix, slot in self.slots().items()
+            if suffix != self.code_suffix
         }
 
     def restore(self, read: Callable[[str], np.ndarray]) -> Quantized:
@@ -104,14 +120,6 @@ class WeightLayout:
         if self.packed:
             return {"_packed": Slot("I32", (rows, _words(columns, element.bits))), "_shape": Slot("I64", (2,))}
         return {"": Slot("I8", self.shape)}
-
-    def _store_codes(self, quantized: Quantized) -> dict[str, np.ndarray]:
-        element, codes = self.scheme.element, quantized.codes
-        integer = isinstance(element, IntFormat)
-        if not self.packed:
-            return {"": to_numpy(codes - (1 << (element.bits - 1)) if integer else codes)}
-        stream = pack(codes, element.bits, _WORD_BYTES if integer else 1)
-        return {"_packed": to_numpy(stream), "_shape": np.array(self.shape, np.int64)}
 
     @property
     def _per_block(self) -> tuple[int, ...]:

@@ -19,6 +19,7 @@ from ptq_cli.data.samples import Batch
 from ptq_cli.models.spill import Spill, allow_many_files, return_freed_memory, tensors_in
 from ptq_cli.models.streamed import StreamedModel
 from ptq_cli.progress import Progress
+from ptq_cli.team.base import SOLO, Team
 from ptq_cli.user_code import blaming
 
 
@@ -94,12 +95,16 @@ def is_in_real_pass() -> bool:
 class Replay:
     """Streams take turns on each batch, so a hook in one can compare with what the one before has just done."""
 
-    def __init__(self, streams: Sequence[StreamedModel], batches: Sequence[Batch], budget: int) -> None:
+    def __init__(
+        self, streams: Sequence[StreamedModel], batches: Sequence[Batch], budget: int, team: Team = SOLO
+    ) -> None:
+        """`batches` are this member's, and may be none. The team goes through the blocks together."""
+        self.team = team
         self.streams, self._batches, self._budget = streams, batches, budget
         own = {t for stream in streams for t in (*stream.model.parameters(), *stream.model.buffers()) if not t.is_meta}
         self._passes = [[Pass(stream, batch, Spill(own)) for stream in streams] for batch in batches]
         self._held = self._reserved = 0
-        self.batch = batches[0]
+        self.batch: Batch
         """The one that is running."""
 
     def run(
@@ -124,11 +129,15 @@ class Replay:
                     stack.callback(each.abandon)
             for index in range(len(self._batches)):
                 self._advance(index, self._passes[index], on_outputs)
-            while call := next((each.call for passes in self._passes for each in passes if each.call), None):
-                position = next(s.blocks.index(call.block) for s in self.streams if call.block in s.blocks)
-                del call  # or it would keep its arguments in memory
-                self._run_block(position, progress, on_block, on_outputs)
+            while (position := self.team.first(self._next_position())) is not None:
+                for stream in self.streams:
+                    stream.release_pages()
                 return_freed_memory()
+                self._run_block(position, progress, on_block, on_outputs)
+
+    def _next_position(self) -> int | None:
+        waiting = (each for passes in self._passes for each in passes)
+        return next((each.stream.blocks.index(each.call.block) for each in waiting if each.call), None)
 
     def calls(self, block: nn.Module, most: int | None = None) -> Iterator[Call]:
         """The calls of `block` that are waiting, or `most` from across them, for running it aside."""
@@ -149,6 +158,7 @@ class Replay:
 
     def step(self, paused: Pass) -> None:
         """Runs a pass on to its next pause."""
+        self.team.check()
         self.batch = paused.batch
         paused.resume()
         if paused.is_real and not (paused.call and paused.call.block is paused.stream.resident):

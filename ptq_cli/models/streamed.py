@@ -2,21 +2,26 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from ptq_cli.arrays import to_torch
+from ptq_cli.arrays import to_numpy, to_torch
 from ptq_cli.errors import InputError, require_fit
 from ptq_cli.models.architecture import empty_model, key_renamer, whole_model
 from ptq_cli.models.code import ModelCode
-from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.models.experts import separate_experts
+from ptq_cli.models.spill import Spill
+from ptq_cli.plan.roles import module_of
+from ptq_cli.source.checkpoint import Checkpoint, Stack
 from ptq_cli.source.finite import read_finite
 from ptq_cli.user_code import blaming
+
+_LARGE_TABLE = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -25,13 +30,30 @@ class Weights:
 
     shapes: Mapping[str, Sequence[int]]
     read: Callable[[str], Tensor]
+    stacks: Mapping[str, Stack] = field(default_factory=dict)
+
+    def joined(self, name: str) -> Tensor:
+        """A tensor, or a stack of them."""
+        if name not in self.stacks:
+            return self.read(name)
+        return to_torch(self.stacks[name].join(lambda part: to_numpy(self.read(part).float())))
+
+    def joined_shapes(self, apart: Container[str] = ()) -> dict[str, tuple[int, ...]]:
+        """With each stack in place of its parts, unless they are `apart`."""
+        stacks = {name: stack for name, stack in self.stacks.items() if stack.parts[0] not in apart}
+        parts = {part for stack in stacks.values() for part in stack.parts}
+        shapes = {name: tuple(shape) for name, shape in self.shapes.items() if name not in parts}
+        return shapes | {name: stack.shape for name, stack in stacks.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        return {name: self.joined(name) for name in self.joined_shapes()}
 
 
 def weights_of(checkpoint: Checkpoint) -> Weights:
     def read(name: str) -> Tensor:
         return to_torch(read_finite(checkpoint.tensors[name]))
 
-    return Weights({name: tensor.shape for name, tensor in checkpoint.tensors.items()}, read)
+    return Weights({name: tensor.shape for name, tensor in checkpoint.tensors.items()}, read, checkpoint.stacks)
 
 
 class StreamedModel:
@@ -50,9 +72,16 @@ class StreamedModel:
             ) from None
         self._checkpoint, self._code, self.weights = checkpoint, code, weights
         rename = key_renamer(self.model)
-        renamed = {name: rename(name) for name in weights.shapes}
-        # Tensors that transformers merges or splits on loading, such as experts, cannot come in one by one.
-        self.is_whole = any(is_reshaped for _, is_reshaped in renamed.values())
+        loaded = {name: rename(name) for name in weights.joined_shapes()}
+        homes = {part: name for name, stack in weights.stacks.items() for part in stack.parts}
+        keys = {name: loaded[homes.get(name, name)][0] for name in weights.shapes}
+        state = self.model.state_dict()
+        experts = separate_experts(self.model, keys, {name: tuple(shape) for name, shape in weights.shapes.items()})
+        self._shapes = weights.joined_shapes(apart=experts)
+        renamed = {name: (experts[name], False) if name in experts else loaded[name] for name in self._shapes}
+        # Other tensors that transformers merges or splits on loading cannot come in one by one.
+        self.is_whole = any(is_reshaped and key in state for key, is_reshaped in renamed.values())
+        self._aliases = {} if self.is_whole else {module_of(name): module_of(key) for name, key in experts.items()}
         self.sources = {key: name for name, (key, is_reshaped) in renamed.items() if not is_reshaped}
         """The source's name for each of the model's tensors."""
         if not self.is_whole:
@@ -61,14 +90,15 @@ class StreamedModel:
         self.blocks: list[nn.Module] = []
         self.resident: nn.Module | None = None
         self._pinned: list[nn.Module] = []
+        self._tables: list[Tensor] = []
+        self._spill = Spill(())
         self._counterparts: dict[nn.Module, nn.Module] = {}
 
     def prepare(self, device: str, dtype: torch.dtype, needed: Sequence[str] | None = None) -> None:
         """Where only the modules `needed` matter, a head that holds none of them is left out."""
         self.device, self.dtype = device, dtype
         if self.is_whole:
-            state = {name: self.weights.read(name) for name in self.weights.shapes}
-            self.model = whole_model(self._checkpoint, self._code, state, dtype).to(device)
+            self.model = whole_model(self._checkpoint, self._code, self.weights.state(), dtype).to(device)
         # Some models take no `use_cache` argument, and a cache would grow each time that a block is run aside.
         for config in (getattr(module, "config", None) for module in self.model.modules()):
             if isinstance(config, PreTrainedConfig) and getattr(config, "use_cache", False):
@@ -76,8 +106,10 @@ class StreamedModel:
         self.entry = self.model
         base = getattr(self.model, "base_model", None) if needed and not self._code.factory else None
         if base is not None:
-            outside = set(dict(self.model.named_modules())) - set(self.paths_within(base))
-            self.entry = self.model if outside.intersection(needed or ()) else base
+            beyond = set(dict(self.model.named_modules())) - set(self.paths_within(base))
+            self.entry = (
+                self.model if beyond.intersection(self._aliases.get(each, each) for each in needed or ()) else base
+            )
         self.blocks = list(_repeated_blocks(self.entry)) or [self.entry]
         self._paths: dict[nn.Module, str] = {module: path for path, module in self.model.named_modules()}
         if self.is_whole:
@@ -87,9 +119,16 @@ class StreamedModel:
                 source = self.sources.get(f"{path}.{name}".lstrip("."))
                 setattr(module, name, self._placed(buffer if source is None else self.weights.read(source)))
         in_blocks = {module for block in self.blocks for module in block.modules()}
-        self._load([module for module in self.entry.modules() if module not in in_blocks])
+        outside = [module for module in self.entry.modules() if module not in in_blocks]
+        self._load(outside)
+        # An embedding is read once by each batch, and only in a few rows.
+        self._tables = [m.weight for m in outside if isinstance(m, nn.Embedding) and m.weight.nbytes > _LARGE_TABLE]
+        self.release_pages()
         for block in self.blocks:
             self._unload(block)
+
+    def release_pages(self) -> None:
+        self._spill.put_away([table for table in self._tables if table.is_cpu])
 
     def pause_at(self, modules: Iterable[nn.Module]) -> None:
         """Makes a block of each of `modules` that is in none. Their weights stay in memory."""
@@ -124,9 +163,14 @@ class StreamedModel:
 
     def module(self, path: str) -> nn.Module | None:
         try:
-            return self.model.get_submodule(path)
+            return self.model.get_submodule(self._aliases.get(path, path))
         except AttributeError:
             return None
+
+    @property
+    def aliases(self) -> dict[str, nn.Module]:
+        """The experts' modules, by their names in the source."""
+        return {name: self.model.get_submodule(path) for name, path in self._aliases.items()}
 
     def is_streamed(self, block: nn.Module) -> bool:
         return not self.is_whole and block not in self._pinned
@@ -147,6 +191,12 @@ class StreamedModel:
             if is_streamed:
                 self._unload(block)
 
+    def release(self) -> None:
+        """Frees the block that it holds. A pass that still needs it will wait for it to be loaded again."""
+        if self.resident is not None and self.is_streamed(self.resident):
+            self._unload(self.resident)
+            self.resident = None
+
     def _match_tensors(self, is_strict: bool) -> None:
         state = self.model.state_dict(keep_vars=True)
         stored = {id(state[key]): name for key, name in self.sources.items() if key in state}
@@ -156,11 +206,10 @@ class StreamedModel:
             key: name for key, name in self.sources.items() if key in state
         }
         required = state if is_strict else dict(self.model.named_parameters())
-        shapes = self.weights.shapes
         problems = {
             "needs": [key for key in required if key not in self.sources],
             "has no place for": unknown if is_strict else [],
-            "has other shapes for": [k for k, name in self.sources.items() if tuple(shapes[name]) != state[k].shape],
+            "has other shapes for": [k for k, name in self.sources.items() if self._shapes[name] != state[k].shape],
         }
         require_fit(type(self.model).__name__, self._checkpoint.name, problems)
 
@@ -173,7 +222,7 @@ class StreamedModel:
             for name, _ in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if (source := self.source_of(module, name)) is not None:
                     if source not in loaded:
-                        loaded[source] = nn.Parameter(self._placed(self.weights.read(source)), requires_grad=False)
+                        loaded[source] = nn.Parameter(self._placed(self.weights.joined(source)), requires_grad=False)
                     setattr(module, name, loaded[source])
 
     def _unload(self, block: nn.Module) -> None:

@@ -1,27 +1,50 @@
 """Finding out what a checkpoint's tensors are, and refusing the checkpoints that ptq cannot take."""
 
 import re
+from dataclasses import replace
 
-from ptq_cli.errors import InputError, listing
+from ptq_cli.errors import InputError
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.families import known_anatomy
-from ptq_cli.plan.roles import Anatomy, guess_anatomy
+from ptq_cli.plan.roles import OUTPUT_AXES, Anatomy, Role, expert_place, guess_anatomy, module_of
+from ptq_cli.recipe.model import Recipe
+from ptq_cli.recipe.patterns import matches
 from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.source.fp8 import dequantized
+from ptq_cli.source.stacks import unstacked
 
 _QUANTIZED_NAME = re.compile(
     r"(^|\.)(weight_packed|weight_scale(_inv|_2)?|qweight|qzeros|SCB|weight\.absmax|\w+_proj_(blocks|scales))$"
 )
+_GENERATES = re.compile(r"ConditionalGeneration|CausalLM|ImageTextToText|LMHead|Chat")
+_TOWER = re.compile(
+    r"(^|\.)((vision|audio|image)_(tower|model|encoder|projector|adapter|embed_tokens)|visual|vpm|resampler|connector"
+    r"|(multi_modal|mm)_projector|embed_(vision|audio)|mlp1|qformer|language_projection)\."
+)
 
 
-def find_anatomy(checkpoint: Checkpoint, code: ModelCode, notes: list[str]) -> Anatomy:
-    _refuse_quantized(checkpoint)
-    anatomy = roles_in(checkpoint, code, notes)
-    if fused := [name for name, role in anatomy.roles.items() if role.kind == "fused experts"]:
-        raise InputError(
-            f"{checkpoint.name} stores its experts as fused 3-D tensors ({listing(fused)}), which ptq cannot "
-            "quantize. Give a checkpoint with one matrix per expert."
-        )
-    return anatomy
+def find_anatomy(source: Checkpoint, recipe: Recipe, code: ModelCode, notes: list[str]) -> tuple[Checkpoint, Anatomy]:
+    """Also gives the source as the plan sees it: in float, and with a matrix for each expert."""
+    source = dequantized(source)
+    _refuse_quantized(source)
+    if source.absorbed:
+        notes.append("The source is FP8. It is dequantized as it is read, and errors are measured against that.")
+    anatomy = roles_in(source, code, notes)
+    if not recipe.quantize_vision:
+        anatomy = _with_towers_kept(source, anatomy, notes)
+    stacks = {name for name, role in anatomy.roles.items() if role.kind == "fused experts"}
+    split = unstacked(source, stacks)
+    ignored = {
+        name
+        for name, stack in split.stacks.items()
+        if all(any(matches(each, (name, part, module_of(part))) for each in recipe.ignore) for part in stack.parts)
+    }
+    source = unstacked(source, stacks - ignored)
+    roles = {name: anatomy.roles.get(name) or Role("linear", module_of(name)) for name in source.tensors}
+    if anatomy.basis == "meta device" and not code.trusts_remote:
+        _refuse_unequal_experts(source, roles)
+    homes = {part: name for name, stack in source.stacks.items() for part in stack.parts}
+    return source, replace(anatomy, roles=roles, stack_of=homes)
 
 
 def roles_in(checkpoint: Checkpoint, code: ModelCode, notes: list[str]) -> Anatomy:
@@ -57,3 +80,30 @@ def _refuse_quantized(checkpoint: Checkpoint) -> None:
         raise InputError(
             f"{checkpoint.name} is already quantized: {' and '.join(signs[:2])}. Give its fp32, fp16 or bf16 original."
         )
+
+
+def _with_towers_kept(source: Checkpoint, anatomy: Anatomy, notes: list[str]) -> Anatomy:
+    """They are a small share of a language model, and text does not calibrate them."""
+    weights = [name for name, role in anatomy.roles.items() if role.kind in (*OUTPUT_AXES, "fused experts")]
+    towers = [name for name in weights if _TOWER.search(name)]
+    if not (0 < len(towers) < len(weights) and _GENERATES.search(str((source.config or {}).get("architectures")))):
+        return anatomy
+    notes.append(f"The {len(towers)} layers that read images or sound stay in float. --quantize-vision takes them too.")
+    kept = {name: replace(anatomy.roles[name], kind="tower") for name in towers}
+    return replace(anatomy, roles=anatomy.roles | kept)
+
+
+def _refuse_unequal_experts(source: Checkpoint, roles: dict[str, Role]) -> None:
+    layers: dict[str, dict[int, dict[str, tuple[int, ...]]]] = {}
+    for name, role in roles.items():
+        if role.kind == "linear" and (place := expert_place(name)):
+            layers.setdefault(place.layer, {}).setdefault(place.number, {})[place.leaf] = source.tensors[name].shape
+    for layer, experts in layers.items():
+        for index in range(1, max(experts) + 1):
+            first, other = experts.get(0, {}), experts.get(index, {})
+            if leaf := min((each for each in {*first, *other} if first.get(each) != other.get(each)), default=None):
+                shapes = [list(each[leaf]) if leaf in each else "missing" for each in (first, other)]
+                raise InputError(
+                    f"Runtimes need experts of equal shape, but {layer}.0.{leaf} is {shapes[0]} and "
+                    f"{layer}.{index}.{leaf} is {shapes[1]}. Download or export the model again."
+                )

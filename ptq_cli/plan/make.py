@@ -12,13 +12,19 @@ from ptq_cli.plan.plan import Layer, LayoutName, Plan
 from ptq_cli.plan.roles import Anatomy, module_of
 from ptq_cli.plan.select import select
 from ptq_cli.plan.steps import check_steps, plan_transforms
-from ptq_cli.plan.targets import SERVING, fused_objections, objections, split_objections, takes_negative_scales
+from ptq_cli.plan.targets import (
+    SERVING,
+    expert_objections,
+    fused_objections,
+    objections,
+    split_objections,
+    takes_negative_scales,
+)
 from ptq_cli.recipe.merge import overruled_method, resolve
 from ptq_cli.recipe.model import Recipe, ScaleKeys
 from ptq_cli.recipe.treatment import Treatment, treatment_for
-from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.source.checkpoint import Checkpoint, config_dtype
 
-_HALF_DTYPES = {"float16": "F16", "bfloat16": "BF16"}
 # Layers below this share of the weights are not worth a layout that no runtime loads.
 _MINOR_SHARE = 0.25
 
@@ -27,7 +33,7 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
     recipe = resolve(requested)
     target = recipe.target or "auto"
     notes = [note] if requested.method and (note := overruled_method(recipe)) else []
-    anatomy = find_anatomy(source, code, notes)
+    source, anatomy = find_anatomy(source, recipe, code, notes)
     rotations, source, anatomy = plan_transforms(recipe, source, anatomy, notes)
     treatments, kept = select(anatomy, recipe)
     layers = [_layer(source, anatomy, name, treatment) for name, treatment in treatments.items()]
@@ -64,8 +70,8 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
 
 def _layer(source: Checkpoint, anatomy: Anatomy, name: str, treatment: Treatment) -> Layer:
     # Runtimes cast scales to the config's dtype on loading, so they are rounded to it before codes are chosen.
-    config, tensor, scheme = source.config or {}, source.tensors[name], treatment.scheme
-    scale_dtype = _HALF_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype")), tensor.dtype)
+    stated, tensor, scheme = config_dtype(source.config), source.tensors[name], treatment.scheme
+    scale_dtype = stated if stated in ("F16", "BF16") else tensor.dtype
     packed = scheme.is_weight_only_integer or scheme.element.bits < 8
     return Layer(tensor, anatomy.roles[name], treatment, scale_dtype, packed)
 
@@ -135,6 +141,8 @@ def _choose_layout(target: str, layers: list[Layer], anatomy: Anatomy, notes: li
         return "ptq"
     if target == "auto" and (problem := next(fused_objections(layers, anatomy), None)):
         notes.append(f"vLLM and SGLang cannot serve the result: {problem}.")
+    if target in SERVING and (problem := next(expert_objections("transformers", layers, anatomy), None)):
+        notes.append(f"Load the result only in {target}: {problem}.")
     is_microscaled = (layer.scheme.scale_storage in ("fp8", "e8m0") and layer.scale_dtype != "BF16" for layer in layers)
     if target not in SERVING and any(is_microscaled):
         notes.append('transformers runs NVFP4 and MX weights only with dtype="bfloat16".')

@@ -25,6 +25,7 @@ from ptq_cli.plan.roles import (
 )
 from ptq_cli.source.checkpoint import Checkpoint
 from ptq_cli.source.header import StoredTensor
+from ptq_cli.source.stacks import unstacked
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
@@ -37,7 +38,12 @@ def ask_transformers(checkpoint: Checkpoint, code: ModelCode) -> Anatomy:
     unused = sum(checkpoint.tensors[name].size for name, role in anatomy.roles.items() if role.kind == "unused")
     if 2 * unused > sum(tensor.size for tensor in checkpoint.tensors.values()):
         raise InputError(f"most tensors are not {type(model).__name__}'s")
-    return replace(anatomy, unpackable=_needing_weight(model), base_prefix=getattr(model, "base_model_prefix", ""))
+    return replace(
+        anatomy,
+        unsplittable=_unsplittable(model, checkpoint),
+        unpackable=_needing_weight(model),
+        base_prefix=getattr(model, "base_model_prefix", ""),
+    )
 
 
 def ask_factory(checkpoint: Checkpoint, code: ModelCode) -> Anatomy:
@@ -57,8 +63,8 @@ def _ask(model: nn.Module, tensors: dict[str, StoredTensor]) -> Anatomy:
 
     def role_of(tensor: StoredTensor) -> Role:
         key, is_reshaped = loaded[tensor.name]
-        if kind := evident_kind(tensor):
-            return Role(kind, module_of(key))
+        if (evident := evident_kind(tensor)) and (evident != "fused experts" or key in state):
+            return Role(evident, module_of(key))
         if key not in state:
             return Role("unused", module_of(key))
         if is_reshaped or state[key].shape != tensor.shape:
@@ -101,6 +107,12 @@ def _is_head(model: nn.Module, path: str, module: nn.Module) -> bool:
         # Some models keep a whole decoder beside the base model, and its layers are numbered.
         return re.search(r"(layers?|blocks?|h)\.\d+\.", path) is None
     return module is model.get_output_embeddings() or path.rpartition(".")[2] in ("lm_head", "classifier")
+
+
+def _unsplittable(model: nn.Module, checkpoint: Checkpoint) -> frozenset[str]:
+    state, rename = model.state_dict(), key_renamer(model)
+    stacks = unstacked(checkpoint, checkpoint.tensors).stacks
+    return frozenset(name for name, stack in stacks.items() if rename(stack.parts[0])[0] not in state)
 
 
 def _needing_weight(model: nn.Module) -> frozenset[str]:

@@ -2,14 +2,16 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ptq_cli.formats.dtypes import WEIGHT_DTYPES
 from ptq_cli.source.header import StoredTensor
+from ptq_cli.source.stacks import is_stack
 
 Kind = Literal[
     "linear", "transposed linear", "convolution", "transposed convolution", "fused experts", "embedding",
-    "head", "router", "norm", "bias", "integer", "dtype", "empty", "shared", "converted", "unused", "other",
+    "head", "router", "norm", "bias", "integer", "dtype", "empty", "shared", "converted", "unused", "tower",
+    "other",
 ]  # fmt: skip
 
 OUTPUT_AXES: dict[Kind, int] = {"linear": 0, "transposed linear": 1, "convolution": 0, "transposed convolution": 1}
@@ -25,6 +27,8 @@ REASONS: dict[Kind, str] = {
     "shared": "shared between layers",
     "converted": "transformers reshapes it on loading",
     "unused": "not loaded by the model's class",
+    "tower": "vision or audio tower",
+    "fused experts": "ignored",
     "other": "not a linear or convolution weight",
 }
 
@@ -59,6 +63,16 @@ class Anatomy:
     """Modules that transformers fails to load when they have no `weight`."""
     base_prefix: str = ""
     """What a class with a head puts before the base model's module names."""
+    stack_of: dict[str, str] = field(default_factory=dict)
+    """For an expert's matrix, the 3-D tensor that holds it in the source."""
+    unsplittable: frozenset[str] = frozenset()
+    """Stacks of experts that transformers cannot load from separate matrices."""
+
+
+class ExpertPlace(NamedTuple):
+    layer: str
+    number: int
+    leaf: str
 
 
 def module_of(name: str) -> str:
@@ -67,6 +81,11 @@ def module_of(name: str) -> str:
 
 def is_expert(name: str) -> bool:
     return _EXPERT.search(name) is not None
+
+
+def expert_place(name: str) -> ExpertPlace | None:
+    match = re.fullmatch(r"((?:.*\.)?experts)\.(\d{1,6})\.(\w+)\.weight", name, re.S)
+    return match and ExpertPlace(match[1], int(match[2]), match[3])
 
 
 def is_named_like_a_head(module: str) -> bool:
@@ -92,9 +111,7 @@ def evident_kind(tensor: StoredTensor) -> Kind | None:
         return "bias"
     if len(tensor.shape) < 2:
         return "norm" if leaf in ("weight", "gamma") or _NORM.search(tensor.name) or "running" in leaf else "other"
-    if len(tensor.shape) == 3 and re.search(r"expert|moe", tensor.name):
-        return "fused experts"
-    return None
+    return "fused experts" if is_stack(tensor) else None
 
 
 def guess_anatomy(tensors: dict[str, StoredTensor], ties_embeddings: bool) -> Anatomy:

@@ -15,11 +15,17 @@ def select(anatomy: Anatomy, recipe: Recipe) -> tuple[dict[str, Treatment], dict
         name: [name, *(alias + end for alias in module_names(name, role) for end in ("", ".weight"))]
         for name, role in anatomy.roles.items()
     }
+    for part, stack in anatomy.stack_of.items():
+        aliases[part].append(stack)
     weights = [name for name, role in anatomy.roles.items() if role.kind in OUTPUT_AXES]
     kept = {name: REASONS[role.kind] for name, role in anatomy.roles.items() if role.kind not in OUTPUT_AXES}
 
+    whole_stacks = [name for name, role in anatomy.roles.items() if role.kind == "fused experts"]
+
     def matching(pattern: str, use: str) -> list[str]:
         found = [name for name in aliases if matches(pattern, aliases[name])]
+        # A stack that is ignored whole was left in one piece.
+        found = found or [name for name in whole_stacks if use != "rule" and "expert" in pattern]
         unstored = [module + end for module in anatomy.unstored_linears for end in ("", ".weight")]
         if not found and not matches(pattern, unstored):
             modules = [aliases[name][1] for name in (*weights, *kept)]
@@ -31,7 +37,7 @@ def select(anatomy: Anatomy, recipe: Recipe) -> tuple[dict[str, Treatment], dict
         if not (names := matching(rule.match, "rule")):
             raise InputError(
                 f"The rule {rule.match!r} matches only tensors that ptq keeps in float, such as embeddings, "
-                "heads and norms. Remove it."
+                "heads, norms and, without --quantize-vision, vision towers. Remove it."
             )
         try:
             treatments |= dict.fromkeys(names, treatment_for(under_rule(recipe, rule)))

@@ -28,6 +28,7 @@ _CUT_BY_OUTPUTS = (
 )
 _CUT_BY_HEADS = ("k_proj", "v_proj", "wk", "wv")
 _WORD_BITS = 32
+_EXPERT_LEAVES = (".gate_proj.weight", ".up_proj.weight", ".down_proj.weight")
 
 
 class Stored(Protocol):
@@ -49,7 +50,7 @@ def objections(target: str, layers: Sequence[Stored], anatomy: Anatomy) -> Itera
         problem = _inexpressible(layer) or (_unserved(layer, target) if target in SERVING else _unloaded(layer))
         if problem:
             yield f"{problem} ({layer.name})"
-    yield from _expert_objections(target, layers, anatomy)
+    yield from expert_objections(target, layers, anatomy)
     if target in SERVING:
         yield from fused_objections(layers, anatomy)
 
@@ -146,16 +147,39 @@ def _unserved(layer: Stored, target: str) -> str | None:
     return None
 
 
-def _expert_objections(target: str, layers: Sequence[Stored], anatomy: Anatomy) -> Iterator[str]:
+def expert_objections(target: str, layers: Sequence[Stored], anatomy: Anatomy) -> Iterator[str]:
     experts = [name for name, role in anatomy.roles.items() if role.kind == "linear" and is_expert(name)]
-    schemes = [layer.scheme for layer in layers if is_expert(layer.name)]
-    if experts and (len(schemes) < len(experts) or len(set(schemes)) > 1):
+    found = [layer for layer in layers if is_expert(layer.name)]
+    if not found:
+        return
+    if len(found) < len(experts) or len({layer.scheme for layer in found}) > 1:
         yield "one scheme serves all experts, so none can be ignored or differ"
-    elif schemes and not _suits_experts(schemes[0]):
-        yield f"{target} rejects or misreads experts in {schemes[0].label}"
+    elif not _suits_experts(found[0].scheme, target):
+        yield f"{target} rejects or misreads experts in {found[0].scheme.label}"
+    for layer in found:
+        stack = anatomy.stack_of.get(layer.name)
+        was_asked = target not in SERVING and anatomy.basis == "meta device"
+        if stack and (stack in anatomy.unsplittable if was_asked else not layer.name.endswith(_EXPERT_LEAVES)):
+            yield f"{target} cannot load the experts of {stack} as separate matrices"
+            return
 
 
-def _suits_experts(scheme: Scheme) -> bool:
+def _suits_experts(scheme: Scheme, target: str) -> bool:
+    granularity = scheme.block.granularity
     if scheme.is_weight_only_integer:
-        return scheme.zero_points == "none" and scheme.block.rows == 1
-    return scheme.name.startswith("mxfp4") or (scheme.element == E4M3 and scheme.block.granularity == "channel")
+        return scheme.block.rows == 1 and (
+            scheme.zero_points == "none" or (target == "vllm" and scheme.element.bits == 4)
+        )
+    if scheme.name.startswith("mxfp4") or (
+        scheme.element == E4M3 and scheme.name != "fp8" and granularity == "channel"
+    ):
+        return True
+    served = {
+        "fp8": "tensor",
+        "fp8-block": "tile",
+        "w8a8": "channel",
+        "nvfp4": "group",
+        "nvfp4a16": "group",
+        "mxfp8": "group",
+    }
+    return target == "vllm" and served.get(scheme.name) == granularity

@@ -183,6 +183,7 @@ class RecipeKeys(LayerKeys):
     transforms: list[Transform] = Field([], description="Steps before rounding, in order.")
     tuning: TuningKeys | None = None
     kv_cache: Literal["fp8"] | None = Field(None, description="Store scales for a quantized attention cache.")
+    quantize_vision: bool = Field(False, description="Take a language model's vision and audio towers too.")
     ignore: list[Pattern] = Field([], description="Layers to keep in float.")
     rules: list[Rule] = Field([], description="Other settings for some layers.")
     gates: GateKeys | None = None

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ptq_cli.formats.layout import Slot
 from ptq_cli.progress import Progress
 from ptq_cli.release.manifest import KeptRecord, QuantizedRecord
 from ptq_cli.release.reader import layout_of, open_release
@@ -18,9 +17,8 @@ from ptq_cli.write.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
 def export_float(path: str | os.PathLike[str], output: Path, progress: Progress) -> dict[str, Any]:
     """Writes the source's tensor names, shapes and dtypes, with the quantized values."""
     release = open_release(path)
-    checkpoint, records = release.checkpoint, release.manifest.tensors
+    checkpoint, records, slots = release.checkpoint, release.manifest.stored, release.slots
     companions = companion_files(checkpoint)
-    slots = {name: Slot(record.dtype, tuple(record.shape)) for name, record in records.items()}
     quantized = [record for record in records.values() if isinstance(record, QuantizedRecord)]
     if release.manifest.kv_cache or any(layout_of(record).scheme.activations for record in quantized):
         progress.warn("A float checkpoint holds the weights only: its activations will not be quantized.")
@@ -32,9 +30,9 @@ def export_float(path: str | os.PathLike[str], output: Path, progress: Progress)
         release.require_intact()
         writer = ShardWriter(folder, ({name: slot} for name, slot in slots.items()), DEFAULT_SHARD_BYTES)
         progress.start("Exporting", sum(slot.size for slot in slots.values()))
-        for name, record in records.items():
-            if isinstance(record, KeptRecord):
-                writer.copy(release.kept(name, record), name)
+        for name in slots:
+            if isinstance(kept := records.get(name), KeptRecord):
+                writer.copy(release.kept(name, kept), name)
             else:
                 writer.write(name, release.weight(name))
             progress.advance(slots[name].size)

@@ -29,7 +29,7 @@ def load(
     release = open_release(path)
     release.require_intact()
     wide = "F32" if dtype in (torch.float32, torch.float64) or model is not None else None
-    state = {name: to_torch(release.weight(name, wide)) for name in release.manifest.tensors}
+    state = {name: to_torch(release.weight(name, wide)) for name in release.slots}
     if model is not None:
         _fill(model if dtype is None else model.to(dtype), state, release)
     elif "model_type" in (release.checkpoint.config or {}):

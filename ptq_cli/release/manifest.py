@@ -1,13 +1,15 @@
 """ptq_manifest.json. docs/format.md describes it, and docs/schemas/ has its JSON Schema."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, NonNegativeInt, PositiveInt, Tag
 
 from ptq_cli.formats.elements import ELEMENTS, IntFormat
 from ptq_cli.formats.layout import WeightLayout
 from ptq_cli.formats.schemes import Block, ScaleStorage, ZeroPoints, named_scheme
+from ptq_cli.source.checkpoint import Stack
 
 FORMAT_VERSION = 1
 
@@ -102,7 +104,8 @@ class Storage(Record):
 
 class TensorRecord(Record):
     shape: list[NonNegativeInt] = Field(description="In the source.")
-    dtype: str = Field(description="In the source.")
+    dtype: str = Field(description="In the source, or for an FP8 weight what it was dequantized to.")
+    dequantized_from: str | None = Field(None, description="The dtype of a weight that the source has in FP8.")
     transformed: bool = Field(False, description="A transform changed it, and errors are against the changed tensor.")
 
 
@@ -115,6 +118,7 @@ class KeptRecord(TensorRecord):
     quantized: Literal[False]
     reason: str
     tied_to: str | None = Field(None, description="The tensor that holds its values; it is not stored itself.")
+    absorbed: bool = Field(False, description="It is a scale of an FP8 source, and is not stored.")
     grid: BiasGrid | None = Field(None, description="For a bias that was rounded, and is still stored as floats.")
 
 
@@ -190,6 +194,30 @@ class QuantizedRecord(TensorRecord):
     fallback: str | None = None
 
 
+Entry = Annotated[QuantizedRecord | KeptRecord, Field(discriminator="quantized")]
+
+
+class StackRecord(TensorRecord):
+    """A 3-D tensor of experts. It has the keys of a quantized tensor too, with the SQNR of its worst part."""
+
+    quantized: Literal[True]
+    transposed: bool = Field(description="The source has it as [experts, inputs, outputs].")
+    parts: dict[str, Entry] = Field(min_length=1, description="The matrices that are stored in its place, in order.")
+
+
+def _kind_of(record: object) -> str:
+    keys = record if isinstance(record, dict) else getattr(record, "__dict__", {})
+    return "stack" if "parts" in keys else "quantized" if keys.get("quantized") else "kept"
+
+
+SourceEntry = Annotated[
+    Annotated[QuantizedRecord, Tag("quantized")]
+    | Annotated[KeptRecord, Tag("kept")]
+    | Annotated[StackRecord, Tag("stack")],
+    Discriminator(_kind_of),
+]
+
+
 class Manifest(Record):
     """What ptq did to a checkpoint."""
 
@@ -202,7 +230,29 @@ class Manifest(Record):
     transforms: list[TransformRecord] = []
     tuning: dict[str, TuningRecord] = Field({}, description="By the block's module.")
     kv_cache: dict[str, CacheRecord] = Field({}, description="By the attention module's name in the source.")
+    expert_tokens: dict[str, list[NonNegativeInt]] = Field(
+        {}, description="By each layer's experts in the source, the calibration tokens that each of them saw."
+    )
     summary: Summary
     notes: list[str]
     files: dict[str, FileRecord] = Field(description="Every other file of the folder.")
-    tensors: dict[str, Annotated[QuantizedRecord | KeptRecord, Field(discriminator="quantized")]]
+    tensors: dict[str, SourceEntry]
+
+    @cached_property
+    def stored(self) -> dict[str, QuantizedRecord | KeptRecord]:
+        """`tensors` as the release has them: with each stack as its parts, and without absorbed scales."""
+        records: dict[str, QuantizedRecord | KeptRecord] = {}
+        for name, record in self.tensors.items():
+            if isinstance(record, StackRecord):
+                records |= record.parts
+            elif record.quantized or not record.absorbed:
+                records[name] = record
+        return records
+
+    @property
+    def stacks(self) -> dict[str, Stack]:
+        return {
+            name: Stack(tuple(record.shape), tuple(record.parts), record.transposed)
+            for name, record in self.tensors.items()
+            if isinstance(record, StackRecord)
+        }

@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from ptq_cli.errors import InputError
-from ptq_cli.formats.dtypes import WEIGHT_DTYPES
+from ptq_cli.formats.dtypes import WEIGHT_DTYPES, narrow, widen
 from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.layout import Slot, WeightLayout, from_matrix
 from ptq_cli.formats.quantized import Scales
@@ -18,7 +18,9 @@ from ptq_cli.plan.roles import Kind, Role
 from ptq_cli.release.manifest import FORMAT_VERSION, KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.source.checkpoint import MANIFEST, Checkpoint, open_checkpoint, read_json_object
+from ptq_cli.source.fp8 import dequantized
 from ptq_cli.source.header import StoredTensor
+from ptq_cli.source.stacks import unstacked
 from ptq_cli.validation import explain
 from ptq_cli.write.files import sha256
 
@@ -58,16 +60,24 @@ class Release:
 
     def weight(self, name: str, dtype: str | None = None) -> np.ndarray:
         """A tensor of the source, as this release has it. `dtype` applies to quantized ones."""
-        record = self.manifest.tensors[name]
+        if name not in self.manifest.stored:
+            return self._joined(name, dtype)
+        record = self.manifest.stored[name]
         if isinstance(record, KeptRecord):
             return self.kept(name, record).read()
         layout = layout_of(record)
         matrix = layout.restore(self._reader(name, layout)).dequantize(dtype or record.dtype)
         return from_matrix(matrix, tuple(record.shape), record.storage.output_axis)
 
+    @property
+    def slots(self) -> dict[str, Slot]:
+        """The source's tensors that `weight` gives."""
+        records = self.manifest.tensors.items()
+        return {n: Slot(r.dtype, tuple(r.shape)) for n, r in records if not (isinstance(r, KeptRecord) and r.absorbed)}
+
     def differences_from(self, source: Checkpoint) -> list[str]:
         """The tensors that only one of the two has, or has in another shape. A rotation may have untied the head."""
-        records = self.manifest.tensors.items()
+        records = self.manifest.stored.items()
         ours = {name: tuple(each.shape) for name, each in records if name in source.tensors or not each.transformed}
         return sorted({name for name, _ in ours.items() ^ {n: t.shape for n, t in source.tensors.items()}.items()})
 
@@ -76,6 +86,16 @@ class Release:
             record = self.manifest.files.get(path.name)
             if record is None or sha256(path) != record.sha256:
                 raise InputError(f"{path} does not match the SHA-256 in its manifest. Copy or quantize it again.")
+
+    def _joined(self, name: str, dtype: str | None) -> np.ndarray:
+        stack, wanted = self.manifest.stacks[name], dtype or self.manifest.tensors[name].dtype
+        try:
+            joined = stack.join(lambda part: narrow(widen(self.weight(part, wanted)), wanted))
+        except (ValueError, IndexError, KeyError):
+            joined = np.empty(0)
+        if joined.shape != stack.shape:
+            raise InputError(f"The manifest is damaged: the parts of {name} do not make up {list(stack.shape)}.")
+        return joined
 
     def _reader(self, name: str, layout: WeightLayout) -> Callable[[str], np.ndarray]:
         slots = layout.slots()
@@ -94,6 +114,11 @@ def layout_of(record: QuantizedRecord) -> WeightLayout:
     ):
         raise InputError(f"The manifest is damaged: no layout stores {record.module} as it says.")
     return layout
+
+
+def as_planned(source: Checkpoint, manifest: Manifest) -> Checkpoint:
+    """The source of a release, with the tensors that `manifest.stored` speaks of."""
+    return unstacked(dequantized(source), manifest.stacks)
 
 
 def open_model(path: str | os.PathLike[str]) -> Checkpoint | Release:

@@ -1,5 +1,7 @@
 """The figures that the manifest keeps on each tensor and on the whole."""
 
+from typing import Any
+
 import numpy as np
 
 from ptq_cli.arrays import to_numpy
@@ -9,6 +11,12 @@ from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.release.figures import figure, scale_figures, sqnr_db
 from ptq_cli.release.manifest import BiasGrid, ChannelError, KeptRecord, QuantizedRecord, Storage, Summary
 from ptq_cli.rounding.nearest import Loss
+from ptq_cli.source.checkpoint import Checkpoint, natural_order
+from ptq_cli.source.fp8 import Dequantized
+from ptq_cli.source.header import StoredTensor
+from ptq_cli.source.stacks import ExpertMatrix
+
+Document = dict[str, Any]
 
 _WORST_CHANNELS = 3
 
@@ -22,6 +30,7 @@ def quantized_record(
         quantized=True,
         shape=list(layer.tensor.shape),
         dtype=layer.tensor.dtype,
+        dequantized_from=stored_dtype(layer.tensor),
         module=layer.role.module,
         scheme=layer.scheme.name,
         strategy=layer.treatment.strategy.name,
@@ -47,11 +56,55 @@ def kept_record(
         quantized=False,
         shape=list(tensor.shape),
         dtype=tensor.dtype,
+        dequantized_from=stored_dtype(tensor),
         reason=reason,
         tied_to=tied_to,
         grid=grid,
         transformed=transformed,
     )
+
+
+def stored_dtype(tensor: StoredTensor) -> str | None:
+    """Of a weight that is dequantized."""
+    tensor = tensor.stack if isinstance(tensor, ExpertMatrix) else tensor
+    return tensor.codes.dtype if isinstance(tensor, Dequantized) else None
+
+
+def by_source_name(source: Checkpoint, records: dict[str, Document]) -> dict[str, Document]:
+    """From an entry for each of `source.tensors` to one for each tensor in its files."""
+    entries = dict(records)
+    for name, stack in source.stacks.items():
+        parts = {part: entries.pop(part) for part in stack.parts}
+        entries[name] = _over(parts) | {"shape": list(stack.shape), "transposed": stack.is_transposed, "parts": parts}
+    for name, (tensor, reason) in source.absorbed.items():
+        record = KeptRecord(quantized=False, shape=list(tensor.shape), dtype=tensor.dtype, reason=reason, absorbed=True)
+        entries[name] = record.model_dump(mode="json")
+    return {name: entries[name] for name in sorted(entries, key=natural_order)}
+
+
+def _over(parts: dict[str, Document]) -> Document:
+    quantized = [part for part in parts.values() if part["quantized"]]
+
+    def each(key: str) -> list[Any]:
+        return [part[key] for part in quantized]
+
+    whole = quantized[0] | {"module": quantized[0]["module"].rsplit(".", 2)[0]}
+    whole["bits_per_weight"] = figure(np.mean(each("bits_per_weight")))
+    if "sqnr_db" not in whole:
+        return whole
+    worst = quantized[int(np.argmin(each("sqnr_db")))]
+    fallen = [fallback for fallback in each("fallback") if fallback]
+    return whole | {
+        "scale_min": min(each("scale_min")),
+        "scale_median": float(np.median(each("scale_median"))),
+        "scale_max": max(each("scale_max")),
+        "scale_histogram": np.sum(each("scale_histogram"), axis=0).tolist(),
+        "sqnr_db": worst["sqnr_db"],
+        "clipped": figure(np.mean(each("clipped"))),
+        "worst_channels": [],
+        "inputs": None,
+        "fallback": f"in {len(fallen)} of {len(parts)} parts, such as {fallen[0]}" if fallen else None,
+    }
 
 
 def summary(plan: Plan, nbytes: int, sqnr: float | None) -> Summary:

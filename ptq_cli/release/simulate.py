@@ -1,5 +1,6 @@
 """Making a float model quantize its activations and its cache as a release says."""
 
+from collections.abc import Mapping
 from functools import partial
 
 from torch import Tensor, nn
@@ -17,8 +18,10 @@ from ptq_cli.release.manifest import QuantizedRecord
 from ptq_cli.release.reader import Release, layout_of
 
 
-def attach_quantizers(model: nn.Module, release: Release) -> list[RemovableHandle]:
-    modules, handles = dict(model.named_modules(remove_duplicate=False)), []
+def attach_quantizers(
+    model: nn.Module, release: Release, aliases: Mapping[str, nn.Module] | None = None
+) -> list[RemovableHandle]:
+    modules, handles = {**dict(model.named_modules(remove_duplicate=False)), **(aliases or {})}, []
 
     def find(*paths: str) -> nn.Module | None:
         return next((modules[path] for path in paths if path in modules), None)
@@ -26,7 +29,7 @@ def attach_quantizers(model: nn.Module, release: Release) -> list[RemovableHandl
     def static(stem: str, scheme: Activations, dtype: str) -> Scales | None:
         return restore_static(static_slots(stem, scheme, dtype), lambda name, slot: release.stored(name, slot).read())
 
-    for name, record in release.manifest.tensors.items():
+    for name, record in release.manifest.stored.items():
         if isinstance(record, QuantizedRecord) and (scheme := layout_of(record).scheme.activations):
             module = find(record.module, module_of(name))
             if module is None and is_expert(name):

@@ -28,7 +28,7 @@ def diff(
     for release in releases:
         release.require_intact()
     before, after = (release.manifest for release in releases)
-    changes = {name: _tensor_change(name, *releases) for name in dict.fromkeys([*before.tensors, *after.tensors])}
+    changes = {name: _tensor_change(name, *releases) for name in dict.fromkeys([*before.stored, *after.stored])}
     tensors = {name: change for name, change in changes.items() if change}
     files = [{name: record.sha256 for name, record in each.files.items()} for each in (before, after)]
     sections = {
@@ -93,7 +93,7 @@ def _tensor_change(name: str, old: Release, new: Release) -> Document | None:
 
 
 def _side(name: str, release: Release) -> Document | None:
-    record = release.manifest.tensors.get(name)
+    record = release.manifest.stored.get(name)
     if not isinstance(record, QuantizedRecord):
         return None if record is None else {"scheme": record.dtype, "shape": record.shape, "sqnr_db": None}
     keys = {"shape", "bits_per_weight", "sqnr_db", "scale_min", "scale_median", "scale_max", "fallback"}
@@ -101,13 +101,13 @@ def _side(name: str, release: Release) -> Document | None:
 
 
 def _parts(name: str, release: Release) -> list[str]:
-    record = release.manifest.tensors[name]
+    record = release.manifest.stored[name]
     return [record.tied_to or name] if isinstance(record, KeptRecord) else list(release.layer(name, record).slots())
 
 
 def _scale_change(name: str, old: Release, new: Release) -> float | None:
     """The RMS change of the magnitudes over their RMS, in percent. Unlike blocks are compared by their medians."""
-    before, after = old.manifest.tensors[name], new.manifest.tensors[name]
+    before, after = old.manifest.stored[name], new.manifest.stored[name]
     if not (isinstance(before, QuantizedRecord) and isinstance(after, QuantizedRecord)):
         return None
     scales = [

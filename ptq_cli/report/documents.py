@@ -35,7 +35,7 @@ def plan_document(plan: Plan, output: Path, calibration: dict[str, Any] | None) 
         "summary": records.summary(plan, nbytes, None).model_dump(mode="json"),
         "notes": plan.notes,
         "units": [[layer.name for layer in unit] for unit in plan.units],
-        "tensors": {name: tensors[name] for name in plan.source.tensors},
+        "tensors": records.by_source_name(plan.source, tensors),
     }
 
 
@@ -43,7 +43,7 @@ def release_document(manifest: Manifest, config: dict[str, Any] | None) -> dict[
     architectures = (config or {}).get("architectures")
     document = manifest.model_dump(
         mode="json",
-        include={"layout", "recipe", "calibration", "transforms", "tuning", "kv_cache", "summary", "notes", "tensors"},
+        exclude={"format_version", "ptq_version", "source", "files", *(manifest.model_extra or ())},
     )
     return {
         "architecture": str(architectures[0]) if isinstance(architectures, list) and architectures else None,

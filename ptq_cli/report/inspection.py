@@ -22,7 +22,8 @@ from ptq_cli.release.reader import Release, open_model
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.report.documents import release_document
 from ptq_cli.report.foreign import foreign_document
-from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.source.checkpoint import Checkpoint, Stack
+from ptq_cli.source.fp8 import dequantized
 from ptq_cli.source.header import StoredTensor
 
 Document = dict[str, Any]
@@ -47,39 +48,50 @@ class Inspector:
         self.name = checkpoint.name
         self._quantized: Document | None = None
         self._layers: dict[str, StoredLayer] = {}
+        self._stacks: dict[str, Stack] = {}
         if isinstance(model, Release):
             self._quantized = release_document(model.manifest, checkpoint.config)
-            records = model.manifest.tensors.items()
+            records = model.manifest.stored.items()
             self._layers = {name: model.layer(name, r) for name, r in records if isinstance(r, QuantizedRecord)}
-        elif (checkpoint.config or {}).get("quantization_config"):
+            self._stacks = model.manifest.stacks
+            return
+        if "compressed-tensors" not in str(checkpoint.config):
+            self._checkpoint = checkpoint = dequantized(checkpoint)
+        if (checkpoint.config or {}).get("quantization_config"):
             contents = foreign_contents(checkpoint)
             self._quantized = foreign_document(checkpoint, contents)
             self._layers = {layer.name: layer for layer in contents.layers}
 
     def document(self, tensor: str | None, filter: str | None) -> Document:
         names = list(self._quantized["tensors"] if self._quantized else self._checkpoint.tensors)
-        chosen = None if tensor is None else _find(tensor, names)
+        homes = {part: name for name, stack in self._stacks.items() for part in stack.parts}
+        chosen = None if tensor is None else _find(tensor, [*names, *homes])
         if filter is not None:
             names = _filtered(filter, names)
         if self._quantized is None:
             return _float_document(self._checkpoint, self._roles, [chosen] if chosen else names, chosen)
-        tensors = {name: self._quantized["tensors"][name] for name in ([*names, chosen] if chosen else names)}
-        if chosen and chosen not in self._layers:
+        records = self._quantized["tensors"]
+        tensors = {name: records[name] for name in names}
+        if chosen:
+            tensors[chosen] = records[homes[chosen]]["parts"][chosen] if chosen in homes else records[chosen]
+        if chosen and not self._layers_in(chosen):
             raise InputError(
                 f"{chosen} is not quantized ({tensors[chosen]['reason']}), so it has no scales. "
                 "Inspect the source for its ranges."
             )
-        channels = _channel_scales(self._layers[chosen]) if chosen else {}
+        channels = _channel_scales(chosen, self._layers_in(chosen)) if chosen else {}
         return {"kind": "quantized", **self._quantized, "tensors": tensors, **channels}
 
     def channel_ranges(self, name: str) -> np.ndarray:
         """The least and greatest scale of each channel, or of a float tensor each channel's peak, twice."""
-        if name in self._layers:
-            magnitudes = np.abs(_intact_scales(self._layers[name]).values)
-        else:
+        if not (parts := [np.abs(_intact_scales(layer).values) for layer in self._layers_in(name)]):
             ranges = _channel_ranges(self._checkpoint.tensors[name], OUTPUT_AXES.get(self._roles[name].kind, 0))
-            magnitudes = np.abs(ranges).max(axis=1, keepdims=True)
-        return np.stack([magnitudes.min(axis=1), magnitudes.max(axis=1)], axis=1)
+            parts = [np.abs(ranges).max(axis=1, keepdims=True)]
+        return np.concatenate([np.stack([part.min(axis=1), part.max(axis=1)], axis=1) for part in parts])
+
+    def _layers_in(self, name: str) -> list[StoredLayer]:
+        names = self._stacks[name].parts if name in self._stacks else (name,)
+        return [self._layers[each] for each in names if each in self._layers]
 
     @cached_property
     def _roles(self) -> dict[str, Role]:
@@ -118,17 +130,19 @@ def _intact_scales(layer: StoredLayer) -> Scales:
     return scales
 
 
-def _channel_scales(layer: StoredLayer) -> Document:
-    name, layout, scales = layer.name, layer.layout, _intact_scales(layer)
-    per_channel = np.arange(layout.shape[0]) // layout.scheme.block.size(layout.shape)[0]
-
-    def listed(per_block: np.ndarray) -> Any:
-        return (per_block[per_channel] if layout.scheme.block.columns else per_block[per_channel, 0]).tolist()
-
-    document = {"tensor": name, "scales": listed(scales.values)}
-    if scales.zero_points is not None:
-        document["zero_points"] = listed(scales.zero_points)
-    return document | {"outliers": outliers(np.abs(scales.values).max(axis=1)[per_channel])}
+def _channel_scales(name: str, layers: list[StoredLayer]) -> Document:
+    """The channels of a stack run on from one expert to the next."""
+    document: Document = {"tensor": name, "scales": [], "zero_points": []}
+    peaks = []
+    for layer in layers:
+        block = layer.scheme.block
+        scales = _intact_scales(layer).take(np.arange(layer.shape[0]) // block.size(layer.shape)[0])
+        for key, values in (("scales", scales.values), ("zero_points", scales.zero_points)):
+            document[key] += [] if values is None else (values if block.columns else values[:, 0]).tolist()
+        peaks.append(np.abs(scales.values).max(axis=1))
+    if len(document["zero_points"]) < len(document["scales"]):
+        del document["zero_points"]
+    return document | {"outliers": outliers(np.concatenate(peaks))}
 
 
 def _float_document(checkpoint: Checkpoint, roles: dict[str, Role], names: list[str], chosen: str | None) -> Document:

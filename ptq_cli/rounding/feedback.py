@@ -3,7 +3,7 @@
 Matrices here are transposed, [columns, rows], as the column sweep takes them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +15,7 @@ from ptq_cli.kernel.backend import Backend
 
 # The kernel handles the feedback within a panel, and a matrix product that between panels.
 _PANEL = 64
+_COPIED_ROWS = 512
 
 
 @dataclass(frozen=True)
@@ -30,27 +31,25 @@ class Metric:
 
     @classmethod
     def of(cls, hessian: Tensor, damping: float) -> "Metric | None":
-        """`hessian` has a mean of 1 on its diagonal. None if it does not factorize."""
-        return next(cls.each(hessian, [damping]))
+        """Adds `damping` to the diagonal of `hessian` itself, and takes one more matrix of that size.
 
-    @classmethod
-    def each(cls, hessian: Tensor, dampings: Iterable[float]) -> "Iterator[Metric | None]":
+        None if it does not factorize.
+        """
         # The columns with the largest inputs go first, while many are left to make up for them.
         order = hessian.diagonal().argsort(descending=True, stable=True)
-        backwards = order.flip(0)
-        reordered = hessian[backwards[:, None], backwards]
-        for damping in dampings:
-            diagonal = hessian.diagonal() + damping
-            reordered.diagonal().copy_(diagonal[backwards])
-            # It is symmetric, and the transposed view is already in the order that LAPACK wants.
-            lower, failure = torch.linalg.cholesky_ex(reordered.T)
-            roots = lower.diagonal().clone()
-            if failure or not roots.isfinite().all():
-                yield None
-                continue
-            feedback = lower.div_(roots).T.flip(0, 1)
-            del lower
-            yield cls(hessian.diagonal_scatter(diagonal), order, feedback, roots.square()[backwards.argsort()])
+        hessian.diagonal().add_(damping)
+        backwards, factor = order.flip(0), torch.empty_like(hessian)
+        for rows in panels(len(hessian), _COPIED_ROWS):
+            torch.index_select(hessian[backwards[rows]], 1, backwards, out=factor[rows])
+        # It is symmetric, and the transposed view is already in the order that LAPACK wants.
+        lower, failure = factor.T, torch.zeros((), dtype=torch.int32, device=hessian.device)
+        torch.linalg.cholesky_ex(lower, out=(lower, failure))
+        roots = lower.diagonal().clone()
+        if failure or not roots.isfinite().all():
+            return None
+        lower.div_(roots)
+        _reverse(factor)
+        return cls(hessian, order, factor, roots.square()[backwards.argsort()])
 
     def costs(self, errors: Tensor) -> Tensor:
         """Of each row."""
@@ -76,7 +75,7 @@ class Rounded:
 
     def restored(self) -> Tensor:
         steps: Tensor = spread_over(self.levels, self.scales, self.scheme).values
-        return self.levels * steps
+        return steps.mul_(self.levels)
 
 
 def spread_over(matrix: Tensor, scales: Scales, scheme: Scheme, columns: Tensor | None = None) -> Scales:
@@ -88,18 +87,28 @@ def spread_over(matrix: Tensor, scales: Scales, scheme: Scheme, columns: Tensor 
     return scales.map(lambda per_block: per_block.T.contiguous()[across])
 
 
-def panels(count: int) -> Iterator[slice]:
-    return (slice(start, start + _PANEL) for start in range(0, count, _PANEL))
+def panels(count: int, size: int = _PANEL) -> Iterator[slice]:
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
 
 
-def round_with_feedback(target: Tensor, scales: Scales, scheme: Scheme, metric: Metric, backend: Backend) -> Rounded:
-    """Columns are visited in the metric's order but keep their groups, so the stored layout is the usual one."""
-    levels, errors = torch.empty_like(target), torch.empty_like(target)
+def _reverse(matrix: Tensor) -> None:
+    """Along both axes, in place."""
+    for top in panels((len(matrix) + 1) // 2, _COPIED_ROWS):
+        bottom = slice(len(matrix) - top.stop, len(matrix) - top.start)
+        matrix[top], matrix[bottom] = matrix[bottom].flip(0, 1), matrix[top].flip(0, 1)
+
+
+def round_with_feedback(
+    target: Tensor, scales: Scales, scheme: Scheme, metric: Metric, backend: Backend
+) -> tuple[Rounded, Tensor]:
+    """Also gives each row's cost. Columns are visited in the metric's order but keep their groups."""
+    levels, errors, costs = torch.empty_like(target), torch.empty_like(target), torch.zeros_like(target[0])
     for panel in panels(len(target)):
-        columns = metric.order[panel]
+        columns, within = metric.order[panel], metric.feedback[panel, panel]
         anchors, steps = target[columns], spread_over(target, scales, scheme, columns)
-        values = torch.addmm(anchors, metric.feedback[panel, : panel.start], errors[: panel.start])
+        carried = metric.feedback[panel, : panel.start] @ errors[: panel.start]
         levels[columns], errors[panel] = backend.sweep(
-            values, anchors, metric.feedback[panel, panel], steps.values, scheme.element, zero_points=steps.zero_points
+            anchors + carried, anchors, within, steps.values, scheme.element, zero_points=steps.zero_points
         )
-    return Rounded(scheme, levels, scales)
+        costs += metric.pivots[columns] @ carried.addmm_(within, errors[panel]).square_()
+    return Rounded(scheme, levels, scales), costs

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ptq_cli.recipe.model import RoundingKeys
 from ptq_cli.rounding.feedback import Metric
+from ptq_cli.team.base import SOLO, Team
 
 _DAMPINGS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _MOST_FOR_ROUNDING = 1.0
@@ -32,14 +33,6 @@ class Statistics:
     pull: Tensor | None
     """X'D, as [columns, rows]"""
 
-    def plus(self, other: "Statistics") -> "Statistics":
-        pulls = [pull for pull in (self.pull, other.pull) if pull is not None]
-        return Statistics(self.hessian + other.hessian, sum(pulls[1:], pulls[0]) if pulls else None)
-
-    def normalized(self, rows: slice = slice(None)) -> "Statistics":
-        size = self.hessian.diagonal().mean()
-        return Statistics(self.hessian / size, None if self.pull is None else self.pull[:, rows] / size)
-
 
 @dataclass(frozen=True)
 class Fit:
@@ -51,49 +44,56 @@ class Fit:
     fallback: str | None
 
 
-def fit(main: Statistics, held_back: Statistics | None, keys: RoundingKeys) -> Fit:
-    damping, correction_damping = _WITHOUT_HELD_BACK if held_back is None else _choose(main, held_back)
+def fit(main: Statistics, held_back: Statistics | None, keys: RoundingKeys, team: Team = SOLO) -> Fit:
+    """Overwrites the statistics, since a wide layer leaves no room for copies."""
+    damping, correction_damping = _WITHOUT_HELD_BACK if held_back is None else _choose(main, held_back, team)
     damping = damping if keys.damping == "auto" else keys.damping
     correction_damping = correction_damping if keys.correction_damping == "auto" else keys.correction_damping
-    whole = (main if held_back is None else main.plus(held_back)).normalized()
-    correction = None
-    if whole.pull is not None and correction_damping < math.inf:
-        ridge, correction_damping = _factorize(whole.hessian, correction_damping)
-        correction = None if ridge is None else ridge.inverse_times(whole.pull)
+    hessian, pull = main.hessian, main.pull
+    if held_back is not None:
+        hessian += held_back.hessian
+        pull = pull if held_back.pull is None else held_back.pull if pull is None else pull.add_(held_back.pull)
+    size = hessian.diagonal().mean()
+    diagonal, correction = hessian.div_(size).diagonal().clone(), None
+    if pull is not None and correction_damping < math.inf:
+        ridge, correction_damping = _factorize(hessian, diagonal, correction_damping)
+        correction = None if ridge is None else ridge.inverse_times(pull.div_(size))
         correction = correction if correction is not None and correction.sum().isfinite() else None
         del ridge
-    metric, used = _factorize(whole.hessian, damping)
+    metric, used = _factorize(hessian, diagonal, damping)
     if metric is None:
         return Fit(None, None, None, None, f"nearest rounding: the Hessian does not factorize at a damping of {used:g}")
     fallback = None if used == damping else f"damping raised from {damping:g} to {used:g}, for the Hessian to factorize"
     return Fit(correction, metric, used, None if correction is None else correction_damping, fallback)
 
 
-def _factorize(hessian: Tensor, damping: float) -> tuple[Metric | None, float]:
-    for _ in range(_RETRIES):
+def _factorize(hessian: Tensor, diagonal: Tensor, damping: float) -> tuple[Metric | None, float]:
+    for attempt in range(1 + _RETRIES):
+        damping = max(10 * damping, _DAMPINGS[0]) if attempt else damping
+        hessian.diagonal().copy_(diagonal)
         if metric := Metric.of(hessian, damping):
-            return metric, damping
-        damping = max(10 * damping, _DAMPINGS[0])
-    return Metric.of(hessian, damping), damping
+            break
+    return metric, damping
 
 
-def _choose(main: Statistics, held_back: Statistics) -> tuple[float, float]:
+def _choose(main: Statistics, held_back: Statistics, team: Team) -> tuple[float, float]:
     """The dampings of the rounding and of the correction. An infinite one stands for no correction."""
     rows = slice(None, None, 1 if main.pull is None else -(-main.pull.shape[1] // _TRIAL_ROWS))
-    main, held_back = main.normalized(rows), held_back.normalized(rows)
     # The same made-up rounding errors meet each damping, which compares them more finely than real ones would.
     noise = torch.randn(len(main.hessian), _NOISE_ROWS, generator=torch.Generator().manual_seed(0))
-    rounding, correcting = {}, {math.inf: 0.0}
+    rounding, correcting, diagonal = {}, {math.inf: 0.0}, main.hessian.diagonal().clone()
     dampings = [each for each in _DAMPINGS if each <= _MOST_FOR_ROUNDING or main.pull is not None]
-    for damping, metric in zip(dampings, Metric.each(main.hessian, dampings), strict=True):
-        if metric is None:
-            continue
-        if damping <= _MOST_FOR_ROUNDING:
+    for damping in dampings[team.span(len(dampings))]:
+        metric = Metric.of(main.hessian, damping * float(diagonal.mean()))
+        main.hessian.diagonal().copy_(diagonal)
+        if metric and damping <= _MOST_FOR_ROUNDING:
             errors = metric.carry(noise.to(main.hessian.device))
             rounding[damping] = float((held_back.hessian @ errors * errors).sum())
-        if main.pull is not None and held_back.pull is not None:
-            change = metric.inverse_times(main.pull)
-            correcting[damping] = float(((held_back.hessian @ change - 2 * held_back.pull) * change).sum())
+        if metric and main.pull is not None and held_back.pull is not None:
+            change = metric.inverse_times(main.pull[:, rows])
+            correcting[damping] = float(((held_back.hessian @ change - 2 * held_back.pull[:, rows]) * change).sum())
+        del metric
+    rounding, correcting = team.united(rounding), team.united(correcting)
     good = [damping for damping, cost in rounding.items() if cost <= _AS_GOOD * min(rounding.values())]
     if not good:
         return _WITHOUT_HELD_BACK

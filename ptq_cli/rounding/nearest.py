@@ -23,6 +23,11 @@ class Loss:
     noise: np.ndarray
     clipped: int
 
+    @classmethod
+    def joined(cls, parts: "list[Loss]") -> "Loss":
+        signal, noise = np.concatenate([part.signal for part in parts]), np.concatenate([part.noise for part in parts])
+        return cls(signal, noise, sum(part.clipped for part in parts))
+
 
 def round_to_nearest(
     matrix: Array, scales: Scales, scheme: Scheme, limit: float, chosen: Array | None = None

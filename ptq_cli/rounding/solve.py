@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ptq_cli.arrays import to_torch
+from ptq_cli.arrays import Array, to_torch
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.recipe.treatment import Treatment
@@ -20,23 +20,29 @@ _BLENDS = (0.5, 1.0, 0.0)
 
 
 def solve(
-    target: Tensor, metric: Metric, treatment: Treatment, dtype: str, backend: Backend, fixed: Scales | None = None
+    target: Tensor,
+    metric: Metric,
+    treatment: Treatment,
+    dtype: str,
+    backend: Backend,
+    fixed: Scales | None = None,
+    outer: Array | None = None,
 ) -> tuple[Rounded, str | None]:
     """`target` is transposed. No row costs more than it would with nearest rounding."""
     scheme, refinements = treatment.scheme, treatment.rounding.refinements or 0
     starts: list[tuple[Scales, str | None]] = [] if fixed is None else [(fixed, None)]
     for blend in _BLENDS[: 0 if starts else len(_BLENDS) if refinements else 1]:
         importance = metric.pivots**blend * metric.hessian.diagonal() ** (1 - blend)
-        scales, fallback = search_scales(target, treatment, dtype, backend, importance / importance.mean())
+        scales, fallback = search_scales(target, treatment, dtype, backend, importance / importance.mean(), outer)
         if not any(torch.equal(scales.values, earlier.values) for earlier, _ in starts):
             starts.append((scales, fallback))
     best = round_plainly(target, starts[0][0], treatment)
     lowest = metric.costs(target - best.restored())
     for scales, _ in starts:
-        rounded = round_with_feedback(target, scales, scheme, metric, backend)
-        costs = metric.costs(target - rounded.restored())
+        rounded, costs = round_with_feedback(target, scales, scheme, metric, backend)
         better = costs < lowest if _can_mix_rows(best, rounded) else (costs.sum() < lowest.sum()).expand(len(costs))
         best, lowest = _mixed(best, rounded, better), torch.where(better, costs, lowest)
+        del rounded
     for _ in range(refinements):
         best = descend(target, best, metric.hessian, backend)
         if fixed is None and may_move_scales(treatment):
@@ -50,7 +56,12 @@ def may_move_scales(treatment: Treatment) -> bool:
 
 
 def search_scales(
-    target: Tensor, treatment: Treatment, dtype: str, backend: Backend, importance: Tensor | None
+    target: Tensor,
+    treatment: Treatment,
+    dtype: str,
+    backend: Backend,
+    importance: Tensor | None,
+    outer: Array | None = None,
 ) -> tuple[Scales, str | None]:
     """`choose_scales`, from and to torch tensors."""
 
@@ -58,7 +69,7 @@ def search_scales(
         return backend.place(tensor.numpy()) if tensor.is_cpu else tensor
 
     weights = None if importance is None else placed(importance)
-    scales, fallback = choose_scales(placed(target.T.contiguous()), treatment, dtype, backend, weights)
+    scales, fallback = choose_scales(placed(target.T.contiguous()), treatment, dtype, backend, weights, outer)
     return replace(scales.map(to_torch), outer=None if scales.outer is None else to_torch(scales.outer)), fallback
 
 

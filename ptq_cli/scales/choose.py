@@ -22,14 +22,19 @@ from ptq_cli.scales.grid import Grid
 
 
 def choose_scales(
-    matrix: Array, treatment: Treatment, dtype: str, backend: Backend, importance: Array | None = None
+    matrix: Array,
+    treatment: Treatment,
+    dtype: str,
+    backend: Backend,
+    importance: Array | None = None,
+    outer: Array | None = None,
 ) -> tuple[Scales, str | None]:
     """Scales [blocks down, blocks across] for an [outputs, inputs] matrix, and any fallback that was taken.
 
-    `importance` weighs the error in each column.
+    `importance` weighs the error in each column. `outer` is given for rows that are part of a larger matrix.
     """
     scheme, strategy = treatment.scheme, treatment.strategy
-    outer = _outer_scales(matrix, treatment, dtype, backend)
+    outer = outer_scales(matrix, treatment, dtype, backend) if outer is None else outer
     grid = grid_of(treatment, dtype, outer)
     size = matrix.shape[0] * matrix.shape[1] if strategy.sees_whole_tensor else slice_size(matrix)
     width = scheme.block.size(matrix.shape)[1]
@@ -106,12 +111,12 @@ def grid_of(treatment: Treatment, dtype: str, outer: Array | None) -> Grid:
     return Grid(scheme.element, storable, scheme.zero_points, scheme.signed_scales, shaping, dtype)
 
 
-def _outer_scales(matrix: Array, treatment: Treatment, dtype: str, backend: Backend) -> Array | None:
+def outer_scales(matrix: Array, treatment: Treatment, dtype: str, backend: Backend) -> Array | None:
     """None unless the scales have two levels."""
     scheme, shaping = treatment.scheme, treatment.shaping
     if scheme.scale_storage != "fp8" and shaping.format != "coded":
         return None
-    xp, grid, maxima = namespace(matrix), grid_of(treatment, dtype, None), []
+    xp, grid, maxima = namespace(matrix[0:1]), grid_of(treatment, dtype, None), []
     for ((values, down, _),) in _bands(matrix, scheme.block.size(matrix.shape), slice_size(matrix)):
         blocks = Blocks.of(values, grid, backend)
         maxima.append(xp.max(abs(grid.covering(blocks.low, blocks.high)).reshape(down, -1), axis=0))

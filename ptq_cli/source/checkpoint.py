@@ -3,9 +3,12 @@
 import json
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
+
+import numpy as np
 
 from ptq_cli import limits
 from ptq_cli.errors import InputError, listing
@@ -19,6 +22,21 @@ MANIFEST = "ptq_manifest.json"
 
 _SHARD_NAME = re.compile(r".*-\d+-of-0*(?P<count>\d+)\.safetensors")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_CONFIG_DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A source tensor of experts, which ptq handles as its `parts`: matrices whose rows, in order, make it up."""
+
+    shape: tuple[int, ...]
+    parts: tuple[str, ...]
+    is_transposed: bool
+
+    def join(self, read: Callable[[str], np.ndarray]) -> np.ndarray:
+        rows = np.concatenate([read(part) for part in self.parts])
+        experts = rows.reshape(self.shape[0], -1, rows.shape[1])
+        return np.ascontiguousarray(experts.swapaxes(1, 2)) if self.is_transposed else experts
 
 
 @dataclass(frozen=True)
@@ -30,6 +48,9 @@ class Checkpoint:
     config: dict[str, Any] | None
     owns_folder: bool
     """False for a lone file, whose neighbours have nothing to do with it."""
+    stacks: dict[str, Stack] = field(default_factory=dict)
+    absorbed: dict[str, tuple[StoredTensor, str]] = field(default_factory=dict)
+    """The scales of an FP8 checkpoint, which are not among `tensors`, and what each was for."""
 
     @property
     def nbytes(self) -> int:
@@ -64,6 +85,10 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         config=config,
         owns_folder=owns_folder,
     )
+
+
+def config_dtype(config: dict[str, Any] | None) -> str | None:
+    return _CONFIG_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))) if config else None
 
 
 def natural_order(name: str) -> list[str]:

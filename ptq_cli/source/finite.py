@@ -7,8 +7,8 @@ from ptq_cli.formats.dtypes import LIMITS
 from ptq_cli.source.header import StoredTensor
 
 
-def read_finite(tensor: StoredTensor) -> np.ndarray:
-    values = tensor.read()
+def read_finite(tensor: StoredTensor, rows: slice | None = None) -> np.ndarray:
+    values = tensor.read(rows)
     require_finite(tensor, values)
     return values
 

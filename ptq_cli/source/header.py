@@ -36,8 +36,16 @@ class StoredTensor(Slot):
     path: Path
     offset: int
 
-    def read(self) -> np.ndarray:
-        return self.read_flat(0, self.size).reshape(self.shape)
+    @property
+    def is_row_major(self) -> bool:
+        """Whether a few rows cost less to read than all."""
+        return True
+
+    def read(self, rows: slice | None = None) -> np.ndarray:
+        if rows is None:
+            return self.read_flat(0, self.size).reshape(self.shape)
+        width = self.size // self.shape[0]
+        return self.read_flat(rows.start * width, (rows.stop - rows.start) * width).reshape(-1, *self.shape[1:])
 
     def pieces(self) -> Iterator[np.ndarray]:
         """The flattened tensor, a few megabytes at a time."""

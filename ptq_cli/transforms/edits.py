@@ -9,6 +9,11 @@ from ptq_cli.arrays import Array, like
 
 
 class Edit(Protocol):
+    @property
+    def axis(self) -> int:
+        """Along every other one, it treats all entries alike."""
+        ...
+
     def apply(self, values: Array) -> Array:
         """From float32 to new float32 values."""
         ...
@@ -30,6 +35,7 @@ class Rescale:
 @dataclass(frozen=True)
 class Fill:
     value: float
+    axis: int = 0
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         return np.full_like(values, self.value)

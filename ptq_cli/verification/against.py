@@ -15,12 +15,15 @@ from ptq_cli.progress import Progress
 from ptq_cli.recipe.model import Transform
 from ptq_cli.release.figures import figure, sqnr_db
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
+from ptq_cli.release.reader import as_planned
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.rounding.nearest import row_energy
 from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.source.fp8 import dequantized
 from ptq_cli.source.header import StoredTensor
+from ptq_cli.source.rows import read_edited
+from ptq_cli.source.stacks import unstacked
 from ptq_cli.transforms.hadamard import add_rotations
-from ptq_cli.unit import read_edited
 from ptq_cli.write.files import sha256
 
 _EXACT_DB = 0.05
@@ -51,7 +54,10 @@ def measure(
         known = {record.sha256 for record in manifest.source.files.values()}
         changed = (path.name for path in source.weight_files if sha256(path) not in known)
         measured.source_problems += [f"{name} of {source.name} is not the file that was quantized." for name in changed]
-        source = _rotated(source, manifest, findings)
+        source = _rotated(as_planned(source, manifest), manifest, findings)
+    else:
+        source = dequantized(source)
+        source = unstacked(source, source.tensors.keys() - kept.keys())
     names = {*kept, *(layer.name for layer in layers)}
     is_tied = manifest is None and (source.config or {}).get("tie_word_embeddings") is not False
     for name in sorted(names ^ source.tensors.keys()):
@@ -66,7 +72,7 @@ def measure(
 
     moved = []
     for name in (name for name in kept if name in source.tensors):
-        record = manifest.tensors[name] if manifest else None
+        record = manifest.stored[name] if manifest else None
         if kept[name].shape != source.tensors[name].shape:
             measured.source_problems.append(f"{name} has another shape in {source.name}.")
         elif name not in by_rows and not _is_kept(kept[name], source.tensors[name], record, findings):
@@ -82,11 +88,11 @@ def measure(
 
     progress.start("Measuring", len(layers))
     for layer in (layer for layer in layers if layer.name in source.tensors):
-        tensor, record = source.tensors[layer.name], manifest.tensors[layer.name] if manifest else None
+        tensor, record = source.tensors[layer.name], manifest.stored[layer.name] if manifest else None
         if tensor.dtype not in WEIGHT_DTYPES or tensor.shape != (tuple(record.shape) if record else layer.shape):
             measured.source_problems.append(f"{layer.name} has another shape, or is not float, in {source.name}.")
             continue
-        original = widen(as_matrix(read_edited(tensor, findings), layer.output_axis))
+        original = widen(as_matrix(read_edited(tensor, findings.edits.get(layer.name, [])), layer.output_axis))
         restored = layer.quantized().dequantize("F32")
         axes = [axis for axis, rescaled in enumerate((by_columns, by_rows)) if is_unrecorded or layer.name in rescaled]
         found = measured.sqnr_db[layer.name] = _sqnr(_fitted(original, restored, axes), restored)
@@ -129,7 +135,7 @@ def _is_kept(stored: StoredTensor, original: StoredTensor, record: object, findi
         return False
     expected, found = (
         np.atleast_2d(widen(each)).reshape(-1, each.shape[-1] if each.ndim else 1)
-        for each in (read_edited(original, findings), stored.read())
+        for each in (read_edited(original, findings.edits.get(original.name, [])), stored.read())
     )
     if isinstance(record, KeptRecord) and record.grid:
         return bool(np.abs(found - expected).max() <= record.grid.scale / 2 + np.abs(expected).max() / 128)

@@ -70,7 +70,7 @@ def weight_gates(
         largest = [f"{t.name} ({t.size:,} in {t.dtype})" for t in sorted(floats.values(), key=lambda t: -t.size)]
         yield gated("min_coverage", figure(share), limit, share >= limit, message, largest)
     if gates.no_fallbacks and manifest:
-        records = manifest.tensors.items()
+        records = manifest.stored.items()
         taken = [f"{name} ({r.fallback})" for name, r in records if isinstance(r, QuantizedRecord) and r.fallback]
         yield gated(
             "no_fallbacks", len(taken), 0, not taken, f"{len(taken)} layers took a fallback, and the limit is 0.", taken

@@ -45,7 +45,7 @@ def file_problems(folder: Path, manifest: Manifest, threads: int) -> Iterator[st
 
 def recorded_layers(release: Release, problems: list[str]) -> list[StoredLayer]:
     """The quantized layers that are stored as the manifest says. Any other tensor that is not adds to `problems`."""
-    tensors, records = release.checkpoint.tensors, release.manifest.tensors
+    tensors, records = release.checkpoint.tensors, release.manifest.stored
     layers, expected = [], set()
 
     def expect(name: str, slot: Slot) -> None:
@@ -83,7 +83,7 @@ def recorded_layers(release: Release, problems: list[str]) -> list[StoredLayer]:
 
 
 def _summary_problems(release: Release, layers: list[StoredLayer]) -> Iterator[str]:
-    records = release.manifest.tensors.values()
+    records = release.manifest.stored.values()
     kept = [
         Slot(record.dtype, tuple(record.shape)).size for record in records if not isinstance(record, QuantizedRecord)
     ]

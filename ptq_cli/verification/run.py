@@ -68,7 +68,7 @@ def verify(
         checks += _runtime(found, target, tensor_parallel or 1)
         sqnr = {
             name: r.sqnr_db
-            for name, r in (found.manifest.tensors if found.manifest else {}).items()
+            for name, r in (found.manifest.stored if found.manifest else {}).items()
             if isinstance(r, QuantizedRecord)
         }
         if source and found.is_readable:
@@ -181,7 +181,7 @@ def _structure(folder: Path, found: _Found, threads: int) -> Iterator[Check]:
     unaccounted: list[str] = []
     if manifest:
         found.layers = ledger.recorded_layers(Release(checkpoint, manifest), unaccounted)
-        homes = {name: r.tied_to or name for name, r in manifest.tensors.items() if isinstance(r, KeptRecord)}
+        homes = {name: r.tied_to or name for name, r in manifest.stored.items() if isinstance(r, KeptRecord)}
         found.kept = {name: checkpoint.tensors[home] for name, home in homes.items() if home in checkpoint.tensors}
         yield judged("tensors", unaccounted, f"All {len(manifest.tensors)} tensors of the source are accounted for.")
     else:
@@ -204,7 +204,7 @@ def _config_problems(checkpoint: Checkpoint, found: _Found) -> list[str]:
         found.declared = Declared.of(checkpoint.config)
     except InputError as error:
         return [str(error)]
-    records = manifest.tensors.items() if manifest else ()
+    records = manifest.stored.items() if manifest else ()
     embeddings = frozenset(
         name for name, r in records if isinstance(r, KeptRecord) and r.reason == REASONS["embedding"]
     )

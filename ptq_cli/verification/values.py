@@ -8,7 +8,7 @@ import numpy as np
 from ptq_cli.errors import InputError, listing
 from ptq_cli.formats.codes import value_table
 from ptq_cli.formats.dtypes import WEIGHT_DTYPES, widen
-from ptq_cli.formats.elements import E4M3, E5M2
+from ptq_cli.formats.elements import FP8_DTYPES
 from ptq_cli.formats.schemes import TENSOR
 from ptq_cli.plan.fused import fused_sets
 from ptq_cli.plan.roles import module_of
@@ -20,7 +20,6 @@ from ptq_cli.release.stored import StoredLayer
 from ptq_cli.source.checkpoint import Checkpoint
 from ptq_cli.source.finite import require_finite
 
-_FP8 = {"F8_E4M3": E4M3, "F8_E5M2": E5M2}
 _DIVISOR = re.compile(r".*\.(\w+_global_scale|input_scale)", re.S)
 _CROSS_ATTENTION = re.compile(r"cross|encoder_attn")
 
@@ -29,9 +28,12 @@ def value_problems(checkpoint: Checkpoint, layers: list[StoredLayer], manifest: 
     broken = set()
     for name, tensor in checkpoint.tensors.items():
         try:
-            for piece in tensor.pieces() if tensor.dtype in (*WEIGHT_DTYPES, *_FP8) else ():
+            for piece in tensor.pieces() if tensor.dtype in (*WEIGHT_DTYPES, *FP8_DTYPES) else ():
                 require_finite(tensor, piece)
-                if tensor.dtype in _FP8 and np.isnan(value_table(_FP8[tensor.dtype])).take(piece.view(np.uint8)).any():
+                if (
+                    tensor.dtype in FP8_DTYPES
+                    and np.isnan(value_table(FP8_DTYPES[tensor.dtype])).take(piece.view(np.uint8)).any()
+                ):
                     raise InputError
         except InputError:
             broken.add(name)
@@ -43,7 +45,7 @@ def value_problems(checkpoint: Checkpoint, layers: list[StoredLayer], manifest: 
             yield f"{name} is zero or negative, and runtimes divide by it."
     for layer in layers:
         if broken.isdisjoint(layer.slots()):
-            record = manifest.tensors.get(layer.name) if manifest else None
+            record = manifest.stored.get(layer.name) if manifest else None
             yield from _scale_problems(layer, record if isinstance(record, QuantizedRecord) else None)
 
 

@@ -1,14 +1,17 @@
 """The quantization_config that tells a runtime how to read the tensors."""
 
+import re
 from typing import Any
 
 from ptq_cli.formats.elements import ElementFormat, IntFormat
 from ptq_cli.formats.schemes import Activations, Block, ScaleStorage
 from ptq_cli.formats.static import KV_CACHE
 from ptq_cli.plan.plan import Layer, Plan, module_names
-from ptq_cli.plan.roles import Anatomy
+from ptq_cli.plan.roles import Anatomy, expert_place
 
 _SCALE_DTYPES = {"fp8": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
+# transformers finds the experts' scheme by a regex that has the word, and would otherwise take the first group's.
+_EXPERTS = r"re:(.*\.)?experts\.\d+\.\w+$"
 
 # transformers skips a quant_method that it does not know, and then invents the missing weights.
 # It does check compressed-tensors' keys, so this makes it stop with the advice in its error.
@@ -29,7 +32,11 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
         if (group := _group(layer)) not in groups:
             groups.append(group)
             members.append([])
-        members[groups.index(group)] += _names_in_any_class(layer.name, plan.anatomy)
+        names = members[groups.index(group)]
+        if not expert_place(layer.name):
+            names += _names_in_any_class(layer.name, plan.anatomy)
+        elif _EXPERTS not in names:
+            names.append(_EXPERTS)
     # A class is a safe target only where every linear module is known to be quantized or ignored.
     if len(groups) == 1 and plan.anatomy.basis in ("family table", "meta device"):
         members = [["Linear"]]
@@ -61,6 +68,8 @@ def _float_linears(plan: Plan) -> list[str]:
         role = plan.anatomy.roles[name]
         if len(plan.source.tensors[name].shape) == 2 and name.endswith(".weight") and role.kind != "embedding":
             names.update(_names_in_any_class(name, plan.anatomy))
+        elif role.kind == "fused experts":
+            names.add(f"re:{re.escape(name.rpartition('.')[0])}($|\\.)")
     return sorted(names)
 
 

@@ -19,21 +19,28 @@ DEFAULT_SHARD_BYTES = 5_000_000_000
 
 class ShardWriter:
     def __init__(
-        self, folder: Path, groups: Iterable[dict[str, Slot]], shard_bytes: int, mark: str | None = None
+        self,
+        folder: Path,
+        groups: Iterable[dict[str, Slot]],
+        shard_bytes: int,
+        mark: str | None = None,
+        *,
+        creates: bool = True,
     ) -> None:
         """Creates the files, or keeps the contents of those that exist. The tensors of one group stay in one file.
 
         `mark` is the name of the manifest, which goes into each header so that its loss can be noticed.
         """
-        self._checksums: dict[str, int] = {}
+        self.checksums: dict[str, int] = {}
+        """Of what has been written."""
         shards = _split(groups, shard_bytes)
         count = len(shards)
         names = [WEIGHTS] if count == 1 else [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
         self.files = [folder / name for name in names]
         self._places: dict[str, StoredTensor] = {}
         for path, slots in zip(self.files, shards, strict=True):
-            self._places |= _create(path, slots, mark)
-        if count > 1:
+            self._places |= _lay_out(path, slots, mark, creates)
+        if count > 1 and creates:
             total = sum(place.nbytes for place in self._places.values())
             weight_map = {name: place.path.name for name, place in self._places.items()}
             write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
@@ -44,12 +51,26 @@ class ShardWriter:
             raise AssertionError(
                 f"{name} was planned as {place.dtype} {place.shape}, not {values.dtype} {values.shape}"
             )
-        self._write_pieces(place, [values])
-        self._checksums[name] = zlib.crc32(_bytes_of(values))
+        self.write_pieces(name, [values])
 
-    def checksum(self, name: str) -> int:
-        """Of what this writer has put there, or else of what it found."""
-        return self._checksums[name] if name in self._checksums else zlib.crc32(_bytes_of(self.read(name)))
+    def write_pieces(self, name: str, pieces: Iterable[np.ndarray]) -> None:
+        place, checksum = self._places[name], 0
+        with place.path.open("r+b") as file:
+            file.seek(place.offset)
+            for piece in pieces:
+                if piece.dtype != DTYPES[place.dtype]:
+                    raise AssertionError(f"{name} was planned as {place.dtype}, not {piece.dtype}")
+                file.write(data := _bytes_of(piece))
+                checksum = zlib.crc32(data, checksum)
+            if file.tell() != place.offset + place.nbytes:
+                raise AssertionError(f"{name} does not fill its {place.nbytes} bytes exactly")
+        self.checksums[name] = checksum
+
+    def holds(self, name: str, checksum: int) -> bool:
+        found = 0
+        for piece in self._places[name].pieces():
+            found = zlib.crc32(_bytes_of(piece), found)
+        return found == checksum
 
     def read(self, name: str) -> np.ndarray:
         return self._places[name].read()
@@ -60,14 +81,7 @@ class ShardWriter:
                 require_finite(tensor, piece)
                 yield piece
 
-        self._write_pieces(self._places[name or tensor.name], pieces())
-
-    @staticmethod
-    def _write_pieces(place: StoredTensor, pieces: Iterable[np.ndarray]) -> None:
-        with place.path.open("r+b") as file:
-            file.seek(place.offset)
-            for piece in pieces:
-                file.write(_bytes_of(piece))
+        self.write_pieces(name or tensor.name, pieces())
 
 
 def _bytes_of(values: np.ndarray) -> memoryview:
@@ -91,7 +105,7 @@ def _split(groups: Iterable[dict[str, Slot]], shard_bytes: int) -> list[dict[str
     return shards
 
 
-def _create(path: Path, slots: dict[str, Slot], mark: str | None) -> dict[str, StoredTensor]:
+def _lay_out(path: Path, slots: dict[str, Slot], mark: str | None, creates: bool) -> dict[str, StoredTensor]:
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **({"manifest": mark} if mark else {})}}
     end = 0
     # The format allows no gaps, so wider dtypes go first to keep every tensor aligned.
@@ -101,9 +115,10 @@ def _create(path: Path, slots: dict[str, Slot], mark: str | None) -> dict[str, S
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     start = 8 + len(text)
-    with path.open("r+b" if path.exists() else "wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(start + end)
+    if creates:
+        with path.open("r+b" if path.exists() else "wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(start + end)
     return {
         name: StoredTensor(slot.dtype, slot.shape, name, path, start + header[name]["data_offsets"][0])
         for name, slot in slots.items()

@@ -42,7 +42,6 @@ def test_the_ranges_are_those_that_hooks_see_in_the_whole_model(tmp_path, tiny, 
     for record in layers:
         found = [record["inputs"]["minimum"], record["inputs"]["maximum"]]
         assert found == pytest.approx([end.item() for end in expected[record["module"]][0].aminmax()], 1e-3, 1e-5)
-    assert all("no input" in record["fallback"] for name, record in records.items() if ".experts." in name)
 
 
 @pytest.mark.parametrize(
@@ -260,7 +259,7 @@ def test_a_bare_checkpoint_needs_a_factory_that_fits(ptq, tmp_path, flags, messa
         ("bert", {"kv_cache": "fp8"}, "kv_cache needs self_attn modules"),
         ("llama", {"scheme": "fp8", "activations": {"asymmetric": True}}, "have no zero point"),
         ("llama", {"scheme": "fp8", "activations": {"strategy": "kl"}}, "evenly spaced"),
-        ("mixtral", {"scheme": "w8a8-static"}, "no modules of their own"),
+        ("gpt_oss", {"scheme": "w8a8-static"}, "no modules of their own"),
     ],
     ids=str,
 )

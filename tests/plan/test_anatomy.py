@@ -90,8 +90,7 @@ def test_a_tensor_that_the_table_does_not_know_is_asked_about(tmp_path, tiny, pl
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
-        ({"mlp.experts.gate_up_proj": randn(4, 8, 8)}, r"fused 3-D tensors \(mlp.experts.gate_up_proj\)"),
-        ({"a.weight": randn(8, 8).to(torch.float8_e4m3fn)}, "already quantized: it holds a.weight as F8_E4M3"),
+        ({"a.weight": randn(8, 8).to(torch.int8)}, "already quantized: it holds a.weight as I8"),
         ({"a.qweight": torch.zeros(8, 8, dtype=torch.int32)}, "already quantized: it holds a.qweight"),
     ],
 )

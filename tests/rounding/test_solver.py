@@ -30,7 +30,7 @@ def correlated(count, seed=0):
 
 
 INPUTS, TARGET = correlated(2000), randn(COLUMNS, 48, seed=1)
-METRIC = Metric.of(Statistics(INPUTS.T @ INPUTS, None).normalized().hessian, 0.01)
+METRIC = Metric.of(INPUTS.T @ INPUTS / INPUTS.square().sum(dim=0).mean(), 0.01)
 
 
 def treatment(**keys):
@@ -51,8 +51,9 @@ def test_feedback_gives_the_codes_of_the_gptq_paper(backend):
         step = scales.values[:, column // 32]
         expected[column] = (weights[turn] / step).round().clamp(-4, 3)
         weights[turn:] -= upper[turn, turn:, None] * (weights[turn] - expected[column] * step) / upper[turn, turn]
-    levels = round_with_feedback(TARGET, scales, treatment().scheme, METRIC, backend).levels
-    assert (levels == expected).all(dim=0).float().mean() > 0.9  # a near tie changes the rest of its row
+    rounded, costs = round_with_feedback(TARGET, scales, treatment().scheme, METRIC, backend)
+    torch.testing.assert_close(costs, cost(rounded), rtol=1e-3, atol=0)
+    assert (rounded.levels == expected).all(dim=0).float().mean() > 0.9  # a near tie changes the rest of its row
     torch.testing.assert_close(METRIC.pivots[order].double(), upper.diagonal() ** -2, rtol=1e-3, atol=0)
 
 

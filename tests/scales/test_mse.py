@@ -28,7 +28,8 @@ def row_errors(weight, backend=NATIVE, dtype="F32", norm=2, **keys):
     scales, _ = choose_scales(matrix, treatment, dtype, backend)
     quantized, _ = round_to_nearest(matrix, scales, treatment.scheme, 1e30)
     layout = WeightLayout(treatment.scheme, weight.shape, dtype, packed=True)
-    restored = layout.restore(layout.store(quantized).__getitem__).dequantize("F32")
+    stored = layout.store_scales(quantized.scales) | {layout.code_suffix: layout.store_codes(quantized.codes)}
+    restored = layout.restore(stored.__getitem__).dequantize("F32")
     return (np.abs(restored.astype(np.float64) - weight.numpy()) ** norm).sum(axis=1)
 
 

@@ -10,9 +10,9 @@ from support import load_in_transformers, logits, randn, read_json, relative_err
 import ptq_cli
 from ptq_cli import InputError
 from ptq_cli.execute import Execution
+from ptq_cli.source.rows import read_edited
 from ptq_cli.transforms.edits import Rotate
 from ptq_cli.transforms.hadamard import orthogonal_factors
-from ptq_cli.unit import read_edited
 
 HADAMARD = {"kind": "hadamard"}
 
@@ -31,7 +31,10 @@ def unrounded(monkeypatch, tmp_path, quantized):
 
         def recording(job, findings, *others):
             changed.update(
-                {name: torch.tensor(read_edited(t, findings)) for name, t in job.plan.source.tensors.items()}
+                {
+                    name: torch.tensor(read_edited(t, findings.edits.get(name, [])))
+                    for name, t in job.plan.source.tensors.items()
+                }
             )
             return execute(job, findings, *others)
 

@@ -87,7 +87,7 @@ def test_a_run_carries_on_from_its_last_piece(tmp_path, tiny, job, calibration, 
     job(source, keys, output="unbroken")
     job(source, keys, stop=1, failure=KeyboardInterrupt())
     assert not (tmp_path / "out").exists()
-    assert re.search(r"has written [1-7] of", job(source, keys, stop=1))
+    assert re.search(r"has written ([1-7]|16) of", job(source, keys, stop=1))
     assert "Resuming" in job(source, keys)
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
     assert not list(tmp_path.glob(".ptq*"))
@@ -96,8 +96,10 @@ def test_a_run_carries_on_from_its_last_piece(tmp_path, tiny, job, calibration, 
 def test_finished_layers_are_not_done_again(monkeypatch, tiny, job, calibration):
     job(tiny(), keys := {"calibration": calibration}, stop=1)
     solved = []
-    write = ptq_cli.calibrate.run.write_solution
-    monkeypatch.setattr("ptq_cli.calibrate.run.write_solution", lambda *a: (solved.append(a[0].layer.name), write(*a)))
+    write = ptq_cli.calibrate.written.write_solution
+    monkeypatch.setattr(
+        "ptq_cli.calibrate.written.write_solution", lambda *a: (solved.append(a[0].layer.name), write(*a))
+    )
     job(tiny(), keys)
     assert [name.split(".")[2] for name in solved] == ["1"] * 7
 

@@ -1,0 +1,109 @@
+"""Time and memory on a generated checkpoint with the shapes of Llama-3-8B, at w4a16.
+
+    python benchmarks/large.py --folder SCRATCH [--rows tenth whole one-worker two-workers calibrated]
+
+SCRATCH needs 30 GB, and keeps the checkpoints for the next run. The weights are random, so this says nothing of
+quality. Each row is a whole process; with several workers, the peak is that of the largest.
+"""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+from processes import PTQ, Run, measure
+from safetensors.numpy import save_file
+
+from ptq_cli.formats.dtypes import narrow
+from ptq_cli.formats.layout import Slot
+from ptq_cli.source.checkpoint import open_checkpoint
+from ptq_cli.write.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
+
+HIDDEN, INNER, CACHED, VOCABULARY = 4096, 14336, 1024, 128256
+# The blocks and the vocabulary of each checkpoint.
+MODELS = {"tenth": (3, 18432), "whole": (32, VOCABULARY), "four-blocks": (4, VOCABULARY)}
+ROWS = {
+    "tenth": ("tenth", []),
+    "whole": ("whole", []),
+    "one-worker": ("whole", ["--threads", "1"]),
+    "two-workers": ("whole", ["--threads", "1", "--workers", "2"]),
+    "calibrated": ("four-blocks", ["--calib", "{folder}/tokens.safetensors"]),
+}
+LAYERS = {
+    "self_attn.q_proj": (HIDDEN, HIDDEN),
+    "self_attn.k_proj": (CACHED, HIDDEN),
+    "self_attn.v_proj": (CACHED, HIDDEN),
+    "self_attn.o_proj": (HIDDEN, HIDDEN),
+    "mlp.gate_proj": (INNER, HIDDEN),
+    "mlp.up_proj": (INNER, HIDDEN),
+    "mlp.down_proj": (HIDDEN, INNER),
+    "input_layernorm": (HIDDEN,),
+    "post_attention_layernorm": (HIDDEN,),
+}
+
+
+def generate(folder: Path, blocks: int, vocabulary: int) -> None:
+    shapes = {"model.embed_tokens": (vocabulary, HIDDEN), "lm_head": (vocabulary, HIDDEN), "model.norm": (HIDDEN,)}
+    shapes |= {f"model.layers.{block}.{name}": shape for block in range(blocks) for name, shape in LAYERS.items()}
+    slots = {f"{name}.weight": Slot("BF16", shape) for name, shape in shapes.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    writer = ShardWriter(folder, ({name: slot} for name, slot in slots.items()), DEFAULT_SHARD_BYTES)
+    generator = np.random.default_rng(0)
+    pool = narrow(generator.standard_normal(1 << 24, np.float32) / 64, "BF16")
+    for name, slot in slots.items():
+        if len(slot.shape) == 1:
+            writer.write(name, narrow(np.ones(slot.shape, np.float32), "BF16"))
+        else:
+            starts = generator.integers(len(pool) - slot.shape[1], size=slot.shape[0])
+            writer.write_pieces(name, (pool[start : start + slot.shape[1]] for start in starts))
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
+    config |= {"hidden_size": HIDDEN, "intermediate_size": INNER, "vocab_size": vocabulary, "num_hidden_layers": blocks}
+    config |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+    write_json(folder / "config.json", config)
+
+
+def compare(runs: dict[str, Run], weights: dict[str, int]) -> None:
+    if {"tenth", "whole"} <= runs.keys():
+        small, large = runs["tenth"], runs["whole"]
+        print(
+            f"From a tenth to the whole, time grows {large.seconds / small.seconds:.1f} times, "
+            f"and memory {large.peak_bytes / small.peak_bytes:.2f} times."
+        )
+    if {"one-worker", "two-workers"} <= runs.keys():
+        print(f"Two workers are {runs['one-worker'].seconds / runs['two-workers'].seconds:.2f} times as fast as one.")
+    for row in sorted(runs.keys() & {"whole", "calibrated"}):
+        hours = [f"{runs[row].seconds * size * 1e9 / weights[row] / 3600:.1f} h for {size}B" for size in (70, 670)]
+        print(f"A projection from {row!r}, by the number of weights, and not a measurement: {', '.join(hours)}.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--folder", type=Path, required=True)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--samples", type=int, default=16, help="of 512 random tokens")
+    arguments = parser.parse_args()
+    folder, runs, weights = arguments.folder, {}, {}
+    for row in arguments.rows:
+        model, flags = ROWS[row]
+        if not (folder / model / "config.json").exists():
+            generate(folder / model, *MODELS[model])
+        tokens = np.random.default_rng(0).integers(VOCABULARY, size=(arguments.samples, 512))
+        save_file({"input_ids": tokens}, folder / "tokens.safetensors")
+        output = folder / f"result-{row}"
+        command = [*PTQ, "quantize", folder / model, "-o", output, "--scheme", "w4a16", "--device", "cpu", "--json"]
+        command += [flag.format(folder=folder) for flag in flags]
+        plan = json.loads(measure(*command, "--dry-run").stdout)
+        run, weights[row] = measure(*command), plan["summary"]["quantized_weights"]
+        runs[row] = run
+        shutil.rmtree(output)
+        print(
+            f"{row:14}{open_checkpoint(folder / model).nbytes / 1e9:5.1f} GB{run.seconds:7.1f} s"
+            f"{run.peak_bytes / 1e6:7.0f} MB, estimated as {plan['needs']['memory_bytes'] / 1e6:.0f} MB",
+            flush=True,
+        )
+    compare(runs, weights)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The processes that share one job. Most jobs have a team of one."""
