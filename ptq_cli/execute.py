@@ -17,10 +17,10 @@ from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.plan import Plan, Unit
 from ptq_cli.progress import Progress
-from ptq_cli.release.assemble import manifest_of, portable_recipe
+from ptq_cli.release.assemble import manifest_of, portable_recipe, recipe_text
 from ptq_cli.release.manifest import BiasGrid, FileRecord, Manifest, SourceRecord
 from ptq_cli.release.reader import read_manifest
-from ptq_cli.source.checkpoint import CONFIG, INDEX, MANIFEST
+from ptq_cli.source.checkpoint import CONFIG, INDEX, MANIFEST, RECIPE
 from ptq_cli.team.base import SOLO, Team
 from ptq_cli.transforms.hadamard import add_rotations
 from ptq_cli.unit import quantize_unit, write_kept
@@ -60,7 +60,7 @@ class Execution:
             return manifest and _write_manifest(manifest, folder)
         if journal:
             clear(folder, but=list(folder.glob("*.safetensors")) if journal.is_resumed else [])
-        findings, dropped = Findings(), team.from_leader(_equal_ties(plan) if team.is_leader else {})
+        findings, dropped = Findings(), team.from_leader(plan.equal_ties() if team.is_leader else {})
         writer = ShardWriter(folder, plan.slots(dropped), self.shard_bytes, mark=MANIFEST, creates=team.is_leader)
         if journal:
             journal.keep_intact(writer)
@@ -86,6 +86,8 @@ class Execution:
             # Only now, so that no runtime could load a half-written folder.
             copy_files(self.companions, source.folder, folder)
             write_json(folder / CONFIG, {**(source.config or {}), "quantization_config": quantization_config(plan)})
+            if plan.budget:
+                (folder / RECIPE).write_text(recipe_text(plan, findings), encoding="utf-8", newline="\n")
         syncing = [pool.submit(sync, path) for path in team.share(writer.files, _size)]
         written = _all_records(folder, pool, team)
         nbytes = sum(map(_size, writer.files))
@@ -108,7 +110,9 @@ class Execution:
         (folder / MANIFEST).unlink()
         if (files := _all_records(folder, pool, SOLO)()) != manifest.files:
             return None
-        own = [path for path in folder.iterdir() if path.name in (CONFIG, INDEX) or path.suffix == ".safetensors"]
+        own = [
+            path for path in folder.iterdir() if path.name in (CONFIG, INDEX, RECIPE) or path.suffix == ".safetensors"
+        ]
         clear(folder, but=own)
         copy_files(self.companions, self.plan.source.folder, folder)
         copies = _file_records([folder / path for path in self.companions], folder, pool, SOLO)()
@@ -182,12 +186,6 @@ def _check_shared_files(writer: ShardWriter, team: Team) -> None:
             f"The file system has lost what was written to {listing(lost)}. The same command will redo it."
         )
     team.gather("checked")
-
-
-def _equal_ties(plan: Plan) -> dict[str, str]:
-    """The tied tensors that need no copy of their own."""
-    tensors = plan.source.tensors
-    return {copy: name for copy, name in plan.anatomy.tied.items() if tensors[copy].equals(tensors[name])}
 
 
 def _all_records(folder: Path, pool: ThreadPoolExecutor, team: Team) -> Callable[[], dict[str, FileRecord]]:

@@ -19,7 +19,7 @@ from ptq_cli.progress import Progress
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.report.documents import plan_document, release_document
 from ptq_cli.resume import glimpse, identity
-from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES
+from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES, format_size
 from ptq_cli.source.checkpoint import open_checkpoint
 from ptq_cli.source.companions import companion_files
 from ptq_cli.team.base import SOLO, Checked, Team
@@ -64,10 +64,23 @@ def quantize(
     backend = choose_backend(_own_device(device, team), threads, progress.warn, team.local_rank)
     team.use_device(backend.device)
     code = ModelCode.of(model_factory, trust_remote_code)
-    plan = make_plan(open_checkpoint(source), recipe, code)
-    folder = Path(f"{plan.source.name}-{plan.recipe.scheme}") if output is None else Path(output).expanduser()
+    checkpoint, generated = open_checkpoint(source), None
+    plan = None if recipe.budget else make_plan(checkpoint, recipe, code)
+    label = plan.recipe.scheme if plan else _budget_label(recipe)
+    folder = Path(f"{checkpoint.name}-{label}") if output is None else Path(output).expanduser()
     if team.is_leader:
-        check_destination(folder, plan.source, force)
+        check_destination(folder, checkpoint, force)
+    if recipe.gates and team.is_leader:
+        from ptq_cli.verification.gates import check_gate_data
+
+        check_gate_data(recipe.gates, checkpoint, code)
+    # Before any exchange that only some members would make.
+    team.require_same(lambda: {"the budget": recipe.budget and recipe.budget.model_dump(exclude={"sensitivity"})})
+    if plan is None:
+        from ptq_cli.budget.run import Budgeting
+
+        budgeting = Budgeting(checkpoint, code, backend, threads, activation_memory, max_memory, progress)
+        plan, generated = budgeting.plan(recipe, max_shard_size, team), budgeting.generated
     # On a GPU, one thread reads or writes while another computes.
     at_once = max(count for count in range(1, _MOST_AT_ONCE + 1) if threads % count == 0)
     load = Workload(
@@ -77,13 +90,9 @@ def quantize(
     if plan.recipe.has_data:
         from ptq_cli.calibrate.run import Calibrator
 
-        calibrator = Calibrator(plan, code, backend.device, team)
+        calibrator = Calibrator(plan, code, backend.device, team, generated)
         data = calibrator.describe(calibrator.dataset)
         load = replace(load, tokens=calibrator.tokens // team.size, itemsize=calibrator.dtype.itemsize)
-    if plan.recipe.gates and team.is_leader:
-        from ptq_cli.verification.gates import check_gate_data
-
-        check_gate_data(plan.recipe.gates, plan.source, code)
     team.require_same(
         lambda: (
             identity(plan, code, glimpse(plan.source), data, max_shard_size)
@@ -121,6 +130,13 @@ def quantize(
         if plan.recipe.gates:
             document["verification"] = _verified(plan, source, work, folder, execution)
     return document
+
+
+def _budget_label(recipe: Recipe) -> str:
+    assert recipe.budget is not None
+    if recipe.budget.fit:
+        return format_size(recipe.budget.fit).replace(" ", "")
+    return f"{recipe.budget.bits_per_weight or 0:g}bpw"
 
 
 def _own_device(device: str, team: Team) -> str:

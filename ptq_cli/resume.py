@@ -32,24 +32,26 @@ def identity(plan: Plan, code: ModelCode, files: object, data: object, shard_byt
     inputs = {
         "the version of ptq": __version__,
         "the source": files,
-        "the recipe": recipe,
+        "the recipe": [recipe, plan.budget and plan.budget.model_dump()],
         "the calibration data": data,
         "the shard size": shard_bytes,
         "your Python files": [code.trusts_remote, *_code_hashes([code.factory, *plugins, *LOSSES.values()])],
     }
-    return {
-        name: hashlib.sha256(json.dumps(each, sort_keys=True).encode()).hexdigest() for name, each in inputs.items()
-    }
+    return {name: digest(each) for name, each in inputs.items()}
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def glimpse(source: Checkpoint) -> object:
     """Tells two sources apart in a moment: by their config, their headers and a little of each tensor."""
-    digest = hashlib.sha256()
+    sample = hashlib.sha256()
     for name, tensor in source.tensors.items():
-        digest.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
+        sample.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
         if tensor.is_row_major:
-            digest.update(tensor.read_flat(tensor.size // 2, min(tensor.size - tensor.size // 2, 256)).tobytes())
-    return [source.config, digest.hexdigest()]
+            sample.update(tensor.read_flat(tensor.size // 2, min(tensor.size - tensor.size // 2, 256)).tobytes())
+    return [source.config, sample.hexdigest()]
 
 
 def _code_hashes(functions: Iterable[Any]) -> Iterator[str]:

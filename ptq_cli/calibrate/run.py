@@ -45,7 +45,8 @@ _POSITIONS_PER_COLUMN = 4
 class Calibrator:
     """Making one reads the data and builds the model, so that bad input shows before the slow part."""
 
-    def __init__(self, plan: Plan, code: ModelCode, device: str, team: Team) -> None:
+    def __init__(self, plan: Plan, code: ModelCode, device: str, team: Team, generated: Dataset | None = None) -> None:
+        self._generated = generated
         self._plan, self._code, self._device, self._team = plan, code, device, team
         self._keys = keys = plan.recipe.calibration or CalibrationKeys()
         self._stream = StreamedModel(plan.source, code, weights_of(plan.source))
@@ -90,7 +91,7 @@ class Calibrator:
     ) -> None:
         """Adds to `findings`. In a sequential plan it also writes the layers that the data reaches."""
         plan, stream, team = self._plan, self._stream, self._team
-        dataset = self.dataset or team.first(self._generate(progress) if team.is_leader else None)
+        dataset = self.dataset or team.first(self.generate(progress) if team.is_leader else None)
         assert dataset is not None
         findings.record = self.describe(dataset)
         findings.notes += dataset.notes
@@ -142,7 +143,9 @@ class Calibrator:
     def _module(self, layer: Layer) -> nn.Module | None:
         return self._stream.module(layer.role.module)
 
-    def _generate(self, progress: Progress) -> Dataset:
+    def generate(self, progress: Progress) -> Dataset:
+        if self._generated:
+            return self._generated
         source = self._plan.source
         model = whole_model(source, self._code, weights_of(source).state(), self.dtype).to(self._device)
         return generated_dataset(model, self._request, self._reader, progress)

@@ -51,6 +51,13 @@ def quantize(
         str | None, Option(metavar="NAME", help="See `ptq methods`. Default: mse, or realign with --calib.")
     ] = None,
     scheme: Annotated[str | None, Option(metavar="NAME", help="See `ptq methods`. Default: w8a16.")] = None,
+    bits_per_weight: Annotated[
+        float | None, Option(metavar="X", help="Choose each layer's scheme, for at most this mean.")
+    ] = None,
+    fit: Annotated[str | None, Option(metavar="SIZE", help="The same, for weight files of at most this size.")] = None,
+    sensitivity: Annotated[
+        str | None, Option(metavar="FILE", help="Keep a budget's measurements here, and not in the cache.")
+    ] = None,
     granularity: Annotated[
         str | None, Option(metavar="NAME", help="What shares a scale: tensor, channel, group or tile.")
     ] = None,
@@ -113,7 +120,8 @@ def quantize(
         "tensor_parallel": tensor_parallel,
     }
     calibration = options.given(data=calib, samples=samples, seq_len=seq_len, column=column, seed=seed)
-    recipe = ptq_cli.Recipe(**options.given(**keys, calibration=calibration or None))
+    budget = options.given(bits_per_weight=bits_per_weight, fit=fit, sensitivity=sensitivity)
+    recipe = ptq_cli.Recipe(**options.given(**keys, calibration=calibration or None, budget=budget or None))
     if config is not None:
         recipe = with_flags(ptq_cli.Recipe.load(config), recipe)
     if (samples or seq_len or column) and not recipe.has_data:
@@ -250,17 +258,30 @@ app.command()(release_commands.diff)
 @app.command()
 def export(
     path: Annotated[str, Argument(metavar="DIR", help="A folder that `ptq quantize` wrote.")],
-    to: Annotated[Literal["float"], Option(help="float: the source's names, shapes and dtypes.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="An absent or empty folder.")],
+    to: Annotated[
+        Literal["float", "gguf"], Option(help="float: the source's names, shapes and dtypes. gguf: for llama.cpp.")
+    ],
+    output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="A new folder, or for gguf a new file.")],
+    embeddings: Annotated[
+        Literal["q8_0", "float"] | None, Option(help="How gguf stores the embeddings and the head. Default: q8_0.")
+    ] = None,
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
     """Write a quantized model in another format."""
     from ptq_cli.cli import summaries
-    from ptq_cli.release.export import export_float
 
+    if embeddings and to != "gguf":
+        raise ptq_cli.InputError("--embeddings applies only to --to gguf.")
     with reporting() as progress:
-        document = export_float(path, output, progress)
+        if to == "gguf":
+            from ptq_cli.export.to_gguf import export_gguf
+
+            document = export_gguf(path, output.expanduser(), embeddings or "q8_0", progress)
+        else:
+            from ptq_cli.export.to_float import export_float
+
+            document = export_float(path, output.expanduser(), progress)
     (print_json if json else summaries.show_export)(document)
 
 

@@ -11,7 +11,7 @@ from ptq_cli.cli.activations import data_line
 from ptq_cli.cli.checks import show_checks
 from ptq_cli.cli.tables import kept_line
 from ptq_cli.cli.terminal import console, print_lines
-from ptq_cli.report.formats import scheme_label, totals_line
+from ptq_cli.report.formats import budget_lines, scheme_label, totals_line
 from ptq_cli.sizes import format_size
 from ptq_cli.text import printable
 
@@ -28,12 +28,13 @@ _AUTO_CLASSES = {
 def show_result(document: Document) -> None:
     quantized = {name: record for name, record in document["tensors"].items() if record["quantized"]}
     worst = sorted(quantized, key=lambda name: quantized[name]["sqnr_db"])[:3]
-    schemes = ", ".join(dict.fromkeys(map(scheme_label, quantized.values())))
+    schemes = "mixed" if document["budget"] else ", ".join(dict.fromkeys(map(scheme_label, quantized.values())))
     if "verification" in document:
         show_checks(document["verification"])
     print_lines(
         f"Wrote {document['output']}: {schemes}, method {document['recipe']['method']}, on {document['backend']}",
         f"  {totals_line(document['summary'])}",
+        *(f"  {line}" for line in budget_lines(document)),
         *([f"  {data_line(document['calibration'])}"] if document["calibration"] else []),
         "Worst layers, by SQNR:",
         *(f"  {quantized[name]['sqnr_db']:5.1f} dB  {name}" for name in worst),
@@ -65,21 +66,23 @@ def show_plan(document: Document) -> None:
     table = Table("count", "layers", "scheme", "strategy", "bits", box=None, pad_edge=False)
     table.columns[0].justify = "right"
     table.columns[1].overflow = "fold"
-    for cells, count in rows.items():
+    for cells, count in sorted(rows.items()) if document["budget"] else rows.items():
         table.add_row(str(count), *cells)
     print_lines(f"Plan for {document['output']}, in the {document['layout']} layout")
     console().print(table)
     print_lines(
         kept_line(document["tensors"]),
         totals_line(document["summary"]),
+        *budget_lines(document),
         *([data_line(document["calibration"])] if document["calibration"] else []),
         f"It needs {disk} of disk and about {memory} of memory.",
-        f"{len(document['units'])} work units; layers found by {document['layers_found_by']}. Nothing was written.",
+        f"{len(document['units'])} work units; layers found by {document['layers_found_by']}. No model was written.",
     )
 
 
 def show_export(document: Document) -> None:
-    print_lines(f"Wrote {document['output']}: {format_size(document['bytes'])}")
+    types = "".join(f", {count} {name}" for name, count in document.get("types", {}).items())
+    print_lines(f"Wrote {document['output']}: {format_size(document['bytes'])}{types}{' tensors' if types else ''}")
 
 
 def show_catalogue(document: Document) -> None:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from ptq_cli.cli.terminal import console
 from ptq_cli.errors import InputError
-from ptq_cli.report.formats import scheme_label, totals_line
+from ptq_cli.report.formats import budget_lines, scheme_label, totals_line
 from ptq_cli.sizes import format_size
 from ptq_cli.text import printable
 
@@ -54,6 +54,7 @@ def show_tensors(document: Document) -> None:
     heading, names = short_names(list(shown))
     columns = {"tensor": names}
     lines = [f"{format_size(summary['bytes'])}, {summary['weights']:,} weights" if is_float else totals_line(summary)]
+    lines += budget_lines(document)
     if not is_float:
         labels = [scheme_label(record) for record in shown.values()]
         if len(set(labels)) == 1:

@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 from ptq_cli.errors import InputError
-from ptq_cli.models.architecture import quietly
+from ptq_cli.models.architecture import from_folder
 
 _DEFAULT_SEQ_LEN = 1024
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -50,7 +50,7 @@ class Reader:
             raise InputError(f"The model reads {wanted}, not text. Give images, or a file of tensors.")
         if not any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
             raise InputError("The model has no tokenizer, so it cannot read text. Give images, or a file of tensors.")
-        return self._load(transformers.AutoTokenizer, "tokenizer")
+        return from_folder(transformers.AutoTokenizer, "tokenizer", self.folder, self.trusts_remote)
 
     @cached_property
     def image_processor(self) -> Any:
@@ -60,7 +60,7 @@ class Reader:
             )
         from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-        return self._load(AutoImageProcessor, "image processor")
+        return from_folder(AutoImageProcessor, "image processor", self.folder, self.trusts_remote)
 
     def seq_len(self, wanted: int | None) -> int:
         config = self.config.get_text_config() if self.config else None
@@ -82,11 +82,3 @@ class Reader:
         if number and (not names or int(number[1]) < len(names)):
             return int(number[1])
         return next((index for index, name in names.items() if str(name).lower() == text), None)
-
-    def _load(self, loader: Any, what: str) -> Any:
-        try:
-            with quietly():
-                return loader.from_pretrained(self.folder, trust_remote_code=self.trusts_remote)
-        except Exception as error:
-            reason = str(error).strip().partition("\n")[0].replace("trust_remote_code=True", "--trust-remote-code")
-            raise InputError(f"Cannot load the {what} in {self.folder}: {reason}") from error

@@ -81,14 +81,14 @@ class WeightLayout:
         }
 
     def restore(self, read: Callable[[str], np.ndarray]) -> Quantized:
+        return Quantized(self.scheme, self.restore_codes(read(self.code_suffix)), self.restore_scales(read))
+
+    def restore_codes(self, stored: np.ndarray) -> np.ndarray:
+        """Of any rows."""
         element = self.scheme.element
         if self.packed:
-            codes = unpack(read("_packed"), element.bits, self.shape[1])
-        elif isinstance(element, IntFormat):
-            codes = encode(read(""), element)
-        else:
-            codes = read("").view(np.uint8)
-        return Quantized(self.scheme, codes, self.restore_scales(read))
+            return unpack(stored, element.bits, self.shape[1])
+        return np.asarray(encode(stored, element)) if isinstance(element, IntFormat) else stored.view(np.uint8)
 
     def restore_scales(self, read: Callable[[str], np.ndarray]) -> Scales:
         blocks = self.scheme.block.count(self.shape)
@@ -139,7 +139,7 @@ class WeightLayout:
     def _store_scales(self, scales: Scales) -> dict[str, np.ndarray]:
         values = to_numpy(scales.values)
         if self.scheme.scale_storage == "e8m0":
-            return {"_scale": (np.frexp(values)[1] - 1 + _E8M0_BIAS).astype(np.uint8)}
+            return {"_scale": e8m0_bytes(values)}
         if self.scheme.scale_storage == "fp8":
             divisor = to_numpy(scales.outer)
             return {"_scale": encode(nearest(values * divisor, E4M3), E4M3), "_global_scale": divisor}
@@ -190,6 +190,10 @@ class WeightLayout:
         if not self._packs_zero_points:
             return zero_points.astype(np.int8)
         return _pack_down(encode(zero_points, self.scheme.element), self.scheme.element.bits)
+
+
+def e8m0_bytes(powers_of_two: np.ndarray) -> np.ndarray:
+    return np.asarray(np.frexp(powers_of_two)[1] - 1 + _E8M0_BIAS, np.uint8)
 
 
 def _words(count: int, bits: int) -> int:

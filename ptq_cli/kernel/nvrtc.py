@@ -2,11 +2,11 @@
 
 import contextlib
 import hashlib
-import os
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from ptq_cli.cache import cache_folder
 from ptq_cli.errors import MachineError
 
 KERNELS = ("quantize_error", "sweep")
@@ -52,7 +52,7 @@ def cached_cubin(architecture: str) -> bytes:
     from cuda.bindings import nvrtc
 
     inputs = repr((nvrtc.nvrtcVersion()[1:], _options(architecture), [_source(name) for name in _HEADERS]))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "ptq")
+    folder = cache_folder()
     path = folder / f"{architecture}-{hashlib.sha256(inputs.encode()).hexdigest()[:24]}.bin"
     # The file starts with the hash of the rest, so that a damaged one is compiled again. So is an unwritable one.
     with contextlib.suppress(OSError):

@@ -5,6 +5,7 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator
 from logging import CRITICAL
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -120,3 +121,13 @@ def key_renamer(model: nn.Module) -> Callable[[str], tuple[str, bool]]:
         return (name, False) if renamed not in state and name in state else (renamed, converter is not None)
 
     return rename
+
+
+def from_folder(loader: Any, what: str, folder: Path, trusts_remote: bool) -> Any:
+    """`loader` is one of transformers' Auto classes."""
+    try:
+        with quietly():
+            return loader.from_pretrained(folder, trust_remote_code=trusts_remote)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0].replace("trust_remote_code=True", "--trust-remote-code")
+        raise InputError(f"Cannot load the {what} in {folder}: {reason}") from error

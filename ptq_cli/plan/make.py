@@ -14,7 +14,6 @@ from ptq_cli.plan.select import select
 from ptq_cli.plan.steps import check_steps, plan_transforms
 from ptq_cli.plan.targets import (
     SERVING,
-    expert_objections,
     fused_objections,
     objections,
     split_objections,
@@ -66,6 +65,15 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
     attentions = _attentions(source, anatomy) if recipe.kv_cache else {}
     units = work_units(layers)
     return Plan(source, _spelt_out(recipe), anatomy, layout, units, kept, biases, attentions, rotations, notes)
+
+
+def under_treatment(plan: Plan, layers: list[Layer], treatment: Treatment) -> list[Layer]:
+    """Some layers as a plan would have them under another treatment, whose group size is settled."""
+    target = plan.recipe.target or "auto"
+    layers = _with_positive_scales(
+        [_layer(plan.source, plan.anatomy, each.name, treatment) for each in layers], target, []
+    )
+    return layers if target in ("auto", "ptq") else _with_plain_scales(layers, target, [])
 
 
 def _layer(source: Checkpoint, anatomy: Anatomy, name: str, treatment: Treatment) -> Layer:
@@ -141,7 +149,7 @@ def _choose_layout(target: str, layers: list[Layer], anatomy: Anatomy, notes: li
         return "ptq"
     if target == "auto" and (problem := next(fused_objections(layers, anatomy), None)):
         notes.append(f"vLLM and SGLang cannot serve the result: {problem}.")
-    if target in SERVING and (problem := next(expert_objections("transformers", layers, anatomy), None)):
+    if target in SERVING and (problem := next(objections("transformers", layers, anatomy), None)):
         notes.append(f"Load the result only in {target}: {problem}.")
     is_microscaled = (layer.scheme.scale_storage in ("fp8", "e8m0") and layer.scale_dtype != "BF16" for layer in layers)
     if target not in SERVING and any(is_microscaled):

@@ -18,7 +18,8 @@ _PER_TENSOR = 12_000
 _FLOAT32 = 4
 _PER_SLICED_WEIGHT, _PER_WHOLE_WEIGHT, _PER_SCALE = 6, 20, 24
 _HESSIAN_COPIES, _LAYER_COPIES, _TUNING_COPIES = 3, 10, 10
-_BATCH_TOKENS, _BATCH_COPIES = 1024, 6
+_BATCH_TOKENS, _BATCH_COPIES, _LOGIT_COPIES = 1024, 6, 4
+_TABLES = ("embedding", "head")
 # Only a run that is this far short is refused, since an estimate may be too high.
 _SURELY_SHORT = 0.6
 
@@ -33,6 +34,8 @@ class Workload:
     is_in_team: bool = False
     tokens: int = 0
     itemsize: int = _FLOAT32
+    measures: bool = False
+    """Whether it runs the backward pass that a budget needs."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +108,7 @@ def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
         elif kind not in ("head", "unused"):
             blocks[match[0] if (match := re.match(r"(.*?\.)?\d+\.", name)) else ""] += tensor.size
     outside, block = blocks.pop("", 0) * load.itemsize, max(blocks.values(), default=0) * load.itemsize
-    solved = [layer for layer in plan.layers if layer.treatment.rounding.kind != "nearest"]
+    solved = [layer for layer in plan.layers if layer.treatment.rounding.kind != "nearest" and not load.measures]
     streams = 1 + (plan.recipe.tuning is not None or any(each.treatment.rounding.kind == "realign" for each in solved))
     solver = _FLOAT32 * max(
         (_HESSIAN_COPIES * each.shape[1] ** 2 + _LAYER_COPIES * each.tensor.size for each in solved), default=0
@@ -118,6 +121,11 @@ def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
     # Batches that wait before experts stay in memory whatever the budget.
     held += load.tokens * load.itemsize * inside * any(is_expert(layer.name) for layer in solved)
     held += _BATCH_TOKENS * _BATCH_COPIES * _FLOAT32 * widest
+    if load.measures:
+        tall = [tensor for name, tensor in plan.source.tensors.items() if plan.anatomy.roles[name].kind in _TABLES]
+        logits = _BATCH_TOKENS * _FLOAT32 * max((tensor.shape[0] for tensor in tall if tensor.shape), default=0)
+        hessians = _FLOAT32 * _HESSIAN_COPIES * widest**2
+        held += sum(tensor.size for tensor in tall) * load.itemsize + max(_LOGIT_COPIES * logits, hessians) + block
     return outside + max(held, *tables), activations
 
 

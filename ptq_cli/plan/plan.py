@@ -11,6 +11,7 @@ from ptq_cli.plan.roles import OUTPUT_AXES, Anatomy, Role, module_of
 from ptq_cli.plan.rotation import Rotation
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.recipe.treatment import Treatment
+from ptq_cli.release.manifest import BudgetRecord
 from ptq_cli.source.checkpoint import Checkpoint
 from ptq_cli.source.header import StoredTensor
 
@@ -80,6 +81,8 @@ class Plan:
     """The modules whose cache gets scales, from their names in the source to those in the loaded model."""
     rotations: list[Rotation]
     notes: list[str]
+    budget: BudgetRecord | None = None
+    """What the recipe's rules were chosen for."""
 
     @property
     def layers(self) -> list[Layer]:
@@ -98,6 +101,11 @@ class Plan:
     @property
     def cache_dtype(self) -> str:
         return self.units[0][0].scale_dtype
+
+    def equal_ties(self) -> dict[str, str]:
+        """The tied tensors that need no copy of their own. It reads them."""
+        tensors = self.source.tensors
+        return {copy: name for copy, name in self.anatomy.tied.items() if tensors[copy].equals(tensors[name])}
 
     def slots(self, dropped: dict[str, str]) -> list[dict[str, Slot]]:
         """The output's tensors, in groups that stay in one file."""

@@ -9,14 +9,20 @@ from ptq_cli.recipe.patterns import matches, nearest_names
 from ptq_cli.recipe.treatment import Treatment, treatment_for
 
 
-def select(anatomy: Anatomy, recipe: Recipe) -> tuple[dict[str, Treatment], dict[str, str]]:
-    """The treatment of each tensor to quantize, and the reason for keeping each of the others."""
+def aliases_of(anatomy: Anatomy) -> dict[str, list[str]]:
+    """The names by which a pattern may pick each tensor."""
     aliases = {
         name: [name, *(alias + end for alias in module_names(name, role) for end in ("", ".weight"))]
         for name, role in anatomy.roles.items()
     }
     for part, stack in anatomy.stack_of.items():
         aliases[part].append(stack)
+    return aliases
+
+
+def select(anatomy: Anatomy, recipe: Recipe) -> tuple[dict[str, Treatment], dict[str, str]]:
+    """The treatment of each tensor to quantize, and the reason for keeping each of the others."""
+    aliases = aliases_of(anatomy)
     weights = [name for name, role in anatomy.roles.items() if role.kind in OUTPUT_AXES]
     kept = {name: REASONS[role.kind] for name, role in anatomy.roles.items() if role.kind not in OUTPUT_AXES}
 

@@ -46,13 +46,20 @@ class Stored(Protocol):
 
 def objections(target: str, layers: Sequence[Stored], anatomy: Anatomy) -> Iterator[str]:
     """Half-sentences on why `target` cannot run these layers from the compressed-tensors layout."""
-    for layer in layers:
-        problem = _inexpressible(layer) or (_unserved(layer, target) if target in SERVING else _unloaded(layer))
-        if problem:
-            yield f"{problem} ({layer.name})"
-    yield from expert_objections(target, layers, anatomy)
+    yield from layer_objections(target, layers)
+    yield from _objections_to_all_experts(target, layers, anatomy)
     if target in SERVING:
         yield from fused_objections(layers, anatomy)
+
+
+def layer_objections(target: str, layers: Sequence[Stored]) -> Iterator[str]:
+    """Those that do not depend on the other layers."""
+    for layer in layers:
+        problem = _inexpressible(layer) or (_unserved(layer, target) if target in SERVING else _unloaded(layer))
+        if not problem and is_expert(layer.name) and not _suits_experts(layer.scheme, target):
+            problem = f"{target} rejects or misreads experts in {layer.scheme.label}"
+        if problem:
+            yield f"{problem} ({layer.name})"
 
 
 def takes_negative_scales(target: str, layer: Stored) -> bool:
@@ -147,15 +154,13 @@ def _unserved(layer: Stored, target: str) -> str | None:
     return None
 
 
-def expert_objections(target: str, layers: Sequence[Stored], anatomy: Anatomy) -> Iterator[str]:
+def _objections_to_all_experts(target: str, layers: Sequence[Stored], anatomy: Anatomy) -> Iterator[str]:
     experts = [name for name, role in anatomy.roles.items() if role.kind == "linear" and is_expert(name)]
     found = [layer for layer in layers if is_expert(layer.name)]
     if not found:
         return
     if len(found) < len(experts) or len({layer.scheme for layer in found}) > 1:
         yield "one scheme serves all experts, so none can be ignored or differ"
-    elif not _suits_experts(found[0].scheme, target):
-        yield f"{target} rejects or misreads experts in {found[0].scheme.label}"
     for layer in found:
         stack = anatomy.stack_of.get(layer.name)
         was_asked = target not in SERVING and anatomy.basis == "meta device"

@@ -11,11 +11,18 @@ Keys = dict[str, Any]
 
 _DEFAULTS = {"method": "mse", "scheme": "w8a16", "target": "auto"}
 _BLOCK_KEYS = ("granularity", "group_size", "tile_size")
+_BUDGET_SIZES = {"bits_per_weight", "fit"}
 
 
 def with_flags(recipe: Recipe, flags: Recipe) -> Recipe:
     """`recipe` under the command line's flags, whose --ignore adds to its own."""
-    return Recipe(**_override(recipe.given(), flags.given()) | {"ignore": recipe.ignore + flags.ignore})
+    keys, over = recipe.given(), flags.given()
+    if over.get("budget", {}).keys() & _BUDGET_SIZES:
+        keys.pop("scheme", None)
+        keys["budget"] = {key: value for key, value in keys.get("budget", {}).items() if key not in _BUDGET_SIZES}
+    elif "scheme" in over:
+        keys.pop("budget", None)
+    return Recipe(**_override(keys, over) | {"ignore": recipe.ignore + flags.ignore})
 
 
 def resolve(recipe: Recipe) -> Recipe:
@@ -59,7 +66,7 @@ def _override(base: Keys, over: Keys) -> Keys:
         if over["scales"].get("strategy", inherited.get("strategy")) != inherited.get("strategy"):
             inherited = {key: value for key, value in inherited.items() if key in ScaleKeys.model_fields}
         merged["scales"] = inherited | over["scales"]
-    for section in ("activations", "calibration", "rounding", "tuning", "gates"):
+    for section in ("activations", "calibration", "rounding", "tuning", "gates", "budget"):
         if section in base and section in over:
             merged[section] = base[section] | over[section]
     return merged

@@ -151,6 +151,28 @@ class GateKeys(Section):
         return self.max_kl is not None or self.max_perplexity_increase is not None
 
 
+class BudgetKeys(Section):
+    """A size to stay within. ptq then chooses each layer's scheme."""
+
+    bits_per_weight: float | None = Field(
+        None, gt=0, le=64, description="Over the quantized tensors, with their scales."
+    )
+    fit: Annotated[PositiveInt, BeforeValidator(_bytes, int | str)] | None = Field(
+        None, description="Of the weight files."
+    )
+    schemes: list[Annotated[str, AfterValidator(_scheme_name)]] = Field(
+        [f"w{bits}a16" for bits in range(2, 9)], min_length=1, description="The weight-only schemes to choose from."
+    )
+    sensitivity: str | None = Field(None, description="The file of measurements; a path is relative to the recipe.")
+
+    @field_validator("schemes")
+    @classmethod
+    def _refuse_activations(cls, names: list[str]) -> list[str]:
+        if any(named_scheme(name).activations for name in names):
+            raise ValueError("a budget weighs only schemes that leave activations in float")
+        return names
+
+
 class LayerKeys(Section):
     method: str | None = Field(None, description="A method from `ptq methods`; other keys override it.")
     scheme: Annotated[str, AfterValidator(_scheme_name)] | None = Field(
@@ -179,6 +201,7 @@ class RecipeKeys(LayerKeys):
 
     target: Target | None = Field(None, description="The runtime that has to load the result.")
     tensor_parallel: PositiveInt | None = Field(None, description="The GPUs that a serving runtime will split it over.")
+    budget: BudgetKeys | None = None
     calibration: CalibrationKeys | None = None
     transforms: list[Transform] = Field([], description="Steps before rounding, in order.")
     tuning: TuningKeys | None = None
@@ -211,4 +234,6 @@ class Recipe(RecipeKeys):
                 path = Path(source).parent / os.path.expanduser(data)  # noqa: PTH111 - Path's raises on an unknown user
                 if os.path.exists(path) or not is_dataset_id(data):  # noqa: PTH110 - Path.exists raises on a long name
                     section["data"] = str(path)
+        if file := keys.get("budget", {}).get("sensitivity"):
+            keys["budget"]["sensitivity"] = str(Path(source).parent / os.path.expanduser(file))  # noqa: PTH111
         return cls(**keys)

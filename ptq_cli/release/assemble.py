@@ -1,8 +1,11 @@
 """The manifest of a finished run, from its plan and its findings."""
 
+import json
 import statistics
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from ptq_cli import __version__
 from ptq_cli.calibrate.findings import Findings, Outcome
@@ -33,6 +36,7 @@ def manifest_of(
         "ptq_version": __version__,
         "layout": plan.layout,
         "recipe": portable_recipe(plan, calibration),
+        "budget": plan.budget,
         "calibration": calibration,
         "transforms": findings.transforms,
         "tuning": findings.tuning,
@@ -53,6 +57,14 @@ def portable_recipe(plan: Plan, calibration: CalibrationRecord | None) -> dict[s
         return recipe
     used = {"data": calibration.data, "seq_len": calibration.seq_len}
     return recipe | {"calibration": plan.recipe.calibration.model_copy(update=used).model_dump(exclude_none=True)}
+
+
+def recipe_text(plan: Plan, findings: Findings) -> str:
+    """Without the gates, which change no tensor."""
+    recipe = portable_recipe(plan, None if findings.record is None else CalibrationRecord(**findings.record))
+    keys = json.loads(json.dumps({key: value for key, value in recipe.items() if key != "gates"}))
+    keys["rules"] = [{"match": rule["match"]} | rule for rule in keys["rules"]]
+    return yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, width=10_000)
 
 
 def _expert_tokens(outcomes: list[Outcome]) -> dict[str, list[int]]:

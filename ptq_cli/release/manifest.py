@@ -40,6 +40,13 @@ class CalibrationRecord(Record):
     tokens_dropped: NonNegativeInt
 
 
+class BudgetRecord(Record):
+    bits_per_weight: float | None
+    fit: int | None = Field(description="In bytes.")
+    basis: Literal["calibration", "weights"] = Field(description="What the layers' sensitivities came from.")
+    shares: dict[str, float] = Field(description="Of the quantized weights, by scheme.")
+
+
 class Summary(Record):
     bits_per_weight: float = Field(description="Over the quantized tensors, with scales and zero points.")
     bytes: NonNegativeInt = Field(description="Of the weight files.")
@@ -225,6 +232,7 @@ class Manifest(Record):
     ptq_version: str
     layout: Literal["compressed-tensors", "ptq"]
     recipe: dict[str, Any] = Field(description="The resolved recipe, valid as a recipe file.")
+    budget: BudgetRecord | None = Field(None, description="What the recipe's rules were chosen for.")
     source: SourceRecord
     calibration: CalibrationRecord | None
     transforms: list[TransformRecord] = []

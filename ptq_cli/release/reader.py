@@ -75,6 +75,11 @@ class Release:
         records = self.manifest.tensors.items()
         return {n: Slot(r.dtype, tuple(r.shape)) for n, r in records if not (isinstance(r, KeptRecord) and r.absorbed)}
 
+    @property
+    def quantizes_activations(self) -> bool:
+        layouts = (layout_of(each) for each in self.manifest.stored.values() if isinstance(each, QuantizedRecord))
+        return bool(self.manifest.kv_cache) or any(layout.scheme.activations for layout in layouts)
+
     def differences_from(self, source: Checkpoint) -> list[str]:
         """The tensors that only one of the two has, or has in another shape. A rotation may have untied the head."""
         records = self.manifest.stored.items()

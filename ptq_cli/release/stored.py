@@ -55,6 +55,9 @@ class StoredLayer:
     def scales(self) -> Scales:
         return self.layout.restore_scales(self._read)
 
+    def codes(self, rows: slice) -> np.ndarray:
+        return self.layout.restore_codes(self.checkpoint.tensors[self.name + self.layout.code_suffix].read(rows))
+
     def quantized(self) -> Quantized:
         return self.layout.restore(self._read)
 

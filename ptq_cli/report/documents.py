@@ -31,6 +31,7 @@ def plan_document(plan: Plan, output: Path, calibration: dict[str, Any] | None) 
         "layout": plan.layout,
         "layers_found_by": plan.anatomy.basis,
         "recipe": plan.recipe.given(),
+        "budget": plan.budget and plan.budget.model_dump(mode="json"),
         "calibration": calibration,
         "summary": records.summary(plan, nbytes, None).model_dump(mode="json"),
         "notes": plan.notes,

@@ -35,6 +35,15 @@ def totals_line(summary: Document) -> str:
     )
 
 
+def budget_lines(document: Document) -> list[str]:
+    if not (budget := document.get("budget")):
+        return []
+    size = format_size(budget["fit"]) if budget["fit"] else f"{budget['bits_per_weight'] or 0:g} bits per weight"
+    basis = "measured sensitivity" if budget["basis"] == "calibration" else "weight error"
+    shares = ", ".join(f"{label} {share:.0%}" for label, share in budget["shares"].items())
+    return [f"For a budget of {size}, by {basis}: {shares}"]
+
+
 def setting_changes(document: Document) -> list[list[str]]:
     """Of a diff, as rows of a key and its two values."""
 

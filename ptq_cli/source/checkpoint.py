@@ -19,6 +19,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MANIFEST = "ptq_manifest.json"
+RECIPE = "ptq_recipe.yaml"
 
 _SHARD_NAME = re.compile(r".*-\d+-of-0*(?P<count>\d+)\.safetensors")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")

@@ -4,7 +4,7 @@ import os
 from fnmatch import fnmatch
 from pathlib import Path
 
-from ptq_cli.source.checkpoint import CONFIG, MANIFEST, Checkpoint
+from ptq_cli.source.checkpoint import CONFIG, MANIFEST, RECIPE, Checkpoint
 from ptq_cli.source.hub import OTHER_WEIGHTS
 
 
@@ -40,4 +40,4 @@ def _is_left_behind(relative: Path) -> bool:
         return True
     # Deeper safetensors are parts of the model, such as sentence-transformers' 2_Dense.
     at_top = len(relative.parts) == 1
-    return at_top and (name in (CONFIG, MANIFEST, ".git") or name.endswith((".safetensors", ".index.json")))
+    return at_top and (name in (CONFIG, MANIFEST, RECIPE, ".git") or name.endswith((".safetensors", ".index.json")))

@@ -1,4 +1,4 @@
-"""Building a folder out of sight, and moving it into place when it is whole."""
+"""Building a folder or a file out of sight, and moving it into place when it is whole."""
 
 import contextlib
 import errno
@@ -113,32 +113,63 @@ def check_destination(output: Path, source: Checkpoint, force: bool) -> None:
 def staged(output: Path, source: Checkpoint, force: bool) -> Iterator[Work]:
     """`new` becomes `output` if the block succeeds. If not, the work stays wherever a later run could use it."""
     check_destination(output, source, force)
-    work = Work.towards(output)
-    missing = [parent for parent in work.place.parents if not parent.exists()]
+    with _claimed(output) as work:
+        had_work, began, stays = work.journal.exists(), time.monotonic(), False
+        try:
+            work.undo_swap()
+            check_destination(output, source, force)
+            work.new.mkdir(exist_ok=True)
+            yield work
+            check_destination(output, source, force)  # it may have been filled meanwhile
+            work.publish()
+        except BaseException as error:
+            stays = True  # until the old contents are back in their place
+            work.undo_swap()
+            # Bad input would stop the same command again, so only work that was slow to do is kept after it.
+            is_dead_end = isinstance(error, InputError | CheckError) and not (work.new / MANIFEST).exists()
+            is_dear = had_work or time.monotonic() - began > _WORTH_KEEPING_SECONDS
+            stays = work.journal.exists() and (is_dear or not is_dead_end)
+            raise
+        finally:
+            if not stays:
+                work.journal.unlink(missing_ok=True)
+                _remove(work.folder)
+
+
+def check_absent(output: Path) -> None:
+    if not output.name.strip() or "\0" in str(output):
+        raise InputError(f"{str(output)!r} is not a usable file name.")
+    if os.path.lexists(output):
+        raise InputError(f"{output} already exists, so ptq leaves it. Delete it, or give the name of a new file.")
+
+
+@contextlib.contextmanager
+def staged_file(output: Path) -> Iterator[Path]:
+    """The file that is written there becomes `output` if the block succeeds."""
+    check_absent(output)
+    with _claimed(output) as work:
+        try:
+            yield (partial := work.folder / "file")
+            sync(partial)
+            check_absent(output)
+            partial.rename(work.place)
+            sync(work.place.parent)
+        finally:
+            partial.unlink(missing_ok=True)
+            if not work.journal.exists():
+                _remove(work.folder)
+
+
+@contextlib.contextmanager
+def _claimed(output: Path) -> Iterator[Work]:
+    missing: list[Path] = []
     try:
+        work = Work.towards(output)
+        missing = [parent for parent in work.place.parents if not parent.exists()]
         with try_lock(work.folder / "lock") as is_ours:
             if not is_ours:
-                raise InputError(f"Another ptq run is writing {output}. Wait for it, or choose another folder.")
-            had_work, began, stays = work.journal.exists(), time.monotonic(), False
-            try:
-                work.undo_swap()
-                check_destination(output, source, force)
-                work.new.mkdir(exist_ok=True)
-                yield work
-                check_destination(output, source, force)  # it may have been filled meanwhile
-                work.publish()
-            except BaseException as error:
-                stays = True  # until the old contents are back in their place
-                work.undo_swap()
-                # Bad input would stop the same command again, so only work that was slow to do is kept after it.
-                is_dead_end = isinstance(error, InputError | CheckError) and not (work.new / MANIFEST).exists()
-                is_dear = had_work or time.monotonic() - began > _WORTH_KEEPING_SECONDS
-                stays = work.journal.exists() and (is_dear or not is_dead_end)
-                raise
-            finally:
-                if not stays:
-                    work.journal.unlink(missing_ok=True)
-                    _remove(work.folder)
+                raise InputError(f"Another ptq run is writing {output}. Wait for it, or choose another place.")
+            yield work
     except OSError as error:
         raise _write_error(output, error) from error
     finally:

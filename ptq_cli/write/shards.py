@@ -105,7 +105,13 @@ def _split(groups: Iterable[dict[str, Slot]], shard_bytes: int) -> list[dict[str
     return shards
 
 
-def _lay_out(path: Path, slots: dict[str, Slot], mark: str | None, creates: bool) -> dict[str, StoredTensor]:
+def files_bytes(groups: Iterable[dict[str, Slot]], shard_bytes: int, mark: str | None) -> int:
+    """Of the files that a writer would make."""
+    shards = _split(groups, shard_bytes)
+    return sum(8 + len(_header(slots, mark)[1]) + sum(slot.nbytes for slot in slots.values()) for slots in shards)
+
+
+def _header(slots: dict[str, Slot], mark: str | None) -> tuple[dict[str, Any], bytes]:
     header: dict[str, Any] = {"__metadata__": {"format": "pt", **({"manifest": mark} if mark else {})}}
     end = 0
     # The format allows no gaps, so wider dtypes go first to keep every tensor aligned.
@@ -113,8 +119,12 @@ def _lay_out(path: Path, slots: dict[str, Slot], mark: str | None, creates: bool
         header[name] = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": (end, end + slot.nbytes)}
         end += slot.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    start = 8 + len(text)
+    return header, text + b" " * (-len(text) % 8)
+
+
+def _lay_out(path: Path, slots: dict[str, Slot], mark: str | None, creates: bool) -> dict[str, StoredTensor]:
+    header, text = _header(slots, mark)
+    start, end = 8 + len(text), sum(slot.nbytes for slot in slots.values())
     if creates:
         with path.open("r+b" if path.exists() else "wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ptq_cli.progress import Progress
-from ptq_cli.release.manifest import KeptRecord, QuantizedRecord
-from ptq_cli.release.reader import layout_of, open_release
+from ptq_cli.release.manifest import KeptRecord
+from ptq_cli.release.reader import open_release
 from ptq_cli.source.checkpoint import CONFIG
 from ptq_cli.source.companions import companion_files
 from ptq_cli.write.destination import clear, staged
@@ -19,8 +19,7 @@ def export_float(path: str | os.PathLike[str], output: Path, progress: Progress)
     release = open_release(path)
     checkpoint, records, slots = release.checkpoint, release.manifest.stored, release.slots
     companions = companion_files(checkpoint)
-    quantized = [record for record in records.values() if isinstance(record, QuantizedRecord)]
-    if release.manifest.kv_cache or any(layout_of(record).scheme.activations for record in quantized):
+    if release.quantizes_activations:
         progress.warn("A float checkpoint holds the weights only: its activations will not be quantized.")
     for name, record in records.items():
         if isinstance(record, KeptRecord):

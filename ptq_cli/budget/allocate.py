@@ -1,0 +1,134 @@
+"""From a recipe with a budget to an ordinary one, whose rules name each layer's scheme."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ptq_cli.budget.losses import predicted_losses
+from ptq_cli.budget.options import Option, options_for
+from ptq_cli.budget.sensitivity import Sensitivity
+from ptq_cli.budget.solve import cheapest_choice
+from ptq_cli.errors import InputError, listing
+from ptq_cli.kernel.backend import Backend
+from ptq_cli.plan.plan import Plan
+from ptq_cli.plan.roles import expert_place, module_of
+from ptq_cli.progress import Progress
+from ptq_cli.recipe.model import BudgetKeys, Recipe
+from ptq_cli.release.figures import figure
+from ptq_cli.release.manifest import BudgetRecord
+from ptq_cli.sizes import format_size
+from ptq_cli.source.checkpoint import MANIFEST
+from ptq_cli.write.shards import files_bytes
+
+_CLOSE_ENOUGH = 0.98
+
+
+@dataclass(frozen=True)
+class Allocation:
+    recipe: Recipe
+    record: BudgetRecord
+    notes: list[str]
+
+
+class Allocator:
+    """Making one refuses a budget that cannot be met, before anything slow is done."""
+
+    def __init__(self, requested: Recipe, plan_for: Callable[[Recipe], Plan], shard_bytes: int) -> None:
+        self._budget = budget = requested.budget or BudgetKeys()
+        if (budget.bits_per_weight is None) == (budget.fit is None):
+            raise InputError("A budget is either --bits-per-weight or --fit. Give exactly one of them.")
+        if requested.scheme:
+            raise InputError("A budget chooses the schemes. Remove the scheme, or list the choices in budget.schemes.")
+        self._keys = {key: value for key, value in requested.given().items() if key != "budget"}
+        self._plan_for, self._shard_bytes = plan_for, shard_bytes
+        self.plan = plan_for(Recipe(**self._keys))
+        self._menus, self._ruled = options_for(self.plan, requested, budget)
+        if not self._menus:
+            raise InputError("The recipe's rules match every layer, so the budget has nothing to choose. Remove some.")
+        self._dropped = self.plan.equal_ties()
+        self._weights = sum(layer.tensor.size for layer in self.plan.layers)
+        self._limit = 8 * budget.fit if budget.fit else math.floor((budget.bits_per_weight or 0) * self._weights)
+        if (least := self._size([menu[0] for menu in self._menus])) > self._limit:
+            is_held_up = self.plan.anatomy.unpackable and self.plan.recipe.target in ("auto", "transformers")
+            raise InputError(
+                f"The budget is below the smallest size that this recipe can reach, {self._worded(least)}. Raise it"
+                + (", or use --target ptq: transformers loads some layers only at 8 bits." if is_held_up else ".")
+            )
+
+    def allocate(
+        self, measured: Mapping[str, Sensitivity], backend: Backend, threads: int, progress: Progress
+    ) -> Allocation:
+        menus, budget = self._menus, self._budget
+        losses = predicted_losses(menus, measured, backend, threads, progress)
+        sizes = [np.array([option.bits for option in menu]) for menu in menus]
+        least = sum(int(size[0]) for size in sizes)
+        room = self._limit - self._size([menu[0] for menu in menus]) + least
+        while True:
+            picks = cheapest_choice(sizes, losses, max(room, least))
+            chosen = [menu[pick] for menu, pick in zip(menus, picks, strict=True)]
+            # The files' headers grow a little with the choice.
+            if (excess := (size := self._size(chosen)) - self._limit) <= 0:
+                break
+            room = min(room, sum(option.bits for option in chosen)) - excess
+        weights: Counter[str] = Counter()
+        for layer in (*self._ruled, *(layer for option in chosen for layer in option.layers)):
+            weights[layer.scheme.label] += layer.tensor.size
+        record = BudgetRecord(
+            bits_per_weight=budget.bits_per_weight,
+            fit=budget.fit,
+            basis="calibration" if measured else "weights",
+            shares={label: figure(count / self._weights) for label, count in sorted(weights.items())},
+        )
+        notes = (
+            [] if measured else ["Schemes were chosen by weight error alone. --calib measures what each layer costs."]
+        )
+        if measured and (unreached := [each.name for each in self.plan.layers if not measured[each.name].rows.any()]):
+            notes.append(f"The data did not reach {listing(unreached)}, so the budget took them for typical layers.")
+        if size < _CLOSE_ENOUGH * self._limit:
+            notes.append(f"The result takes only {self._worded(size)}: no larger choice both fits and loses less.")
+        return Allocation(self._recipe(chosen), record, notes)
+
+    def _recipe(self, chosen: list[Option]) -> Recipe:
+        return Recipe(**self._keys | {"rules": [*_rules(chosen), *self._keys.get("rules", ())]})
+
+    def _size(self, chosen: list[Option]) -> int:
+        """In bits, of what the budget counts."""
+        plan = self._plan_for(self._recipe(chosen))
+        if self._budget.fit:
+            return 8 * files_bytes(plan.slots(self._dropped), self._shard_bytes, MANIFEST)
+        return sum(layer.layout.bits for layer in plan.layers)
+
+    def _worded(self, bits: int) -> str:
+        if self._budget.fit:
+            return f"{format_size(bits // 8)} ({bits // 8} bytes)"
+        return f"{math.ceil(1000 * bits / self._weights) / 1000:g} bits per weight"
+
+
+def _rules(chosen: list[Option]) -> list[dict[str, Any]]:
+    """Layers whose names differ only in their block's number share a rule."""
+    blocks: dict[tuple[tuple[tuple[str, Any], ...], str, str], list[str]] = {}
+    for option in chosen:
+        keys = tuple(option.keys.items())
+        if all(expert_place(layer.name) for layer in option.layers):
+            blocks[keys, r"(.*\.)?experts\.", r"\.\w+"] = [r"\d+"]
+            continue
+        parents: dict[str, list[str]] = {}
+        for layer in option.layers:
+            parent, dot, leaf = module_of(layer.name).rpartition(".")
+            parents.setdefault(parent + dot, []).append(re.escape(leaf))
+        for parent, leaves in parents.items():
+            before, number, after = (*re.split(r"(?<![^.])(\d+)(?=\.)", parent, maxsplit=1), "", "")[:3]
+            blocks.setdefault((keys, re.escape(before), re.escape(after) + _any_of(leaves)), []).append(number)
+    ordered = sorted(blocks.items(), key=lambda item: str(item[0]))
+    return [
+        {"match": f"re:{before}{_any_of(numbers)}{after}", **dict(keys)} for (keys, before, after), numbers in ordered
+    ]
+
+
+def _any_of(choices: list[str]) -> str:
+    return choices[0] if len(choices) == 1 else f"({'|'.join(choices)})"

@@ -1,0 +1,87 @@
+"""The loss that each option is predicted to cause, from really rounding a sample of each layer's rows."""
+
+import statistics
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from ptq_cli.budget.options import Option
+from ptq_cli.budget.sensitivity import Sensitivity
+from ptq_cli.formats.dtypes import LIMITS, widen
+from ptq_cli.formats.layout import as_matrix
+from ptq_cli.kernel.backend import Backend
+from ptq_cli.plan.plan import Layer
+from ptq_cli.plan.roles import is_expert
+from ptq_cli.progress import Progress
+from ptq_cli.rounding.nearest import round_to_nearest
+from ptq_cli.scales.choose import choose_scales
+from ptq_cli.source.finite import read_finite
+from ptq_cli.source.rows import is_worth_slicing
+
+_SAMPLED_ROWS, _SAMPLED_EXPERT_ROWS = 96, 4
+_IMPORTANCE_FLOOR = 0.01
+
+
+def predicted_losses(
+    menus: list[list[Option]], measured: Mapping[str, Sensitivity], backend: Backend, threads: int, progress: Progress
+) -> list[np.ndarray]:
+    """Without measurements, a layer's loss is its squared error relative to its weights."""
+    variants = [
+        (index, each) for index, menu in enumerate(menus) for each in zip(*(o.layers for o in menu), strict=True)
+    ]
+    progress.start("Trying schemes", len(variants))
+    found = []
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for result in pool.map(lambda job: _errors(job[1], measured.get(job[1][0].name), backend), variants):
+                found.append(result)
+                progress.advance(1)
+        finally:
+            pool.shutdown(cancel_futures=True)
+    # A layer that the data did not reach may matter in use, so it is taken to be a typical one.
+    worths = [(is_expert(layers[0].name), worth) for (_, layers), (_, worth) in zip(variants, found, strict=True)]
+    typical = {
+        kind: statistics.median(
+            [w for each, w in worths if w is not None and each == kind] or [w for _, w in worths if w] or [1.0]
+        )
+        for kind in (False, True)
+    }
+    losses = [np.zeros(len(menu)) for menu in menus]
+    for (index, _), (errors, _), (kind, worth) in zip(variants, found, worths, strict=True):
+        losses[index] += errors * (typical[kind] if worth is None else worth)
+    return losses
+
+
+@np.errstate(all="ignore")
+def _errors(
+    variants: tuple[Layer, ...], sensitivity: Sensitivity | None, backend: Backend
+) -> tuple[np.ndarray, float | None]:
+    """Each variant's relative error, and the loss that a relative error of 1 would cause."""
+    layer = variants[0]
+    height, width = layer.shape
+    rows, columns = np.ones(height), np.ones(width)
+    if is_measured := sensitivity is not None and sensitivity.rows.any():
+        assert sensitivity is not None
+        rows, columns = sensitivity.rows.astype(np.float64), sensitivity.columns.astype(np.float64)
+        columns = columns * sensitivity.left if layer.treatment.rounding.kind != "nearest" else columns
+    # Rows are drawn in proportion to their sensitivity, so a plain mean over the sample is the weighted one.
+    count = min(height, _SAMPLED_EXPERT_ROWS if is_expert(layer.name) else _SAMPLED_ROWS)
+    sample = _read_rows(layer, np.searchsorted(np.cumsum(rows) / rows.sum(), (np.arange(count) + 0.5) / count))
+    energy = float((np.square(sample, dtype=np.float64) @ columns).mean())
+    floored = columns + _IMPORTANCE_FLOOR * np.median(columns)
+    importance = backend.place((floored / floored.mean()).astype(np.float32)) if is_measured else None
+    errors = []
+    for variant in variants:
+        scales, _ = choose_scales(backend.place(sample), variant.treatment, variant.scale_dtype, backend, importance)
+        quantized, _ = round_to_nearest(sample, scales, variant.scheme, LIMITS["F32"].largest)
+        errors.append((np.square(quantized.dequantize("F32") - sample, dtype=np.float64) @ columns).mean())
+    return np.array(errors) / (energy or 1), energy * float(rows.sum()) if is_measured else None
+
+
+def _read_rows(layer: Layer, rows: np.ndarray) -> np.ndarray:
+    if layer.output_axis or not is_worth_slicing(layer.tensor, []):
+        return widen(as_matrix(read_finite(layer.tensor), layer.output_axis)[rows])
+    return np.concatenate(
+        [widen(read_finite(layer.tensor, slice(row, row + 1))).reshape(1, -1) for row in rows.tolist()]
+    )

@@ -1,0 +1,86 @@
+"""The layers that have to share a scheme, and the schemes that each such set could take."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ptq_cli.errors import InputError, listing
+from ptq_cli.formats.schemes import named_scheme
+from ptq_cli.plan.fused import fused_sets
+from ptq_cli.plan.make import under_treatment
+from ptq_cli.plan.plan import Layer, Plan
+from ptq_cli.plan.roles import is_expert
+from ptq_cli.plan.select import aliases_of
+from ptq_cli.plan.targets import SERVING, layer_objections, split_objections
+from ptq_cli.recipe.merge import under_rule
+from ptq_cli.recipe.model import BudgetKeys, Recipe, Rule
+from ptq_cli.recipe.patterns import matches
+from ptq_cli.recipe.treatment import Treatment, treatment_for
+
+_GROUP_SIZES = (128, 64, 32)
+
+
+@dataclass(frozen=True)
+class Option:
+    keys: dict[str, Any]
+    """Of the rule that chooses it."""
+    layers: list[Layer]
+
+    @property
+    def bits(self) -> int:
+        return sum(layer.layout.bits for layer in self.layers)
+
+
+def options_for(plan: Plan, requested: Recipe, budget: BudgetKeys) -> tuple[list[list[Option]], list[Layer]]:
+    """For each set, from the smallest option up; and the layers whose scheme a rule of the recipe has settled."""
+    candidates, aliases = list(_candidates(plan.recipe, requested, budget)), aliases_of(plan.anatomy)
+    is_ruled = {each.name: any(matches(r.match, aliases[each.name]) for r in requested.rules) for each in plan.layers}
+    menus = []
+    for members in _sets(plan):
+        if not (free := [layer for layer in members if not is_ruled[layer.name]]):
+            continue
+        tried = [Option(keys, under_treatment(plan, free, treatment)) for keys, treatment in candidates]
+        refusals = [next(_objections(plan, option.layers), None) for option in tried]
+        options = [option for option, refusal in zip(tried, refusals, strict=True) if refusal is None]
+        if not options:
+            raise InputError(f"No scheme of the budget suits {listing(each.name for each in free)}: {refusals[0]}.")
+        ruled = {layer.scheme.label for layer in members if is_ruled[layer.name]}
+        options = [option for option in options if option.layers[0].scheme.label in ruled] or options
+        menus.append(sorted(options, key=lambda option: option.bits))
+    return menus, [layer for layer in plan.layers if is_ruled[layer.name]]
+
+
+def _candidates(resolved: Recipe, requested: Recipe, budget: BudgetKeys) -> Iterator[tuple[dict[str, Any], Treatment]]:
+    """A block shape in the recipe is kept, and otherwise it is part of the choice."""
+    is_open = not (requested.granularity or requested.group_size or requested.tile_size)
+    for name in dict.fromkeys(budget.schemes):
+        blocks: list[dict[str, Any]] = [{}]
+        if named_scheme(name).is_weight_only_integer:
+            sizes: list[dict[str, Any]] = [{"group_size": size} for size in _GROUP_SIZES]
+            if is_open:
+                blocks = [{"granularity": "channel"}, *sizes]
+            elif requested.granularity == "group" and not requested.group_size:
+                blocks = sizes
+        for block in blocks:
+            keys = {"scheme": name, **block}
+            yield keys, treatment_for(under_rule(resolved, Rule(match="*", **keys)))
+
+
+def _sets(plan: Plan) -> list[list[Layer]]:
+    layers = {layer.name: layer for layer in plan.layers}
+    dense = [[layers[name] for name in names] for names in fused_sets(name for name in layers if not is_expert(name))]
+    return dense + ([experts] if (experts := [each for name, each in layers.items() if is_expert(name)]) else [])
+
+
+def _objections(plan: Plan, layers: list[Layer]) -> Iterator[str]:
+    target, scheme = plan.recipe.target or "auto", layers[0].scheme
+    width = math.gcd(*(layer.shape[1] for layer in layers))
+    if scheme.block.granularity == "group" and width % (scheme.block.columns or 1):
+        yield f"groups of {scheme.block.columns} do not divide their widths"
+    if plan.layout != "ptq":
+        yield from layer_objections("transformers" if target == "auto" else target, layers)
+    is_unpackable = any(layer.role.module in plan.anatomy.unpackable for layer in layers)
+    if is_unpackable and scheme.element.bits < 8 and target not in ("ptq", *SERVING):
+        yield "transformers cannot load them packed"
+    yield from split_objections(plan.recipe.tensor_parallel or 1, layers, plan.source.config or {})

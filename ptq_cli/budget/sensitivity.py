@@ -1,0 +1,66 @@
+"""How much an error in each weight costs the model's output, and the file that keeps those figures."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save
+
+from ptq_cli.errors import InputError
+from ptq_cli.plan.plan import Plan
+from ptq_cli.source.header import read_header, read_metadata
+
+_FORMAT = "ptq sensitivity 1"
+_PARTS = ("rows", "columns", "left")
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    """Independent errors E in a layer's matrix add about sum(rows[i] * columns[j] * E[i, j] ** 2) to the KL."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    left: np.ndarray
+    """The share of each column's cost that error feedback leaves."""
+
+
+@dataclass(frozen=True)
+class Measurements:
+    source: str
+    data: str
+    """Digests of what was measured."""
+    layers: dict[str, Sensitivity]
+    """Empty arrays stand for a layer that the data did not reach."""
+
+    def save(self, path: Path) -> None:
+        arrays = {f"{name}/{part}": getattr(each, part) for name, each in self.layers.items() for part in _PARTS}
+        partial = path.with_name(f".{path.name}.{os.getpid()}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(save(arrays, {"content": _FORMAT, "source": self.source, "data": self.data}))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    @classmethod
+    def read(cls, path: Path) -> "Measurements":
+        tensors, metadata = read_header(path), read_metadata(path)
+        names = {name.rpartition("/")[0] for name in tensors}
+        is_ours = metadata.get("content") == _FORMAT and len(tensors) == len(names) * len(_PARTS)
+        found = [tensors.get(f"{name}/{part}") for name in names for part in _PARTS]
+        if not is_ours or not all(each and each.dtype == "F32" and len(each.shape) == 1 for each in found):
+            raise InputError(f"{path} holds no sensitivities that this ptq can read. Name another file.")
+        layers = {name: Sensitivity(*(tensors[f"{name}/{part}"].read() for part in _PARTS)) for name in names}
+        if not all(
+            ((values >= 0) & (values < np.inf)).all() for each in layers.values() for values in vars(each).values()
+        ):
+            raise InputError(f"{path} is damaged. Delete it, and ptq will measure again.")
+        return cls(str(metadata.get("source")), str(metadata.get("data")), layers)
+
+    def cover(self, plan: Plan) -> bool:
+        return all(
+            (each := self.layers.get(layer.name))
+            and (len(each.rows), len(each.columns), len(each.left)) in ((0, 0, 0), (*layer.shape, layer.shape[1]))
+            for layer in plan.layers
+        )

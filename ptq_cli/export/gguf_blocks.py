@@ -1,0 +1,88 @@
+"""GGUF's blocks of 32 weights, filled with a release's own codes. docs/gguf.md has the mapping."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from ptq_cli.formats.codes import pack
+from ptq_cli.formats.elements import E2M1, IntFormat
+from ptq_cli.formats.layout import WeightLayout, e8m0_bytes
+from ptq_cli.release.stored import StoredLayer
+
+BLOCK = 32
+WHAT_WORKS = "w4a16, w5a16, symmetric w8a16 or mxfp4a16, per channel or in groups of a multiple of 32"
+
+# By the bits of a code, and whether there are zero points.
+_INTEGER_TYPES = {
+    (4, False): Type.Q4_0,
+    (4, True): Type.Q4_1,
+    (5, False): Type.Q5_0,
+    (5, True): Type.Q5_1,
+    (8, False): Type.Q8_0,
+}
+
+
+@dataclass
+class Drift:
+    """What rounding a layer's scales and offsets to fp16 did."""
+
+    inexact: int = 0
+    error: float = 0.0
+    energy: float = 0.0
+
+    @property
+    def relative_error(self) -> float:
+        return float(np.sqrt(self.error / (self.energy or 1)))
+
+
+def block_type(layout: WeightLayout) -> Type | None:
+    """The type that holds such a layer without rounding it again, if its rows are whole blocks."""
+    scheme = layout.scheme
+    if scheme.block.columns and scheme.block.columns % BLOCK:
+        return None
+    if isinstance(scheme.element, IntFormat):
+        return _INTEGER_TYPES.get((scheme.element.bits, scheme.zero_points != "none"))
+    return Type.MXFP4 if (scheme.element, scheme.scale_storage) == (E2M1, "e8m0") else None
+
+
+def carried_rows(layer: StoredLayer, slices: list[slice], drift: Drift) -> Iterator[np.ndarray]:
+    """Each slice as [rows, bytes]."""
+    kind, scales, bits = block_type(layer.layout), layer.scales(), layer.scheme.element.bits
+    height, width = layer.scheme.block.size(layer.shape)
+    across = np.arange(0, layer.shape[1], BLOCK) // width
+    for rows in slices:
+        where = np.ix_(np.arange(rows.start, rows.stop) // height, across)
+        codes, steps = layer.codes(rows).reshape(-1, BLOCK), scales.values[where].reshape(-1, 1)
+        if kind == Type.MXFP4:
+            fields = [e8m0_bytes(steps)]
+        else:
+            zero_points = None if scales.zero_points is None else scales.zero_points[where].reshape(-1, 1)
+            fields = [_in_fp16(codes, steps, zero_points, 1 << (bits - 1), drift).view(np.uint8)]
+        if bits == 5:
+            fields.append(pack(codes >> 4, 1, 1))
+        fields.append(codes ^ 0x80 if bits == 8 else (codes[:, :16] & 15) | (codes[:, 16:] << 4))
+        yield np.concatenate(fields, axis=1).reshape(rows.stop - rows.start, -1)
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _in_fp16(
+    codes: np.ndarray, steps: np.ndarray, zero_points: np.ndarray | None, middle: int, drift: Drift
+) -> np.ndarray:
+    """Each block's scale, and for an asymmetric one the weight that code 0 stands for."""
+    exact = steps.astype(np.float64)
+    if zero_points is not None:
+        exact = np.concatenate([exact, -(middle + zero_points) * exact], axis=1)
+    rounded = exact.astype(np.float16)
+    levels = codes - np.float32(middle if zero_points is None else 0)
+    sums, squares = levels.sum(axis=1), np.einsum("ij,ij->i", levels, levels)
+
+    def energy(fields: np.ndarray) -> float:
+        step, offset = fields[:, 0], fields[:, 1:].sum(axis=1)
+        return max(float((step**2 * squares + 2 * step * offset * sums + BLOCK * offset**2).sum()), 0.0)
+
+    drift.inexact += int(np.count_nonzero(rounded != exact))
+    drift.error += energy(rounded - exact) if np.isfinite(rounded).all() else np.inf
+    drift.energy += energy(exact)
+    return rounded

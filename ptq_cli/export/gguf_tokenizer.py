@@ -1,0 +1,185 @@
+"""A tokenizer as GGUF states one. llama.cpp has its splitting rules built in, so the file can only name one of them."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import gguf
+from gguf import Keys, TokenType
+from transformers import AutoTokenizer
+
+from ptq_cli.errors import InputError, listing
+from ptq_cli.models.architecture import from_folder
+from ptq_cli.source.checkpoint import read_json_object
+
+Spec = dict[str, Any]
+
+_SPACE = "\u2581"
+_BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
+_NEVER_MERGED = -1e9
+
+# The patterns in the tokenizer.json files of Llama 3, Qwen2 and Mistral NeMo.
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
+_LLAMA3 = _WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES
+_QWEN2 = _WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES
+_TEKKEN = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
+
+# By a byte-level tokenizer's steps, and whether a word that is in the vocabulary skips the merges.
+_SPLITTERS = {
+    (("words as GPT-2", "bytes"), False): "gpt-2",
+    (("single digits", "words as GPT-2", "bytes"), False): "smollm",
+    ((_LLAMA3, "bytes"), True): "llama-bpe",
+    ((_LLAMA3, "bytes"), False): "smaug-bpe",
+    ((_QWEN2, "bytes"), False): "qwen2",
+    ((_TEKKEN, "bytes"), True): "tekken",
+}
+_PIECE_STEPS = {"a space first", "spaces marked"}
+_WHAT_WORKS = (
+    "GGUF holds SentencePiece BPE with byte fallback, and the byte-level BPE of GPT-2, SmolLM, Llama 3, Qwen2 and "
+    "Mistral NeMo."
+)
+
+
+class GgufTokenizer:
+    """Making one refuses a tokenizer that llama.cpp would not match."""
+
+    def __init__(self, folder: Path, config: Any) -> None:
+        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+            raise InputError(f"{folder} has no tokenizer, which a GGUF file must hold. Quantize a model with one.")
+        self._loaded = loaded = from_folder(AutoTokenizer, "tokenizer", folder, trusts_remote=False)
+        self._folder, self._config = folder, config
+        if not hasattr(loaded, "backend_tokenizer"):
+            raise self._refusal(f"is a {type(loaded).__name__}")
+        spec = json.loads(loaded.backend_tokenizer.to_str())
+        # transformers replaces some of the steps that a model was trained with by those of the tokenizer's class.
+        trained = read_json_object(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else spec
+        self._splitter, steps = self._splitter_of(trained), _steps(trained)
+        self._has_prefix = "a space first" in steps
+        self._merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in spec["model"]["merges"]]
+        self._tokens, self._types = self._vocabulary(spec)
+        self._ids, self._adds = self._special_ids()
+        self.notes: list[str] = []
+        if self._splitter and steps != _steps(spec):
+            self.notes.append(
+                "The file splits text as tokenizer.json does. This version of transformers splits some text otherwise."
+            )
+        quirks = ["lstrip", "rstrip", *(["normalized"] if "a space first" in _described(spec["normalizer"]) else [])]
+        if spaced := [each["content"] for each in spec["added_tokens"] if any(each[quirk] for quirk in quirks)]:
+            self.notes.append(f"llama.cpp does not treat the spaces around {listing(spaced)} as the tokenizer does.")
+
+    def add_to(self, writer: gguf.GGUFWriter) -> None:
+        writer.add_tokenizer_model("gpt2" if self._splitter else "llama")
+        writer.add_tokenizer_pre(self._splitter or "default")
+        writer.add_token_list(self._tokens)
+        writer.add_token_types([int(kind) for kind in self._types])
+        if self._splitter:
+            writer.add_token_merges([" ".join(pair) for pair in self._merges])
+        else:
+            # llama.cpp merges the pair whose result scores highest, so a token's earliest merge gives its score.
+            scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(self._merges)))}
+            writer.add_token_scores([scores.get(token, _NEVER_MERGED) for token in self._tokens])
+            writer.add_add_space_prefix(self._has_prefix)
+        for key, index in self._ids.items():
+            writer.add_uint32(key, index)
+        writer.add_add_bos_token(self._adds[0])
+        writer.add_add_eos_token(self._adds[1])
+        templates = self._loaded.chat_template or {}
+        named = {"default": templates} if isinstance(templates, str) else templates
+        others = {re.sub(r"[^0-9A-Za-z]", "_", name): text for name, text in named.items() if name != "default"}
+        # Not by add_chat_template, which lists the names in an order that changes from run to run.
+        writer.add_string(Keys.Tokenizer.CHAT_TEMPLATE, named.get("default", ""))
+        writer.add_array(Keys.Tokenizer.CHAT_TEMPLATES, sorted(others))
+        for name in sorted(others):
+            writer.add_string(Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name), others[name])
+
+    def _splitter_of(self, spec: Spec) -> str | None:
+        """None for the SentencePiece kind."""
+        model, steps = spec["model"], _steps(spec)
+        if (kind := model.get("type", "BPE")) != "BPE":
+            raise self._refusal(f"is of type {kind}")
+        if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+            raise self._refusal("marks the ends of words")
+        if splitter := _SPLITTERS.get((steps, bool(model.get("ignore_merges")))):
+            return splitter
+        if "spaces marked" not in steps or not _PIECE_STEPS.issuperset(steps):
+            raise self._refusal(f"splits text in a way that llama.cpp has no name for ({'; '.join(steps) or 'none'})")
+        if not model.get("byte_fallback") or not all(byte in model["vocab"] for byte in _BYTES):
+            raise self._refusal("has no byte fallback")
+        return None
+
+    def _vocabulary(self, spec: Spec) -> tuple[list[str], list[TokenType]]:
+        """Padded to the rows of the embeddings."""
+        size, byte_tokens = self._config.vocab_size, set() if self._splitter else set(_BYTES)
+        entries = {index: (text, TokenType.NORMAL) for text, index in spec["model"]["vocab"].items()}
+        for added in spec["added_tokens"]:
+            text = added["content"] if self._splitter or added["special"] else added["content"].replace(_SPACE, " ")
+            entries[added["id"]] = text, TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+        entries |= {index: (text, TokenType.BYTE) for index, (text, _) in entries.items() if text in byte_tokens}
+        if not self._splitter and (unknown := self._loaded.unk_token_id) in entries:
+            entries[unknown] = entries[unknown][0], TokenType.UNKNOWN
+        # A class of transformers adds its own default special tokens, whether or not the model has rows for them.
+        beyond = [text for index, (text, kind) in entries.items() if index >= size and kind == TokenType.NORMAL]
+        if beyond:
+            raise InputError(
+                f"The tokenizer in {self._folder} has tokens beyond the model's {size} embeddings: {listing(beyond)}. "
+                "Quantize the model with its own tokenizer."
+            )
+        padded = [entries.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(size)]
+        return [text for text, _ in padded], [kind for _, kind in padded]
+
+    def _special_ids(self) -> tuple[dict[str, int], tuple[bool, bool]]:
+        """By their keys; and whether each text gets a token before it, and one after."""
+        loaded, config, path = self._loaded, self._config, self._folder / "generation_config.json"
+        encoded = loaded("a", return_special_tokens_mask=True)
+        marks = "".join(map(str, encoded.special_tokens_mask))
+        if not re.fullmatch("1?0*1?", marks):
+            raise self._refusal("puts several tokens before or after each text")
+        adds = marks.startswith("1"), marks.endswith("01")
+        stops = read_json_object(path).get("eos_token_id") if path.exists() else None
+        ends = self._valid(encoded.input_ids[-1:] if adds[1] else [], loaded.eos_token_id, config.eos_token_id, stops)
+        starts = self._valid(encoded.input_ids[:1] if adds[0] else [], loaded.bos_token_id, config.bos_token_id, ends)
+        keys = Keys.Tokenizer
+        ids = dict(zip((keys.EOS_ID, keys.EOT_ID, keys.EOM_ID), ends, strict=False))
+        firsts = {keys.BOS_ID: starts, keys.UNK_ID: loaded.unk_token_id, keys.PAD_ID: loaded.pad_token_id}
+        return ids | {key: valid[0] for key, given in firsts.items() if (valid := self._valid(given))}, adds
+
+    def _valid(self, *given: object) -> list[int]:
+        flat = [index for each in given for index in (each if isinstance(each, list) else [each])]
+        return list(dict.fromkeys(i for i in flat if isinstance(i, int) and 0 <= i < self._config.vocab_size))
+
+    def _refusal(self, problem: str) -> InputError:
+        return InputError(f"The tokenizer in {self._folder} {problem}. {_WHAT_WORKS}")
+
+
+def _steps(spec: Spec) -> tuple[str, ...]:
+    return tuple(step for stage in ("normalizer", "pre_tokenizer") for step in _described(spec.get(stage)))
+
+
+def _described(step: Spec | None) -> Iterator[str]:
+    """What a step of the tokenizers library does, as the words that the tables above use."""
+    match step:
+        case None | {"type": "NFC"}:  # llama.cpp does not compose accents, and nearly all text comes composed
+            pass
+        case {"normalizers": list(parts)} | {"pretokenizers": list(parts)}:
+            for part in parts:
+                yield from _described(part)
+        case {"type": "Digits", "individual_digits": True}:
+            yield "single digits"
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
+            yield pattern
+        case {"type": "ByteLevel"}:
+            yield from ["a space first"] if step.get("add_prefix_space") else []
+            yield from ["words as GPT-2", "bytes"] if step.get("use_regex", True) else ["bytes"]
+        case {"type": "Prepend", "prepend": "\u2581"}:
+            yield "a space first"
+        case {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}:
+            yield "spaces marked"
+        case {"type": "Metaspace", "replacement": "\u2581", "split": False}:
+            yield from [] if step.get("prepend_scheme") == "never" else ["a space first"]
+            yield "spaces marked"
+        case _:
+            yield str(step.get("type"))

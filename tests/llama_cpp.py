@@ -1,0 +1,55 @@
+"""llama.cpp's own programs, as the judge of a GGUF file."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+
+needs_llama_cpp = pytest.mark.skipif(
+    not shutil.which("llama-perplexity") and os.environ.get("CI") != "true",
+    reason="needs llama.cpp on the PATH, such as conda-forge's",
+)
+
+
+def _run(program, model, text, *flags):
+    (prompt := model.with_suffix(".txt")).write_bytes(text.encode())
+    command = [program, "-m", model, "-f", prompt, "--no-escape", *map(str, flags)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done
+
+
+def token_ids(model, text):
+    return json.loads(_run("llama-tokenize", model, text, "--ids", "--log-disable").stdout)
+
+
+def predictions(model, text, length, windows):
+    """The windows of tokens that it read, and its log-probabilities for the second half of each.
+
+    They come from its file, since its log may lose the last lines at exit.
+    """
+    dump = model.with_suffix(".logits")
+    flags = ["-c", length, "-b", length, "--chunks", windows, "-t", 1, "--kl-divergence-base", dump]
+    _run("llama-perplexity", model, text, *flags)
+    content = dump.read_bytes()
+    _, vocabulary, count = np.frombuffer(content, np.int32, 3, len("_logits_"))
+    tokens = np.frombuffer(content, np.int32, count * length, 20).reshape(count, length)
+    row = np.dtype([("step", "f4"), ("lowest", "f4"), ("codes", "u2", (vocabulary + vocabulary % 2,))])
+    rows = np.frombuffer(content, row, offset=20 + tokens.nbytes).reshape(count, -1)
+    log_probs = rows["lowest"][..., None] + rows["step"][..., None] * rows["codes"][..., :vocabulary]
+    return torch.tensor(tokens).long(), torch.tensor(log_probs)
+
+
+@torch.no_grad()
+def distance(gguf_file, model, text, length=64, windows=4, first_token=None):
+    """The KL from a transformers model to llama.cpp's run of the file, and the ratio of their perplexities."""
+    tokens, theirs = predictions(gguf_file, text, length, windows)
+    if first_token is not None:
+        tokens[:, 0] = first_token
+    ours = model(tokens).logits[:, length // 2 : -1].float().log_softmax(-1)
+    gain = (ours - theirs).gather(-1, tokens[:, length // 2 + 1 :, None]).mean()
+    return float((ours.exp() * (ours - theirs)).sum(-1).mean()), float(gain.exp())
