@@ -3,7 +3,8 @@
     python benchmarks/accuracy.py --calibration ARTICLES.txt --test WIKITEXT2.txt --peer-python VENV/bin/python
 
 Each row is a whole process on the CPU. transformers loads each result, and ptq has no part in scoring it. The peer
-needs a venv of its own with `llmcompressor`. All rows take some hours on two cores; --rows picks a few.
+needs a venv of its own with `llmcompressor`. All rows take some hours on two cores; --rows picks a few. The first
+budget row also measures sensitivity, unless ptq's cache already has it.
 """
 
 import argparse
@@ -16,6 +17,8 @@ import torch
 from processes import PTQ, SMOL, local_model, measure
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import ptq_cli
+
 LENGTH = 512
 OURS = {
     "gptq": {"method": "gptq", "scheme": "w4a16"},
@@ -27,6 +30,9 @@ OURS = {
     "realign-nvfp4": {"method": "realign", "scheme": "nvfp4a16"},
     "realign-mxfp4": {"method": "realign", "scheme": "mxfp4a16"},
     "realign-self": {"method": "realign", "scheme": "w4a16"},
+    "mse": {"method": "mse", "scheme": "w4a16"},
+    **{f"budget-{bits}": {"method": "realign", "budget": {"bits_per_weight": bits}} for bits in (3.5, 4.25, 5)},
+    "gguf": {"method": "realign", "scheme": "w4a16", "group_size": 32},
 }
 # The peer's steps, its scheme as bits or a preset's name, and its weight observer. Times are relative to the first.
 THEIRS = {
@@ -47,6 +53,8 @@ def windows(model: Path, text: Path, count: int) -> torch.Tensor:
 
 
 def in_float32(folder: Path) -> torch.nn.Module:
+    if folder.suffix == ".gguf":
+        return AutoModelForCausalLM.from_pretrained(folder.parent, gguf_file=folder.name, dtype=torch.float32)
     is_microscaled = "fp4-pack" in (folder / "config.json").read_text()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16 if is_microscaled else torch.float32)
     model(torch.ones(1, 1, dtype=torch.long))  # the first pass decodes the weights
@@ -69,9 +77,8 @@ def command(row: str, arguments: argparse.Namespace, model: Path, output: Path, 
         )
         script = Path(__file__).with_name("peer_oneshot.py")
         return [arguments.peer_python, script, model, output, scratch / "tokens.json", *THEIRS[row]]
-    (scratch / "recipe.yaml").write_text(
-        json.dumps(OURS[row] | ({"group_size": 64} if OURS[row]["scheme"] in ("w3a16", "w4a16") else {}))
-    )
+    groups = {"group_size": 64} if OURS[row].get("scheme") in ("w3a16", "w4a16") else {}
+    (scratch / "recipe.yaml").write_text(json.dumps(groups | OURS[row]))
     data = "self" if row.endswith("self") else arguments.calibration
     samples = arguments.samples * (3 if row == "tune" else 1)
     flags = ["--calib", data, "--samples", str(samples), "--seq-len", str(LENGTH), "--device", "cpu", "--force"]
@@ -99,6 +106,12 @@ def main() -> None:
             baseline = run.seconds if row == "peer-gptq" else baseline
             line = f"{row:20}{run.seconds:7.0f} s{run.peak_bytes / 1e6:7.0f} MB"
             line += f"{run.seconds / baseline:7.2f} x" if baseline else ""
+            if row.startswith("budget"):
+                line += f"{ptq_cli.inspect(output)['summary']['bits_per_weight']:7.3f} bits"
+            if row == "gguf":
+                file = Path(scratch, "model.gguf")
+                export, output = measure(*PTQ, "export", output, "--to", "gguf", "-o", file), file
+                line += f"   {file.stat().st_size / 1e6:.1f} MB, exported in {export.seconds:.0f} s"
             if arguments.test:
                 line += f"   KL {divergence(model, output, windows(model, arguments.test, arguments.windows)):.4f}"
             print(line, flush=True)
