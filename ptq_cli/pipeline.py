@@ -30,6 +30,7 @@ from ptq_cli.write.shards import DEFAULT_SHARD_BYTES
 # Beyond a few Python threads the interpreter's lock is the limit, so further threads go to the kernel.
 _MOST_AT_ONCE = 4
 _GPU_AT_ONCE = 3
+_OWN_TO_A_WORKER: dict[str, Any] = {"budget": {"sensitivity"}, "calibration": {"data"}, "gates": True}
 
 
 def quantize(
@@ -75,10 +76,13 @@ def quantize(
 
         check_gate_data(recipe.gates, checkpoint, code)
     # Before any exchange that only some members would make.
-    team.require_same(lambda: {"the budget": recipe.budget and recipe.budget.model_dump(exclude={"sensitivity"})})
+    team.require_same(lambda: {"the recipe": recipe.budget and recipe.model_dump(exclude=_OWN_TO_A_WORKER)})
     if plan is None:
         from ptq_cli.budget.run import Budgeting
 
+        named = recipe.budget and recipe.budget.sensitivity
+        if named and Path(named).expanduser().resolve().is_relative_to(folder.resolve()):
+            raise InputError(f"{named} is inside the output folder, which must stay empty. Keep it elsewhere.")
         budgeting = Budgeting(checkpoint, code, backend, threads, activation_memory, max_memory, progress)
         plan, generated = budgeting.plan(recipe, max_shard_size, team), budgeting.generated
     # On a GPU, one thread reads or writes while another computes.

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,14 +15,15 @@ from ptq_cli.budget.sensitivity import Sensitivity
 from ptq_cli.budget.solve import cheapest_choice
 from ptq_cli.errors import InputError, listing
 from ptq_cli.kernel.backend import Backend
-from ptq_cli.plan.plan import Plan
+from ptq_cli.models.code import ModelCode
+from ptq_cli.plan.make import make_plan
 from ptq_cli.plan.roles import expert_place, module_of
 from ptq_cli.progress import Progress
 from ptq_cli.recipe.model import BudgetKeys, Recipe
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import BudgetRecord
 from ptq_cli.sizes import format_size
-from ptq_cli.source.checkpoint import MANIFEST
+from ptq_cli.source.checkpoint import MANIFEST, Checkpoint
 from ptq_cli.write.shards import files_bytes
 
 _CLOSE_ENOUGH = 0.98
@@ -38,15 +39,17 @@ class Allocation:
 class Allocator:
     """Making one refuses a budget that cannot be met, before anything slow is done."""
 
-    def __init__(self, requested: Recipe, plan_for: Callable[[Recipe], Plan], shard_bytes: int) -> None:
+    def __init__(self, requested: Recipe, source: Checkpoint, code: ModelCode, shard_bytes: int) -> None:
         self._budget = budget = requested.budget or BudgetKeys()
         if (budget.bits_per_weight is None) == (budget.fit is None):
             raise InputError("A budget is either --bits-per-weight or --fit. Give exactly one of them.")
         if requested.scheme:
             raise InputError("A budget chooses the schemes. Remove the scheme, or list the choices in budget.schemes.")
+        if unsettled := [rule.match for rule in requested.rules if not rule.scheme]:
+            raise InputError(f"A budget leaves a rule's layers alone, so give {unsettled[0]!r} a scheme.")
         self._keys = {key: value for key, value in requested.given().items() if key != "budget"}
-        self._plan_for, self._shard_bytes = plan_for, shard_bytes
-        self.plan = plan_for(Recipe(**self._keys))
+        self._source, self._code, self._shard_bytes = source, code, shard_bytes
+        self.plan = make_plan(source, Recipe(**self._keys), code, is_draft=True)
         self._menus, self._ruled = options_for(self.plan, requested, budget)
         if not self._menus:
             raise InputError("The recipe's rules match every layer, so the budget has nothing to choose. Remove some.")
@@ -69,7 +72,7 @@ class Allocator:
         least = sum(int(size[0]) for size in sizes)
         room = self._limit - self._size([menu[0] for menu in menus]) + least
         while True:
-            picks = cheapest_choice(sizes, losses, max(room, least))
+            picks = cheapest_choice(sizes, losses, room) if room >= least else [0] * len(menus)
             chosen = [menu[pick] for menu, pick in zip(menus, picks, strict=True)]
             # The files' headers grow a little with the choice.
             if (excess := (size := self._size(chosen)) - self._limit) <= 0:
@@ -98,7 +101,7 @@ class Allocator:
 
     def _size(self, chosen: list[Option]) -> int:
         """In bits, of what the budget counts."""
-        plan = self._plan_for(self._recipe(chosen))
+        plan = make_plan(self._source, self._recipe(chosen), self._code)
         if self._budget.fit:
             return 8 * files_bytes(plan.slots(self._dropped), self._shard_bytes, MANIFEST)
         return sum(layer.layout.bits for layer in plan.layers)

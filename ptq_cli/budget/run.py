@@ -51,7 +51,7 @@ class Budgeting:
         return replace(plan, budget=allocation.record, notes=allocation.notes + plan.notes)
 
     def _allocate(self, recipe: Recipe, shard_bytes: int) -> Allocation:
-        allocator = Allocator(recipe, lambda each: make_plan(self.source, each, self.code), shard_bytes)
+        allocator = Allocator(recipe, self.source, self.code, shard_bytes)
         named = recipe.budget and recipe.budget.sensitivity
         measured = self._measurements(allocator.plan, Path(named).expanduser() if named else None)
         return allocator.allocate(measured, best_cpu_backend(1, lambda _: None), self.threads, self.progress)

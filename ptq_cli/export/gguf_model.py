@@ -68,6 +68,9 @@ class GgufModel:
             raise InputError(f"GGUF's {self.name} architecture has no form for {problem}. Use `--to float`.")
         is_windowed = found[0] == "mistral" or "sliding_attention" in (getattr(config, "layer_types", None) or ())
         self._context: int = config.max_position_embeddings
+        if self._rope["rope_type"] == "yarn":  # which is usually switched on without raising the limit
+            stretched = int(self._rope["factor"] * self._rope["original_max_position_embeddings"])
+            self._context = max(self._context, stretched)
         self.notes: list[str] = []
         if is_windowed and config.sliding_window and config.sliding_window < self._context:
             self._context = config.sliding_window
@@ -132,6 +135,8 @@ class GgufModel:
             and self._head * config.num_attention_heads != config.hidden_size
         ):
             return "heads that do not add up to the hidden size"
+        if "factor" in _ROPE_KEYS[kind] and not self._rope.get("factor"):
+            return "scaled rope that states no factor"
         if self._architecture == gguf.MODEL_ARCH.QWEN3 and config.attention_bias:
             return "biases in attention"
         return None

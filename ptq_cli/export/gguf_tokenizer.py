@@ -56,14 +56,17 @@ class GgufTokenizer:
             raise self._refusal(f"is a {type(loaded).__name__}")
         spec = json.loads(loaded.backend_tokenizer.to_str())
         # transformers replaces some of the steps that a model was trained with by those of the tokenizer's class.
-        trained = read_json_object(folder / "tokenizer.json") if (folder / "tokenizer.json").exists() else spec
+        trained = _optional_json(folder / "tokenizer.json") or spec
         self._splitter, steps = self._splitter_of(trained), _steps(trained)
-        self._has_prefix = "a space first" in steps
+        stated = _optional_json(folder / "tokenizer_config.json").get("add_prefix_space")
+        self._has_prefix = stated if isinstance(stated, bool) else "a space first" in steps
+        if not self._splitter:
+            steps = ("a space first",) * self._has_prefix + ("spaces marked",)
         self._merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in spec["model"]["merges"]]
         self._tokens, self._types = self._vocabulary(spec)
         self._ids, self._adds = self._special_ids()
         self.notes: list[str] = []
-        if self._splitter and steps != _steps(spec):
+        if steps != _steps(spec):
             self.notes.append(
                 "The file splits text as tokenizer.json does. This version of transformers splits some text otherwise."
             )
@@ -133,14 +136,16 @@ class GgufTokenizer:
 
     def _special_ids(self) -> tuple[dict[str, int], tuple[bool, bool]]:
         """By their keys; and whether each text gets a token before it, and one after."""
-        loaded, config, path = self._loaded, self._config, self._folder / "generation_config.json"
+        loaded, config = self._loaded, self._config
         encoded = loaded("a", return_special_tokens_mask=True)
         marks = "".join(map(str, encoded.special_tokens_mask))
         if not re.fullmatch("1?0*1?", marks):
             raise self._refusal("puts several tokens before or after each text")
         adds = marks.startswith("1"), marks.endswith("01")
-        stops = read_json_object(path).get("eos_token_id") if path.exists() else None
+        stops = _optional_json(self._folder / "generation_config.json").get("eos_token_id")
         ends = self._valid(encoded.input_ids[-1:] if adds[1] else [], loaded.eos_token_id, config.eos_token_id, stops)
+        if not ends:
+            raise InputError(f"The model in {self._folder} names no eos token, so llama.cpp would stop at a wrong one.")
         starts = self._valid(encoded.input_ids[:1] if adds[0] else [], loaded.bos_token_id, config.bos_token_id, ends)
         keys = Keys.Tokenizer
         ids = dict(zip((keys.EOS_ID, keys.EOT_ID, keys.EOM_ID), ends, strict=False))
@@ -153,6 +158,10 @@ class GgufTokenizer:
 
     def _refusal(self, problem: str) -> InputError:
         return InputError(f"The tokenizer in {self._folder} {problem}. {_WHAT_WORKS}")
+
+
+def _optional_json(path: Path) -> Spec:
+    return read_json_object(path) if path.exists() else {}
 
 
 def _steps(spec: Spec) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -134,7 +135,7 @@ def _plan(release: Release, model: GgufModel, embeddings: Embeddings) -> list[_T
         else:
             refused.append(layer)
     if refused:
-        advice = " Under a budget, name them in budget.schemes." if release.manifest.budget else ""
+        advice = " For a budget, set budget.schemes and --group-size 32." if release.manifest.budget else ""
         raise InputError(
             f"GGUF has no form for {listing(dict.fromkeys(each.scheme.label for each in refused))} "
             f"({listing((each.name for each in refused), 1)}). Quantize with {WHAT_WORKS}.{advice}"
@@ -152,7 +153,8 @@ def _write_header(
 ) -> None:
     writer = gguf.GGUFWriter(path, model.name)
     writer.add_type(gguf.GGUFType.MODEL)
-    writer.add_name(release.manifest.source.name)
+    # llama.cpp changes the tokenizer of any model with such a name, and fails if it lacks that model's tokens.
+    writer.add_name(re.sub(r"(?i)(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", " ", release.manifest.source.name))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     weights: Counter[str] = Counter()
     for tensor in tensors:

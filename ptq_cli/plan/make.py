@@ -28,7 +28,8 @@ from ptq_cli.source.checkpoint import Checkpoint, config_dtype
 _MINOR_SHARE = 0.25
 
 
-def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
+def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: bool = False) -> Plan:
+    """A draft's schemes are still to be chosen, so they are not held against the target."""
     recipe = resolve(requested)
     target = recipe.target or "auto"
     notes = [note] if requested.method and (note := overruled_method(recipe)) else []
@@ -49,10 +50,12 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode) -> Plan:
     for layer in layers:
         layer.treatment.check()
     check_steps(recipe, layers)
-    layout = _choose_layout(target, layers, anatomy, notes)
+    judged = [] if is_draft and target != "auto" else layers
+    layout = _choose_layout(target, judged, anatomy, notes)
     if layout == "compressed-tensors" and _unpackable(layers, anatomy) and target not in SERVING:
         layers = [replace(layer, packed=layer.scheme.element.bits < 8) for layer in layers]
-    if problem := next(split_objections(recipe.tensor_parallel or 1, layers, source.config or {}), None):
+    split = split_objections(recipe.tensor_parallel or 1, [] if is_draft else layers, source.config or {})
+    if problem := next(split, None):
         raise InputError(f"The result could not be split {recipe.tensor_parallel} ways: {problem}. Change the recipe.")
     _refuse_name_clashes(source, layers)
     biases = {

@@ -22,6 +22,11 @@ def with_flags(recipe: Recipe, flags: Recipe) -> Recipe:
         keys["budget"] = {key: value for key, value in keys.get("budget", {}).items() if key not in _BUDGET_SIZES}
     elif "scheme" in over:
         keys.pop("budget", None)
+    if recipe.method and flags.method and shipped_name(recipe.method) != shipped_name(flags.method):
+        # A saved recipe spells out its method's steps, and they go with that method.
+        steps = Recipe(**method_keys(recipe.method)).model_dump(include={"rounding", "tuning", "transforms"})
+        stated = recipe.model_dump()
+        keys = {key: value for key, value in keys.items() if key not in steps or steps[key] != stated[key]}
     return Recipe(**_override(keys, over) | {"ignore": recipe.ignore + flags.ignore})
 
 

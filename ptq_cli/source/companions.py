@@ -7,6 +7,9 @@ from pathlib import Path
 from ptq_cli.source.checkpoint import CONFIG, MANIFEST, RECIPE, Checkpoint
 from ptq_cli.source.hub import OTHER_WEIGHTS
 
+# hf_quant_config.json is where ModelOpt says that a model is FP8, and serving runtimes believe it.
+_OF_THE_SOURCE_ALONE = (CONFIG, MANIFEST, RECIPE, ".git", "hf_quant_config.json")
+
 
 def companion_files(checkpoint: Checkpoint) -> list[Path]:
     """Paths relative to the model's folder, without its config and its weights in any format."""
@@ -40,4 +43,4 @@ def _is_left_behind(relative: Path) -> bool:
         return True
     # Deeper safetensors are parts of the model, such as sentence-transformers' 2_Dense.
     at_top = len(relative.parts) == 1
-    return at_top and (name in (CONFIG, MANIFEST, RECIPE, ".git") or name.endswith((".safetensors", ".index.json")))
+    return at_top and (name in _OF_THE_SOURCE_ALONE or name.endswith((".safetensors", ".index.json")))

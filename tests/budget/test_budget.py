@@ -127,6 +127,8 @@ def test_the_saved_recipe_gives_the_same_tensors(ptq, tmp_path, tiny, calibratio
     assert "budget" not in (first / "ptq_recipe.yaml").read_text()
     assert ptq("quantize", tiny(), "--config", first / "ptq_recipe.yaml", "-o", "again", *data).code == 0
     assert (tmp_path / "again" / "model.safetensors").read_bytes() == (first / "model.safetensors").read_bytes()
+    other = ptq("quantize", tiny(), "--config", first / "ptq_recipe.yaml", "--method", "mse", *data, "--json")
+    assert "rounding" not in other.json["recipe"]
     assert re.search(r"budget of 3.7 bits per weight, by .*w3a16", ptq("inspect", first).out, re.DOTALL)
 
 
@@ -185,6 +187,7 @@ def test_too_small_a_budget_names_the_least_that_works(ptq, tmp_path, tiny, cali
         (["--bits-per-weight", "nan"], "bits_per_weight"),
         (["--fit", "large"], "large"),
         (["--bits-per-weight", 4, "--sensitivity", "s.bin"], "does not exist"),
+        (["--bits-per-weight", 4, "--sensitivity", "out/s.bin", "-o", "out"], "inside the output folder"),
         (["--bits-per-weight", 4, "--calib", "self", "--max-memory", "100MB"], "--max-memory"),
     ],
 )
@@ -196,3 +199,22 @@ def test_bad_budgets(ptq, tmp_path, tiny, flags, words):
 
 def test_a_budget_beyond_the_largest_scheme_says_so(tiny, planned):
     assert any("takes only" in note for note in planned(tiny(), budget={"bits_per_weight": 16})["notes"])
+
+
+def test_the_least_size_works_when_two_schemes_tie(tiny, planned):
+    source, schemes = tiny(dtype=torch.bfloat16), ["mxfp4a16", "w4a16"]
+    with pytest.raises(ptq_cli.InputError) as error:
+        planned(source, budget={"fit": 1, "schemes": schemes}, group_size=64)
+    least = int(re.search(r"(\d+) bytes", str(error.value))[1])
+    assert planned(source, budget={"fit": least, "schemes": schemes}, group_size=64)["summary"]["bytes"] <= least
+
+
+def test_only_chosen_schemes_are_held_against_the_target(tiny, planned):
+    keys = {"budget": {"bits_per_weight": 5}, "target": "vllm"}
+    assert planned(tiny("qwen3_moe"), asymmetric=True, **keys)["summary"]["bits_per_weight"] <= 5
+    chosen = schemes(planned(tiny(), rules=[{"match": "*.0.*.q_proj", "scheme": "w4a16"}], **keys))
+    assert chosen["model.layers.0.self_attn.k_proj"] == ("w4a16", 128)
+    with pytest.raises(ptq_cli.InputError, match="cannot run this"):
+        planned(tiny(), rules=[{"match": "*.o_proj", "scheme": "fp8-e5m2"}], **keys)
+    with pytest.raises(ptq_cli.InputError, match="a scheme"):
+        planned(tiny(), rules=[{"match": "*.o_proj", "method": "minmax"}], **keys)

@@ -1,6 +1,9 @@
 """Exported files in the real llama.cpp, against transformers on the release that they came from."""
 
+import json
+
 import pytest
+import sentencepiece
 import torch
 from llama_cpp import distance, needs_llama_cpp, token_ids
 from support import SMOL, load_in_transformers
@@ -81,6 +84,27 @@ def test_each_tokenizer(talker, quantized, exported, texts, kind):
     # After a special token llama.cpp always adds SentencePiece's space, as Llama 2 did.
     text += "" if kind == "pieces" else "</s>And<think>so<s>on"
     assert token_ids(exported(folder)[0], text) == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+
+
+@pytest.mark.parametrize("has_prefix", [True, False])
+def test_a_sentencepiece_model_alone(talker, quantized, exported, texts, has_prefix):
+    source = talker()
+    (source / "tokenizer.json").unlink()
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "add_prefix_space": has_prefix}
+    (source / "tokenizer_config.json").write_text(json.dumps(config))
+    settings = {"model_type": "bpe", "vocab_size": 500, "byte_fallback": True, "add_dummy_prefix": has_prefix}
+    settings |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "minloglevel": 2}
+    with (source / "tokenizer.model").open("wb") as file:
+        lines = iter(texts["prose"].splitlines())
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, **settings)
+    text = texts["awkward"] + texts["prose"]
+    expected = sentencepiece.SentencePieceProcessor(str(source / "tokenizer.model")).encode(text, add_bos=True)
+    assert token_ids(exported(quantized(source))[0], text) == expected
+
+
+def test_a_name_that_llama_cpp_takes_for_another_model(tmp_path, talker, quantized, exported):
+    folder = quantized(talker().rename(tmp_path / "llama-Phi-3-distilled"))
+    assert token_ids(exported(folder)[0], "a b") == AutoTokenizer.from_pretrained(folder)("a b").input_ids
 
 
 @pytest.mark.hub

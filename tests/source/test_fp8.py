@@ -99,3 +99,9 @@ CODES = randn(8, 200).to(torch.float8_e4m3fn)
 def test_bad_fp8_is_refused_by_name(quantized, tensors, message):
     with pytest.raises(InputError, match=message):
         quantized(tensors)
+
+
+def test_modelopts_statement_of_fp8_is_left_behind(tmp_path, tiny, quantized):
+    source = shutil.copytree(tiny(), tmp_path / "source")
+    (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert not (quantized(source) / "hf_quant_config.json").exists()
