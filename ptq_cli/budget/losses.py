@@ -19,7 +19,8 @@ from ptq_cli.scales.choose import choose_scales
 from ptq_cli.source.finite import read_finite
 from ptq_cli.source.rows import is_worth_slicing
 
-_SAMPLED_ROWS, _SAMPLED_EXPERT_ROWS = 96, 4
+_SAMPLED_ROWS, _SAMPLED_EXPERT_ROWS = 64, 4
+_MOST_OVER_MEDIAN = 20
 _IMPORTANCE_FLOOR = 0.01
 
 
@@ -65,6 +66,8 @@ def _errors(
         assert sensitivity is not None
         rows, columns = sensitivity.rows.astype(np.float64), sensitivity.columns.astype(np.float64)
         columns = columns * sensitivity.left if layer.treatment.rounding.kind != "nearest" else columns
+        # A scale is fitted to a column that dwarfs the rest, so more bits do little for it and it would only add noise.
+        columns = columns.clip(max=max(_MOST_OVER_MEDIAN * np.median(columns), np.quantile(columns, 0.99)) or np.inf)
     # Rows are drawn in proportion to their sensitivity, so a plain mean over the sample is the weighted one.
     count = min(height, _SAMPLED_EXPERT_ROWS if is_expert(layer.name) else _SAMPLED_ROWS)
     sample = _read_rows(layer, np.searchsorted(np.cumsum(rows) / rows.sum(), (np.arange(count) + 0.5) / count))

@@ -52,7 +52,7 @@ def options_for(plan: Plan, requested: Recipe, budget: BudgetKeys) -> tuple[list
 
 
 def _candidates(resolved: Recipe, requested: Recipe, budget: BudgetKeys) -> Iterator[tuple[dict[str, Any], Treatment]]:
-    """A block shape in the recipe is kept, and otherwise it is part of the choice."""
+    """A block shape in the recipe is kept, and otherwise it is part of the choice, as are zero points."""
     is_open = not (requested.granularity or requested.group_size or requested.tile_size)
     for name in dict.fromkeys(budget.schemes):
         blocks: list[dict[str, Any]] = [{}]
@@ -60,11 +60,23 @@ def _candidates(resolved: Recipe, requested: Recipe, budget: BudgetKeys) -> Iter
             sizes: list[dict[str, Any]] = [{"group_size": size} for size in _GROUP_SIZES]
             if is_open:
                 blocks = [{"granularity": "channel"}, *sizes]
+                if named_scheme(name).element.bits < 8 and _may_add_zero_points(resolved, name):
+                    blocks += [block | {"asymmetric": True} for block in blocks]
             elif requested.granularity == "group" and not requested.group_size:
                 blocks = sizes
         for block in blocks:
             keys = {"scheme": name, **block}
             yield keys, treatment_for(under_rule(resolved, Rule(match="*", **keys)))
+
+
+def _may_add_zero_points(resolved: Recipe, scheme: str) -> bool:
+    if resolved.asymmetric is not None:
+        return False
+    try:
+        treatment_for(under_rule(resolved, Rule(match="*", scheme=scheme, asymmetric=True)))
+    except InputError:
+        return False
+    return True
 
 
 def _sets(plan: Plan) -> list[list[Layer]]:

@@ -218,3 +218,20 @@ def test_only_chosen_schemes_are_held_against_the_target(tiny, planned):
         planned(tiny(), rules=[{"match": "*.o_proj", "scheme": "fp8-e5m2"}], **keys)
     with pytest.raises(ptq_cli.InputError, match="a scheme"):
         planned(tiny(), rules=[{"match": "*.o_proj", "method": "minmax"}], **keys)
+
+
+def test_zero_points_are_chosen_for_weights_that_need_them(planned):
+    source, budget = {"plain.weight": randn(64, 256), "shifted.weight": randn(64, 256) + 2}, {"bits_per_weight": 4.3}
+    assert planned(source, budget=budget)["tensors"]["shifted.weight"]["storage"]["zero_points"] == "integer"
+    for keys in ({"asymmetric": False}, {"group_size": 128}, {"scales": {"strategy": "signed_absmax"}}):
+        assert planned(source, budget=budget, **keys)["tensors"]["shifted.weight"]["storage"]["zero_points"] == "none"
+
+
+def test_a_column_that_dwarfs_the_rest_does_not_take_the_budget(tmp_path, lopsided, planned, calibration):
+    budget = {"bits_per_weight": 4.25, "sensitivity": str(path := tmp_path / "s.bin")}
+    before = planned(lopsided, budget=budget, calibration=calibration)["tensors"]
+    saved, name = Measurements.read(path), "model.layers.1.mlp.down_proj.weight"
+    saved.layers[name].columns[7] *= 1e6
+    saved.save(path)
+    after = planned(lopsided, budget=budget, calibration=calibration)["tensors"]
+    assert after[name]["bits_per_weight"] < before[name]["bits_per_weight"] + 1
