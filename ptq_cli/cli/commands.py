@@ -94,7 +94,7 @@ def quantize(
     ] = None,
     max_memory: Annotated[str | None, Option(metavar="SIZE", help="Keep each process under this.")] = None,
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="The size of the weight files.")] = "5GB",
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and write nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and write no model.")] = False,
     force: options.Force = False,
     junit: options.Junit = None,
     markdown: options.Markdown = None,

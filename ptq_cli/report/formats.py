@@ -40,7 +40,11 @@ def budget_lines(document: Document) -> list[str]:
         return []
     size = format_size(budget["fit"]) if budget["fit"] else f"{budget['bits_per_weight'] or 0:g} bits per weight"
     basis = "measured sensitivity" if budget["basis"] == "calibration" else "weight error"
-    shares = ", ".join(f"{label} {share:.0%}" for label, share in budget["shares"].items())
+    schemes: dict[str, float] = {}
+    for label, share in budget["shares"].items():
+        name = label.partition(" ")[0]
+        schemes[name] = schemes.get(name, 0) + share
+    shares = ", ".join(f"{name} {share:.1%}" for name, share in schemes.items())
     return [f"For a budget of {size}, by {basis}: {shares}"]
 
 
