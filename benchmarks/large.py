@@ -8,6 +8,7 @@ quality. Each row is a whole process; with several workers, the peak is that of 
 
 import argparse
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -93,6 +94,7 @@ def main() -> None:
         output = folder / f"result-{row}"
         command = [*PTQ, "quantize", folder / model, "-o", output, "--scheme", "w4a16", "--device", "cpu", "--json"]
         command += [flag.format(folder=folder) for flag in flags]
+        os.sync()  # or writing the checkpoint out would be timed too
         plan = json.loads(measure(*command, "--dry-run").stdout)
         run, weights[row] = measure(*command), plan["summary"]["quantized_weights"]
         runs[row] = run

@@ -7,12 +7,15 @@ Exits with 1 when ptq is less than 15 times as fast.
 """
 
 import argparse
+import compileall
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 from processes import PTQ, SMOL, local_model, measure
+
+import ptq_cli
 
 REQUIRED_SPEEDUP = 15
 PEER = """
@@ -33,6 +36,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     model = local_model(arguments.model)
+    compileall.compile_dir(Path(ptq_cli.__file__).parent, quiet=1)  # as pip has for the peer, but not for a checkout
     flags = ["--method", "mse", "--scheme", "w4a16", "--group-size", "64", "--device", "cpu"]
 
     runs = {"llm-compressor": [], "ptq quantize": [], "ptq inspect": [], "ptq --help": []}

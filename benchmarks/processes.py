@@ -1,10 +1,7 @@
 """Measuring whole processes, for the benchmarks beside this file."""
 
-import os
 import subprocess
 import sys
-import tempfile
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +9,14 @@ from ptq_cli.source.checkpoint import open_checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PTQ = (sys.executable, "-m", "ptq_cli")
+# A child's peak starts at its parent's, so the parent has to be small.
+_LAUNCHER = """
+import os, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ), 0)
+print("", time.perf_counter() - start, usage.ru_maxrss, file=sys.stderr)
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
 
 
 @dataclass(frozen=True)
@@ -27,14 +32,8 @@ def local_model(name: str) -> Path:
 
 
 def measure(*command: str | Path) -> Run:
-    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
-        start = time.perf_counter()
-        process = subprocess.Popen(command, stdout=stdout, stderr=stderr)
-        _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
-        process.returncode = os.waitstatus_to_exitcode(status)
-        stdout.seek(0)
-        stderr.seek(0)
-        if process.returncode:
-            sys.exit(f"A run failed with exit code {process.returncode}:\n{stderr.read()}")
-        return Run(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), stdout.read())
+    done = subprocess.run([sys.executable, "-S", "-c", _LAUNCHER, *command], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"A run failed with exit code {done.returncode}:\n{done.stderr}")
+    seconds, peak = done.stderr.split()[-2:]
+    return Run(float(seconds), int(peak) * (1 if sys.platform == "darwin" else 1024), done.stdout)
