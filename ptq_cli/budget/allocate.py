@@ -14,6 +14,7 @@ from ptq_cli.budget.options import Option, options_for
 from ptq_cli.budget.sensitivity import Sensitivity
 from ptq_cli.budget.solve import cheapest_choice
 from ptq_cli.errors import InputError, listing
+from ptq_cli.formats.schemes import named_scheme
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.make import make_plan
@@ -48,6 +49,9 @@ class Allocator:
         if unsettled := [rule.match for rule in requested.rules if not rule.scheme]:
             raise InputError(f"A budget leaves a rule's layers alone, so give {unsettled[0]!r} a scheme.")
         self._keys = {key: value for key, value in requested.given().items() if key != "budget"}
+        # Rules replace the recipe's own scheme everywhere, but its other keys have to suit it.
+        if integers := [name for name in budget.schemes if named_scheme(name).is_weight_only_integer]:
+            self._keys["scheme"] = max(integers, key=lambda name: named_scheme(name).element.bits)
         self._source, self._code, self._shard_bytes = source, code, shard_bytes
         self.plan = make_plan(source, Recipe(**self._keys), code, is_draft=True)
         self._menus, self._ruled = options_for(self.plan, requested, budget)

@@ -221,7 +221,8 @@ def test_only_chosen_schemes_are_held_against_the_target(tiny, planned):
 
 
 def test_zero_points_are_chosen_for_weights_that_need_them(planned):
-    source, budget = {"plain.weight": randn(64, 256), "shifted.weight": randn(64, 256) + 2}, {"bits_per_weight": 4.3}
+    source = {"plain.weight": randn(64, 256), "shifted.weight": randn(64, 256) + 2}
+    budget = {"bits_per_weight": 4.3, "schemes": ["w3a16", "w4a16", "w5a16"]}
     assert planned(source, budget=budget)["tensors"]["shifted.weight"]["storage"]["zero_points"] == "integer"
     for keys in ({"asymmetric": False}, {"group_size": 128}, {"scales": {"strategy": "signed_absmax"}}):
         assert planned(source, budget=budget, **keys)["tensors"]["shifted.weight"]["storage"]["zero_points"] == "none"
