@@ -49,6 +49,7 @@ def quantize(
     dry_run: bool = False,
     progress: Progress | None = None,
     _team: Team = SOLO,
+    _workers: int = 1,
 ) -> dict[str, Any]:
     """Write a quantized copy of `source`, and return the document that `ptq quantize --json` prints.
 
@@ -57,7 +58,9 @@ def quantize(
     "file.py:name". Sizes are in bytes. If the recipe's gates fail, it raises CheckError and writes no `output`.
     """
     team, progress = _team, Checked(progress or Progress(), _team)
-    threads = max(1, default_threads() // team.local_size) if threads is None else threads
+    # A dry run plans for workers that it does not start.
+    workers, local_workers = max(team.size, _workers), max(team.local_size, _workers)
+    threads = max(1, default_threads() // local_workers) if threads is None else threads
     if threads < 1 or max_shard_size < 1:
         raise InputError("The number of threads and the shard size must be at least 1.")
     if not isinstance(recipe, Recipe):
@@ -88,7 +91,7 @@ def quantize(
     # On a GPU, one thread reads or writes while another computes.
     at_once = max(count for count in range(1, _MOST_AT_ONCE + 1) if threads % count == 0)
     load = Workload(
-        backend.device, at_once if backend.device == "cpu" else _GPU_AT_ONCE, activation_memory, team.size > 1
+        backend.device, at_once if backend.device == "cpu" else _GPU_AT_ONCE, activation_memory, workers > 1
     )
     calibrator = data = None
     if plan.recipe.has_data:
@@ -96,7 +99,7 @@ def quantize(
 
         calibrator = Calibrator(plan, code, backend.device, team, generated)
         data = calibrator.describe(calibrator.dataset)
-        load = replace(load, tokens=calibrator.tokens // team.size, itemsize=calibrator.dtype.itemsize)
+        load = replace(load, tokens=calibrator.tokens // workers, itemsize=calibrator.dtype.itemsize)
     team.require_same(
         lambda: (
             identity(plan, code, glimpse(plan.source), data, max_shard_size)
@@ -109,7 +112,7 @@ def quantize(
     )
     companions = companion_files(plan.source)
     needs = Needs.of(plan, sum((plan.source.folder / path).stat().st_size for path in companions), load, max_memory)
-    shortfall = needs.shortfall(Work.towards(folder).folder, team.local_size)
+    shortfall = needs.shortfall(Work.towards(folder).folder, local_workers)
     if dry_run:
         document = plan_document(plan, folder, data)
         return document | {"needs": asdict(needs), "notes": plan.notes + ([shortfall] if shortfall else [])}

@@ -150,6 +150,7 @@ def quantize(
                 dry_run=dry_run,
                 progress=progress,
                 _team=team,
+                _workers=workers or 1,
             )
     except ptq_cli.CheckError as error:
         if is_leader:

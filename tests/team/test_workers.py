@@ -30,6 +30,7 @@ CALIBRATED = {
     "tiles": ("llama", {"scheme": "fp8-block", "method": "awq"}),
     "tune": ("llama", {"scheme": "w3a16", "method": "tune", "tuning": {"steps": 6}}),
     "routed": ("qwen3_moe", {"scheme": "w3a16"}),
+    "budget": ("llama", {"budget": {"bits_per_weight": 3.6}}),
     "one-batch": ("llama", {"scheme": "w3a16", "calibration": {"samples": 1}}),
 }
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
@@ -92,6 +93,14 @@ def test_more_workers_than_work(tmp_path, quantized):
     code, out, err = finish(start(*PTQ, "quantize", source, "-o", tmp_path / "out", "--workers", 3, "--json"))
     assert (code, json.loads(out)["summary"]["quantized_tensors"]) == (0, 1), err
     assert contents(tmp_path / "out") == contents(quantized(source))
+
+
+def test_a_dry_run_plans_for_the_workers_that_it_does_not_start(ptq, tmp_path):
+    source = save(tmp_path / "bare.safetensors", {"a.weight": randn(8, 8)})
+    command = ["quantize", source, "--dry-run", "--max-memory", "200MB"]
+    assert ptq(*command).code == 0
+    refused = ptq(*command, "--workers", 2)  # each imports torch
+    assert (refused.code, "--max-memory is 200" in refused.err) == (2, True), refused.err
 
 
 def test_one_workers_bad_input_is_the_jobs(tmp_path):
