@@ -27,7 +27,7 @@ _IMPORTANCE_FLOOR = 0.01
 def predicted_losses(
     menus: list[list[Option]], measured: Mapping[str, Sensitivity], backend: Backend, threads: int, progress: Progress
 ) -> list[np.ndarray]:
-    """Without measurements, a layer's loss is its squared error relative to its weights."""
+    """Without measurements, a layer's loss is its relative squared error times its size."""
     variants = [
         (index, each) for index, menu in enumerate(menus) for each in zip(*(o.layers for o in menu), strict=True)
     ]
@@ -49,8 +49,9 @@ def predicted_losses(
         for kind in (False, True)
     }
     losses = [np.zeros(len(menu)) for menu in menus]
-    for (index, _), (errors, _), (kind, worth) in zip(variants, found, worths, strict=True):
-        losses[index] += errors * (typical[kind] if worth is None else worth)
+    for (index, layers), (errors, _), (kind, worth) in zip(variants, found, worths, strict=True):
+        guess = typical[kind] if measured else layers[0].tensor.size
+        losses[index] += errors * (guess if worth is None else worth)
     return losses
 
 

@@ -228,6 +228,12 @@ def test_zero_points_are_chosen_for_weights_that_need_them(planned):
         assert planned(source, budget=budget, **keys)["tensors"]["shifted.weight"]["storage"]["zero_points"] == "none"
 
 
+def test_without_data_small_layers_do_not_starve_large_ones(planned):
+    source = {"large.weight": randn(256, 128)} | {f"small{seed}.weight": randn(32, 128, seed=seed) for seed in range(8)}
+    bits = planned(source, scheme="w4a16", group_size=64)["summary"]["bits_per_weight"]
+    assert set(schemes(planned(source, budget={"bits_per_weight": bits}, group_size=64)).values()) == {("w4a16", 64)}
+
+
 def test_a_column_that_dwarfs_the_rest_does_not_take_the_budget(tmp_path, lopsided, planned, calibration):
     budget = {"bits_per_weight": 4.25, "sensitivity": str(path := tmp_path / "s.bin")}
     before = planned(lopsided, budget=budget, calibration=calibration)["tensors"]
