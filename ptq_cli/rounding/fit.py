@@ -1,6 +1,6 @@
 """From statistics of an input to what its layers are rounded towards, and under which metric.
 
-Both are regularized by damping, which samples that are held back choose. docs/methods.md has the mathematics.
+Both are regularized by damping, which samples that are held back choose. docs/rounding.md has the mathematics.
 """
 
 import math
