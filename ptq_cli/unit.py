@@ -16,7 +16,7 @@ from ptq_cli.release.figures import sqnr_db
 from ptq_cli.release.manifest import BiasGrid
 from ptq_cli.release.records import quantized_record
 from ptq_cli.rounding.nearest import Loss, round_to_nearest
-from ptq_cli.scales.choose import choose_scales
+from ptq_cli.scales.choose import choose_scales, describe_fallback
 from ptq_cli.scales.grid import Shaping
 from ptq_cli.source.header import StoredTensor
 from ptq_cli.source.rows import SLICE, LazyRows, edited_slices, is_worth_slicing, read_edited, stacked
@@ -126,12 +126,12 @@ def _choose(
     # Layers that share a scale nearly always share their input too.
     is_common = len(found) == len(unit) and all(np.array_equal(each, found[0]) for each in found)
     importance = backend.place(found[0]) if is_common else None
-    scales, fallback = choose_scales(stacked(matrices), unit[0].treatment, unit[0].scale_dtype, backend, importance)
+    scales, fallen = choose_scales(stacked(matrices), unit[0].treatment, unit[0].scale_dtype, backend, importance)
     own, start = {}, 0
     for layer in unit:
         rows = slice(start, start := start + layer.shape[0])
         own[layer.name] = scales.take(rows) if len(unit) > 1 and layer.scheme.block.rows else scales
-    return own, fallback
+    return own, describe_fallback(fallen, unit[0].treatment)
 
 
 def _refuse_ruin(layer: Layer, loss: Loss) -> None:

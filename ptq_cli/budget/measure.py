@@ -168,7 +168,7 @@ def _left_by_feedback(
 
     def conclude(_: object = None) -> None:
         for seen in {id(each): each for each in watcher.inputs.values() if each.is_live}.values():
-            hessian = seen.get(_Directions, _Directions).total
+            hessian = seen.get(_Directions, _Directions).mean
             if metric := Metric.of(hessian.div_(hessian.diagonal().mean()), _DAMPING):
                 left.update(dict.fromkeys(seen.layers, to_numpy(metric.pivots / hessian.diagonal())))
         watcher.inputs.clear()

@@ -1,55 +1,67 @@
 """Adding up, batch by batch, the statistics that a fit needs."""
 
-import torch
+from typing import Literal
+
 from torch import Tensor
 
-from ptq_cli.calibrate.observers import Hessian
+from ptq_cli.calibrate.sums import ProductSum
 from ptq_cli.rounding.fit import Statistics
 from ptq_cli.team.base import SOLO, Team
+
+_Sum = Literal["hessian", "drift", "pull", "reach"]
+"""X'X; X'(X0 - X); that times the transposed weights; and X'Y, for wanted outputs Y."""
 
 
 class Moments:
     """For layers with one input and the stacked `weight`. Inputs are float32, as [positions, columns]."""
 
     def __init__(self, weight: Tensor) -> None:
-        self._weight, self._hessian = weight, Hessian()
-        self._drift: Tensor | None = None  # X'(X0 - X)
-        self._reach: Tensor | None = None  # X'Y, for wanted outputs Y
+        self._weight = weight
+        self._sums: dict[_Sum, ProductSum] = {}
 
     def add(self, inputs: Tensor, originals: Tensor | None = None) -> None:
         """The layers should answer `inputs` as they answered `originals` in the original model."""
-        self._hessian.update(inputs[None])
-        if originals is not None:
-            self._drift = _plus_product(self._drift, inputs, originals - inputs)
+        self._sum("hessian").add(inputs, inputs)
+        if originals is None:
+            return
+        rows, columns = self._weight.shape
+        if 2 * rows <= columns:  # less work, and a smaller sum
+            self._sum("pull").add(inputs, (originals - inputs) @ self._weight.T)
+        else:
+            self._sum("drift").add(inputs, originals - inputs)
 
     def add_with_residual(self, inputs: Tensor, residual: Tensor, wanted: Tensor | None) -> None:
         """The layer's output, without its bias, plus `residual` should come to `wanted`."""
         if wanted is None:
-            wanted = torch.addmm(residual, inputs, self._weight.T)
+            wanted = residual.addmm(inputs, self._weight.T)
         # The next norm divides by this, and a few huge tokens would otherwise own the Hessian.
         power = wanted.square().mean(dim=1, keepdim=True)
         shares = power.clamp(min=max(float(power.median()) / 100, 1e-30)).rsqrt()
         inputs = inputs * shares
-        self._hessian.update(inputs[None])
-        self._reach = _plus_product(self._reach, inputs, (wanted - residual).mul_(shares))
+        self._sum("hessian").add(inputs, inputs)
+        self._sum("reach").add(inputs, (wanted - residual).mul_(shares))
 
     def statistics(self, team: Team = SOLO) -> Statistics | None:
         """Over the whole team's batches, if there were any. They take the place of the sums."""
-        rows, columns = self._weight.shape
+        names = team.united(dict.fromkeys(self._sums))
 
-        def added_up(own: Tensor | None, width: int) -> Tensor | None:
-            if not any(team.gather(own is not None)):
+        def taken(name: _Sum) -> Tensor | None:
+            if name not in names:
                 return None
-            team.add_up(total := self._weight.new_zeros(columns, width) if own is None else own)
-            return total
+            team.add_up(self._sum(name).packed)
+            return self._sums.pop(name).total()
 
-        if (hessian := added_up(self._hessian.total if self._hessian.count else None, columns)) is None:
+        # The largest goes last, when the others have shrunk.
+        drift, pull, reach, hessian = taken("drift"), taken("pull"), taken("reach"), taken("hessian")
+        if hessian is None:
             return None
-        reach, drift = added_up(self._reach, rows), added_up(self._drift, columns)
         if reach is not None:
             return Statistics(hessian, reach.addmm_(hessian, self._weight.T, alpha=-1))
-        return Statistics(hessian, None if drift is None else drift @ self._weight.T)
+        return Statistics(hessian, pull if drift is None else drift @ self._weight.T)
 
-
-def _plus_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    return left.T @ right if total is None else total.addmm_(left.T, right)
+    def _sum(self, name: _Sum) -> ProductSum:
+        if name not in self._sums:
+            rows, columns = self._weight.shape
+            width = columns if name in ("hessian", "drift") else rows
+            self._sums[name] = ProductSum(columns, width, self._weight.device, is_symmetric=name == "hessian")
+        return self._sums[name]

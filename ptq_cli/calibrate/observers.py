@@ -1,8 +1,9 @@
-"""Statistics of activations. Each takes bounded memory, and merges with one that saw the batches after its own.
+"""Statistics of activations. Each merges with one that saw the batches after its own, as if it had seen them all.
 
 `update` takes float32 values as [samples, positions, channels].
 """
 
+import copy
 import math
 from typing import Protocol, Self
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from ptq_cli import _native
 from ptq_cli.arrays import to_numpy
+from ptq_cli.calibrate.sums import ProductSum
 
 
 class Observer(Protocol):
@@ -127,64 +129,44 @@ class SecondMoment:
 class Hessian:
     """The mean outer product of the inputs: the Hessian of a linear layer's squared error, up to a factor."""
 
-    _LEAF = 192
-
     def __init__(self) -> None:
-        self.count, self._lower = 0, torch.tensor(0.0)
+        self.count = 0
+        self._sum: ProductSum | None = None
 
     def update(self, values: Tensor) -> None:
         rows = values.flatten(0, 1)
-        if not self._lower.ndim:
-            self._lower = rows.new_zeros(rows.shape[1], rows.shape[1])
+        self._sum = self._sum or ProductSum(rows.shape[1], rows.shape[1], rows.device, is_symmetric=True)
+        self._sum.add(rows, rows)
         self.count += len(rows)
-        self._add(self._lower, rows)
 
     def merge(self, later: "Hessian") -> None:
-        self.count, self._lower = self.count + later.count, self._lower + later._lower
-
-    @property
-    def total(self) -> Tensor:
-        """The observer's own matrix, made symmetric."""
-        total = self._lower
-        for start in range(0, len(total), self._LEAF):
-            rows, later = slice(start, start + self._LEAF), slice(start + self._LEAF, None)
-            total[rows, rows] = total[rows, rows].tril() + total[rows, rows].tril(-1).T
-            total[rows, later] = total[later, rows].T
-        return total
+        if self._sum and later._sum:
+            self._sum.packed += later._sum.packed
+        self.count, self._sum = self.count + later.count, self._sum or copy.deepcopy(later._sum)
 
     @property
     def mean(self) -> Tensor:
-        return self.total / self.count
-
-    @classmethod
-    def _add(cls, total: Tensor, rows: Tensor) -> None:
-        """The product is symmetric, so the quarter above the diagonal is left out, and so on within the others."""
-        if len(total) <= (cls._LEAF if rows.is_cpu else 8 * cls._LEAF):
-            total.addmm_(rows.T, rows)
-            return
-        half = len(total) // 32 * 16
-        total[half:, :half].addmm_(rows[:, half:].T, rows[:, :half])
-        cls._add(total[:half, :half], rows[:, :half])
-        cls._add(total[half:, half:], rows[:, half:])
+        """A new matrix."""
+        assert self._sum is not None
+        return self._sum.total().div_(self.count)
 
 
 class Rows:
-    """Every so-manyth position of all that it saw, between a third of `limit` and all of it."""
+    """At most `count` evenly spaced positions of each batch."""
 
-    def __init__(self, limit: int) -> None:
-        self.limit, self.stride, self.seen = limit, 1, 0
-        self.rows: Tensor | None = None
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._parts: list[Tensor] = []
 
     def update(self, values: Tensor) -> None:
         rows = values.flatten(0, 1)
-        self._append(rows[-self.seen % self.stride :: self.stride], len(rows))
+        # An odd stride does not keep landing on the same position of each sample.
+        stride = -(-len(rows) // self._count) | 1
+        self._parts.append(rows[stride // 2 :: stride].clone())
 
     def merge(self, later: "Rows") -> None:
-        if later.rows is not None:
-            self._append(later.rows[:: max(1, self.stride // later.stride)], later.seen)
+        self._parts += later._parts
 
-    def _append(self, rows: Tensor, seen: int) -> None:
-        self.rows, self.seen = torch.cat([rows] if self.rows is None else [self.rows, rows]), self.seen + seen
-        while len(self.rows) > self.limit:
-            # An odd stride does not keep landing on the same position of each sample.
-            self.rows, self.stride = self.rows[::3].clone(), self.stride * 3
+    @property
+    def rows(self) -> Tensor:
+        return torch.cat(self._parts)

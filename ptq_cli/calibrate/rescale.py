@@ -32,7 +32,7 @@ from ptq_cli.scales.grid import Grid
 from ptq_cli.transforms.edits import Edit
 
 _STRENGTHS = {"smooth": (0.3, 0.45, 0.6, 0.75, 0.9), "equalize": (0.1, 0.2, 0.3, 0.4, 0.5, 0.65)}
-_ROWS = 768
+_ROWS = 384
 # Channels' sizes settle on far fewer samples than a Hessian does.
 _MOST_BATCHES = 8
 _WIDEST_RATIO = 1000.0
@@ -72,12 +72,14 @@ class Rescaler:
             return
         self._done.add(block)
         watcher = Watcher(lambda: self.replay.batch.size)
-        with watcher.watching({name: (module, self._wishes(layer)) for name, (layer, module) in layers.items()}):
-            for call in self.replay.calls(block, -(-_MOST_BATCHES // team.size)):
+        numbers = self.replay.sample(block, _MOST_BATCHES)
+        wishes = {name: (module, self._wishes(layer, len(numbers))) for name, (layer, module) in layers.items()}
+        with watcher.watching(wishes):
+            for call in self.replay.calls(block, numbers):
                 call.run_aside()
         watcher.pool(team)
         changes: list[_Change] = []
-        for call in self.replay.calls(block, 1) if team.is_leader else ():
+        for call in self.replay.calls(block, numbers[:1]) if team.is_leader else ():
             prober = Prober(call, self.stream.model)
             for seen in {id(seen): seen for seen in watcher.inputs.values()}.values():
                 fold = prober.find([layers[name][1] for name in seen.layers])
@@ -98,9 +100,10 @@ class Rescaler:
                 stream.reload(stream.counterpart(module), name)
         self.findings.transforms.append(change.record)
 
-    def _wishes(self, layer: Layer) -> Wishes:
+    def _wishes(self, layer: Layer, batches: int) -> Wishes:
         has_feedback = self.step.kind == "equalize" and layer.treatment.rounding.kind != "nearest"
-        return {Rows: partial(Rows, _ROWS), SecondMoment: SecondMoment, **({Hessian: Hessian} if has_feedback else {})}
+        rows = partial(Rows, _ROWS // max(batches, 1))
+        return {Rows: rows, SecondMoment: SecondMoment, **({Hessian: Hessian} if has_feedback else {})}
 
     def _is_editable(self, fold: Fold) -> bool:
         """Its tensors are in the source, and serve no other module."""
@@ -120,7 +123,6 @@ class Rescaler:
         if self.step.strength == "auto":
             options = {None: np.ones(len(fold.rows), np.float32)} | options
         rows = seen.get(Rows, Rows).rows
-        assert rows is not None
 
         def error(strength: float | None) -> float:
             factors, total = torch.from_numpy(options[strength]).to(rows.device), 0.0
@@ -184,7 +186,7 @@ def _pivots(seen: Seen) -> Tensor | None:
         return None
     hessian = seen.get(Hessian, Hessian).mean
     size = hessian.diagonal().mean()
-    return metric.pivots * size if (metric := Metric.of(hessian / size, _DAMPING)) else None
+    return metric.pivots * size if (metric := Metric.of(hessian.div_(size), _DAMPING)) else None
 
 
 def _rounded(weight: Tensor, layer: Layer) -> Tensor:

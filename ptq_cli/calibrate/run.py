@@ -207,7 +207,8 @@ def _thin_data(plan: Plan, findings: Findings) -> list[str]:
 
 
 def _own_batches(batches: list[Batch], team: Team) -> list[Batch]:
-    by_use = [[batch for batch in batches if batch.use == use] for use in (*FITTING_USES, *TUNING_USES)]
+    """An unbroken run of those for fitting, so that observers merge in their order, and one of those for tuning."""
+    by_use = [[batch for batch in batches if batch.use in uses] for uses in (FITTING_USES, TUNING_USES)]
     return sorted((batch for alike in by_use for batch in alike[team.span(len(alike))]), key=lambda batch: batch.number)
 
 

@@ -124,7 +124,7 @@ class BlockSolver:
     def _wiring(self, block: nn.Module, modules: dict[str, nn.Module]) -> Wiring:
         """The same for the whole team."""
         stream, own = self._stream, None
-        for call in self._replay.calls(block, 1):
+        for call in self._replay.calls(block, self._replay.sample(block, 1)):
             found = find_wiring(call, modules)
             paths = {name: [(stream.path(m), side) for m, side in ports] for name, ports in found.residuals.items()}
             own = replace(found, residuals={}), paths

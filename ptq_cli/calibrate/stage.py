@@ -6,19 +6,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from ptq_cli.arrays import Array
 from ptq_cli.calibrate.moments import Moments
 from ptq_cli.calibrate.patches import matrix_of, rows_of
-from ptq_cli.formats.quantized import Scales, joined
+from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.walk import Stop
 from ptq_cli.plan.plan import Layer, Unit
 from ptq_cli.release.manifest import RoundingRecord
-from ptq_cli.rounding.feedback import Metric, Rounded
+from ptq_cli.rounding.feedback import Rounded
 from ptq_cli.rounding.fit import Fit, fit
 from ptq_cli.rounding.refine import slack
-from ptq_cli.rounding.solve import round_plainly, search_scales, solve
-from ptq_cli.scales.choose import outer_scales
+from ptq_cli.rounding.slabs import Problem, solve_together
 from ptq_cli.team.base import Team
 
 
@@ -85,11 +83,14 @@ class Stage:
         names = [layer.name for layer in self.layers]
         targets = dict(zip(names, target.split(heights, dim=1), strict=True))
         weights = dict(zip(names, self._weight.split(heights), strict=True))
-        for unit in units:
-            parts = [targets[layer.name] for layer in unit]
+
+        def problem(unit: Unit) -> Problem:
+            first, parts = unit[0], [targets[layer.name] for layer in unit]
             stacked = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
-            job = _Rounding(unit[0], fitted.metric, fixed.get(unit[0].name), importance, backend)
-            rounded, fallback = job.together(stacked, self._team)
+            scales = fixed.get(first.name)
+            return Problem(stacked, first.treatment, first.scale_dtype, fitted.metric, scales, importance, backend)
+
+        for unit, (rounded, fallback) in zip(units, solve_together(list(map(problem, units)), self._team), strict=True):
             fallback = "; ".join(filter(None, (fallback, fitted.fallback))) or None
             start = 0
             for layer in unit:
@@ -100,7 +101,6 @@ class Stage:
                 hessian = fitted.metric.hessian if fitted.metric else None
                 loose = slack(targets[layer.name], own, hessian) if with_slack else None
                 yield Solution(layer, module, weight, own, record, fallback, layer.name not in fixed, loose)
-            del rounded, own
 
     def _fit(self) -> Fit:
         parts = [found for moments in (self._main, self._held_back) if (found := moments.statistics(self._team))]
@@ -108,39 +108,3 @@ class Stage:
         if not parts:
             return Fit(None, None, None, None, None)
         return fit(parts[0], parts[1] if len(parts) > 1 else None, self._keys, self._team)
-
-
-@dataclass(frozen=True)
-class _Rounding:
-    layer: Layer
-    metric: Metric | None
-    fixed: Scales | None
-    importance: Tensor | None
-    backend: Backend
-
-    def together(self, target: Tensor, team: Team) -> tuple[Rounded, str | None]:
-        """Each member takes some rows, unless one search has to see them all."""
-        layer, height = self.layer, self.layer.scheme.block.rows
-        is_one_search = layer.treatment.strategy.sees_whole_tensor or layer.scheme.scale_storage == "coded"
-        if team.size == 1 or height is None or self.fixed or is_one_search:
-            return self._alone(target)
-        matrix = target.T.numpy() if target.is_cpu else target.T
-        outer = outer_scales(matrix, layer.treatment, layer.scale_dtype, self.backend)
-        blocks = team.span(-(-target.shape[1] // height))
-        rows, levels, own = slice(blocks.start * height, blocks.stop * height), target.new_zeros(target.shape), None
-        if blocks.stop > blocks.start:
-            part, fallback = self._alone(target[:, rows], outer)
-            levels[:, rows], own = part.levels, (part.scales, fallback)
-        team.add_up(levels)
-        scales, fallbacks = zip(*filter(None, team.gather(own)), strict=True)
-        whole = replace(joined(scales, axis=0), outer=scales[0].outer)
-        return Rounded(layer.scheme, levels, whole), "; ".join(filter(None, fallbacks)) or None
-
-    def _alone(self, target: Tensor, outer: Array | None = None) -> tuple[Rounded, str | None]:
-        treatment, dtype, target = self.layer.treatment, self.layer.scale_dtype, target.contiguous()
-        if self.metric:
-            return solve(target, self.metric, treatment, dtype, self.backend, self.fixed, outer)
-        if self.fixed:
-            return round_plainly(target, self.fixed, treatment), None
-        scales, fallback = search_scales(target, treatment, dtype, self.backend, self.importance, outer)
-        return round_plainly(target, scales, treatment), fallback

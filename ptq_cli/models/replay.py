@@ -139,10 +139,14 @@ class Replay:
         waiting = (each for passes in self._passes for each in passes)
         return next((each.stream.blocks.index(each.call.block) for each in waiting if each.call), None)
 
-    def calls(self, block: nn.Module, most: int | None = None) -> Iterator[Call]:
-        """The calls of `block` that are waiting, or `most` from across them, for running it aside."""
-        found = [each for passes in self._passes for each in passes if each.call and each.call.module is block]
-        for each in found[:: -(-len(found) // most) if found and most else 1]:
+    def sample(self, block: nn.Module, most: int) -> list[int]:
+        """The numbers of batches from across those that wait to call `block`, in the whole team."""
+        numbers = sorted(self.team.united(dict.fromkeys(each.batch.number for each in self._before(block))))
+        return numbers[:: -(-len(numbers) // most) or 1]
+
+    def calls(self, block: nn.Module, numbers: Container[int]) -> Iterator[Call]:
+        """This member's waiting calls of `block` in those batches, for running it aside."""
+        for each in [each for each in self._before(block) if each.batch.number in numbers]:
             assert each.call is not None
             self.batch = each.batch
             each.spill.bring_back()
@@ -150,6 +154,9 @@ class Replay:
                 yield each.call
             finally:
                 self.settle(each)
+
+    def _before(self, block: nn.Module) -> list[Pass]:
+        return [each for passes in self._passes for each in passes if each.call and each.call.module is block]
 
     def waiting(self, stream: StreamedModel, uses: Container[str]) -> list[Pass]:
         """Its passes that have paused for the block that it holds."""

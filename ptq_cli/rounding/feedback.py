@@ -16,6 +16,8 @@ from ptq_cli.kernel.backend import Backend
 # The kernel handles the feedback within a panel, and a matrix product that between panels.
 _PANEL = 64
 _COPIED_ROWS = 512
+# MKL factorizes a larger matrix in an order that depends on the number of threads.
+_CHOLESKY_PANEL = 128
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,8 @@ class Metric:
         for rows in panels(len(hessian), _COPIED_ROWS):
             torch.index_select(hessian[backwards[rows]], 1, backwards, out=factor[rows])
         # It is symmetric, and the transposed view is already in the order that LAPACK wants.
-        lower, failure = factor.T, torch.zeros((), dtype=torch.int32, device=hessian.device)
-        torch.linalg.cholesky_ex(lower, out=(lower, failure))
-        roots = lower.diagonal().clone()
-        if failure or not roots.isfinite().all():
+        lower = factor.T
+        if not _cholesky(lower) or not (roots := lower.diagonal().clone()).isfinite().all():
             return None
         lower.div_(roots)
         _reverse(factor)
@@ -89,6 +89,21 @@ def spread_over(matrix: Tensor, scales: Scales, scheme: Scheme, columns: Tensor 
 
 def panels(count: int, size: int = _PANEL) -> Iterator[slice]:
     return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def _cholesky(matrix: Tensor) -> bool:
+    """In place. False if the matrix is not positive definite."""
+    failure = torch.zeros((), dtype=torch.int32, device=matrix.device)
+    for panel in panels(len(matrix), _CHOLESKY_PANEL if matrix.is_cpu else len(matrix)):
+        done, rest, later = slice(panel.start), slice(panel.start, None), slice(panel.stop, None)
+        matrix[rest, panel].addmm_(matrix[rest, done], matrix[panel, done].T, alpha=-1)
+        corner = matrix[panel, panel]
+        torch.linalg.cholesky_ex(corner, out=(corner, failure))
+        if failure:
+            return False
+        matrix[later, panel] = torch.linalg.solve_triangular(corner.T, matrix[later, panel], upper=True, left=False)
+        matrix[panel, later] = 0
+    return True
 
 
 def _reverse(matrix: Tensor) -> None:

@@ -27,15 +27,18 @@ def solve(
     backend: Backend,
     fixed: Scales | None = None,
     outer: Array | None = None,
-) -> tuple[Rounded, str | None]:
-    """`target` is transposed. No row costs more than it would with nearest rounding."""
+) -> tuple[Rounded, int]:
+    """`target` is transposed. No row costs more than it would with nearest rounding.
+
+    Also gives the number of blocks whose scale fell back to min-max.
+    """
     scheme, refinements = treatment.scheme, treatment.rounding.refinements or 0
-    starts: list[tuple[Scales, str | None]] = [] if fixed is None else [(fixed, None)]
+    starts: list[tuple[Scales, int]] = [] if fixed is None else [(fixed, 0)]
     for blend in _BLENDS[: 0 if starts else len(_BLENDS) if refinements else 1]:
         importance = metric.pivots**blend * metric.hessian.diagonal() ** (1 - blend)
-        scales, fallback = search_scales(target, treatment, dtype, backend, importance / importance.mean(), outer)
+        scales, fallen = search_scales(target, treatment, dtype, backend, importance / importance.mean(), outer)
         if not any(torch.equal(scales.values, earlier.values) for earlier, _ in starts):
-            starts.append((scales, fallback))
+            starts.append((scales, fallen))
     best = round_plainly(target, starts[0][0], treatment)
     lowest = metric.costs(target - best.restored())
     for scales, _ in starts:
@@ -62,15 +65,15 @@ def search_scales(
     backend: Backend,
     importance: Tensor | None,
     outer: Array | None = None,
-) -> tuple[Scales, str | None]:
+) -> tuple[Scales, int]:
     """`choose_scales`, from and to torch tensors."""
 
     def placed(tensor: Tensor) -> object:
         return backend.place(tensor.numpy()) if tensor.is_cpu else tensor
 
     weights = None if importance is None else placed(importance)
-    scales, fallback = choose_scales(placed(target.T.contiguous()), treatment, dtype, backend, weights, outer)
-    return replace(scales.map(to_torch), outer=None if scales.outer is None else to_torch(scales.outer)), fallback
+    scales, fallen = choose_scales(placed(target.T.contiguous()), treatment, dtype, backend, weights, outer)
+    return replace(scales.map(to_torch), outer=None if scales.outer is None else to_torch(scales.outer)), fallen
 
 
 def round_plainly(target: Tensor, scales: Scales, treatment: Treatment) -> Rounded:

@@ -28,8 +28,8 @@ def choose_scales(
     backend: Backend,
     importance: Array | None = None,
     outer: Array | None = None,
-) -> tuple[Scales, str | None]:
-    """Scales [blocks down, blocks across] for an [outputs, inputs] matrix, and any fallback that was taken.
+) -> tuple[Scales, int]:
+    """Scales [blocks down, blocks across] for an [outputs, inputs] matrix, and how many fell back to min-max.
 
     `importance` weighs the error in each column. `outer` is given for rows that are part of a larger matrix.
     """
@@ -50,8 +50,11 @@ def choose_scales(
             fallen += unusable
             outer = outer if scales.outer is None else scales.outer
         bands.append(joined(parts, axis=1))
-    fallback = f"min-max in {fallen} blocks, where {strategy.name} gave no usable range" if fallen else None
-    return replace(joined(bands, axis=0), outer=outer), fallback
+    return replace(joined(bands, axis=0), outer=outer), fallen
+
+
+def describe_fallback(fallen: int, treatment: Treatment) -> str | None:
+    return f"min-max in {fallen} blocks, where {treatment.strategy.name} gave no usable range" if fallen else None
 
 
 def finish(blocks: Blocks, choice: Choice) -> tuple[Scales, int]:

@@ -64,10 +64,10 @@ def test_a_histogram_counts_exactly_in_any_order_and_stays_one_size():
 
 
 def test_sampled_rows_are_bounded_and_come_from_all_of_the_input():
-    rows = Rows(100)
+    rows = Rows(5)
     for batch in torch.arange(6000.0).reshape(12, 1, 500, 1):
         rows.update(batch)
-    assert torch.equal(rows.rows.ravel(), torch.arange(0.0, 6000, 81))
+    assert torch.equal(rows.rows.ravel(), (torch.arange(0.0, 6000, 500)[:, None] + torch.arange(50, 500, 101)).ravel())
 
 
 def scales_for(values, asymmetric=False, **keys):

@@ -40,7 +40,7 @@ def test_two_streams_give_the_whole_models_logits(monkeypatch, tiny, family, bud
     def check_residents(replay, block):
         loaded = [each for each in streams[0].blocks if not next(each.parameters()).is_meta]
         assert loaded == [block]
-        hidden = [call.args[0] for call in replay.calls(block)]
+        hidden = [call.args[0] for call in replay.calls(block, replay.sample(block, 100))]
         assert [tensor.untyped_storage().resizable() for tensor in hidden] == [bool(budget)] * 2
         visited.append(block)
 

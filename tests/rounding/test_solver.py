@@ -138,11 +138,10 @@ def test_the_hessian_takes_little_over_half_the_multiplications():
     from torch.utils.flop_counter import FlopCounterMode
 
     rows, hessian = randn(64, 1531), Hessian()
-    in_place = {torch.ops.aten.addmm_: lambda _, left, right, **__: 2 * left[0] * left[1] * right[1]}
-    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+    with FlopCounterMode(display=False) as counter:
         hessian.update(rows[None])
     assert 0.5 < counter.get_total_flops() / (2 * 64 * 1531**2) < 0.57
-    assert relative_error(hessian.total, rows.double().T @ rows.double()) < 1e-6
+    assert relative_error(hessian.mean, rows.double().T @ rows.double() / 64) < 1e-6
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import randn, read_json, relative_error, save, weights_of
+from support import randn, save
 
 import ptq_cli
 
@@ -75,17 +75,11 @@ def test_without_data_every_byte_is_the_same(by_three, quantized, name):
 
 
 @pytest.mark.parametrize("name", CALIBRATED)
-def test_with_data_the_loss_is_the_same(by_three, quantized, calibration, name):
+def test_with_data_every_byte_is_the_same(by_three, tmp_path, name):
     folder, source, keys = by_three[name]
     ptq_cli.verify(folder, against=source)
-    folders = folder, quantized(source, **keys)
-    together, alone = (ptq_cli.evaluate(each, source, calibration["data"], seq_len=32)["kl"] for each in folders)
-    # Sums in another order flip a few codes, which draws all later rounding errors anew. A tiny model has few.
-    assert together == pytest.approx(alone, rel=0.1)
-    for early in ("model.layers.0.self_attn.q_proj.weight", "model.layers.0.self_attn.o_proj.weight"):
-        ours, theirs = (read_json(each / "ptq_manifest.json")["tensors"][early] for each in folders)
-        assert (ours["rounding"], ours["inputs"]["positions"]) == (theirs["rounding"], theirs["inputs"]["positions"])
-        assert relative_error(*(weights_of(each)[early] for each in folders)) < 0.3 * 10 ** (-ours["sqnr_db"] / 20)
+    ptq_cli.quantize(source, tmp_path / "alone", ptq_cli.Recipe(**keys), device="cpu", threads=1)
+    assert contents(folder) == contents(tmp_path / "alone")
 
 
 def test_more_workers_than_work(tmp_path, quantized):

@@ -1,0 +1,60 @@
+"""Sums of matrix products that do not depend on the order of their terms.
+
+Rounding with feedback is chaotic: a last bit of a Hessian flips a code, and every later layer is then rounded afresh.
+So each batch's product is taken in float32 and added in float64, whose 29 spare bits all but always hold the sum
+exactly, however the batches are divided among workers.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+
+import torch
+from torch import Tensor
+
+# The sides of tiles: the most for any, and for those on the diagonal, of which half is wasted.
+_TILES_ON_CPU, _TILES_ON_GPU = (1536, 192), (8192, 1536)
+
+_Tile = tuple[slice, slice]
+
+
+class ProductSum:
+    """Of left' right. A symmetric one keeps only what is up to its diagonal, in about the memory of float32."""
+
+    def __init__(self, height: int, width: int, device: torch.device, is_symmetric: bool = False) -> None:
+        self._shape, self._is_symmetric = (height, width), is_symmetric
+        most, leaf = _TILES_ON_CPU if device.type == "cpu" else _TILES_ON_GPU
+        areas = _lower_triangle(0, height, leaf) if is_symmetric else [(slice(0, height), slice(0, width))]
+        self._tiles = [tile for down, across in areas for tile in product(_cut(down, most), _cut(across, most))]
+        self._sizes = [(rows.stop - rows.start) * (columns.stop - columns.start) for rows, columns in self._tiles]
+        self.packed = torch.zeros(sum(self._sizes), dtype=torch.float64, device=device)
+        """What to add to that of another sum of the same shape."""
+
+    def add(self, left: Tensor, right: Tensor) -> None:
+        for rows, columns, values in self._views():
+            values.add_(left[:, rows].T @ right[:, columns])
+
+    def total(self) -> Tensor:
+        """A new float32 matrix."""
+        total = self.packed.new_empty(self._shape, dtype=torch.float32)
+        for rows, columns, values in self._views():
+            total[rows, columns] = values
+            if self._is_symmetric:
+                total[columns, rows] = values.tril() + values.tril(-1).T if rows == columns else values.T
+        return total
+
+    def _views(self) -> Iterator[tuple[slice, slice, Tensor]]:
+        for (rows, columns), values in zip(self._tiles, self.packed.split(self._sizes), strict=True):
+            yield rows, columns, values.view(rows.stop - rows.start, -1)
+
+
+def _lower_triangle(start: int, stop: int, leaf: int) -> list[_Tile]:
+    """The quarter above the diagonal is left out, and so on within the two on it."""
+    if stop - start <= leaf:
+        return [(slice(start, stop), slice(start, stop))]
+    half = start + (stop - start) // 32 * 16
+    below = slice(half, stop), slice(start, half)
+    return [below, *_lower_triangle(start, half, leaf), *_lower_triangle(half, stop, leaf)]
+
+
+def _cut(span: slice, most: int) -> list[slice]:
+    return [slice(start, min(start + most, span.stop)) for start in range(span.start, span.stop, most)]
