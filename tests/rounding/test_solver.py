@@ -98,18 +98,19 @@ def test_each_step_lowers_the_cost_in_every_format(keys):
     assert cost(refined).sum() < cost(swept).sum() < 0.7 * cost(plain).sum()
 
 
-def statistics(inputs, originals):
-    moments = Moments(TARGET.T)
+def statistics(inputs, originals, target=TARGET):
+    moments = Moments(target.T)
     moments.add(inputs, originals)
     return moments.statistics()
 
 
-def test_the_correction_is_the_ridge_solution():
-    originals = INPUTS + 0.1 * correlated(2000, seed=2)
-    found = fit(statistics(INPUTS, originals), None, RoundingKeys(correction_damping=0.2)).correction
+@pytest.mark.parametrize("rows", [48, 200])
+def test_the_correction_is_the_ridge_solution(rows):
+    originals, target = INPUTS + 0.1 * correlated(2000, seed=2), randn(COLUMNS, rows, seed=1)
+    found = fit(statistics(INPUTS, originals, target), None, RoundingKeys(correction_damping=0.2)).correction
     gram = INPUTS.double().T @ INPUTS.double()
     ridge = gram + 0.2 * gram.diagonal().mean() * torch.eye(COLUMNS)
-    assert relative_error(found, ridge.inverse() @ (INPUTS.T @ (originals - INPUTS) @ TARGET).double()) < 1e-3
+    assert relative_error(found, ridge.inverse() @ (INPUTS.T @ (originals - INPUTS) @ target).double()) < 1e-3
 
 
 def test_held_back_samples_tell_a_real_drift_from_noise():
@@ -132,6 +133,18 @@ def test_a_hessian_that_will_not_factorize_gets_more_damping_and_then_a_fallback
     assert (raised.damping, raised.fallback.startswith("damping raised from 0 to 0.01")) == (0.01, True)
     broken = fit(Statistics(torch.full((4, 4), torch.inf), None), None, RoundingKeys())
     assert (broken.metric, broken.fallback.startswith("nearest rounding")) == (None, True)
+
+
+def test_the_factor_is_lapacks_and_a_late_failure_is_noticed():
+    inputs = randn(600, 300)
+    metric = Metric.of(hessian := inputs.T @ inputs, 1.0)
+    backwards = metric.order.flip(0)
+    lower = torch.linalg.cholesky(hessian.double()[backwards][:, backwards])
+    assert relative_error(metric.feedback, (lower / lower.diagonal()).T.flip(0, 1)) < 1e-5
+    assert relative_error(metric.pivots[backwards], lower.diagonal().square()) < 1e-5
+    first, second = metric.order[:2]  # which are factorized last
+    hessian[first, second] = hessian[second, first] = 2 * hessian[first, first]
+    assert Metric.of(hessian, 0.0) is None
 
 
 def test_the_hessian_takes_little_over_half_the_multiplications():

@@ -29,10 +29,13 @@ CALIBRATED = {
     "nvfp4": ("llama", {"scheme": "nvfp4", "method": "gptq"}),
     "tiles": ("llama", {"scheme": "fp8-block", "method": "awq"}),
     "tune": ("llama", {"scheme": "w3a16", "method": "tune", "tuning": {"steps": 6}}),
+    "equalized": ("llama", {"scheme": "w3a16", "transforms": [{"kind": "equalize"}], "calibration": {"batch_size": 2}}),
+    "averaged": ("llama", {"scheme": "w8a8-static", "method": "gptq", "activations": {"strategy": "moving_average"}}),
     "routed": ("qwen3_moe", {"scheme": "w3a16"}),
     "budget": ("llama", {"budget": {"bits_per_weight": 3.6}}),
     "one-batch": ("llama", {"scheme": "w3a16", "calibration": {"samples": 1}}),
 }
+IN_SLABS, WIDE = ("realign", "nvfp4"), {"intermediate_size": 640}
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
 
@@ -60,7 +63,8 @@ def by_three(tmp_path_factory, tiny, calibration):
     jobs = {name: (str(tiny(family)), keys) for name, (family, keys) in DATA_FREE.items()}
     for name, (family, keys) in CALIBRATED.items():
         data = calibration | {"samples": 32, "batch_size": 4} | keys.get("calibration", {})
-        jobs[name] = str(tiny(family)), keys | {"calibration": data}
+        source = tiny(family, **(WIDE if name in IN_SLABS else {}))
+        jobs[name] = str(source), keys | {"calibration": data}
     (folder / "jobs.json").write_text(json.dumps(jobs))
     members = [start(sys.executable, Path(__file__).with_name("member.py"), folder, rank) for rank in range(3)]
     results = [finish(member) for member in members]
@@ -152,11 +156,9 @@ def test_a_dead_worker_fails_the_job_and_the_rerun_resumes(tmp_path, tiny, quant
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_on_nccl(tmp_path, tiny, quantized, calibration):
     flags = ["--calib", calibration["data"], "--seq-len", 32, "--scheme", "w3a16", "--device", "cuda", "--json"]
-    losses = []
     for workers in (1, 2):
         code, out, err = finish(
             start(*PTQ, "quantize", tiny(), "-o", tmp_path / str(workers), *flags, "--workers", workers)
         )
         assert (code, json.loads(out)["backend"]) == (0, "cuda"), err
-        losses.append(ptq_cli.evaluate(tmp_path / str(workers), tiny(), calibration["data"], seq_len=32)["kl"])
-    assert losses[1] == pytest.approx(losses[0], rel=0.1)
+    assert contents(tmp_path / "2") == contents(tmp_path / "1")

@@ -1,0 +1,50 @@
+"""A matrix that is solved in slabs, against the same matrix solved whole."""
+
+import pytest
+import torch
+from support import randn
+
+from ptq_cli import Recipe
+from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
+from ptq_cli.recipe.merge import resolve
+from ptq_cli.recipe.treatment import treatment_for
+from ptq_cli.rounding.feedback import Metric
+from ptq_cli.rounding.slabs import Problem, solve_together
+from ptq_cli.rounding.solve import solve
+from ptq_cli.team.base import SOLO
+
+NATIVE = CpuBackend(cpu_bodies()[0])
+INPUTS = randn(500, 128) + randn(500, 4, seed=1) @ randn(4, 128, seed=2)
+METRIC = Metric.of(INPUTS.T @ INPUTS / 2500, 0.01)
+# Later rows are larger, so a slab that chose an outer scale of its own would differ.
+TARGET = randn(128, 1100, seed=3) * torch.linspace(0.1, 2, 1100)
+
+
+@pytest.mark.parametrize(
+    ("keys", "slabs"),
+    [
+        ({"scheme": "w3a16", "group_size": 32, "asymmetric": True}, 3),
+        ({"scheme": "nvfp4a16"}, 3),
+        ({"scheme": "fp8-block"}, 3),
+        ({"scheme": "w4a16", "granularity": "tensor"}, 1),
+    ],
+    ids=["zero points", "an outer scale", "tiles", "one scale"],
+)
+def test_slabs_join_to_the_whole(keys, slabs):
+    treatment = treatment_for(resolve(Recipe(method="gptq", **keys)))
+    problem = Problem(TARGET, treatment, "F32", METRIC, None, None, NATIVE)
+    ((found, fallback),), (expected, _) = (
+        solve_together([problem], SOLO),
+        solve(TARGET, METRIC, treatment, "F32", NATIVE),
+    )
+    assert (len(problem.slabs), fallback) == (slabs, None)
+    torch.testing.assert_close(vars(found.scales), vars(expected.scales))
+    assert (found.levels == expected.levels).float().mean() > 0.99  # a product's last bit may depend on its shape
+
+
+def test_fallbacks_are_counted_over_all_slabs():
+    treatment = treatment_for(resolve(Recipe(scales={"strategy": "negative_min"})))
+    target = TARGET.clone()
+    target[:, ::100] = target[:, ::100].abs()
+    ((_, fallback),) = solve_together([Problem(target, treatment, "F32", None, None, None, NATIVE)], SOLO)
+    assert fallback.startswith("min-max in 11 blocks")
