@@ -3,7 +3,8 @@
     python benchmarks/large.py --folder SCRATCH [--rows tenth whole one-worker two-workers calibrated]
 
 SCRATCH needs 30 GB, and keeps the checkpoints for the next run. The weights are random, so this says nothing of
-quality. Each row is a whole process; with several workers, the peak is that of the largest.
+quality. Each row is a whole process; with several workers, the peak is that of the largest. Rows take turns, and the
+ratios are of medians.
 """
 
 import argparse
@@ -83,9 +84,11 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--samples", type=int, default=16, help="of 512 random tokens")
+    parser.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
-    folder, runs, weights = arguments.folder, {}, {}
-    for row in arguments.rows:
+    folder, weights = arguments.folder, {}
+    runs: dict[str, list[Run]] = {row: [] for row in arguments.rows}
+    for row in arguments.rows * arguments.repeats:
         model, flags = ROWS[row]
         if not (folder / model / "config.json").exists():
             generate(folder / model, *MODELS[model])
@@ -97,14 +100,14 @@ def main() -> None:
         os.sync()  # or writing the checkpoint out would be timed too
         plan = json.loads(measure(*command, "--dry-run").stdout)
         run, weights[row] = measure(*command), plan["summary"]["quantized_weights"]
-        runs[row] = run
+        runs[row].append(run)
         shutil.rmtree(output)
         print(
             f"{row:14}{open_checkpoint(folder / model).nbytes / 1e9:5.1f} GB{run.seconds:7.1f} s"
             f"{run.peak_bytes / 1e6:7.0f} MB, estimated as {plan['needs']['memory_bytes'] / 1e6:.0f} MB",
             flush=True,
         )
-    compare(runs, weights)
+    compare({row: sorted(each, key=lambda run: run.seconds)[len(each) // 2] for row, each in runs.items()}, weights)
 
 
 if __name__ == "__main__":

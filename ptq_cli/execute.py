@@ -18,15 +18,17 @@ from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.plan import Plan, Unit
 from ptq_cli.progress import Progress
 from ptq_cli.release.assemble import manifest_of, portable_recipe, recipe_text
-from ptq_cli.release.manifest import BiasGrid, FileRecord, Manifest, SourceRecord
+from ptq_cli.release.manifest import BiasGrid, Manifest, SourceRecord
 from ptq_cli.release.reader import read_manifest
 from ptq_cli.source.checkpoint import CONFIG, INDEX, MANIFEST, RECIPE
+from ptq_cli.source.header import StoredTensor
 from ptq_cli.team.base import SOLO, Team
 from ptq_cli.transforms.hadamard import add_rotations
 from ptq_cli.unit import quantize_unit, write_kept
 from ptq_cli.write.config import quantization_config
 from ptq_cli.write.destination import Work, clear
-from ptq_cli.write.files import copy_files, sha256, sync
+from ptq_cli.write.files import copy_files, file_size, sha256, sync
+from ptq_cli.write.hashes import Hasher, Records
 from ptq_cli.write.journal import Journal
 from ptq_cli.write.shards import ShardWriter, write_json
 
@@ -46,12 +48,14 @@ class Execution:
     activation_bytes: int
     progress: Progress
     team: Team
+    releases_pages: bool
 
     def run(self, work: Work, pool: ThreadPoolExecutor) -> Manifest | None:
         """Fills `work.new`, carrying on from whatever an earlier run left there. Only the leader gets the manifest."""
         plan, source, folder, team = self.plan, self.plan.source, work.new, self.team
+        hasher = Hasher(pool, team, self.releases_pages)
         inputs = [*source.weight_files, *([source.folder / CONFIG] if source.config is not None else [])]
-        source_files = _file_records(inputs, source.folder, pool, team)
+        source_files = hasher.records(inputs, source.folder)
         identify = self._identifier(source_files)
         journal = Journal(work.journal, identify, self.progress) if team.is_leader else None
         manifest = self._finished_manifest(folder, pool) if journal and journal.is_resumed else None
@@ -88,9 +92,9 @@ class Execution:
             write_json(folder / CONFIG, {**(source.config or {}), "quantization_config": quantization_config(plan)})
             if plan.budget:
                 (folder / RECIPE).write_text(recipe_text(plan, findings), encoding="utf-8", newline="\n")
-        syncing = [pool.submit(sync, path) for path in team.share(writer.files, _size)]
-        written = _all_records(folder, pool, team)
-        nbytes = sum(map(_size, writer.files))
+        syncing = [pool.submit(sync, path) for path in team.share(writer.files, file_size)]
+        written = hasher.all_records(folder)
+        nbytes = sum(map(file_size, writer.files))
         document = manifest_of(plan, findings, dropped, grids, nbytes) if team.is_leader else None
         files = written()
         for job in syncing:
@@ -108,18 +112,19 @@ class Execution:
         except InputError:
             return None
         (folder / MANIFEST).unlink()
-        if (files := _all_records(folder, pool, SOLO)()) != manifest.files:
+        hasher = Hasher(pool, SOLO, self.releases_pages)
+        if (files := hasher.all_records(folder)()) != manifest.files:
             return None
         own = [
             path for path in folder.iterdir() if path.name in (CONFIG, INDEX, RECIPE) or path.suffix == ".safetensors"
         ]
         clear(folder, but=own)
         copy_files(self.companions, self.plan.source.folder, folder)
-        copies = _file_records([folder / path for path in self.companions], folder, pool, SOLO)()
+        copies = hasher.records([folder / path for path in self.companions], folder)()
         files = dict(sorted((copies | {path.name: files[path.name] for path in own}).items()))
         return manifest.model_copy(update={"recipe": portable_recipe(self.plan, manifest.calibration), "files": files})
 
-    def _identifier(self, source_files: Callable[[], dict[str, FileRecord]]) -> Callable[[], dict[str, str]]:
+    def _identifier(self, source_files: Records) -> Callable[[], dict[str, str]]:
         data = self.calibrator.describe(self.calibrator.dataset) if self.calibrator else None
 
         @cache
@@ -142,19 +147,24 @@ class Execution:
     ) -> dict[str, BiasGrid | None]:
         """Finishes every layer in `findings`, and gives the grids of the kept tensors."""
         plan, team = self.plan, self.team
+
+        def keep(tensor: StoredTensor) -> BiasGrid | None:
+            grid = write_kept(tensor, plan.rounded_biases.get(tensor.name), findings, writer)
+            self._release([tensor])
+            return grid
+
+        def quantize(unit: Unit) -> list[Outcome]:
+            outcomes = quantize_unit(unit, findings, self.backend, writer)
+            self._release([layer.tensor for layer in unit])
+            return outcomes
+
         of_layers = {name for layer in plan.layers for name in layer.slots()}
         for name in findings.scale_tensors.keys() - of_layers if team.is_leader else ():
             writer.write(name, findings.scale_tensors[name])
         kept = [plan.source.tensors[name] for name in plan.kept if name not in dropped]
-        copies = {
-            tensor.name: pool.submit(write_kept, tensor, plan.rounded_biases.get(tensor.name), findings, writer)
-            for tensor in team.share(kept, lambda tensor: tensor.nbytes)
-        }
+        copies = {tensor.name: pool.submit(keep, tensor) for tensor in team.share(kept, lambda tensor: tensor.nbytes)}
         units = [unit for unit in plan.units if any(layer.name not in findings.finished for layer in unit)]
-        jobs = {
-            pool.submit(quantize_unit, unit, findings, self.backend, writer): unit
-            for unit in team.share(units, _weights)
-        }
+        jobs = {pool.submit(quantize, unit): unit for unit in team.share(units, _weights)}
         if jobs:
             self.progress.start("Quantizing", sum(map(_weights, jobs.values())))
         grids = {name: job.result() for name, job in copies.items()}
@@ -166,13 +176,13 @@ class Execution:
         findings.finished |= team.united(own)
         return team.united(grids)
 
+    def _release(self, tensors: list[StoredTensor]) -> None:
+        for tensor in tensors if self.releases_pages else ():
+            tensor.release_flat(0, tensor.size)
+
 
 def _weights(unit: Unit) -> int:
     return sum(layer.tensor.size for layer in unit)
-
-
-def _size(path: Path) -> int:
-    return path.stat().st_size
 
 
 def _check_shared_files(writer: ShardWriter, team: Team) -> None:
@@ -188,35 +198,8 @@ def _check_shared_files(writer: ShardWriter, team: Team) -> None:
     team.gather("checked")
 
 
-def _all_records(folder: Path, pool: ThreadPoolExecutor, team: Team) -> Callable[[], dict[str, FileRecord]]:
-    found = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    names = team.from_leader(sorted(found) if team.is_leader else [])
-    return _file_records([folder / name for name in names], folder, pool, team)
-
-
 def _write_manifest(manifest: Manifest, folder: Path) -> Manifest:
     partial = folder.with_name(f"{MANIFEST}.partial")
     partial.write_bytes(manifest.model_dump_json(indent=2).encode() + b"\n")
     partial.replace(folder / MANIFEST)
     return manifest
-
-
-def _file_records(
-    paths: list[Path], folder: Path, pool: ThreadPoolExecutor, team: Team
-) -> Callable[[], dict[str, FileRecord]]:
-    """Starts hashing, and returns the function that waits for it. A team waits here, where all its members are."""
-    names = {path: path.relative_to(folder).as_posix() for path in paths}
-    hashes = {path: pool.submit(sha256, path) for path in team.share(paths, _size)}
-
-    @cache
-    def wait() -> dict[str, FileRecord]:
-        own = {}
-        for path, job in hashes.items():
-            own[names[path]] = FileRecord(sha256=job.result(), bytes=_size(path))
-            team.check()
-        found = team.united(own)
-        return {name: found[name] for name in names.values()}
-
-    if team.size > 1:
-        wait()
-    return wait

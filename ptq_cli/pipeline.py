@@ -120,7 +120,17 @@ def quantize(
         raise MachineError(shortfall)
     backend = on_threads(backend, threads // needs.units_at_once)
     execution = Execution(
-        plan, code, calibrator, companions, backend, threads, max_shard_size, needs.activation_bytes, progress, team
+        plan,
+        code,
+        calibrator,
+        companions,
+        backend,
+        threads,
+        max_shard_size,
+        needs.activation_bytes,
+        progress,
+        team,
+        needs.overflows_cache(plan),
     )
     del calibrator
     # Once it has freed a block this large, glibc reuses smaller ones instead of faulting in new pages.

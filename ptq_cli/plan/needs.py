@@ -22,6 +22,8 @@ _BATCH_TOKENS, _BATCH_COPIES, _LOGIT_COPIES = 1024, 6, 4
 _TABLES = ("embedding", "head")
 # Only a run that is this far short is refused, since an estimate may be too high.
 _SURELY_SHORT = 0.6
+# Of free memory, what the page cache can be counted on to keep.
+_CACHED_SHARE = 0.75
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,10 @@ class Needs:
                 "Use a larger machine, fewer workers, or a method that needs no data."
             )
         return None
+
+    def overflows_cache(self, plan: Plan) -> bool:
+        """Whether pages of the source would be lost between hashing it and quantizing it."""
+        return plan.source.nbytes + self.disk_bytes > _CACHED_SHARE * free_memory()
 
 
 def _unit_bytes(plan: Plan, unit: Unit, device: str) -> int:

@@ -48,6 +48,9 @@ class Dequantized(StoredTensor):
             values[np.isnan(values)] = np.nan  # one with other bits could round to a number
             return narrow(values, self.dtype).reshape(-1)[start - first * width :][:count]
 
+    def release_flat(self, start: int, count: int) -> None:
+        self.codes.release_flat(start, count)
+
 
 def dequantized(checkpoint: Checkpoint) -> Checkpoint:
     """Any other checkpoint comes back as it is."""

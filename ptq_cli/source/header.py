@@ -13,6 +13,7 @@ from ptq_cli import limits
 from ptq_cli.errors import InputError
 from ptq_cli.formats.dtypes import DTYPES
 from ptq_cli.formats.layout import Slot
+from ptq_cli.page_cache import release_pages
 
 PICKLE_ADVICE = "ptq never unpickles, since a pickle can run code. Convert it to safetensors first."
 
@@ -66,6 +67,11 @@ class StoredTensor(Slot):
             if file.readinto(data.data) != len(data):
                 raise InputError(f"{self.path} ends inside {self.name!r}; it changed while ptq was reading it.")
         return data.view(dtype)
+
+    def release_flat(self, start: int, count: int) -> None:
+        """Says that these values will not be read again."""
+        itemsize = DTYPES[self.dtype].itemsize
+        release_pages(self.path, self.offset + start * itemsize, count * itemsize)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

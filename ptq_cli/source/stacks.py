@@ -38,6 +38,13 @@ class ExpertMatrix(StoredTensor):
         expert = self.stack.read_flat(self.expert * size, size).reshape(self.stack.shape[1:])
         return expert.T.ravel()[start : start + count]
 
+    def release_flat(self, start: int, count: int) -> None:
+        size, start = self.stack.size // self.stack.shape[0], start + self.first_row * self.shape[1]
+        if not self.is_transposed:
+            self.stack.release_flat(self.expert * size + start, count)
+        elif start + count == size:  # the matrices of an expert share their pages, so the last one releases them
+            self.stack.release_flat(self.expert * size, size)
+
 
 def is_stack(tensor: StoredTensor) -> bool:
     is_named_so = _EXPERTS.search(tensor.name) and _PROJECTION.fullmatch(tensor.name) and "bias" not in tensor.name

@@ -7,6 +7,10 @@ import shutil
 from pathlib import Path
 
 from ptq_cli.errors import InputError
+from ptq_cli.page_cache import release_pages
+
+_HASHED_AT_ONCE = 1 << 18
+_TURNS_PER_RELEASE = 128
 
 
 def copy_files(names: list[Path], origin: Path, folder: Path) -> None:
@@ -34,6 +38,17 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def file_size(path: Path) -> int:
+    return path.stat().st_size
+
+
+def sha256(path: Path, *, releases_pages: bool = False) -> str:
+    digest, buffer = hashlib.sha256(), memoryview(bytearray(_HASHED_AT_ONCE))
+    with path.open("rb", buffering=0) as file:
+        for turn, count in enumerate(iter(lambda: file.readinto(buffer), 0), 1):
+            digest.update(buffer[:count])
+            if releases_pages and turn % _TURNS_PER_RELEASE == 0:
+                release_pages(path, 0, file.tell())
+        if releases_pages:
+            release_pages(path, 0, file.tell())
+    return digest.hexdigest()

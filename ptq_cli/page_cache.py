@@ -1,0 +1,17 @@
+"""Giving back the system's cached pages of a file.
+
+A model too large for the cache loses each page before it is read again. Keeping them only pushes out what other
+programs have cached, and fresh pages cost more than reused ones, above all in a virtual machine.
+"""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+
+def release_pages(path: Path, offset: int, length: int) -> None:
+    """It is advice, and a system that does not take it loses nothing."""
+    if sys.platform == "linux" and length:  # a length of 0 would mean the rest of the file
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)

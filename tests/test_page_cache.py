@@ -1,0 +1,71 @@
+"""A source too large for the page cache gives its pages back, which changes no result."""
+
+import errno
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import randn, read_json, save
+
+from ptq_cli.source.header import read_header
+from ptq_cli.write.files import sha256
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="pages are released only on Linux")
+
+EXPERTS = {"mlp.experts.gate_up_proj": randn(3, 128, 64), "mlp.experts.down_proj": randn(3, 64, 64)}
+SOURCES = {
+    "plain": {"a.weight": randn(64, 128), "b.weight": randn(32, 128), "b.bias": randn(32)},
+    "fp8": {"a.weight": randn(64, 128).to(torch.float8_e4m3fn), "a.weight_scale": torch.ones(())},
+    "experts": EXPERTS,
+    "transposed experts": {name: each.mT for name, each in EXPERTS.items()},
+}
+
+
+@pytest.fixture
+def released(monkeypatch):
+    """The file, offset and length of each release."""
+    calls, advise = [], os.posix_fadvise
+
+    def record(descriptor, offset, length, advice):
+        assert advice == os.POSIX_FADV_DONTNEED
+        calls.append((Path(f"/proc/self/fd/{descriptor}").readlink(), offset, length))
+        advise(descriptor, offset, length, advice)
+
+    monkeypatch.setattr(os, "posix_fadvise", record)
+    return calls
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_each_byte_is_released_once_hashed_and_once_used(monkeypatch, tmp_path, quantized, released, kind):
+    source = save(tmp_path / "a.safetensors", SOURCES[kind]).resolve()
+    cached = quantized(source)
+    assert not released
+    monkeypatch.setattr("ptq_cli.plan.needs._CACHED_SHARE", 0)
+    streamed = quantized(source)
+    counts, expected = np.zeros(source.stat().st_size), np.ones(source.stat().st_size)
+    for path, offset, length in released:
+        counts[offset : offset + length] += path == source
+    for name, tensor in read_header(source).items():
+        expected[tensor.offset : tensor.offset + tensor.nbytes] += "scale" not in name
+    np.testing.assert_array_equal(counts, expected)
+    assert any(path.name == "model.safetensors" for path, *_ in released)
+    assert read_json(cached / "ptq_manifest.json") == read_json(streamed / "ptq_manifest.json")
+
+
+def test_hashing_releases_as_it_goes(tmp_path, released):
+    (tmp_path / "file").write_bytes(content := np.random.default_rng(0).bytes(40_000_001))
+    assert sha256(tmp_path / "file", releases_pages=True) == hashlib.sha256(content).hexdigest()
+    assert [length < len(content) for *_, length in released] == [True, False]
+
+
+def test_a_system_may_refuse_the_advice(monkeypatch, tmp_path):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "not here")
+
+    monkeypatch.setattr(os, "posix_fadvise", refuse)
+    (tmp_path / "file").write_bytes(b"abc")
+    assert sha256(tmp_path / "file", releases_pages=True) == hashlib.sha256(b"abc").hexdigest()
