@@ -11,6 +11,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from ptq_cli.rounding.feedback import panels
+
 # The sides of tiles: the most for any, and for those on the diagonal, of which half is wasted.
 _TILES_ON_CPU, _TILES_ON_GPU = (1536, 192), (8192, 1536)
 
@@ -24,7 +26,9 @@ class ProductSum:
         self._shape, self._is_symmetric = (height, width), is_symmetric
         most, leaf = _TILES_ON_CPU if device.type == "cpu" else _TILES_ON_GPU
         areas = _lower_triangle(0, height, leaf) if is_symmetric else [(slice(0, height), slice(0, width))]
-        self._tiles = [tile for down, across in areas for tile in product(_cut(down, most), _cut(across, most))]
+        self._tiles = [
+            tile for area in areas for tile in product(*(panels(side.stop, most, side.start) for side in area))
+        ]
         self._sizes = [(rows.stop - rows.start) * (columns.stop - columns.start) for rows, columns in self._tiles]
         self.packed = torch.zeros(sum(self._sizes), dtype=torch.float64, device=device)
         """What to add to that of another sum of the same shape."""
@@ -54,7 +58,3 @@ def _lower_triangle(start: int, stop: int, leaf: int) -> list[_Tile]:
     half = start + (stop - start) // 32 * 16
     below = slice(half, stop), slice(start, half)
     return [below, *_lower_triangle(start, half, leaf), *_lower_triangle(half, stop, leaf)]
-
-
-def _cut(span: slice, most: int) -> list[slice]:
-    return [slice(start, min(start + most, span.stop)) for start in range(span.start, span.stop, most)]

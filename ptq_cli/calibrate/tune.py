@@ -102,7 +102,7 @@ def _descend(
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / keys.steps)
     shuffler = random.Random(0)
     own = {example.waiting.batch.number: example for example in examples}
-    numbers = sorted(team.united(dict.fromkeys(own)))
+    numbers = team.numbers(own)
     order = itertools.chain.from_iterable(shuffler.sample(numbers, len(numbers)) for _ in itertools.count())
     for step, number in zip(range(1, keys.steps + 1), order, strict=False):
         gradients = _gradients(own[number], weights) if number in own else map(torch.zeros_like, weights)

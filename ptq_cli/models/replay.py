@@ -141,7 +141,7 @@ class Replay:
 
     def sample(self, block: nn.Module, most: int) -> list[int]:
         """The numbers of batches from across those that wait to call `block`, in the whole team."""
-        numbers = sorted(self.team.united(dict.fromkeys(each.batch.number for each in self._before(block))))
+        numbers = self.team.numbers(each.batch.number for each in self._before(block))
         return numbers[:: -(-len(numbers) // most) or 1]
 
     def calls(self, block: nn.Module, numbers: Container[int]) -> Iterator[Call]:

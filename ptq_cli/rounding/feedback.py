@@ -87,8 +87,8 @@ def spread_over(matrix: Tensor, scales: Scales, scheme: Scheme, columns: Tensor 
     return scales.map(lambda per_block: per_block.T.contiguous()[across])
 
 
-def panels(count: int, size: int = _PANEL) -> Iterator[slice]:
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+def panels(stop: int, size: int = _PANEL, start: int = 0) -> Iterator[slice]:
+    return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
 def _cholesky(matrix: Tensor) -> bool:

@@ -1,6 +1,6 @@
 """What the pipeline asks of a team, as a team of one answers it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
@@ -50,6 +50,10 @@ class Team:
 
     def united(self, own: Mapping[Key, Item]) -> dict[Key, Item]:
         return {key: value for each in self.gather(own) for key, value in each.items()}
+
+    def numbers(self, own: Iterable[int]) -> list[int]:
+        """Every member's, once each and in order."""
+        return sorted(self.united(dict.fromkeys(own)))
 
     def span(self, count: int) -> slice:
         """This member's run of `count` things. The leader's is never empty."""
