@@ -21,7 +21,6 @@ from ptq_cli.release.assemble import manifest_of, portable_recipe, recipe_text
 from ptq_cli.release.manifest import BiasGrid, Manifest, SourceRecord
 from ptq_cli.release.reader import read_manifest
 from ptq_cli.source.checkpoint import CONFIG, INDEX, MANIFEST, RECIPE
-from ptq_cli.source.header import StoredTensor
 from ptq_cli.team.base import SOLO, Team
 from ptq_cli.transforms.hadamard import add_rotations
 from ptq_cli.unit import quantize_unit, write_kept
@@ -65,7 +64,14 @@ class Execution:
         if journal:
             clear(folder, but=list(folder.glob("*.safetensors")) if journal.is_resumed else [])
         findings, dropped = Findings(), team.from_leader(plan.equal_ties() if team.is_leader else {})
-        writer = ShardWriter(folder, plan.slots(dropped), self.shard_bytes, mark=MANIFEST, creates=team.is_leader)
+        writer = ShardWriter(
+            folder,
+            plan.slots(dropped),
+            self.shard_bytes,
+            mark=MANIFEST,
+            creates=team.is_leader,
+            releases_pages=self.releases_pages,
+        )
         if journal:
             journal.keep_intact(writer)
         entries = team.from_leader(journal.entries if journal else [])
@@ -148,21 +154,20 @@ class Execution:
         """Finishes every layer in `findings`, and gives the grids of the kept tensors."""
         plan, team = self.plan, self.team
 
-        def keep(tensor: StoredTensor) -> BiasGrid | None:
-            grid = write_kept(tensor, plan.rounded_biases.get(tensor.name), findings, writer)
-            self._release([tensor])
-            return grid
-
         def quantize(unit: Unit) -> list[Outcome]:
             outcomes = quantize_unit(unit, findings, self.backend, writer)
-            self._release([layer.tensor for layer in unit])
+            for layer in unit if self.releases_pages else ():
+                layer.tensor.release_flat(0, layer.tensor.size)
             return outcomes
 
         of_layers = {name for layer in plan.layers for name in layer.slots()}
         for name in findings.scale_tensors.keys() - of_layers if team.is_leader else ():
             writer.write(name, findings.scale_tensors[name])
         kept = [plan.source.tensors[name] for name in plan.kept if name not in dropped]
-        copies = {tensor.name: pool.submit(keep, tensor) for tensor in team.share(kept, lambda tensor: tensor.nbytes)}
+        copies = {
+            tensor.name: pool.submit(write_kept, tensor, plan.rounded_biases.get(tensor.name), findings, writer)
+            for tensor in team.share(kept, lambda tensor: tensor.nbytes)
+        }
         units = [unit for unit in plan.units if any(layer.name not in findings.finished for layer in unit)]
         jobs = {pool.submit(quantize, unit): unit for unit in team.share(units, _weights)}
         if jobs:
@@ -175,10 +180,6 @@ class Execution:
             self.progress.advance(_weights(jobs[job]))
         findings.finished |= team.united(own)
         return team.united(grids)
-
-    def _release(self, tensors: list[StoredTensor]) -> None:
-        for tensor in tensors if self.releases_pages else ():
-            tensor.release_flat(0, tensor.size)
 
 
 def _weights(unit: Unit) -> int:

@@ -13,6 +13,7 @@ from support import randn, read_json, save
 
 from ptq_cli.source.header import read_header
 from ptq_cli.write.files import sha256
+from ptq_cli.write.shards import ShardWriter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="pages are released only on Linux")
 
@@ -54,6 +55,16 @@ def test_each_byte_is_released_once_hashed_and_once_used(monkeypatch, tmp_path, 
     np.testing.assert_array_equal(counts, expected)
     assert any(path.name == "model.safetensors" for path, *_ in released)
     assert read_json(cached / "ptq_manifest.json") == read_json(streamed / "ptq_manifest.json")
+
+
+@pytest.mark.parametrize("releases_pages", [False, True])
+def test_a_long_copy_releases_both_files_as_it_goes(tmp_path, released, releases_pages):
+    source = save(tmp_path / "a.safetensors", {"table": randn(64, 1024).repeat(48, 1)}).resolve()
+    table = read_header(source)["table"]
+    writer = ShardWriter(tmp_path, [{"table": table}], 1 << 30, releases_pages=releases_pages)
+    writer.copy(table)
+    assert [path.name for path, *_ in released] == ["a.safetensors", "model.safetensors"] * 3 * releases_pages
+    assert np.array_equal(writer.read("table"), table.read())
 
 
 def test_hashing_releases_as_it_goes(tmp_path, released):

@@ -10,11 +10,13 @@ import numpy as np
 
 from ptq_cli.formats.dtypes import DTYPES
 from ptq_cli.formats.layout import Slot
+from ptq_cli.page_cache import release_pages
 from ptq_cli.source.checkpoint import INDEX, WEIGHTS
 from ptq_cli.source.finite import require_finite
 from ptq_cli.source.header import StoredTensor
 
 DEFAULT_SHARD_BYTES = 5_000_000_000
+_WORTH_RELEASING = 1 << 20
 
 
 class ShardWriter:
@@ -26,6 +28,7 @@ class ShardWriter:
         mark: str | None = None,
         *,
         creates: bool = True,
+        releases_pages: bool = False,
     ) -> None:
         """Creates the files, or keeps the contents of those that exist. The tensors of one group stay in one file.
 
@@ -33,6 +36,7 @@ class ShardWriter:
         """
         self.checksums: dict[str, int] = {}
         """Of what has been written."""
+        self._releases_pages = releases_pages
         shards = _split(groups, shard_bytes)
         count = len(shards)
         names = [WEIGHTS] if count == 1 else [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
@@ -62,6 +66,9 @@ class ShardWriter:
                     raise AssertionError(f"{name} was planned as {place.dtype}, not {piece.dtype}")
                 file.write(data := _bytes_of(piece))
                 checksum = zlib.crc32(data, checksum)
+                if self._releases_pages and len(data) >= _WORTH_RELEASING:
+                    # This sends the new pages on their way to the disk, and frees those that have got there.
+                    release_pages(place.path, 0, place.path.stat().st_size)
             if file.tell() != place.offset + place.nbytes:
                 raise AssertionError(f"{name} does not fill its {place.nbytes} bytes exactly")
         self.checksums[name] = checksum
@@ -77,8 +84,12 @@ class ShardWriter:
 
     def copy(self, tensor: StoredTensor, name: str | None = None) -> None:
         def pieces() -> Iterable[np.ndarray]:
+            count = 0
             for piece in tensor.pieces():
                 require_finite(tensor, piece)
+                count += piece.size
+                if self._releases_pages:
+                    tensor.release_flat(0, count)
                 yield piece
 
         self.write_pieces(name or tensor.name, pieces())
