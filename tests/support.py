@@ -10,7 +10,8 @@ from safetensors.torch import save_file
 
 import ptq_cli
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The limits in the tests were set on this revision.
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 WORDS = [f"w{index}" for index in range(92)]
 TOKENS = torch.arange(2, 50).reshape(2, 24)
 

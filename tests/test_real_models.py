@@ -17,7 +17,7 @@ def test_the_default_job_barely_moves_smollm(ptq, tmp_path):
     assert ptq("quantize", SMOL).code == 0
     folder = tmp_path / "SmolLM2-135M-Instruct-w8a16"
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt")
-    original = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    original = transformers.AutoModelForCausalLM.from_pretrained(open_checkpoint(SMOL).folder, dtype=torch.float32)
     quantized = load_in_transformers(folder, dtype=torch.float32)
     p, q = (model(**tokens).logits.log_softmax(-1) for model in (original, quantized))
     assert 0 < (p.exp() * (p - q)).sum(-1).mean() < 0.01
