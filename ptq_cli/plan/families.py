@@ -7,18 +7,6 @@ from typing import Any
 from ptq_cli.plan.roles import Anatomy, Kind, Role, evident_kind, module_of, tied_heads
 from ptq_cli.source.header import StoredTensor
 
-# Layers of one parent that serving runtimes multiply as one matrix.
-FUSED_SETS = (
-    ("q_proj", "k_proj", "v_proj"),
-    ("gate_proj", "up_proj"),
-    ("w1", "w3"),
-    ("query", "key", "value"),
-    ("wq", "wk", "wv"),
-    ("q_a_proj", "kv_a_proj_with_mqa"),
-    ("in_proj_qkv", "in_proj_z"),
-    ("in_proj_b", "in_proj_a"),
-)
-
 
 @dataclass(frozen=True)
 class Family:

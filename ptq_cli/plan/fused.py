@@ -6,9 +6,9 @@ from typing import Any
 
 from ptq_cli.errors import InputError, listing
 from ptq_cli.formats.schemes import TENSOR
-from ptq_cli.plan.families import FUSED_SETS
 from ptq_cli.plan.plan import Layer, Unit
 from ptq_cli.plan.roles import module_of
+from ptq_cli.plan.runtimes import FUSED_SETS
 
 _SET_OF = {member: members for members in FUSED_SETS for member in members}
 

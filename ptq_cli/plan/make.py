@@ -11,6 +11,7 @@ from ptq_cli.plan.groups import settle_group_sizes
 from ptq_cli.plan.plan import Layer, LayoutName, Plan
 from ptq_cli.plan.roles import Anatomy, module_of
 from ptq_cli.plan.select import select
+from ptq_cli.plan.served import without_float_only
 from ptq_cli.plan.steps import check_steps, plan_transforms
 from ptq_cli.plan.targets import (
     SERVING,
@@ -38,6 +39,7 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: 
     treatments, kept = select(anatomy, recipe)
     layers = [_layer(source, anatomy, name, treatment) for name, treatment in treatments.items()]
     if target != "ptq":
+        layers = without_float_only(layers, target, source.config, kept)
         convolutions = [layer for layer in layers if "convolution" in layer.role.kind]
         layers = _without_if_minor(layers, convolutions, "runtimes load convolutions only in float", kept, notes)
     if target not in ("ptq", *SERVING):

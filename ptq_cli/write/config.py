@@ -1,6 +1,7 @@
 """The quantization_config that tells a runtime how to read the tensors."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 from ptq_cli.formats.elements import ElementFormat, IntFormat
@@ -8,6 +9,8 @@ from ptq_cli.formats.schemes import Activations, Block, ScaleStorage
 from ptq_cli.formats.static import KV_CACHE
 from ptq_cli.plan.plan import Layer, Plan, module_names
 from ptq_cli.plan.roles import Anatomy, expert_place
+from ptq_cli.plan.runtimes import RUNTIMES
+from ptq_cli.plan.served import ServedModel
 
 _SCALE_DTYPES = {"fp8": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 # transformers finds the experts' scheme by a regex that has the word, and would otherwise take the first group's.
@@ -32,23 +35,51 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
         if (group := _group(layer)) not in groups:
             groups.append(group)
             members.append([])
-        names = members[groups.index(group)]
-        if not expert_place(layer.name):
-            names += _names_in_any_class(layer.name, plan.anatomy)
-        elif _EXPERTS not in names:
-            names.append(_EXPERTS)
+        members[groups.index(group)].append(layer.name)
     # A class is a safe target only where every linear module is known to be quantized or ignored.
     if len(groups) == 1 and plan.anatomy.basis in ("family table", "meta device"):
-        members = [["Linear"]]
+        targets = [["Linear"]]
+    else:
+        targets = [_targets(weights, plan) for weights in members]
     formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
-        "config_groups": {f"group_{i}": {"targets": members[i], **group} for i, group in enumerate(groups)},
+        "config_groups": {f"group_{i}": {"targets": targets[i], **group} for i, group in enumerate(groups)},
         "ignore": _float_linears(plan),
         **({"kv_cache_scheme": _activations(KV_CACHE)} if plan.attentions else {}),
     }
+
+
+def _targets(weights: list[str], plan: Plan) -> list[str]:
+    dense = [name for name in weights if not expert_place(name)]
+    return _entries(dense, plan) + ([_EXPERTS] if len(dense) < len(weights) else [])
+
+
+def _entries(weights: Collection[str], plan: Plan) -> list[str]:
+    """What `targets` or `ignore` must hold for transformers, vLLM and SGLang each to find just these weights."""
+    entries = [name for weight in weights for name in _names_in_any_class(weight, plan.anatomy)]
+    chosen = set(weights)
+    rewritten: list[str] = []
+    for target in RUNTIMES:
+        model = ServedModel(target, plan.source.config)
+        for module in model.modules(_matrices(plan)):
+            if chosen.issuperset(module.weights):
+                (entries if model.as_read(module.name) == module.name else rewritten).append(module.name)
+    # SGLang rewrites some names into ones that it never looks up, but it leaves a regex alone.
+    if rewritten:
+        entries.append(f"re:({'|'.join(map(re.escape, dict.fromkeys(rewritten)))})$")
+    return list(dict.fromkeys(entries))
+
+
+def _matrices(plan: Plan) -> list[str]:
+    """The weights, quantized or not, for which a runtime may build a linear module."""
+    return [
+        name
+        for name, tensor in plan.source.tensors.items()
+        if len(tensor.shape) == 2 and name.endswith(".weight") and plan.anatomy.roles[name].kind != "embedding"
+    ]
 
 
 def _names_in_any_class(name: str, anatomy: Anatomy) -> list[str]:
@@ -63,14 +94,23 @@ def _names_in_any_class(name: str, anatomy: Anatomy) -> list[str]:
 
 
 def _float_linears(plan: Plan) -> list[str]:
-    names = set(plan.anatomy.unstored_linears)
+    names = {*plan.anatomy.unstored_linears, *_entries([name for name in _matrices(plan) if name in plan.kept], plan)}
     for name in plan.kept:
-        role = plan.anatomy.roles[name]
-        if len(plan.source.tensors[name].shape) == 2 and name.endswith(".weight") and role.kind != "embedding":
-            names.update(_names_in_any_class(name, plan.anatomy))
-        elif role.kind == "fused experts":
+        if plan.anatomy.roles[name].kind == "fused experts":
             names.add(f"re:{re.escape(name.rpartition('.')[0])}($|\\.)")
-    return sorted(names)
+    return sorted(names | _float_towers(plan))
+
+
+def _float_towers(plan: Plan) -> set[str]:
+    """A regex for each vision or audio tower, since runtimes have names of their own inside those of any model type.
+
+    It holds the first part of the tower's name that no quantized layer has in its own.
+    """
+    towers = [name.split(".")[:-1] for name, role in plan.anatomy.roles.items() if role.kind == "tower"]
+    quantized = _entries([layer.name for layer in plan.layers], plan) if towers else []
+    taken = {part for entry in quantized for part in re.findall(r"\w+", entry)}
+    roots = {next((part for part in parts if part not in taken and not part.isdigit()), None) for parts in towers}
+    return {rf"re:(.*\.)?{re.escape(root)}($|\.)" for root in roots if root}
 
 
 def _group(layer: Layer) -> dict[str, Any]:
