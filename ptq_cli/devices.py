@@ -2,14 +2,19 @@
 
 import contextlib
 import ctypes
+import importlib.util
 import os
 import re
+import runpy
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ptq_cli.errors import InputError, MachineError, is_device_failure
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.cpu import CpuBackend, best_cpu_backend
+
+# What ROCm opens on Linux, and under WSL.
+_AMD_DEVICE_FILES = ("/dev/kfd", "/dev/dxg")
 
 
 def default_threads() -> int:
@@ -22,29 +27,34 @@ def default_threads() -> int:
         return cores
 
 
-def choose_backend(device: str, threads: int, warn: Callable[[str], None], default_gpu: int = 0) -> Backend:
-    """Only `auto` falls back, and it says so."""
+def choose_device(device: str, warn: Callable[[str], None], default_gpu: int = 0) -> str:
+    """Torch's name for what `--device` means here. Only `auto` falls back to the CPU."""
     if not (named := re.fullmatch(r"auto|cpu|cuda(:(?P<index>\d{1,4}))?", device)):
         raise InputError(f"There is no device {device!r}. Choose auto, cpu, cuda or cuda:N.")
-    if device == "cpu" or (device == "auto" and not has_cuda_driver()):
-        return best_cpu_backend(threads, warn)
+    if device == "cpu" or (device == "auto" and not (has_cuda_driver() or has_rocm())):
+        return "cpu"
     index = int(named["index"] or default_gpu)
     if reason := why_no_gpu(index):
         if device != "auto":
             raise MachineError(f"--device {device} cannot be used: {reason}. Use --device cpu.")
         warn(f"Running on the CPU: {reason}.")
+        return "cpu"
+    return f"cuda:{index}"
+
+
+def choose_backend(device: str, threads: int, warn: Callable[[str], None], default_gpu: int = 0) -> Backend:
+    """The fastest body that works on the device. On a GPU that cannot run the CUDA kernels it is torch's, and warns."""
+    if (device := choose_device(device, warn, default_gpu)) == "cpu":
         return best_cpu_backend(threads, warn)
 
     from ptq_cli.kernel.cuda import checked_cuda_backend
     from ptq_cli.kernel.reference import TorchBackend
 
     try:
-        return checked_cuda_backend(index)
+        return checked_cuda_backend(int(device.removeprefix("cuda:")))
     except MachineError as error:
-        if device != "auto":
-            raise
-        warn(f"{error} Slower torch operations are used instead.")
-        return TorchBackend(f"cuda:{index}")
+        warn(f"{error} The job goes on with slower torch operations on the GPU.")
+        return TorchBackend(device)
 
 
 def on_threads(backend: Backend, count: int) -> Backend:
@@ -69,15 +79,28 @@ def has_cuda_driver() -> bool:
     return True
 
 
+def has_rocm() -> bool:
+    """Whether torch is built for ROCm and may find a GPU. It reads torch's version file, and does not import torch."""
+    if os.name != "nt" and not any(Path(file).exists() for file in _AMD_DEVICE_FILES):
+        return False
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("hip"))
+
+
 def why_no_gpu(index: int) -> str | None:
-    if not has_cuda_driver():
-        return "there is no NVIDIA driver"
+    """None if torch can use that GPU. ROCm's GPUs go by the name of CUDA too."""
     import torch
 
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if index < count:
+        return None
+    if torch.version.hip:
+        return f"torch sees {count} ROCm devices"
+    if not has_cuda_driver():
+        return "there is no NVIDIA driver"
     if torch.version.cuda is None:
         return f"torch {torch.__version__} was built without CUDA"
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return None if index < count else f"torch sees {count} CUDA devices"
+    return f"torch sees {count} CUDA devices"
 
 
 @contextlib.contextmanager

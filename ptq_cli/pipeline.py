@@ -65,8 +65,12 @@ def quantize(
         raise InputError("The number of threads and the shard size must be at least 1.")
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else Recipe.load(recipe)
-    backend = choose_backend(_own_device(device, team), threads, progress.warn, team.local_rank)
+    fallbacks: list[str] = []
+    backend = choose_backend(_own_device(device, team), threads, fallbacks.append, team.local_rank)
     team.use_device(backend.device)
+    # Only the leader is heard, and any worker's GPU may be the one that falls back.
+    for fallback in team.united(dict.fromkeys(fallbacks)):
+        progress.warn(fallback)
     code = ModelCode.of(model_factory, trust_remote_code)
     checkpoint, generated = open_checkpoint(source), None
     plan = None if recipe.budget else make_plan(checkpoint, recipe, code)

@@ -10,7 +10,7 @@ from ptq_cli.arrays import to_torch
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Request
-from ptq_cli.devices import choose_backend, default_threads, device_failures
+from ptq_cli.devices import choose_device, default_threads, device_failures
 from ptq_cli.errors import InputError, listing
 from ptq_cli.evaluation.layers import LayerErrors
 from ptq_cli.evaluation.metrics import Comparison
@@ -49,7 +49,7 @@ def evaluate(
     threads = default_threads() if threads is None else threads
     if min(samples, threads) < 1 or (seq_len is not None and seq_len < 2):
         raise InputError("There must be at least 1 sample and 1 thread, and a sequence needs 2 tokens.")
-    device = choose_backend(device, 1, progress.warn).device
+    device = choose_device(device, progress.warn)
     release = open_release(path)
     source = as_planned(open_checkpoint(against), release.manifest)
     notes = _check_pair(release, source)

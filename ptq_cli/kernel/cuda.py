@@ -16,7 +16,16 @@ from ptq_cli.errors import MachineError
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.kernel.backend import check_arguments, check_sweep
 from ptq_cli.kernel.cpu import native_element
-from ptq_cli.kernel.nvrtc import BUNDLE, KERNELS, SEGMENT, SWEEP_THREADS, THREADS, cached_cubin, checked
+from ptq_cli.kernel.nvrtc import (
+    BUNDLE,
+    KERNELS,
+    SEGMENT,
+    SWEEP_THREADS,
+    THREADS,
+    architecture_for,
+    cached_image,
+    checked,
+)
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.kernel.selfcheck import mismatch
 
@@ -63,7 +72,7 @@ class CudaBackend:
         # The primary context is the one that torch uses.
         self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
         with self._current():
-            module = checked(driver.cuModuleLoadData(cached_cubin(f"sm_{major}{minor}")))
+            module = checked(driver.cuModuleLoadData(cached_image(architecture_for(10 * major + minor))))
             self._functions = {name: checked(driver.cuModuleGetFunction(module, name.encode())) for name in KERNELS}
 
     def place(self, array: np.ndarray) -> Tensor:
@@ -158,14 +167,19 @@ def _unit_factors(norm: float, unit: float) -> tuple[float, float, float]:
 
 @functools.cache
 def checked_cuda_backend(index: int) -> CudaBackend:
-    """Raises MachineError unless the kernel builds, runs and agrees with the reference."""
+    """Raises a MachineError that names the cause, unless the kernels build, run and agree with the reference."""
+    if torch.version.hip:
+        raise MachineError(f"The CUDA kernels do not run on ROCm, which torch {torch.__version__} was built for.")
     try:
         backend = CudaBackend(index)
         problem = mismatch(backend, TorchBackend())
-    except ImportError as error:
-        raise MachineError("The CUDA kernel needs NVIDIA's cuda-bindings package. Install it.") from error
-    except (RuntimeError, OSError) as error:
-        raise MachineError(f"The CUDA kernel cannot run: {str(error).strip().splitlines()[0]}") from error
+    except MachineError:
+        raise
+    except ModuleNotFoundError as error:
+        raise MachineError("The CUDA kernels need NVIDIA's cuda-bindings package. Install it.") from error
+    except Exception as error:  # cuda-bindings has error types of its own for a missing library or function
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        raise MachineError(f"The CUDA kernels cannot run: {cause}.") from error
     if problem:
-        raise MachineError(f"The CUDA kernel failed its self-check: {problem}")
+        raise MachineError(f"The CUDA kernels failed their self-check: {problem}")
     return backend

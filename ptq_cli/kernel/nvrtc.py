@@ -26,8 +26,32 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
+def nvrtc_version() -> str:
+    """Of the library that is loaded, such as "12.8"."""
+    from cuda.bindings import nvrtc
+
+    return ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+
+
+def architecture_for(capability: int) -> str:
+    """What to compile for a card of a compute capability such as 90.
+
+    It is "sm_90" if NVRTC knows the card. Otherwise it is the nearest older one as PTX, such as "compute_89",
+    which the driver compiles for the card when it loads it.
+    """
+    from cuda.bindings import nvrtc
+
+    known = checked(nvrtc.nvrtcGetSupportedArchs())
+    if capability < min(known):
+        raise MachineError(
+            f"NVRTC {nvrtc_version()} compiles for sm_{min(known)} and later, and the GPU is sm_{capability}. "
+            "Install a torch that is built for an older CUDA."
+        )
+    return f"sm_{capability}" if capability in known else f"compute_{max(each for each in known if each < capability)}"
+
+
 def compile_kernel(architecture: str) -> tuple[bytes, str]:
-    """The cubin for an architecture such as "sm_90", and the compiler's log."""
+    """The image for an architecture, and the compiler's log. "sm_90" gives a cubin, and "compute_90" PTX."""
     from cuda.bindings import nvrtc
 
     headers, names = [_source(name) for name in _HEADERS], [name.encode() for name in _HEADERS]
@@ -40,18 +64,21 @@ def compile_kernel(architecture: str) -> tuple[bytes, str]:
         checked(nvrtc.nvrtcGetProgramLog(program, log) if len(log) > 1 else (0,))
         text = log.decode(errors="replace").strip("\0 \n")
         if int(status):
-            raise MachineError(f"NVRTC cannot compile the kernel for {architecture}: {text[:500]}")
-        cubin = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
-        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
-        return cubin, text
+            cause = next((line for line in text.splitlines() if "error" in line), status.name).rstrip(".")
+            raise MachineError(f"NVRTC {nvrtc_version()} cannot compile the kernels for {architecture}: {cause}.")
+        if architecture.startswith("compute_"):
+            get_size, get_image = nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
+        else:
+            get_size, get_image = nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
+        image = b" " * checked(get_size(program))
+        checked(get_image(program, image))
+        return image, text
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def cached_cubin(architecture: str) -> bytes:
-    from cuda.bindings import nvrtc
-
-    inputs = repr((nvrtc.nvrtcVersion()[1:], _options(architecture), [_source(name) for name in _HEADERS]))
+def cached_image(architecture: str) -> bytes:
+    inputs = repr((nvrtc_version(), _options(architecture), [_source(name) for name in _HEADERS]))
     folder = cache_folder()
     path = folder / f"{architecture}-{hashlib.sha256(inputs.encode()).hexdigest()[:24]}.bin"
     # The file starts with the hash of the rest, so that a damaged one is compiled again. So is an unwritable one.
@@ -59,18 +86,20 @@ def cached_cubin(architecture: str) -> bytes:
         content = path.read_bytes()
         if hashlib.sha256(content[32:]).digest() == content[:32]:
             return content[32:]
-    cubin, _ = compile_kernel(architecture)
+    image, _ = compile_kernel(architecture)
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(hashlib.sha256(cubin).digest() + cubin)
+            file.write(hashlib.sha256(image).digest() + image)
         Path(file.name).replace(path)
-    return cubin
+    return image
 
 
 def _options(architecture: str) -> list[str]:
     # As on the CPU, only the source says where a multiply and an add fuse.
     flags = ["--std=c++17", "--fmad=false", "--prec-sqrt=false", "--ptxas-options=-v"]
+    # Without it, NVRTC up to 13.0 takes a generic lambda for host code, and it refuses `__device__` on a lambda too.
+    flags.append("--device-as-default-execution-space")
     return [f"--gpu-architecture={architecture}", *flags, *DEFINES]
 
 

@@ -19,17 +19,25 @@ def examine() -> dict[str, Any]:
     if reason := why_no_gpu(0):
         backends.append({"name": "cuda", "status": "unavailable", "detail": reason})
     else:
-        backends += [_verdict(f"cuda:{index}", _cuda_problem(index)) for index in range(torch.cuda.device_count())]
+        backends += [row for index in range(torch.cuda.device_count()) for row in _gpu_verdicts(index)]
     versions = {"ptq": __version__, "Python": platform.python_version(), "torch": str(torch.__version__)}
     return {"versions": versions, "backends": backends}
 
 
-def _cuda_problem(index: int) -> str | None:
+def _gpu_verdicts(index: int) -> list[dict[str, str]]:
+    """Of the CUDA body; and if that cannot run, of the torch body that a job on this GPU would use."""
+    device = f"cuda:{index}"
     try:
         checked_cuda_backend(index)
     except MachineError as error:
-        return str(error)
-    return None
+        cause = {"name": device, "status": "unavailable" if torch.version.hip else "failed", "detail": str(error)}
+    else:
+        return [_verdict(device, None)]
+    try:
+        problem = mismatch(TorchBackend(device), TorchBackend())
+    except RuntimeError as error:
+        problem = str(error).strip().partition("\n")[0] or type(error).__name__
+    return [cause, _verdict(f"torch:{index}", problem)]
 
 
 def _verdict(name: str, problem: str | None) -> dict[str, str]:

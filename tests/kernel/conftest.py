@@ -14,10 +14,11 @@ import torch
 
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies, native_element
 from ptq_cli.kernel.cuda import CudaBackend
-from ptq_cli.kernel.nvrtc import DEFINES, cached_cubin
+from ptq_cli.kernel.nvrtc import DEFINES, cached_image
 from ptq_cli.kernel.reference import TorchBackend
 
 KERNELS = Path(__file__).parents[2] / "kernels"
+CUDA_HOST = Path(__file__).with_name("cuda_host")
 CUDA_HOSTS = ("cuda-host", "cuda-host-asan")
 
 
@@ -112,25 +113,39 @@ def driver_command(require_tools, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def cuda_host_command(require_tools, tmp_path_factory):
-    """The CUDA source, built for the host and launched by the product's own code through cuda-bindings."""
-    folder, here = tmp_path_factory.mktemp("cuda"), Path(__file__).with_name("cuda_host")
+def stand_in_driver(require_tools, tmp_path_factory):
+    """Builds the CUDA source for the host, once for each name, as a library that stands in for NVIDIA's driver."""
+    folder = tmp_path_factory.mktemp("cuda")
+
+    def library(name):
+        require_tools("g++")
+        flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *DEFINES]
+        if name.endswith("asan"):
+            flags += ["-fsanitize=address,bounds", "-fno-sanitize-recover=all"]
+        if not (folder / name).exists():
+            subprocess.run(["g++", *flags, f"-I{KERNELS}", CUDA_HOST / "libcuda.cpp", "-o", folder / name], check=True)
+        return folder / name
+
+    return library
+
+
+@pytest.fixture(scope="session")
+def cuda_host_command(stand_in_driver, tmp_path_factory):
+    """That library, launched by the product's own code through cuda-bindings."""
+    cache = tmp_path_factory.mktemp("cubins")
 
     def command(name):
         pytest.importorskip("cuda.bindings")
-        require_tools("g++")
-        flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *DEFINES]
+        library = stand_in_driver(name)
         # Compiled here, since NVRTC cannot find its own libraries under AddressSanitizer.
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("XDG_CACHE_HOME", str(folder))
-            cached_cubin("sm_90")
-        variables = [f"XDG_CACHE_HOME={folder}"]
+            patch.setenv("XDG_CACHE_HOME", str(cache))
+            cached_image("sm_90")
+        variables = [f"XDG_CACHE_HOME={cache}"]
         if name.endswith("asan"):
-            flags += ["-fsanitize=address,bounds", "-fno-sanitize-recover=all"]
             runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
             variables += [f"LD_PRELOAD={runtime} libstdc++.so.6", "ASAN_OPTIONS=detect_leaks=0"]
-        subprocess.run(["g++", *flags, f"-I{KERNELS}", here / "libcuda.cpp", "-o", folder / name], check=True)
-        return ["env", *variables, sys.executable, here / "serve.py", folder / name]
+        return ["env", *variables, sys.executable, CUDA_HOST / "serve.py", library]
 
     return command
 

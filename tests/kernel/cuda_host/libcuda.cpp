@@ -14,6 +14,17 @@ constexpr size_t kStream = 0x5EED;  // serve.py passes this as torch's stream
 int context, module, error_function, sweep_function;
 thread_local int pushed;
 
+int capability() {
+  const char* given = std::getenv("STAND_IN_CAPABILITY");
+  return given ? std::atoi(given) : 90;
+}
+
+// A cubin, or PTX for a card that is no newer than this one.
+bool can_load(const char* image) {
+  const char* target = std::strstr(image, ".target sm_");
+  return !std::strncmp(image, "\177ELF", 4) || (target && std::atoi(target + 11) <= capability());
+}
+
 int init(unsigned flags) { return flags ? kInvalidValue : kSuccess; }
 
 int device_get(int* device, int ordinal) {
@@ -22,7 +33,7 @@ int device_get(int* device, int ordinal) {
 }
 
 int device_attribute(int* value, int attribute, int) {
-  *value = attribute == 75 ? 9 : 0;  // compute capability 9.0
+  *value = attribute == 75 ? capability() / 10 : capability() % 10;
   return attribute == 75 || attribute == 76 ? kSuccess : kInvalidValue;
 }
 
@@ -40,7 +51,7 @@ int pop(void** handle) {
 
 int load(void** handle, const void* image) {
   *handle = &module;
-  return !pushed ? kInvalidContext : std::memcmp(image, "\177ELF", 4) ? kInvalidImage : kSuccess;
+  return !pushed ? kInvalidContext : can_load(static_cast<const char*>(image)) ? kSuccess : kInvalidImage;
 }
 
 int get_function(void** handle, void* from, const char* name) {
