@@ -15,7 +15,7 @@ from ptq_cli.plan.select import aliases_of
 from ptq_cli.plan.targets import SERVING, layer_objections, split_objections
 from ptq_cli.recipe.merge import under_rule
 from ptq_cli.recipe.model import BudgetKeys, Recipe, Rule
-from ptq_cli.recipe.patterns import matches
+from ptq_cli.recipe.patterns import NameIndex
 from ptq_cli.recipe.treatment import Treatment, treatment_for
 
 _GROUP_SIZES = (128, 64, 32)
@@ -34,21 +34,21 @@ class Option:
 
 def options_for(plan: Plan, requested: Recipe, budget: BudgetKeys) -> tuple[list[list[Option]], list[Layer]]:
     """For each set, from the smallest option up; and the layers whose scheme a rule of the recipe has settled."""
-    candidates, aliases = list(_candidates(plan.recipe, requested, budget)), aliases_of(plan.anatomy)
-    is_ruled = {each.name: any(matches(r.match, aliases[each.name]) for r in requested.rules) for each in plan.layers}
+    candidates, index = list(_candidates(plan.recipe, requested, budget)), NameIndex(aliases_of(plan.anatomy))
+    settled = {name for rule in requested.rules for name in index.picked_by(rule.match)}
     menus = []
     for members in _sets(plan):
-        if not (free := [layer for layer in members if not is_ruled[layer.name]]):
+        if not (free := [layer for layer in members if layer.name not in settled]):
             continue
         tried = [Option(keys, under_treatment(plan, free, treatment)) for keys, treatment in candidates]
         refusals = [next(_objections(plan, option.layers), None) for option in tried]
         options = [option for option, refusal in zip(tried, refusals, strict=True) if refusal is None]
         if not options:
             raise InputError(f"No scheme of the budget suits {listing(each.name for each in free)}: {refusals[0]}.")
-        ruled = {layer.scheme.label for layer in members if is_ruled[layer.name]}
+        ruled = {layer.scheme.label for layer in members if layer.name in settled}
         options = [option for option in options if option.layers[0].scheme.label in ruled] or options
         menus.append(sorted(options, key=lambda option: option.bits))
-    return menus, [layer for layer in plan.layers if is_ruled[layer.name]]
+    return menus, [layer for layer in plan.layers if layer.name in settled]
 
 
 def _candidates(resolved: Recipe, requested: Recipe, budget: BudgetKeys) -> Iterator[tuple[dict[str, Any], Treatment]]:

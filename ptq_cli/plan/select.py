@@ -5,7 +5,7 @@ from ptq_cli.plan.plan import module_names
 from ptq_cli.plan.roles import OUTPUT_AXES, REASONS, Anatomy
 from ptq_cli.recipe.merge import under_rule
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.recipe.patterns import matches, nearest_names
+from ptq_cli.recipe.patterns import NameIndex, matches, nearest_names
 from ptq_cli.recipe.treatment import Treatment, treatment_for
 
 
@@ -27,12 +27,13 @@ def select(anatomy: Anatomy, recipe: Recipe) -> tuple[dict[str, Treatment], dict
     kept = {name: REASONS[role.kind] for name, role in anatomy.roles.items() if role.kind not in OUTPUT_AXES}
 
     whole_stacks = [name for name, role in anatomy.roles.items() if role.kind == "fused experts"]
+    unstored = [module + end for module in anatomy.unstored_linears for end in ("", ".weight")]
+    index = NameIndex(aliases)
 
     def matching(pattern: str, use: str) -> list[str]:
-        found = [name for name in aliases if matches(pattern, aliases[name])]
+        found = index.picked_by(pattern)
         # A stack that is ignored whole was left in one piece.
         found = found or [name for name in whole_stacks if use != "rule" and "expert" in pattern]
-        unstored = [module + end for module in anatomy.unstored_linears for end in ("", ".weight")]
         if not found and not matches(pattern, unstored):
             modules = [aliases[name][1] for name in (*weights, *kept)]
             raise InputError(f"The {use} {pattern!r} matches nothing. {nearest_names(pattern, modules)}")

@@ -41,7 +41,8 @@ def resolve(recipe: Recipe) -> Recipe:
 
 
 def under_rule(resolved: Recipe, rule: Rule) -> Recipe:
-    keys = resolved.given()
+    """The settings for a rule's layers. It has no patterns, which would be validated again for every rule."""
+    keys = resolved.model_copy(update={"rules": [], "ignore": []}).given()
     if rule.method is not None:
         if method_keys(rule.method).keys() & {"transforms", "tuning"}:
             raise InputError(f"The method {rule.method!r} acts on the whole model, so a rule cannot choose it.")
