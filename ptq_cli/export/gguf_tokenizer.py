@@ -8,7 +8,9 @@ from typing import Any
 
 import gguf
 from gguf import Keys, TokenType
-from transformers import AutoTokenizer
+from google.protobuf.message import DecodeError
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from ptq_cli.errors import InputError, listing
 from ptq_cli.models.architecture import from_folder
@@ -50,8 +52,9 @@ class GgufTokenizer:
     def __init__(self, folder: Path, config: Any) -> None:
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
             raise InputError(f"{folder} has no tokenizer, which a GGUF file must hold. Quantize a model with one.")
-        self._loaded = loaded = from_folder(AutoTokenizer, "tokenizer", folder, trusts_remote=False)
         self._folder, self._config = folder, config
+        self.notes: list[str] = []
+        self._loaded = loaded = self._load()
         if not hasattr(loaded, "backend_tokenizer"):
             raise self._refusal(f"is a {type(loaded).__name__}")
         spec = json.loads(loaded.backend_tokenizer.to_str())
@@ -63,9 +66,10 @@ class GgufTokenizer:
         if not self._splitter:
             steps = ("a space first",) * self._has_prefix + ("spaces marked",)
         self._merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in spec["model"]["merges"]]
+        templates = loaded.chat_template or {}
+        self._templates: dict[str, str] = {"default": templates} if isinstance(templates, str) else templates
         self._tokens, self._types = self._vocabulary(spec)
         self._ids, self._adds = self._special_ids()
-        self.notes: list[str] = []
         if steps != _steps(spec):
             self.notes.append(
                 "The file splits text as tokenizer.json does. This version of transformers splits some text otherwise."
@@ -90,14 +94,27 @@ class GgufTokenizer:
             writer.add_uint32(key, index)
         writer.add_add_bos_token(self._adds[0])
         writer.add_add_eos_token(self._adds[1])
-        templates = self._loaded.chat_template or {}
-        named = {"default": templates} if isinstance(templates, str) else templates
+        named = self._templates
         others = {re.sub(r"[^0-9A-Za-z]", "_", name): text for name, text in named.items() if name != "default"}
         # Not by add_chat_template, which lists the names in an order that changes from run to run.
         writer.add_string(Keys.Tokenizer.CHAT_TEMPLATE, named.get("default", ""))
         writer.add_array(Keys.Tokenizer.CHAT_TEMPLATES, sorted(others))
         for name in sorted(others):
             writer.add_string(Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name), others[name])
+
+    def _load(self) -> Any:
+        loaded = from_folder(AutoTokenizer, "tokenizer", self._folder, trusts_remote=False)
+        if type(loaded) is not PreTrainedTokenizerFast or not (model := _lone_sentencepiece_model(self._folder)):
+            return loaded
+        # For Mistral, transformers imitates SentencePiece with steps that llama.cpp has no name for. llama.cpp has
+        # SentencePiece's BPE built in, and Llama's class reads the same file as just that.
+        if model.trainer_spec.model_type != TrainerSpec.BPE:
+            raise self._refusal(f"is of type {TrainerSpec.ModelType.Name(model.trainer_spec.model_type).title()}")
+        if model.normalizer_spec.precompiled_charsmap or model.normalizer_spec.remove_extra_whitespaces:
+            raise self._refusal("normalizes characters or spaces, which llama.cpp does not")
+        stated = _optional_json(self._folder / "tokenizer_config.json").get("add_prefix_space")
+        has_prefix = stated if isinstance(stated, bool) else model.normalizer_spec.add_dummy_prefix
+        return from_folder(LlamaTokenizer, "tokenizer", self._folder, trusts_remote=False, add_prefix_space=has_prefix)
 
     def _splitter_of(self, spec: Spec) -> str | None:
         """None for the SentencePiece kind."""
@@ -118,21 +135,47 @@ class GgufTokenizer:
         """Padded to the rows of the embeddings."""
         size, byte_tokens = self._config.vocab_size, set() if self._splitter else set(_BYTES)
         entries = {index: (text, TokenType.NORMAL) for text, index in spec["model"]["vocab"].items()}
+        # llama.cpp aborts if two ids have one text.
+        taken = {*spec["model"]["vocab"], *(added["content"] for added in spec["added_tokens"])}
         for added in spec["added_tokens"]:
-            text = added["content"] if self._splitter or added["special"] else added["content"].replace(_SPACE, " ")
-            entries[added["id"]] = text, TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+            text, kind = added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+            if not self._splitter and kind == TokenType.USER_DEFINED and _SPACE in text:
+                # llama.cpp looks for such a token before it marks spaces. If another token has those spaces, that one
+                # is found first, as in transformers, and this one stays a plain piece.
+                spaced = text.replace(_SPACE, " ")
+                text, kind = (text, TokenType.NORMAL) if spaced in taken else (spaced, kind)
+                taken.add(text)
+            entries[added["id"]] = text, kind
         entries |= {index: (text, TokenType.BYTE) for index, (text, _) in entries.items() if text in byte_tokens}
         if not self._splitter and (unknown := self._loaded.unk_token_id) in entries:
             entries[unknown] = entries[unknown][0], TokenType.UNKNOWN
-        # A class of transformers adds its own default special tokens, whether or not the model has rows for them.
-        beyond = [text for index, (text, kind) in entries.items() if index >= size and kind == TokenType.NORMAL]
+        self._check_beyond({index: text for index, (text, _) in entries.items() if index >= size}, spec)
+        for index in set(range(size)) - entries.keys():
+            filler = f"[PAD{index}]"
+            while filler in taken:
+                filler += "_"
+            entries[index] = filler, TokenType.UNUSED
+        return [entries[index][0] for index in range(size)], [entries[index][1] for index in range(size)]
+
+    def _check_beyond(self, beyond: dict[int, str], spec: Spec) -> None:
+        """Tokens with no row of embeddings cannot be in the file. Only added ones that nothing uses may be left out."""
+        loaded, added = self._loaded, {each["id"] for each in spec["added_tokens"]}
+        templates, around_texts = "\n".join(self._templates.values()), loaded("").input_ids
+        named = {text for name, text in loaded.special_tokens_map.items() if re.search(rf"\b{name}\b", templates)}
+        uses = {
+            "in its vocabulary": [text for index, text in beyond.items() if index not in added],
+            "in its chat template": [text for text in beyond.values() if text in named or text in templates],
+            "around every text": [text for index, text in beyond.items() if index in around_texts],
+        }
+        where = f"beyond the model's {self._config.vocab_size} embeddings"
+        for use, texts in uses.items():
+            if texts:
+                raise InputError(
+                    f"The tokenizer in {self._folder} has tokens {use} that lie {where}: {listing(texts)}. "
+                    "Quantize the model with its own tokenizer, or resize its embeddings first."
+                )
         if beyond:
-            raise InputError(
-                f"The tokenizer in {self._folder} has tokens beyond the model's {size} embeddings: {listing(beyond)}. "
-                "Quantize the model with its own tokenizer."
-            )
-        padded = [entries.get(index, (f"[PAD{index}]", TokenType.UNUSED)) for index in range(size)]
-        return [text for text, _ in padded], [kind for _, kind in padded]
+            self.notes.append(f"The file leaves out added tokens that lie {where}: {listing(beyond.values())}.")
 
     def _special_ids(self) -> tuple[dict[str, int], tuple[bool, bool]]:
         """By their keys; and whether each text gets a token before it, and one after."""
@@ -162,6 +205,16 @@ class GgufTokenizer:
 
 def _optional_json(path: Path) -> Spec:
     return read_json_object(path) if path.exists() else {}
+
+
+def _lone_sentencepiece_model(folder: Path) -> Any:
+    """The parsed tokenizer.model, if it is SentencePiece's and there is no tokenizer.json. Otherwise None."""
+    if (folder / "tokenizer.json").exists():
+        return None
+    try:
+        return ModelProto.FromString((folder / "tokenizer.model").read_bytes())
+    except (FileNotFoundError, DecodeError):
+        return None
 
 
 def _steps(spec: Spec) -> tuple[str, ...]:

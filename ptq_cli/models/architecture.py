@@ -123,11 +123,11 @@ def key_renamer(model: nn.Module) -> Callable[[str], tuple[str, bool]]:
     return rename
 
 
-def from_folder(loader: Any, what: str, folder: Path, trusts_remote: bool) -> Any:
-    """`loader` is one of transformers' Auto classes."""
+def from_folder(loader: Any, what: str, folder: Path, trusts_remote: bool, **options: Any) -> Any:
+    """`loader` is a class of transformers, and `options` go to its `from_pretrained`."""
     try:
         with quietly():
-            return loader.from_pretrained(folder, trust_remote_code=trusts_remote)
+            return loader.from_pretrained(folder, trust_remote_code=trusts_remote, **options)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0].replace("trust_remote_code=True", "--trust-remote-code")
         raise InputError(f"Cannot load the {what} in {folder}: {reason}") from error

@@ -7,7 +7,7 @@ import sentencepiece
 import torch
 from llama_cpp import distance, needs_llama_cpp, token_ids
 from support import SMOL, load_in_transformers
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer
 
 import ptq_cli
@@ -86,20 +86,51 @@ def test_each_tokenizer(talker, quantized, exported, texts, kind):
     assert token_ids(exported(folder)[0], text) == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
 
 
-@pytest.mark.parametrize("has_prefix", [True, False])
-def test_a_sentencepiece_model_alone(talker, quantized, exported, texts, has_prefix):
-    source = talker()
+def with_sentencepiece_alone(source, text, config, **settings):
     (source / "tokenizer.json").unlink()
-    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "add_prefix_space": has_prefix}
+    config = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "eos_token": "</s>"} | config
     (source / "tokenizer_config.json").write_text(json.dumps(config))
-    settings = {"model_type": "bpe", "vocab_size": 500, "byte_fallback": True, "add_dummy_prefix": has_prefix}
-    settings |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, "minloglevel": 2}
+    usual = {"model_type": "bpe", "vocab_size": 500, "byte_fallback": True, "minloglevel": 2}
+    usual |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     with (source / "tokenizer.model").open("wb") as file:
-        lines = iter(texts["prose"].splitlines())
-        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, **settings)
-    text = texts["awkward"] + texts["prose"]
-    expected = sentencepiece.SentencePieceProcessor(str(source / "tokenizer.model")).encode(text, add_bos=True)
-    assert token_ids(exported(quantized(source))[0], text) == expected
+        lines = iter(text.splitlines())
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, **usual | settings)
+    return sentencepiece.SentencePieceProcessor(str(source / "tokenizer.model"))
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "settings"),
+    [
+        ("llama", {"add_prefix_space": True}, {}),
+        ("llama", {"add_prefix_space": False}, {"add_dummy_prefix": False}),
+        ("mistral", {"legacy": True}, {}),
+        ("mistral", {}, {"add_dummy_prefix": False, "user_defined_symbols": ["[REF]"]}),
+    ],
+    ids=str,
+)
+def test_a_sentencepiece_model_alone(talker, quantized, exported, texts, family, config, settings):
+    judge = with_sentencepiece_alone(source := talker(family), texts["prose"], config, **settings)
+    text = texts["awkward"] + "[REF]" + texts["prose"]
+    assert token_ids(exported(quantized(source))[0], text) == judge.encode(text, add_bos=True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [({"model_type": "unigram", "vocab_size": 320}, "of type Unigram"), ({"remove_extra_whitespaces": True}, "spaces")],
+)
+def test_one_that_llama_cpp_would_split_otherwise(ptq, talker, quantized, texts, settings, words):
+    with_sentencepiece_alone(source := talker("mistral"), texts["prose"], {}, **settings)
+    result = ptq("export", quantized(source), "--to", "gguf", "-o", "m.gguf")
+    assert (result.code, words in result.err) == (2, True)
+
+
+@pytest.mark.parametrize("added", [["\u2581\u2581", "  "], ["  ", "\u2581\u2581"], ["[PAD519]"]], ids=ascii)
+def test_no_two_ids_get_one_text(talker, quantized, exported, added):
+    tokenizer = Tokenizer.from_file(file := str((source := talker(tokenizer="pieces")) / "tokenizer.json"))
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in added])
+    tokenizer.save(file)
+    ids = token_ids(exported(quantized(source))[0], "a  b[PAD519]")
+    assert [tokenizer.token_to_id(text) in ids for text in added] == ["\u2581" not in text for text in added]
 
 
 def test_a_name_that_llama_cpp_takes_for_another_model(tmp_path, talker, quantized, exported):

@@ -162,6 +162,25 @@ def test_a_model_with_no_form(talker, quantized, refusal, settings, words):
     assert re.search(words, refusal(quantized(talker(**settings))))
 
 
+@pytest.mark.parametrize(
+    ("role", "template", "words"),
+    [
+        ("eos_token", "{{ eos_token }}", "in its chat template"),
+        ("eos_token", "<|late|>", "in its chat template"),
+        ("bos_token", "plain", "around every text"),
+        ("eos_token", "plain", None),
+    ],
+)
+def test_a_token_past_the_last_embedding(talker, quantized, exported, refusal, role, template, words):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source := talker())
+    tokenizer.add_tokens([f"<{index}>" for index in range(len(tokenizer), 520)])
+    tokenizer.add_special_tokens({role: "<|late|>"})
+    tokenizer.chat_template, tokenizer.add_bos_token = template, True
+    tokenizer.save_pretrained(source)
+    (message,) = [refusal(quantized(source))] if words else exported(quantized(source))[1]["notes"]
+    assert (words or "leaves out") in message and "520 embeddings: <|late|>" in message
+
+
 def test_tokenizers_that_are_missing_or_of_another_type(talker, quantized, refusal):
     source = talker()
     save_tokenizer(source)
