@@ -1,17 +1,19 @@
 """The command line. It parses, calls the library and renders."""
 
+import contextlib
 import gc
 import os
 import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import NoReturn, TextIO, cast
 
 import typer
 
 from ptq_cli.cli.commands import app
-from ptq_cli.cli.terminal import print_json, tell
+from ptq_cli.cli.report_files import ReportFiles
+from ptq_cli.cli.terminal import CheckedStdout, StdoutError, print_json, silence, tell
 from ptq_cli.errors import CheckError, InputError, MachineError, PtqError
 
 _INTERRUPTED = 130
@@ -32,7 +34,6 @@ def main() -> NoReturn:
         and distributed.is_initialized()
     ):
         # After a worker's death, an ordinary exit would wait for it.
-        sys.stdout.flush()
         os._exit(code)
     gc.freeze()  # or the exit would collect them all
     sys.exit(code)
@@ -40,28 +41,43 @@ def main() -> NoReturn:
 
 def run(arguments: Sequence[str]) -> int:
     """Runs a command and returns its exit code."""
-    command = typer.main.get_command(app)
-    try:
-        with command.make_context("ptq", list(arguments) or ["--help"], obj=arguments) as context:
-            command.invoke(context)
-        sys.stdout.flush()
-    except typer.Exit as stop:
-        return stop.exit_code
-    except BrokenPipeError:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-        # A reader such as `head` may have enough of a listing, but a check that was cut short has not passed.
-        return 0 if set(arguments[:1]) <= {"inspect", "methods", "--help"} else MachineError.exit_code
-    except (Exception, KeyboardInterrupt) as error:
-        if "--debug" in arguments:
-            traceback.print_exc()
-        kind, message, code = _explain(error)
-        tell("error", message)
-        if "--json" in arguments:
-            checks = error.document if isinstance(error, CheckError) else {}
-            print_json({**checks, "error": {"kind": kind, "message": message}})
-        return code
+    command, reports = typer.main.get_command(app), ReportFiles(arguments)
+    with contextlib.redirect_stdout(cast(TextIO, CheckedStdout(sys.stdout))):
+        try:
+            reports.mark_unfinished()
+            with command.make_context("ptq", list(arguments) or ["--help"], obj=arguments) as context:
+                command.invoke(context)
+        except typer.Exit as stop:
+            return stop.exit_code
+        except (Exception, KeyboardInterrupt) as error:
+            # A reader such as `head` may have enough of a listing, but a check that was cut short has not passed.
+            is_unread = isinstance(error, StdoutError) and isinstance(error.__cause__, BrokenPipeError)
+            if is_unread and set(arguments[:1]) <= {"inspect", "methods", "--help"}:
+                return 0
+            return _failed(error, arguments, reports)
     return 0
+
+
+def _failed(error: BaseException, arguments: Sequence[str], reports: ReportFiles) -> int:
+    """Puts the error in the reports, on stdout with --json, and on stderr. Returns the exit code."""
+    kind, message, code = _explain(error)
+    checks = error.document if isinstance(error, CheckError) else {}
+    if not checks:  # or the command has saved them
+        reports.record_error(kind, message)
+    messages = [message]
+    if "--json" in arguments and not isinstance(error, StdoutError):
+        try:
+            print_json({**checks, "error": {"kind": kind, "message": message}})
+        except StdoutError as unwritten:
+            messages, code = [message, str(unwritten)], unwritten.exit_code
+    try:
+        if "--debug" in arguments:
+            traceback.print_exception(error)
+        for each in messages:
+            tell("error", each)
+    except OSError:
+        silence(sys.stderr)
+    return code
 
 
 def _explain(error: BaseException) -> tuple[str, str, int]:

@@ -8,35 +8,16 @@ from typing import Any
 
 from rich.text import Text
 
+from ptq_cli.cli.report_files import require_writable, save
 from ptq_cli.cli.tables import print_table, short_names
 from ptq_cli.cli.terminal import console, print_json, print_lines, tell
-from ptq_cli.errors import CheckError, InputError, listing
+from ptq_cli.errors import CheckError, listing
 from ptq_cli.report import formats
-from ptq_cli.source.checkpoint import CONFIG, MANIFEST
 from ptq_cli.text import printable
 
 Document = dict[str, Any]
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "dim"}
-
-
-def require_writable(*paths: Path | None) -> None:
-    """Before the slow part. A report never takes the place of a model's own file."""
-    for path in filter(None, paths):
-        if (
-            path.is_dir()
-            or path.suffix == ".safetensors"
-            or path.name in (CONFIG, MANIFEST)
-            or path.name.endswith(".index.json")
-        ):
-            raise InputError(
-                f"{path} is a folder, or is named like a part of a model. Give another file for the report."
-            )
-
-
-def save(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8", newline="")
 
 
 @dataclass(frozen=True)

@@ -186,7 +186,7 @@ def inspect(
     """Show scale ranges and errors, or a float model's weight ranges."""
     from ptq_cli.cli import tables
     from ptq_cli.cli.activations import show_inputs
-    from ptq_cli.cli.checks import require_writable, save
+    from ptq_cli.cli.report_files import require_writable, save
     from ptq_cli.report.formats import spreadsheet
     from ptq_cli.report.inspection import Inspector
 

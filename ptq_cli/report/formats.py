@@ -101,17 +101,23 @@ def other_kinds(check: Document) -> list[str]:
     return [line for key, line in reversed(kinds.items()) if not kind(check["message"]).startswith(key)][:_MOST_KINDS]
 
 
+def error_document(kind: str, message: str) -> Document:
+    """What `junit` and `markdown` take for a run that ended before it had a verdict."""
+    check = {"name": "run", "status": "error", "message": message, "details": [f"Kind of error: {kind}"]}
+    return {"passed": False, "summary": None, "checks": [check]}
+
+
 def junit(title: str, document: Document) -> str:
     checks = document["checks"]
     counts = {
         key: str(sum(check["status"] == status for check in checks))
-        for key, status in (("failures", "failed"), ("skipped", "skipped"))
+        for key, status in (("failures", "failed"), ("skipped", "skipped"), ("errors", "error"))
     }
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(root, "testsuite", counts, name=printable(title), tests=str(len(checks)), errors="0")
+    suite = ElementTree.SubElement(root, "testsuite", counts, name=printable(title), tests=str(len(checks)))
     for check in checks:
         case = ElementTree.SubElement(suite, "testcase", classname="ptq", name=check["name"])
-        tag = {"failed": "failure", "skipped": "skipped", "passed": "system-out"}[check["status"]]
+        tag = {"failed": "failure", "error": "error", "skipped": "skipped", "passed": "system-out"}[check["status"]]
         inner = ElementTree.SubElement(
             case, tag, {} if tag == "system-out" else {"message": printable(check["message"])}
         )

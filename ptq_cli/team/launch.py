@@ -43,6 +43,12 @@ def team_for(workers: int | None, arguments: Sequence[str]) -> Iterator[Team]:
         yield stack.enter_context(joined(place, meeting_file, check))
 
 
+def is_follower() -> bool:
+    """Whether this process was started as a worker other than the leader."""
+    rank = os.environ.get("RANK" if "TORCHELASTIC_RUN_ID" in os.environ else _RANK, "0")
+    return rank != "0"
+
+
 def _place(workers: int | None) -> Team:
     if workers and workers > 1 and _MEETING_FILE in os.environ:
         rank = int(os.environ[_RANK])
