@@ -95,4 +95,4 @@ def _objections(plan: Plan, layers: list[Layer]) -> Iterator[str]:
     is_unpackable = any(layer.role.module in plan.anatomy.unpackable for layer in layers)
     if is_unpackable and scheme.element.bits < 8 and target not in ("ptq", *SERVING):
         yield "transformers cannot load them packed"
-    yield from split_objections(plan.recipe.tensor_parallel or 1, layers, plan.source.config or {})
+    yield from split_objections(plan.recipe.tensor_parallel or 1, layers, plan.source.config or {}, target)

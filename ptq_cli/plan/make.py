@@ -56,7 +56,7 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: 
     layout = _choose_layout(target, judged, anatomy, notes)
     if layout == "compressed-tensors" and _unpackable(layers, anatomy) and target not in SERVING:
         layers = [replace(layer, packed=layer.scheme.element.bits < 8) for layer in layers]
-    split = split_objections(recipe.tensor_parallel or 1, [] if is_draft else layers, source.config or {})
+    split = split_objections(recipe.tensor_parallel or 1, [] if is_draft else layers, source.config or {}, target)
     if problem := next(split, None):
         raise InputError(f"The result could not be split {recipe.tensor_parallel} ways: {problem}. Change the recipe.")
     _refuse_name_clashes(source, layers)

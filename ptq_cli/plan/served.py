@@ -21,6 +21,10 @@ class ServedModule:
     members: tuple[str, ...] = ()
     """If it is fused, the runtime's names for its parts."""
 
+    @property
+    def leaf(self) -> str:
+        return self.name.rpartition(".")[2]
+
 
 class ServedModel:
     def __init__(self, target: str, config: dict[str, Any] | None) -> None:
@@ -38,11 +42,11 @@ class ServedModel:
 
     def modules(self, weights: Iterable[str]) -> list[ServedModule]:
         """The linear modules that it builds for these matrices. Each expert's are looked up one by one."""
-        modules = []
+        modules: list[ServedModule] = []
         for together in fused_sets(weights):
             names = [self._renamed(module_of(weight)) for weight in together]
             if len(together) == 1 or expert_place(together[0]):
-                modules += [ServedModule(name, (weight,)) for name, weight in zip(names, together, strict=True)]
+                modules += map(self._single, names, together)
                 continue
             leaf = names[0].rpartition(".")[2]
             fused = next(name for members, name in self.runtime.fused.items() if leaf in members)
@@ -60,6 +64,13 @@ class ServedModel:
             if start and self.runtime.rewrites_regexes:
                 return start[1] + re.escape(new) + entry[start.end() :]
         return entry
+
+    def _single(self, name: str, weight: str) -> ServedModule:
+        """A matrix that the runtime renames to a fused module is looked up like one."""
+        leaf = name.rpartition(".")[2]
+        members = next((members for members, fused in self.runtime.fused.items() if fused == leaf), ())
+        is_renamed = not module_of(weight).endswith(leaf)
+        return ServedModule(name, (weight,), tuple(name.removesuffix(leaf) + each for each in members if is_renamed))
 
     def _renamed(self, module: str) -> str:
         for pattern, replacement in self._renames.items():

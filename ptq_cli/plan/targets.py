@@ -9,8 +9,9 @@ from ptq_cli.formats.elements import E4M3, E5M2, IntFormat
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.plan.fused import fused_sets
 from ptq_cli.plan.roles import OUTPUT_AXES, Anatomy, Role, is_expert, module_of
+from ptq_cli.plan.runtimes import RUNTIMES
 
-SERVING = ("vllm", "sglang")
+SERVING = tuple(RUNTIMES)
 _SERVED_GROUPS = (32, 64, 128)
 # Tensor parallelism cuts these layers along their inputs, and those of fused sets and the like along their outputs.
 _CUT_BY_INPUTS = ("o_proj", "down_proj", "out_proj", "w2", "wo", "fc2", "dense", "dense_4h_to_h")
@@ -19,6 +20,7 @@ _CUT_BY_OUTPUTS = (
     "gate_proj",
     "up_proj",
     "gate_up_proj",
+    "qkv_proj",
     "q_b_proj",
     "w1",
     "w3",
@@ -28,6 +30,7 @@ _CUT_BY_OUTPUTS = (
 )
 _CUT_BY_HEADS = ("k_proj", "v_proj", "wk", "wv")
 _WORD_BITS = 32
+_MARLIN_TILE = 64
 _EXPERT_LEAVES = (".gate_proj.weight", ".up_proj.weight", ".down_proj.weight")
 
 
@@ -53,13 +56,15 @@ def objections(target: str, layers: Sequence[Stored], anatomy: Anatomy) -> Itera
 
 
 def layer_objections(target: str, layers: Sequence[Stored]) -> Iterator[str]:
-    """Those that do not depend on the other layers."""
+    """Those that depend on no other layers than a fused set's."""
     for layer in layers:
         problem = _inexpressible(layer) or (_unserved(layer, target) if target in SERVING else _unloaded(layer))
         if not problem and is_expert(layer.name) and not _suits_experts(layer.scheme, target):
             problem = f"{target} rejects or misreads experts in {layer.scheme.label}"
         if problem:
             yield f"{problem} ({layer.name})"
+    if target == "sglang":
+        yield from _marlin_objections(layers)
 
 
 def takes_negative_scales(target: str, layer: Stored) -> bool:
@@ -81,7 +86,7 @@ def fused_objections(layers: Sequence[Stored], anatomy: Anatomy) -> Iterator[str
                     yield f"tiles of {height} rows would straddle the end of {name}, which is fused to the next"
 
 
-def split_objections(ways: int, layers: Sequence[Stored], config: dict[str, Any]) -> Iterator[str]:
+def split_objections(ways: int, layers: Sequence[Stored], config: dict[str, Any], target: str | None) -> Iterator[str]:
     """Half-sentences on why vLLM and SGLang cannot split these layers over that many GPUs."""
     if ways == 1:
         return
@@ -105,10 +110,34 @@ def split_objections(ways: int, layers: Sequence[Stored], config: dict[str, Any]
             parts = min(ways, shared) if leaf in _CUT_BY_HEADS and shared else ways  # too few heads are repeated
             if outputs % (parts * (size := block.rows or 1)):
                 yield f"{outputs} rows cannot be split into {parts} parts that are multiples of {size} ({layer.name})"
+    if target == "sglang":
+        yield from _marlin_objections(layers, ways, shared)
     if heads % ways:
         yield f"{heads} attention heads cannot be split into {ways} parts"
     if shared and shared % ways and ways % shared:
         yield f"{shared} key and value heads can be neither split into {ways} parts nor repeated to fill them"
+
+
+def _marlin_objections(layers: Sequence[Stored], ways: int = 1, key_value_heads: int = 0) -> Iterator[str]:
+    """SGLang has one kernel for dense weight-only integers. It pads the rows to whole tiles, but not the columns."""
+    dense = {each.name: each for each in layers if each.scheme.is_weight_only_integer and not is_expert(each.name)}
+    for names in fused_sets(dense):
+        rows = 0
+        for name in names:
+            leaf, (outputs, columns) = module_of(name).rpartition(".")[2], dense[name].shape
+            if leaf in _CUT_BY_HEADS:
+                outputs //= min(ways, key_value_heads or ways)
+            elif leaf in _CUT_BY_OUTPUTS:
+                outputs //= ways
+            elif leaf in _CUT_BY_INPUTS:
+                columns //= ways
+            rows += outputs
+        is_odd = [math.ceil(size / _MARLIN_TILE) % 2 for size in (rows, columns)]
+        if columns % _MARLIN_TILE or all(is_odd):
+            yield (
+                f"SGLang's kernel for weight-only integers needs columns in multiples of 64, and rows or columns in "
+                f"multiples of 128, but gets {rows} x {columns} ({listing(names)}); fp8-dynamic does not use it"
+            )
 
 
 def _inexpressible(layer: Stored) -> str | None:
@@ -139,6 +168,8 @@ def _unserved(layer: Stored, target: str) -> str | None:
     if scheme.is_weight_only_integer:
         if target == "sglang" and bits not in (4, 8):
             return "weight-only integers must have 4 or 8 bits"
+        if target == "sglang" and bits == 8 and scheme.zero_points != "none":
+            return "its kernel takes zero points only with 4 bits"
         if granularity not in ("channel", "group"):
             return "weight-only integers need a scale per channel or group"
         if granularity == "group" and scheme.block.columns not in _SERVED_GROUPS:
@@ -150,7 +181,10 @@ def _unserved(layer: Stored, target: str) -> str | None:
         if scheme.block.label not in (("128x128",) if scheme.name == "fp8-block" else ("tensor", "channel")):
             return "FP8 needs a scale per tensor or channel, or the 128x128 tiles of fp8-block"
     elif scheme.scale_storage == "e8m0" and scheme.activations is None:
-        return f"it would quantize the activations of {scheme.name} too"
+        if target == "vllm":
+            return f"it would quantize the activations of {scheme.name} too"
+        if bits == 8:
+            return f"it has no kernel for {scheme.name}"
     return None
 
 

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from ptq_cli.errors import InputError
 from ptq_cli.formats.dtypes import WEIGHT_DTYPES
@@ -27,8 +28,8 @@ class Contents:
     layers: list[StoredLayer] = field(default_factory=list)
     """Those whose tensors agree with the config."""
     kept: dict[str, StoredTensor] = field(default_factory=dict)
-    unlisted: list[str] = field(default_factory=list)
-    """Float linear layers that the config neither targets nor ignores."""
+    config: dict[str, Any] | None = None
+    embeddings: frozenset[str] = frozenset()
     problems: list[str] = field(default_factory=list)
 
 
@@ -46,7 +47,8 @@ def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozen
     }
     floats = {name: StoredTensor("F32", shape, name, checkpoint.folder, 0) for name, shape in shapes.items() if shape}
     anatomy = roles_in(replace(checkpoint, tensors=kept | floats), ModelCode(), [])
-    contents, targets, used = Contents(anatomy, kept=kept), Targets(declared), set()
+    contents = Contents(anatomy, kept=kept, config=checkpoint.config, embeddings=embeddings)
+    targets, used = Targets(declared), set()
     problems = contents.problems
     if declared.quantization_status != "compressed":
         problems.append(
@@ -65,8 +67,6 @@ def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozen
         if name in kept:
             if scheme and kind:
                 problems.append(f"{name} is stored in {kept[name].dtype}, but the config does not ignore it.")
-            elif kind == "Linear" and not (group or is_ignored):
-                contents.unlisted.append(name)
         elif group is None or scheme is None:
             problems.append(
                 f"{name} is quantized, but the config {'ignores it' if is_ignored else 'has no scheme for it'}."

@@ -225,7 +225,7 @@ def _runtime(found: _Found, target: str | None, ways: int) -> Iterator[Check]:
     elif target:
         yield skipped("target", _AFTER_FAILURE)
     if ways > 1 and found.checkpoint and found.is_readable:
-        halves = split_objections(ways, found.layers, found.checkpoint.config or {})
+        halves = split_objections(ways, found.layers, found.checkpoint.config or {}, target)
         yield judged("tensor_parallel", (f"{half}." for half in halves), f"It can be split over {ways} GPUs.")
     elif ways > 1:
         yield skipped("tensor_parallel", _AFTER_FAILURE)

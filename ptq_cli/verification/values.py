@@ -19,6 +19,7 @@ from ptq_cli.release.manifest import Manifest, QuantizedRecord
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.source.checkpoint import Checkpoint
 from ptq_cli.source.finite import require_finite
+from ptq_cli.verification.lookup import served_lookup_problems, transformers_lookup_problems
 
 _DIVISOR = re.compile(r".*\.(\w+_global_scale|input_scale)", re.S)
 _CROSS_ATTENTION = re.compile(r"cross|encoder_attn")
@@ -103,8 +104,10 @@ def target_problems(target: str, declared: Declared, contents: Contents) -> Iter
             halves.append(f"weight-only integers have to be packed ({layer.name})")
         if target not in SERVING and layer.layout.packed and layer.role.module in contents.anatomy.unpackable:
             halves.append(f"it fails on this architecture's packed layers ({layer.name})")
-    if target == "sglang":
-        halves += [f"every float linear layer has to be in the ignore list ({name})" for name in contents.unlisted]
+    if target in SERVING:
+        halves += served_lookup_problems(target, declared, contents)
+    else:
+        halves += transformers_lookup_problems(declared, contents)
     if target != "vllm" and declared.has_online_transforms:
         halves.append("it passes over the transforms that the config asks for at run time")
     return (f"{target} cannot run this: {half}." for half in halves)

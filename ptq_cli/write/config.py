@@ -1,7 +1,7 @@
 """The quantization_config that tells a runtime how to read the tensors."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ptq_cli.formats.elements import ElementFormat, IntFormat
@@ -54,23 +54,37 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
 
 def _targets(weights: list[str], plan: Plan) -> list[str]:
     dense = [name for name in weights if not expert_place(name)]
-    return _entries(dense, plan) + ([_EXPERTS] if len(dense) < len(weights) else [])
+    names = dict.fromkeys(each for name in dense for each in module_names(name, plan.anatomy.roles[name]))
+    others = [each for name in dense for each in _names_in_any_class(name, plan.anatomy) if each not in names]
+    others += [name for name, needs_regex in _served_names(dense, plan) if needs_regex or name not in names]
+    # transformers warns of each target that matches nothing, so the names that it lacks share one.
+    return [*names, *([_any_of(others)] if others else []), *([_EXPERTS] if len(dense) < len(weights) else [])]
 
 
-def _entries(weights: Collection[str], plan: Plan) -> list[str]:
-    """What `targets` or `ignore` must hold for transformers, vLLM and SGLang each to find just these weights."""
-    entries = [name for weight in weights for name in _names_in_any_class(weight, plan.anatomy)]
+def _served_names(weights: list[str], plan: Plan) -> Iterator[tuple[str, bool]]:
+    """What vLLM and SGLang call the modules that hold just these weights.
+
+    With each comes whether it needs a regex: SGLang rewrites some plain entries into names that it never looks up.
+    """
+    # Experts are never fused with another layer, and there may be tens of thousands.
     chosen = set(weights)
-    rewritten: list[str] = []
+    matrices = [name for name in _matrices(plan) if name in chosen or not expert_place(name)]
     for target in RUNTIMES:
         model = ServedModel(target, plan.source.config)
-        for module in model.modules(_matrices(plan)):
+        for module in model.modules(matrices):
             if chosen.issuperset(module.weights):
-                (entries if model.as_read(module.name) == module.name else rewritten).append(module.name)
-    # SGLang rewrites some names into ones that it never looks up, but it leaves a regex alone.
-    if rewritten:
-        entries.append(f"re:({'|'.join(map(re.escape, dict.fromkeys(rewritten)))})$")
-    return list(dict.fromkeys(entries))
+                yield module.name, model.as_read(module.name) != module.name
+
+
+def _any_of(names: Iterable[str]) -> str:
+    """A regex for exactly these names, with those that differ only in their layer's number as one alternative."""
+    numbers: dict[tuple[str, ...], list[str]] = {}
+    for name in dict.fromkeys(names):
+        before, *rest = re.split(r"(?<=\.)(\d+)(?=\.)", name, maxsplit=1)
+        numbers.setdefault((before, *rest[1:]), []).extend(rest[:1])
+    alternatives = (f"({'|'.join(found)})".join(map(re.escape, around)) for around, found in numbers.items())
+    # transformers would take a regex that spells out this word, as in shared_experts, for that of the experts.
+    return f"re:({'|'.join(alternatives)})$".replace("experts", "expert[s]")
 
 
 def _matrices(plan: Plan) -> list[str]:
@@ -94,7 +108,13 @@ def _names_in_any_class(name: str, anatomy: Anatomy) -> list[str]:
 
 
 def _float_linears(plan: Plan) -> list[str]:
-    names = {*plan.anatomy.unstored_linears, *_entries([name for name in _matrices(plan) if name in plan.kept], plan)}
+    kept = [name for name in _matrices(plan) if name in plan.kept]
+    names = {each for name in kept for each in _names_in_any_class(name, plan.anatomy)}
+    names.update(plan.anatomy.unstored_linears)
+    served = list(_served_names(kept, plan))
+    names.update(name for name, needs_regex in served if not needs_regex)
+    if rewritten := [name for name, needs_regex in served if needs_regex]:
+        names.add(_any_of(rewritten))
     for name in plan.kept:
         if plan.anatomy.roles[name].kind == "fused experts":
             names.add(f"re:{re.escape(name.rpartition('.')[0])}($|\\.)")
@@ -107,8 +127,9 @@ def _float_towers(plan: Plan) -> set[str]:
     It holds the first part of the tower's name that no quantized layer has in its own.
     """
     towers = [name.split(".")[:-1] for name, role in plan.anatomy.roles.items() if role.kind == "tower"]
-    quantized = _entries([layer.name for layer in plan.layers], plan) if towers else []
-    taken = {part for entry in quantized for part in re.findall(r"\w+", entry)}
+    quantized = [layer.name for layer in plan.layers] if towers else []
+    names = [each for name in quantized for each in _names_in_any_class(name, plan.anatomy)]
+    taken = {part for name in (*names, *dict(_served_names(quantized, plan))) for part in name.split(".")}
     roots = {next((part for part in parts if part not in taken and not part.isdigit()), None) for parts in towers}
     return {rf"re:(.*\.)?{re.escape(root)}($|\.)" for root in roots if root}
 

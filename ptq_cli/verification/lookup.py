@@ -1,0 +1,103 @@
+"""Whether a runtime, looking each of its modules up in the config, finds the scheme that the tensors are in."""
+
+import re
+from collections.abc import Iterator
+
+from ptq_cli.plan.roles import Kind, expert_place
+from ptq_cli.plan.served import ServedModel, ServedModule
+from ptq_cli.release.contents import Contents
+from ptq_cli.release.declared import Declared, Group, Targets
+
+# Their modules are not of a linear class in every model, so only a name is sure to reach them.
+_FOUND_ONLY_BY_NAME: tuple[Kind, ...] = ("head", "router")
+_LINEAR: tuple[Kind, ...] = ("linear", *_FOUND_ONLY_BY_NAME)
+
+
+class ServedLookup:
+    """`targets` and `ignore` as vLLM or SGLang reads them for one model."""
+
+    def __init__(self, model: ServedModel, declared: Declared) -> None:
+        self._runtime = model.runtime
+        self._targeted_by_members = (*model.runtime.targeted_by_members, *model.naming.targeted_by_members)
+        self._ignored_by_members = (*model.runtime.ignored_by_members, *self._targeted_by_members)
+        self._groups = {
+            model.as_read(target): group for group in declared.config_groups.values() for target in group.targets
+        }
+        self._targets = _Entries(list(self._groups))
+        self._ignore = _Entries([model.as_read(entry) for entry in declared.ignore or ()])
+
+    def ignores(self, module: ServedModule) -> bool:
+        members = module.members if module.leaf in self._ignored_by_members else ()
+        return self._is_ignored(module.name) or (bool(members) and all(map(self._is_ignored, members)))
+
+    def ignores_part_of(self, module: ServedModule) -> bool:
+        members = module.members if module.leaf in self._ignored_by_members else ()
+        return not self.ignores(module) and any(map(self._is_ignored, members))
+
+    def group_of(self, module: ServedModule, is_linear: bool = True) -> Group | None:
+        members = module.members if module.leaf in self._targeted_by_members else ()
+        of_members = [self._targets.first_match(name) for name in members]
+        found = {
+            "name": self._targets.first_match(module.name),
+            "members": of_members[0] if of_members and all(of_members) else None,
+            "class": "Linear" if is_linear and "Linear" in self._groups else None,
+        }
+        return next((self._groups[target] for step in self._runtime.lookup if (target := found[step])), None)
+
+    def _is_ignored(self, name: str) -> bool:
+        parts = name.split(".")
+        tails = (".".join(parts[start:]) for start in range(1, len(parts)) if self._runtime.ignores_by_suffix)
+        return self._ignore.first_match(name) is not None or any(tail in self._ignore.places for tail in tails)
+
+
+class _Entries:
+    """Names and `re:` regexes, of which the first in the config's order wins."""
+
+    def __init__(self, entries: list[str]) -> None:
+        self.places = {entry: place for place, entry in enumerate(entries)}
+        self._regexes = {entry: re.compile(entry[3:]) for entry in entries if entry.startswith("re:")}
+
+    def first_match(self, name: str) -> str | None:
+        matching = [entry for entry, regex in self._regexes.items() if regex.match(name)]
+        return min([*matching, name] if name in self.places else matching, key=self.places.__getitem__, default=None)
+
+
+def served_lookup_problems(target: str, declared: Declared, contents: Contents) -> Iterator[str]:
+    """Half-sentences on the modules that vLLM or SGLang would build otherwise than they are stored."""
+    model, roles = ServedModel(target, contents.config), contents.anatomy.roles
+    lookup, stored = ServedLookup(model, declared), {layer.name: layer.scheme for layer in contents.layers}
+    yield from (f"it loads this layer only in float ({name})" for name in stored if model.builds_in_float(name))
+    for module in model.modules(name for name in _linear_weights(contents) if not model.builds_in_float(name)):
+        schemes = {stored.get(weight) for weight in module.weights}
+        if len(schemes) > 1:
+            continue  # which the rule on fused layers reports
+        is_linear = roles[module.weights[0]].kind not in _FOUND_ONLY_BY_NAME
+        is_ignored, scheme = lookup.ignores(module), schemes.pop()
+        group = None if is_ignored else lookup.group_of(module, is_linear)
+        found = group.scheme() if group else None
+        if lookup.ignores_part_of(module):
+            yield f"the config ignores only some parts of its module {module.name}"
+        elif is_linear and model.runtime.refuses_unlisted and not (is_ignored or group):
+            yield f"its module {module.name} has to be in {'targets' if scheme else 'the ignore list'}"
+        elif found != scheme:
+            built, held = (each.label if each else "float" for each in (found, scheme))
+            yield f"it would build its module {module.name} for {built}, but {module.weights[0]} is {held}"
+
+
+def transformers_lookup_problems(declared: Declared, contents: Contents) -> Iterator[str]:
+    """The same for transformers, which knows a module only by the name that it has once loaded."""
+    targets, stored = Targets(declared), {layer.name: layer.scheme for layer in contents.layers}
+    for name in _linear_weights(contents):
+        role = contents.anatomy.roles[name]
+        if role.kind == "router" or expert_place(name):
+            continue  # not a linear module there
+        group = None if targets.ignores([role.module], "Linear") else targets.group_of([role.module], "Linear")
+        if (found := group.scheme() if group else None) != stored.get(name):
+            built, held = (each.label if each else "float" for each in (found, stored.get(name)))
+            yield f"it would build its module {role.module} for {built}, but {name} is {held}"
+
+
+def _linear_weights(contents: Contents) -> list[str]:
+    floats = (name for name, tensor in contents.kept.items() if name.endswith(".weight") and len(tensor.shape) == 2)
+    names = (*(layer.name for layer in contents.layers), *(name for name in floats if name not in contents.embeddings))
+    return [name for name in names if contents.anatomy.roles[name].kind in _LINEAR]
