@@ -53,8 +53,7 @@ class Execution:
         """Fills `work.new`, carrying on from whatever an earlier run left there. Only the leader gets the manifest."""
         plan, source, folder, team = self.plan, self.plan.source, work.new, self.team
         hasher = Hasher(pool, team, self.releases_pages)
-        inputs = [*source.weight_files, *([source.folder / CONFIG] if source.config is not None else [])]
-        source_files = hasher.records(inputs, source.folder)
+        source_files = hasher.records(source.files)
         identify = self._identifier(source_files)
         journal = Journal(work.journal, identify, self.progress) if team.is_leader else None
         manifest = self._finished_manifest(folder, pool) if journal and journal.is_resumed else None
@@ -126,7 +125,7 @@ class Execution:
         ]
         clear(folder, but=own)
         copy_files(self.companions, self.plan.source.folder, folder)
-        copies = hasher.records([folder / path for path in self.companions], folder)()
+        copies = hasher.records({path.as_posix(): folder / path for path in self.companions})()
         files = dict(sorted((copies | {path.name: files[path.name] for path in own}).items()))
         return manifest.model_copy(update={"recipe": portable_recipe(self.plan, manifest.calibration), "files": files})
 
@@ -135,7 +134,8 @@ class Execution:
 
         @cache
         def identify() -> dict[str, str]:
-            files = {name: record.sha256 for name, record in source_files().items()}
+            with self.plan.source.unchanged():  # or the journal would file old work under the new hashes
+                files = {name: record.sha256 for name, record in source_files().items()}
             # Other files, such as a log that keeps growing, change no tensor unless they change the samples.
             code = (path for path in self.companions if path.suffix == ".py" and self.code.trusts_remote)
             files |= {path.as_posix(): sha256(self.plan.source.folder / path) for path in code}

@@ -24,7 +24,7 @@ def export_float(path: str | os.PathLike[str], output: Path, progress: Progress)
     for name, record in records.items():
         if isinstance(record, KeptRecord):
             release.kept(name, record)
-    with staged(output, checkpoint, force=False) as work:
+    with staged(output, checkpoint, force=False) as work, checkpoint.unchanged():
         clear(folder := work.new, but=[])
         release.require_intact()
         writer = ShardWriter(folder, ({name: slot} for name, slot in slots.items()), DEFAULT_SHARD_BYTES)

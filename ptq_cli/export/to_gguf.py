@@ -62,7 +62,7 @@ def export_gguf(
     tokenizer = GgufTokenizer(release.checkpoint.folder, model.config)
     release.require_intact()
     drifts = {tensor.name: Drift() for tensor in tensors}
-    with staged_file(output) as partial:
+    with staged_file(output) as partial, release.checkpoint.unchanged():
         constants = model.constants()
         _write_header(partial, release, model, tokenizer, tensors, constants)
         progress.start("Exporting", sum(tensor.size for tensor in tensors))

@@ -1,9 +1,10 @@
 """From what a user calls a model to its tensors and its config."""
 
+import contextlib
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -14,6 +15,7 @@ from ptq_cli import limits
 from ptq_cli.errors import InputError, listing
 from ptq_cli.source import hub
 from ptq_cli.source.header import PICKLE_ADVICE, StoredTensor, read_header
+from ptq_cli.source.stamps import Stamp
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -52,10 +54,22 @@ class Checkpoint:
     stacks: dict[str, Stack] = field(default_factory=dict)
     absorbed: dict[str, tuple[StoredTensor, str]] = field(default_factory=dict)
     """The scales of an FP8 checkpoint, which are not among `tensors`, and what each was for."""
+    files: dict[str, Path] = field(default_factory=dict)
+    """The weight files and configs, by the names under which a manifest has their hashes."""
+    stamps: tuple[Stamp, ...] = ()
 
     @property
     def nbytes(self) -> int:
         return sum(path.stat().st_size for path in self.weight_files)
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Raises InputError after the block, in place of any other error, if a file has changed since it was opened."""
+        try:
+            yield
+        finally:
+            for stamp in self.stamps:
+                stamp.require_unchanged()
 
 
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
@@ -73,18 +87,23 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         path, name = hub.download_model(text), hub.short_name(text)
     entry = _entry_in_folder(path, text) if path.is_dir() else _entry_for_file(path)
     folder = entry.parent
+    stamps = [Stamp.of(entry), Stamp.of(folder / CONFIG)]
     tensors = _read_shards(entry) if entry.name.endswith(".index.json") else read_header(entry)
     if not tensors:
         raise InputError(f"{entry} holds no tensors.")
     config = read_json_object(folder / CONFIG) if os.path.lexists(folder / CONFIG) else None
     owns_folder = config is not None or path.is_dir()
+    weight_files = tuple(sorted({tensor.path for tensor in tensors.values()}))
+    files = [*weight_files, *([folder / CONFIG] if config is not None else [])]
     return Checkpoint(
         name=name or (_folder_name(folder) if owns_folder else entry.name.partition(".safetensors")[0]),
         folder=folder,
         tensors=dict(sorted(tensors.items(), key=lambda item: natural_order(item[0]))),
-        weight_files=tuple(sorted({tensor.path for tensor in tensors.values()})),
+        weight_files=weight_files,
         config=config,
         owns_folder=owns_folder,
+        files={file.relative_to(folder).as_posix(): file for file in files},
+        stamps=tuple(dict.fromkeys([*stamps, *(tensor.stamp for tensor in tensors.values() if tensor.stamp)])),
     )
 
 

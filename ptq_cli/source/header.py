@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from ptq_cli.errors import InputError
 from ptq_cli.formats.dtypes import DTYPES
 from ptq_cli.formats.layout import Slot
 from ptq_cli.page_cache import release_pages
+from ptq_cli.source.stamps import Stamp
 
 PICKLE_ADVICE = "ptq never unpickles, since a pickle can run code. Convert it to safetensors first."
 
@@ -36,6 +37,8 @@ class StoredTensor(Slot):
     name: str
     path: Path
     offset: int
+    stamp: Stamp | None = field(default=None, kw_only=True)
+    """Of the file when its header was read. A view of other tensors has none."""
 
     @property
     def is_row_major(self) -> bool:
@@ -62,10 +65,15 @@ class StoredTensor(Slot):
     def read_flat(self, start: int, count: int) -> np.ndarray:
         dtype = DTYPES[self.dtype]
         data = np.empty(count * dtype.itemsize, np.uint8)
-        with self.path.open("rb") as file:
-            file.seek(self.offset + start * dtype.itemsize)
-            if file.readinto(data.data) != len(data):
-                raise InputError(f"{self.path} ends inside {self.name!r}; it changed while ptq was reading it.")
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start * dtype.itemsize)
+                if file.readinto(data.data) != len(data):
+                    raise InputError(f"{self.path} ends inside {self.name!r}; it changed while ptq was reading it.")
+        finally:
+            # After every read, so that no result, journal or cache ever holds values of two versions.
+            if self.stamp:
+                self.stamp.require_unchanged()
         return data.view(dtype)
 
     def release_flat(self, start: int, count: int) -> None:
@@ -75,6 +83,7 @@ class StoredTensor(Slot):
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
+    stamp = Stamp.of(path)
     try:
         size = path.stat().st_size
         if not path.is_file():
@@ -99,7 +108,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     try:
         entries = json.loads(text, object_pairs_hook=_without_duplicates)
         entries.pop("__metadata__", None)
-        tensors = {name: _parse_entry(path, name, entry, 8 + length) for name, entry in entries.items()}
+        tensors = {name: _parse_entry(stamp, name, entry, 8 + length) for name, entry in entries.items()}
         end = _end_of_data(tensors, 8 + length)
         if end < size:
             raise ValueError(f"{size - end:,} bytes follow the last tensor")
@@ -124,7 +133,7 @@ def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-def _parse_entry(path: Path, name: str, entry: object, data_start: int) -> StoredTensor:
+def _parse_entry(stamp: Stamp, name: str, entry: object, data_start: int) -> StoredTensor:
     name.encode()  # JSON escapes can spell half a surrogate pair, which no output could hold
     match entry:
         case {"dtype": str(dtype), "shape": list(shape), "data_offsets": [begin, end]} if all(
@@ -132,12 +141,12 @@ def _parse_entry(path: Path, name: str, entry: object, data_start: int) -> Store
         ):
             if dtype not in DTYPES:
                 raise InputError(
-                    f"{name!r} in {path} has dtype {dtype!r}, which ptq cannot read. "
+                    f"{name!r} in {stamp.path} has dtype {dtype!r}, which ptq cannot read. "
                     "Give a checkpoint in fp32, fp16 or bf16."
                 )
             if len(shape) > limits.TENSOR_AXES or math.prod(filter(None, shape)) >= 1 << 60:
                 raise ValueError(f"{name!r} has more than {limits.TENSOR_AXES} axes, or an impossible size")
-            tensor = StoredTensor(dtype, tuple(shape), name, path, data_start + begin)
+            tensor = StoredTensor(dtype, tuple(shape), name, stamp.path, data_start + begin, stamp=stamp)
             if tensor.nbytes != end - begin:
                 raise ValueError(f"{name!r} has {end - begin} bytes for {dtype} of shape {shape}")
             return tensor

@@ -19,7 +19,7 @@ _PATIENCE_SECONDS = 5
 def staged_together(output: Path, source: Checkpoint, force: bool, team: Team) -> Iterator[Work]:
     """The leader locks the folder and puts the result in place. The others prove that they see the same one."""
     if team.is_leader:
-        with staged(output, source, force) as work:
+        with staged(output, source, force) as work, source.unchanged():
             if team.size > 1:
                 (work.folder / "token").write_text(token := secrets.token_hex())
                 team.from_leader((os.path.relpath(work.folder, work.place), token))
@@ -32,7 +32,8 @@ def staged_together(output: Path, source: Checkpoint, force: bool, team: Team) -
         if time.monotonic() > deadline:
             raise InputError(f"{output} is not the folder that worker 0 writes. All need one shared file system.")
         time.sleep(0.1)
-    yield work
+    with source.unchanged():
+        yield work
 
 
 def _token_in(folder: Path) -> str | None:

@@ -20,12 +20,12 @@ class Hasher:
     team: Team
     releases_pages: bool
 
-    def records(self, paths: list[Path], folder: Path) -> Records:
-        """Starts hashing. A team waits here, where all its members are."""
-        names = {path: path.relative_to(folder).as_posix() for path in paths}
+    def records(self, files: dict[str, Path]) -> Records:
+        """Starts hashing `files`, which are keyed by name. A team waits here, where all its members are."""
+        names = {path: name for name, path in files.items()}
         hashes = {
             path: self.pool.submit(sha256, path, releases_pages=self.releases_pages)
-            for path in self.team.share(paths, file_size)
+            for path in self.team.share(list(names), file_size)
         }
 
         @cache
@@ -44,4 +44,4 @@ class Hasher:
     def all_records(self, folder: Path) -> Records:
         found = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
         names = self.team.from_leader(sorted(found) if self.team.is_leader else [])
-        return self.records([folder / name for name in names], folder)
+        return self.records({name: folder / name for name in names})
