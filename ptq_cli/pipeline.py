@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ptq_cli.adapters.open import open_source
 from ptq_cli.devices import choose_backend, default_threads, device_failures, on_threads
 from ptq_cli.errors import CheckError, InputError, MachineError
 from ptq_cli.execute import Execution
@@ -20,7 +21,6 @@ from ptq_cli.recipe.model import Recipe
 from ptq_cli.report.documents import plan_document, release_document
 from ptq_cli.resume import glimpse, identity
 from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES, format_size
-from ptq_cli.source.checkpoint import open_checkpoint
 from ptq_cli.source.companions import companion_files
 from ptq_cli.team.base import SOLO, Checked, Team
 from ptq_cli.team.work import staged_together
@@ -72,7 +72,7 @@ def quantize(
     for fallback in team.united(dict.fromkeys(fallbacks)):
         progress.warn(fallback)
     code = ModelCode.of(model_factory, trust_remote_code)
-    checkpoint, generated = open_checkpoint(source), None
+    checkpoint, generated = open_source(source), None
     plan = None if recipe.budget else make_plan(checkpoint, recipe, code)
     label = plan.recipe.scheme if plan else _budget_label(recipe)
     folder = Path(f"{checkpoint.name}-{label}") if output is None else Path(output).expanduser()

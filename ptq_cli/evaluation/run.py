@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ptq_cli.adapters.open import open_source
 from ptq_cli.arrays import to_torch
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
@@ -21,7 +22,7 @@ from ptq_cli.progress import Progress
 from ptq_cli.release.reader import Release, as_planned, open_release
 from ptq_cli.release.simulate import attach_quantizers
 from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES
-from ptq_cli.source.checkpoint import Checkpoint, open_checkpoint
+from ptq_cli.source.checkpoint import Checkpoint
 from ptq_cli.write.files import sha256
 
 
@@ -51,7 +52,7 @@ def evaluate(
         raise InputError("There must be at least 1 sample and 1 thread, and a sequence needs 2 tokens.")
     device = choose_device(device, progress.warn)
     release = open_release(path)
-    source = as_planned(open_checkpoint(against), release.manifest)
+    source = as_planned(open_source(against), release.manifest)
     notes = _check_pair(release, source)
     code = ModelCode.of(model_factory, trust_remote_code)
     original = StreamedModel(source, code, weights_of(source))
@@ -86,6 +87,6 @@ def _check_pair(release: Release, source: Checkpoint) -> list[str]:
     if differing := release.differences_from(source):
         raise InputError(f"{source.name} is not the source of this release: they differ in {listing(differing)}.")
     known = {record.sha256 for record in release.manifest.source.files.values()}
-    if all(sha256(file) in known for file in source.weight_files):
+    if all(sha256(file) in known for file in source.defining_files):
         return []
     return [f"The files of {source.name} are not the ones that were quantized."]

@@ -75,7 +75,7 @@ def export_gguf(
                 progress.advance(size)
             file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
     inexact = {name: drift for name, drift in drifts.items() if drift.inexact}
-    notes = model.notes + tokenizer.notes + _drift_notes(inexact)
+    notes = release.warnings + model.notes + tokenizer.notes + _drift_notes(inexact)
     if release.quantizes_activations:
         notes.append("A GGUF file holds the weights only. llama.cpp quantizes activations in its own way.")
     for note in notes:

@@ -27,8 +27,7 @@ def find_anatomy(source: Checkpoint, recipe: Recipe, code: ModelCode, notes: lis
     """Also gives the source as the plan sees it: in float, and with a matrix for each expert."""
     source = dequantized(source)
     _refuse_quantized(source)
-    if source.absorbed:
-        notes.append("The source is FP8. It is dequantized as it is read, and errors are measured against that.")
+    notes += source.notes
     anatomy = roles_in(source, code, notes)
     if not recipe.quantize_vision:
         anatomy = _with_towers_kept(source, anatomy, notes)

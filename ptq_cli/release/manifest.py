@@ -125,7 +125,7 @@ class KeptRecord(TensorRecord):
     quantized: Literal[False]
     reason: str
     tied_to: str | None = Field(None, description="The tensor that holds its values; it is not stored itself.")
-    absorbed: bool = Field(False, description="It is a scale of an FP8 source, and is not stored.")
+    absorbed: bool = Field(False, description="It is not stored: an FP8 source's scale, or as `reason` says.")
     grid: BiasGrid | None = Field(None, description="For a bias that was rounded, and is still stored as floats.")
 
 

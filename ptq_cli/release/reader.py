@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from pydantic import ValidationError
 
+from ptq_cli.adapters.open import read_source
 from ptq_cli.errors import InputError
 from ptq_cli.formats.dtypes import WEIGHT_DTYPES, narrow, widen
 from ptq_cli.formats.elements import IntFormat
@@ -17,7 +18,7 @@ from ptq_cli.formats.quantized import Scales
 from ptq_cli.plan.roles import Kind, Role
 from ptq_cli.release.manifest import FORMAT_VERSION, KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.source.checkpoint import MANIFEST, Checkpoint, open_checkpoint, read_json_object
+from ptq_cli.source.checkpoint import ADAPTER_CONFIG, MANIFEST, Checkpoint, locate, read_checkpoint, read_json_object
 from ptq_cli.source.fp8 import dequantized
 from ptq_cli.source.header import StoredTensor
 from ptq_cli.source.stacks import unstacked
@@ -86,6 +87,12 @@ class Release:
         ours = {name: tuple(each.shape) for name, each in records if name in source.tensors or not each.transformed}
         return sorted({name for name, _ in ours.items() ^ {n: t.shape for n, t in source.tensors.items()}.items()})
 
+    @property
+    def warnings(self) -> list[str]:
+        """For an export, which leaves the sign of the fault behind."""
+        lacks_adapter = ADAPTER_CONFIG in self.manifest.files
+        return ["This release lacks its source's adapter. Quantize the source again."] if lacks_adapter else []
+
     def require_intact(self) -> None:
         for path in self.checkpoint.weight_files:
             record = self.manifest.files.get(path.name)
@@ -127,11 +134,12 @@ def as_planned(source: Checkpoint, manifest: Manifest) -> Checkpoint:
 
 
 def open_model(path: str | os.PathLike[str]) -> Checkpoint | Release:
-    """A release where there is a manifest, and a plain checkpoint otherwise."""
+    """A release where there is a manifest, and otherwise a plain checkpoint, merged with any adapter."""
     given = Path(path)
-    checkpoint = open_checkpoint(given.parent if given.name == MANIFEST and given.is_file() else path)
-    if not os.path.lexists(checkpoint.folder / MANIFEST):
-        return checkpoint
+    local, name = locate(given.parent if given.name == MANIFEST and given.is_file() else path)
+    if not os.path.lexists((local if local.is_dir() else local.parent) / MANIFEST):
+        return read_source(local, name, os.fspath(path))
+    checkpoint = read_checkpoint(local, name, os.fspath(path))
     return Release(checkpoint, read_manifest(checkpoint.folder / MANIFEST))
 
 

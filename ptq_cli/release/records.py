@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from ptq_cli.adapters.views import Merged
 from ptq_cli.arrays import to_numpy
 from ptq_cli.calibrate.findings import Findings
 from ptq_cli.formats.quantized import Scales
@@ -67,6 +68,7 @@ def kept_record(
 def stored_dtype(tensor: StoredTensor) -> str | None:
     """Of a weight that is dequantized."""
     tensor = tensor.stack if isinstance(tensor, ExpertMatrix) else tensor
+    tensor = tensor.base if isinstance(tensor, Merged) else tensor
     return tensor.codes.dtype if isinstance(tensor, Dequantized) else None
 
 

@@ -22,6 +22,8 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MANIFEST = "ptq_manifest.json"
 RECIPE = "ptq_recipe.yaml"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _SHARD_NAME = re.compile(r".*-\d+-of-0*(?P<count>\d+)\.safetensors")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -53,14 +55,23 @@ class Checkpoint:
     """False for a lone file, whose neighbours have nothing to do with it."""
     stacks: dict[str, Stack] = field(default_factory=dict)
     absorbed: dict[str, tuple[StoredTensor, str]] = field(default_factory=dict)
-    """The scales of an FP8 checkpoint, which are not among `tensors`, and what each was for."""
+    """Tensors of the files that are not among `tensors`, such as FP8 scales, and what became of each."""
     files: dict[str, Path] = field(default_factory=dict)
     """The weight files and configs, by the names under which a manifest has their hashes."""
     stamps: tuple[Stamp, ...] = ()
+    notes: tuple[str, ...] = ()
+    """How `tensors` differ from what the files hold."""
+    scratch: object = None
+    """Keeps `folder` in being where that is a temporary one."""
 
     @property
     def nbytes(self) -> int:
         return sum(path.stat().st_size for path in self.weight_files)
+
+    @property
+    def defining_files(self) -> list[Path]:
+        """Those that decide the values of the tensors."""
+        return [path for name, path in self.files.items() if name != CONFIG]
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -74,6 +85,11 @@ class Checkpoint:
 
 def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
     """Read the headers of a .safetensors file, a shard index, a model folder or a Hugging Face id."""
+    return read_checkpoint(*locate(source), os.fspath(source))
+
+
+def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
+    """The local path of `source`, and the model's name if it had to be downloaded."""
     text = os.fspath(source)
     if not text:
         raise InputError("The path of the model is empty.")
@@ -85,14 +101,19 @@ def open_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
                 "or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct."
             )
         path, name = hub.download_model(text), hub.short_name(text)
-    entry = _entry_in_folder(path, text) if path.is_dir() else _entry_for_file(path)
+    return path, name
+
+
+def read_checkpoint(path: Path, name: str | None, given: str, owns_folder: bool = False) -> Checkpoint:
+    """`given` is what errors call `path`. With `owns_folder`, even a lone file takes its folder's name and files."""
+    entry = _entry_in_folder(path, given) if path.is_dir() else _entry_for_file(path)
     folder = entry.parent
     stamps = [Stamp.of(entry), Stamp.of(folder / CONFIG)]
     tensors = _read_shards(entry) if entry.name.endswith(".index.json") else read_header(entry)
     if not tensors:
         raise InputError(f"{entry} holds no tensors.")
     config = read_json_object(folder / CONFIG) if os.path.lexists(folder / CONFIG) else None
-    owns_folder = config is not None or path.is_dir()
+    owns_folder = owns_folder or config is not None or path.is_dir()
     weight_files = tuple(sorted({tensor.path for tensor in tensors.values()}))
     files = [*weight_files, *([folder / CONFIG] if config is not None else [])]
     return Checkpoint(
@@ -141,6 +162,7 @@ def _entry_in_folder(folder: Path, given: str) -> Path:
         if os.path.lexists(folder / name):
             return folder / name
     found = sorted(folder.glob("*.safetensors.index.json")) or sorted(folder.glob("*.safetensors"))
+    found = [path for path in found if path.name != ADAPTER_WEIGHTS]
     if len(found) == 1 or (found and all(_SHARD_NAME.fullmatch(path.name) for path in found)):
         return _entry_for_file(found[0])
     if found:

@@ -4,11 +4,12 @@ import os
 from fnmatch import fnmatch
 from pathlib import Path
 
-from ptq_cli.source.checkpoint import CONFIG, MANIFEST, RECIPE, Checkpoint
+from ptq_cli.source.checkpoint import ADAPTER_CONFIG, CONFIG, MANIFEST, RECIPE, Checkpoint
 from ptq_cli.source.hub import OTHER_WEIGHTS
 
 # hf_quant_config.json is where ModelOpt says that a model is FP8, and serving runtimes believe it.
-_OF_THE_SOURCE_ALONE = (CONFIG, MANIFEST, RECIPE, ".git", "hf_quant_config.json")
+# With an adapter's config, transformers would apply the adapter a second time.
+_OF_THE_SOURCE_ALONE = (CONFIG, MANIFEST, RECIPE, ADAPTER_CONFIG, ".git", "hf_quant_config.json")
 
 
 def companion_files(checkpoint: Checkpoint) -> list[Path]:

@@ -86,6 +86,7 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
         tensors={name: views.get(name, tensor) for name, tensor in tensors.items() if name not in absorbed},
         config=config and _without_settings(config),
         absorbed={name: (tensors[name], reason) for name, reason in absorbed.items()},
+        notes=("The source is FP8. It is dequantized as it is read, and errors are measured against that.",),
     )
 
 

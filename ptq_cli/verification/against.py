@@ -52,7 +52,7 @@ def measure(
     measured, findings = Measured(), Findings()
     if manifest:
         known = {record.sha256 for record in manifest.source.files.values()}
-        changed = (path.name for path in source.weight_files if sha256(path) not in known)
+        changed = (path.name for path in source.defining_files if sha256(path) not in known)
         measured.source_problems += [f"{name} of {source.name} is not the file that was quantized." for name in changed]
         source = _rotated(as_planned(source, manifest), manifest, findings)
     else:

@@ -17,7 +17,7 @@ from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import Release
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.source.checkpoint import stays_inside
+from ptq_cli.source.checkpoint import ADAPTER_CONFIG, stays_inside
 from ptq_cli.write.files import sha256
 
 # Publishing changes these. A file that was added later matters only if a runtime would read it.
@@ -38,6 +38,8 @@ def file_problems(folder: Path, manifest: Manifest, threads: int) -> Iterator[st
 
     with ThreadPoolExecutor(threads) as pool:
         yield from filter(None, pool.map(problem, (name for name in manifest.files if name not in _EDITABLE)))
+    if ADAPTER_CONFIG in manifest.files:
+        yield f"{ADAPTER_CONFIG} was copied from the source, whose adapter was not merged. Quantize the source again."
     for path in sorted(folder.iterdir()):
         if path.name not in manifest.files and any(fnmatch(path.name, pattern) for pattern in _LOADED):
             yield f"{path.name} is not in the manifest, and a runtime may read it."

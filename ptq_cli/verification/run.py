@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ptq_cli.adapters.open import open_source
 from ptq_cli.devices import default_threads
 from ptq_cli.errors import CheckError, InputError, suggest
 from ptq_cli.models.code import Factory, ModelCode
@@ -58,7 +59,7 @@ def verify(
         raise InputError(f"There is no target {target!r}. {suggest(str(target), _TARGETS)}")
     if limits.needs_data and against is None:
         raise InputError("--max-kl and --max-perplexity-increase compare with the source. Give --against SOURCE.")
-    folder, source = _folder(path), None if against is None else open_checkpoint(against)
+    folder, source = _folder(path), None if against is None else open_source(against)
     if source:
         check_gate_data(limits, source, ModelCode.of(model_factory, trust_remote_code))
     found, notes = _Found(), []

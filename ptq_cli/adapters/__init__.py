@@ -1,0 +1,1 @@
+"""A PEFT LoRA adapter and its base, seen as the merged model. peft is never imported."""

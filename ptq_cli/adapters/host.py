@@ -1,0 +1,106 @@
+"""The model in which an adapter was trained. An adapter names that model's modules, not a checkpoint's tensors."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from ptq_cli.adapters.config import AdapterConfig
+from ptq_cli.errors import InputError
+from ptq_cli.models.code import ModelCode
+from ptq_cli.plan.families import FAMILIES
+from ptq_cli.source.checkpoint import Checkpoint
+
+EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings|shared)\.weight")
+_TASK_CLASSES = {
+    "SEQ_CLS": "SequenceClassification",
+    "TOKEN_CLS": "TokenClassification",
+    "QUESTION_ANS": "QuestionAnswering",
+}
+_HAS_TASK_HEAD = re.compile(r"\w+For\w*(Classification|QuestionAnswering|MultipleChoice|Segmentation|Detection|CTC)")
+
+
+@dataclass(frozen=True)
+class Host:
+    key_of: Callable[[str], str]
+    """The model's key for a tensor name of the base or of the adapter."""
+    ties: dict[str, str]
+    """From the key of each tied copy to that of its origin."""
+    is_transposed: Callable[[str], bool]
+    """Whether a linear layer's weight, by its key, is [inputs, outputs]."""
+    new_class: str | None = None
+    """Set where the adapter puts another head on the base."""
+    keys: frozenset[str] = field(default_factory=frozenset)
+    """All that the new class has."""
+    lacking: frozenset[str] = field(default_factory=frozenset)
+    """Those of `keys` that the base does not supply."""
+    unused: frozenset[str] = field(default_factory=frozenset)
+    """The base's tensors that the new class has no place for."""
+
+
+def find_host(base: Checkpoint, adapter: AdapterConfig) -> Host:
+    """Imports transformers only for a new head, or for a model outside the table of families."""
+    config = base.config or {}
+    new_class = _new_class(base, adapter)
+    if new_class or ("model_type" in config and str(config["model_type"]) not in FAMILIES):
+        try:
+            return _ask_transformers(base, new_class)
+        except InputError as error:
+            if new_class:
+                raise InputError(f"The adapter makes {base.name} a {new_class}, but {error}.") from None
+    return _by_names(base, adapter)
+
+
+def _new_class(base: Checkpoint, adapter: AdapterConfig) -> str | None:
+    config = base.config or {}
+    named, task = str(adapter.auto_mapping.get("base_model_class")), _TASK_CLASSES.get(adapter.task_type or "")
+    present = str(config.get("architectures"))
+    if task and task not in present:
+        from transformers.models.auto import modeling_auto
+
+        table = "MODEL_FOR" + re.sub("([A-Z])", r"_\1", task).upper() + "_MAPPING_NAMES"
+        found: str | None = getattr(modeling_auto, table).get(str(config.get("model_type")))
+        return found
+    return named if config and _HAS_TASK_HEAD.fullmatch(named) and named not in present else None
+
+
+def _by_names(base: Checkpoint, adapter: AdapterConfig) -> Host:
+    config = base.config or {}
+    family = FAMILIES.get(str(config.get("model_type")))
+
+    def key_of(name: str) -> str:
+        if family is None or name.startswith((f"{family.prefix}.", "lm_head.", "score.")):
+            return name
+        return f"{family.prefix}.{name}"
+
+    def is_transposed(key: str) -> bool:
+        return "transposed linear" in family.modules and ".h." in key if family else adapter.fan_in_fan_out
+
+    embeddings = [key_of(name) for name in base.tensors if EMBEDDING.fullmatch(name)]
+    is_tied = config.get("tie_word_embeddings", family is not None and family.ties_by_default)
+    has_head = not _HAS_TASK_HEAD.search(str(config.get("architectures")))
+    return Host(key_of, {"lm_head.weight": embeddings[0]} if is_tied and embeddings and has_head else {}, is_transposed)
+
+
+def _ask_transformers(base: Checkpoint, new_class: str | None) -> Host:
+    from transformers.pytorch_utils import Conv1D
+
+    from ptq_cli.models.architecture import empty_model, key_renamer
+
+    config = (base.config or {}) | ({"architectures": [new_class]} if new_class else {})
+    model = empty_model(replace(base, config=config), ModelCode())
+    rename, keys = key_renamer(model), frozenset(model.state_dict())
+    loaded = {name: rename(name) for name in base.tensors}
+    ties = dict(getattr(model, "all_tied_weights_keys", None) or {})
+    transposed = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Conv1D)}
+
+    def key_of(name: str) -> str:
+        """A tensor that loading reshapes, such as one expert's matrix, is not the model's tensor of any key."""
+        key, is_reshaped = loaded.get(name) or rename(name)
+        return name if is_reshaped else key
+
+    host = Host(key_of, ties, transposed.__contains__)
+    if new_class is None:
+        return host
+    supplied = {key for key, _ in loaded.values()}
+    unused = frozenset(name for name, (key, _) in loaded.items() if key not in keys)
+    return replace(host, new_class=new_class, keys=keys, lacking=keys - supplied - ties.keys(), unused=unused)

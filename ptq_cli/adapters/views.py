@@ -1,0 +1,100 @@
+"""Tensors that an adapter has changed, computed as they are read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ptq_cli.formats.dtypes import narrow, widen
+from ptq_cli.source.header import StoredTensor
+
+_BAND = 1 << 18
+
+
+@dataclass(frozen=True)
+class WeightedSum(StoredTensor):
+    """Of tensors of its shape. With one term, that tensor under another name and dtype."""
+
+    terms: tuple[tuple[float, StoredTensor], ...]
+
+    def read_flat(self, start: int, count: int) -> np.ndarray:
+        (factor, first), *others = self.terms
+        with np.errstate(all="ignore"):
+            total = factor * widen(first.read_flat(start, count))
+            for factor, tensor in others:
+                total += factor * widen(tensor.read_flat(start, count))
+            return _rounded(total, self.dtype)
+
+    def release_flat(self, start: int, count: int) -> None:
+        for _, tensor in self.terms:
+            tensor.release_flat(start, count)
+
+
+@dataclass(frozen=True)
+class Merged(StoredTensor):
+    """W + scaling * B A (LoRA, Hu et al. 2021). DoRA (Liu et al. 2024) gives each output the norm in `magnitude`.
+
+    Whole bands of rows are computed, in float64, so that no value depends on how the tensor is sliced.
+    """
+
+    base: StoredTensor
+    lora_a: StoredTensor
+    lora_b: StoredTensor
+    scaling: float
+    magnitude: StoredTensor | None
+    is_transposed: bool
+    """The weight is [inputs, outputs], as in an embedding or GPT-2's Conv1D."""
+
+    def read_flat(self, start: int, count: int) -> np.ndarray:
+        pieces, band_size = [np.empty(0, np.float32)], self._band_rows * self._width
+        right = self._right_factor()
+        with np.errstate(all="ignore"):
+            for band in range(start // band_size, -(-(start + count) // band_size)):
+                first = band * self._band_rows
+                rows = self._band(first, right)
+                if self.magnitude and self.is_transposed:
+                    rows *= self._column_gains
+                elif self.magnitude:
+                    rows *= (widen(self.magnitude.read_flat(first, len(rows))) / np.linalg.norm(rows, axis=1))[:, None]
+                pieces.append(rows.astype(np.float32).ravel())
+            return _rounded(np.concatenate(pieces)[start % band_size :][:count], self.dtype)
+
+    def release_flat(self, start: int, count: int) -> None:
+        self.base.release_flat(start, count)
+
+    @property
+    def _width(self) -> int:
+        return self.size // self.shape[0]
+
+    @property
+    def _band_rows(self) -> int:
+        return max(1, _BAND // self._width)
+
+    def _right_factor(self) -> np.ndarray:
+        """[rank, width], with the scaling."""
+        factor = widen(self.lora_b.read()).T if self.is_transposed else widen(self.lora_a.read())
+        return self.scaling * factor.reshape(-1, self._width).astype(np.float64)
+
+    def _band(self, first: int, right: np.ndarray) -> np.ndarray:
+        height, rank = self.shape[0], len(right)
+        rows = slice(first, min(first + self._band_rows, height))
+        if self.is_transposed:
+            left = np.stack([self.lora_a.read_flat(k * height + first, rows.stop - first) for k in range(rank)], axis=1)
+        else:
+            left = self.lora_b.read(rows).reshape(-1, rank)
+        merged: np.ndarray = widen(left).astype(np.float64) @ right
+        merged += widen(self.base.read(rows)).reshape(merged.shape)
+        return merged
+
+    @cached_property
+    def _column_gains(self) -> np.ndarray:
+        assert self.magnitude is not None
+        right, firsts = self._right_factor(), range(0, self.shape[0], self._band_rows)
+        energy = sum(np.square(self._band(first, right)).sum(axis=0) for first in firsts)
+        gains: np.ndarray = widen(self.magnitude.read()).ravel() / np.sqrt(energy)
+        return gains
+
+
+def _rounded(values: np.ndarray, dtype: str) -> np.ndarray:
+    values[np.isnan(values)] = np.nan  # one with other bits could round to a number
+    return narrow(values, dtype)
