@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 from safetensors.torch import load_file
@@ -96,4 +98,19 @@ def test_a_change_stops_an_export(tmp_path, tiny, quantized):
     release = quantized(tiny())
     with pytest.raises(InputError, match="changed while"):
         export_float(release, tmp_path / "out", Meanwhile(rewrite, release / "model.safetensors"))
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_change_stops_all_workers(tmp_path):
+    source = save(tmp_path / "bare.safetensors", {"a.weight": randn(8, 8), "b.weight": randn(8, 8)})
+    (tmp_path / "writer.py").write_text(
+        "from ptq_cli import execute\n"
+        "def touch_first(unit, *rest, then=execute.quantize_unit):\n"
+        "    unit[0].tensor.path.touch()\n"
+        "    return then(unit, *rest)\n"
+        "execute.quantize_unit = touch_first\n"
+    )
+    command = [sys.executable, "-m", "ptq_cli", "quantize", source, "-o", "out", "--workers", "2"]
+    ended = subprocess.run([*command, "--plugin", "writer.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert (ended.returncode, "changed while" in ended.stderr) == (2, True), ended.stderr
     assert not (tmp_path / "out").exists()
