@@ -47,6 +47,11 @@ def is_device_failure(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_torchs)
 
 
+def first_line(error: BaseException) -> str:
+    """Another library's error in a few words, to go inside a sentence of ours."""
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0].rstrip(".")
+
+
 def require_fit(model: str, checkpoint: object, problems: dict[str, list[str]]) -> None:
     """`problems` has, for each thing that the model does wrong, such as "needs", the tensors concerned."""
     if details := "; it ".join(f"{verb} {listing(names)}" for verb, names in problems.items() if names):

@@ -24,7 +24,7 @@ from ptq_cli.source.checkpoint import CONFIG, INDEX, MANIFEST, RECIPE
 from ptq_cli.team.base import SOLO, Team
 from ptq_cli.transforms.hadamard import add_rotations
 from ptq_cli.unit import quantize_unit, write_kept
-from ptq_cli.write.config import quantization_config
+from ptq_cli.write.config import release_config
 from ptq_cli.write.destination import Work, clear
 from ptq_cli.write.files import copy_files, file_size, sha256, sync
 from ptq_cli.write.hashes import Hasher, Records
@@ -94,7 +94,7 @@ class Execution:
         if team.is_leader:
             # Only now, so that no runtime could load a half-written folder.
             copy_files(self.companions, source.folder, folder)
-            write_json(folder / CONFIG, {**(source.config or {}), "quantization_config": quantization_config(plan)})
+            write_json(folder / CONFIG, release_config(plan))
             if plan.budget:
                 (folder / RECIPE).write_text(recipe_text(plan, findings), encoding="utf-8", newline="\n")
         syncing = [pool.submit(sync, path) for path in team.share(writer.files, file_size)]

@@ -18,6 +18,7 @@ from ptq_cli.plan.needs import Needs, Workload
 from ptq_cli.plan.plan import Plan
 from ptq_cli.progress import Progress
 from ptq_cli.recipe.model import Recipe
+from ptq_cli.release.usage import loading_lines
 from ptq_cli.report.documents import plan_document, release_document
 from ptq_cli.resume import glimpse, identity
 from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES, format_size
@@ -148,6 +149,7 @@ def quantize(
         if manifest is None:
             return {}
         document = {"output": str(folder), "backend": backend.name, **release_document(manifest, plan.source.config)}
+        document["load_with"] = loading_lines(work.new, str(folder), trusts_remote=code.trusts_remote)
         if plan.recipe.gates:
             document["verification"] = _verified(plan, source, work, folder, execution)
     return document

@@ -1,7 +1,9 @@
 """Tiny models, and transformers as the judge of what ptq wrote."""
 
+import importlib
 import json
 import random
+import textwrap
 
 import tokenizers
 import torch
@@ -28,6 +30,7 @@ _DECODER = {
     "eos_token_id": 1,
 }
 _ENCODER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+_WHISPER_SIDE = {"layers": 2, "attention_heads": 2, "ffn_dim": 128}
 _UNUSUAL = {
     "gpt2": ("GPT2LMHeadModel", {"n_embd": 64, "n_layer": 2, "n_head": 2, "vocab_size": 96, "n_positions": 256}),
     "gpt_neox": ("GPTNeoXForCausalLM", _ENCODER | {"vocab_size": 96}),
@@ -58,6 +61,18 @@ _UNUSUAL = {
         "T5ForConditionalGeneration",
         {"d_model": 64, "d_ff": 128, "d_kv": 32, "num_layers": 2, "num_heads": 2, "vocab_size": 96}
         | {"decoder_start_token_id": 0},
+    ),
+    "whisper": (
+        "WhisperForConditionalGeneration",
+        {"d_model": 64, "vocab_size": 96, "num_mel_bins": 8, "max_source_positions": 12}
+        | {f"{side}_{key}": value for side in ("encoder", "decoder") for key, value in _WHISPER_SIDE.items()}
+        | {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1, "decoder_start_token_id": 2},
+    ),
+    "nemotron_h": (
+        "NemotronHForCausalLM",
+        _DECODER
+        | {"layers_block_type": ["mamba", "attention", "mlp"], "num_hidden_layers": 3}
+        | {"mamba_num_heads": 8, "mamba_head_dim": 32, "n_groups": 1, "ssm_state_size": 16, "chunk_size": 8},
     ),
     "mixtral": ("MixtralForCausalLM", _DECODER | {"num_local_experts": 4}),
     "deepseek_v3": (
@@ -115,6 +130,20 @@ def load_in_transformers(folder, **options):
     model, report = getattr(transformers, architecture).from_pretrained(folder, output_loading_info=True, **options)
     assert not any(report.values()), report
     return model.eval()
+
+
+def as_printed(lines):
+    """The model that the lines of `ptq quantize` load, from its output or its document's `load_with`."""
+    if isinstance(lines, str):
+        lines = textwrap.dedent(lines.partition("Load it with:\n")[2].partition("See every")[0]).splitlines()
+    package = lines[0].removeprefix("model = ").partition(".")[0]
+    variables = {package: importlib.import_module(package)}
+    exec("\n".join(lines), variables)
+    return variables["model"]
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(read_json(path) | changes))
 
 
 def relative_error(found, expected):

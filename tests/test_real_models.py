@@ -4,8 +4,9 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import SMOL, load_in_transformers, relative_error
+from support import SMOL, as_printed, load_in_transformers, relative_error
 
+import ptq_cli
 from ptq_cli.source.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.hub
@@ -33,3 +34,19 @@ def test_a_round_trip_through_export(ptq, tmp_path, name, layers):
     changed = [key for key in source if not torch.equal(source[key], exported[key])]
     assert len(changed) == layers
     assert max(relative_error(exported[key], source[key]) for key in changed) < 0.03
+
+
+def test_whisper_transcribes_by_the_printed_line(ptq):
+    model = as_printed(ptq("quantize", "openai/whisper-tiny", "-o", "q").out)
+    features = transformers.AutoFeatureExtractor.from_pretrained("q")(torch.zeros(16_000), return_tensors="pt")
+    assert torch.equal(*(each.generate(**features, max_new_tokens=4) for each in (model, ptq_cli.load("q"))))
+    assert ptq("verify", "q", "--target", "transformers", "--run").code == 0
+
+
+def test_an_embedding_model_encodes_by_the_printed_line(ptq):
+    from sentence_transformers import SentenceTransformer
+
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    model = as_printed(ptq("quantize", name, "-o", "q").out)
+    original = SentenceTransformer(str(open_checkpoint(name).folder))
+    assert 0.999 < model.similarity(model.encode(TEXT), original.encode(TEXT)) < 1

@@ -18,6 +18,7 @@ def verify(
         str | None, Option(metavar="SOURCE", help="Measure errors from the files, against this.")
     ] = None,
     target: Annotated[str | None, Option(metavar="NAME", help="Check for transformers, vllm or sglang.")] = None,
+    run: Annotated[bool, Option("--run", help="Load it and use it: generate, encode or a forward pass.")] = False,
     tensor_parallel: options.TensorParallel = None,
     min_sqnr: Annotated[float | None, Option(metavar="DB", help="Gate: for every quantized layer.")] = None,
     max_kl: Annotated[float | None, Option(metavar="NATS", help="Gate: needs --against and --data.")] = None,
@@ -69,6 +70,7 @@ def verify(
                 path,
                 against=against,
                 target=target if target is not None or recipe.target in ("auto", "ptq") else recipe.target,
+                run=run,
                 tensor_parallel=tensor_parallel or recipe.tensor_parallel,
                 gates=gates,
                 model_factory=model_factory,

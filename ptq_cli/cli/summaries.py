@@ -18,11 +18,6 @@ from ptq_cli.text import printable
 Document = dict[str, Any]
 
 _SERVERS = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server --model-path"}
-_AUTO_CLASSES = {
-    "ForCausalLM|LMHeadModel": "AutoModelForCausalLM",
-    "ForSequenceClassification": "AutoModelForSequenceClassification",
-    "ForImageClassification": "AutoModelForImageClassification",
-}
 
 
 def show_result(document: Document) -> None:
@@ -44,16 +39,10 @@ def show_result(document: Document) -> None:
 
 
 def _how_to_load(document: Document) -> list[str]:
-    folder, architecture = repr(document["output"]), document["architecture"]
-    if document["layout"] == "ptq" or not (architecture or "").isidentifier():
-        return ["Load it with:", f"  ptq_cli.load({folder}{'' if architecture else ', your_module'})"]
-    if (target := document["recipe"].get("target")) in _SERVERS:
+    target = document["recipe"].get("target")
+    if target in _SERVERS and document["architecture"]:
         return ["Serve it with:", f"  {_SERVERS[target]} {shlex.quote(document['output'])}"]
-    loader = next((auto for end, auto in _AUTO_CLASSES.items() if re.search(f"({end})$", architecture)), architecture)
-    # transformers decodes the microscaled formats to bfloat16 only.
-    scales = {record["storage"]["scales"] for record in document["tensors"].values() if record["quantized"]}
-    dtype = ', dtype="bfloat16"' if scales & {"fp8", "e8m0"} else ""
-    return ["Load it, with compressed-tensors installed:", f"  transformers.{loader}.from_pretrained({folder}{dtype})"]
+    return ["Load it with:", *(f"  {line}" for line in document["load_with"])]
 
 
 def show_plan(document: Document) -> None:

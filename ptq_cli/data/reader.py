@@ -44,11 +44,15 @@ class Reader:
     def vocabulary_size(self) -> int | None:
         return getattr(self.config.get_text_config(), "vocab_size", None) if self.config else None
 
+    @property
+    def has_tokenizer(self) -> bool:
+        return any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
+
     @cached_property
     def tokenizer(self) -> Any:
         if (wanted := getattr(self.model, "main_input_name", "input_ids")) != "input_ids":
             raise InputError(f"The model reads {wanted}, not text. Give images, or a file of tensors.")
-        if not any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
+        if not self.has_tokenizer:
             raise InputError("The model has no tokenizer, so it cannot read text. Give images, or a file of tensors.")
         return from_folder(transformers.AutoTokenizer, "tokenizer", self.folder, self.trusts_remote)
 

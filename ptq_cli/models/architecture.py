@@ -1,7 +1,8 @@
 """Building the model that a checkpoint belongs to. Importing this module imports transformers."""
 
 import contextlib
-import copy
+import json
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from logging import CRITICAL
@@ -16,9 +17,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from ptq_cli.errors import InputError, listing
+from ptq_cli.errors import InputError, first_line, listing
 from ptq_cli.models.code import ModelCode
-from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.source.checkpoint import CONFIG, Checkpoint
+from ptq_cli.user_code import blaming
 
 
 @contextlib.contextmanager
@@ -38,34 +40,58 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def model_class(checkpoint: Checkpoint, code: ModelCode) -> tuple[Any, PreTrainedConfig]:
-    """The class that config.json names. Raises InputError, with half a sentence, where there is none."""
-    settings = {key: value for key, value in (checkpoint.config or {}).items() if key != "quantization_config"}
+class UnknownModelError(InputError):
+    """transformers has no class for a config. The message is half a sentence."""
+
+
+def model_class(checkpoint: Checkpoint, code: ModelCode, *, is_quantized: bool = False) -> tuple[Any, PreTrainedConfig]:
+    """The class that config.json names, and its config, which keeps a quantization_config only if `is_quantized`.
+
+    Raises InputError, with half a sentence, where there is no class or the config is not valid.
+    """
+    settings = {k: v for k, v in (checkpoint.config or {}).items() if is_quantized or k != "quantization_config"}
     model_type, shipped = settings.get("model_type"), settings.get("auto_map")
     if isinstance(shipped, dict) and code.trusts_remote:
-        return _shipped_class(shipped, settings, checkpoint)
+        cls = _shipped_class(shipped, settings, checkpoint)
+        return cls, _read_config(cls.config_class, settings)
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         if shipped:
-            raise InputError("its code ships with it, and runs only with --trust-remote-code")
-        raise InputError(
+            raise UnknownModelError("its code ships with it, and runs only with --trust-remote-code")
+        raise UnknownModelError(
             f"transformers has no model of type {model_type!r}" if model_type else "it names no model_type"
         )
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(copy.deepcopy(settings))
+    config = _read_config(transformers.CONFIG_MAPPING[model_type], settings)
     for name in config.architectures or ():
         found = getattr(transformers, name, None)
         if isinstance(found, type) and issubclass(found, PreTrainedModel):
             return found, config
     mappings: Any = (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING)
     if config.architectures or not any(type(config) in mapping for mapping in mappings):
-        raise InputError(f"transformers has no class for {config.architectures or model_type}")
+        raise UnknownModelError(f"transformers has no class for {config.architectures or model_type}")
     return next(mapping[type(config)] for mapping in mappings if type(config) in mapping), config
 
 
-def _shipped_class(auto_map: dict[str, str], settings: dict[str, Any], checkpoint: Checkpoint) -> tuple[Any, Any]:
-    models = [reference for auto, reference in auto_map.items() if auto.startswith("AutoModel")]
-    named = [reference for reference in models if reference.rpartition(".")[2] in settings.get("architectures", ())]
-    cls: Any = get_class_from_dynamic_module((named or models)[0], checkpoint.folder)
-    return cls, cls.config_class.from_dict(copy.deepcopy(settings))
+def _read_config(config_class: type[PreTrainedConfig], settings: dict[str, Any]) -> PreTrainedConfig:
+    """Through a file, since only transformers' loader decodes all that it writes, such as infinite floats."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_text(json.dumps(settings), encoding="utf-8")
+        try:
+            return config_class.from_pretrained(folder)
+        except Exception as error:
+            reason = " ".join(str(error).split())[:300].rstrip(".")
+            raise InputError(f"transformers rejects its config ({reason})") from error
+
+
+def _shipped_class(auto_map: dict[str, str], settings: dict[str, Any], checkpoint: Checkpoint) -> Any:
+    with blaming(f"The code of {checkpoint.name}"):
+        models = [reference for auto, reference in auto_map.items() if auto.startswith("AutoModel")]
+        named = [each for each in models if each.rpartition(".")[2] in settings.get("architectures", ())]
+        return get_class_from_dynamic_module((named or models)[0], checkpoint.folder)
+
+
+def is_optional(key: str) -> bool:
+    """Whether published models leave this parameter out: a bare encoder's pooler, or a mask used only in training."""
+    return key.startswith("pooler.") or key.endswith(("masked_spec_embed", "mask_token"))
 
 
 def empty_model(checkpoint: Checkpoint, code: ModelCode) -> nn.Module:
@@ -89,8 +115,7 @@ def empty_model(checkpoint: Checkpoint, code: ModelCode) -> nn.Module:
     except InputError:
         raise
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
-        raise InputError(f"transformers cannot build it ({type(error).__name__}: {reason})") from error
+        raise InputError(f"transformers cannot build it ({first_line(error)})") from error
 
 
 def whole_model(checkpoint: Checkpoint, code: ModelCode, state: dict[str, Tensor], dtype: torch.dtype | None) -> Any:
@@ -102,7 +127,7 @@ def whole_model(checkpoint: Checkpoint, code: ModelCode, state: dict[str, Tensor
             raise InputError(f"Cannot build the model of {checkpoint.name}: {error}. Supply the module.") from None
         options = {"config": config, "state_dict": state, "dtype": dtype or "auto", "output_loading_info": True}
         model, report = cls.from_pretrained(None, **options)
-    if missing := sorted(report["missing_keys"]):
+    if missing := sorted(key for key in report["missing_keys"] if not is_optional(key)):
         raise InputError(f"{cls.__name__} needs tensors that {checkpoint.name} lacks: {listing(missing)}.")
     return model
 

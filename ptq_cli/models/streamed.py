@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from ptq_cli.arrays import to_numpy, to_torch
 from ptq_cli.errors import InputError, require_fit
-from ptq_cli.models.architecture import empty_model, key_renamer, whole_model
+from ptq_cli.models.architecture import empty_model, is_optional, key_renamer, whole_model
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.experts import separate_experts
 from ptq_cli.models.spill import Spill
@@ -205,7 +205,7 @@ class StreamedModel:
         self.sources = {key: stored[id(t)] for key, t in state.items() if id(t) in stored} | {
             key: name for key, name in self.sources.items() if key in state
         }
-        required = state if is_strict else dict(self.model.named_parameters())
+        required = state if is_strict else [key for key, _ in self.model.named_parameters() if not is_optional(key)]
         problems = {
             "needs": [key for key in required if key not in self.sources],
             "has no place for": unknown if is_strict else [],
@@ -219,11 +219,13 @@ class StreamedModel:
     def _load(self, modules: list[nn.Module]) -> None:
         loaded: dict[str, nn.Parameter] = {}
         for module in modules:
-            for name, _ in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                if (source := self.source_of(module, name)) is not None:
-                    if source not in loaded:
-                        loaded[source] = nn.Parameter(self._placed(self.weights.joined(source)), requires_grad=False)
-                    setattr(module, name, loaded[source])
+            for name, empty in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+                if (source := self.source_of(module, name)) is None:  # an optional one
+                    setattr(module, name, nn.Parameter(self._placed(torch.zeros(empty.shape)), requires_grad=False))
+                    continue
+                if source not in loaded:
+                    loaded[source] = nn.Parameter(self._placed(self.weights.joined(source)), requires_grad=False)
+                setattr(module, name, loaded[source])
 
     def _unload(self, block: nn.Module) -> None:
         for module in block.modules():

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ptq_cli.errors import InputError
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.families import known_anatomy
+from ptq_cli.plan.fit import checked_against_config
 from ptq_cli.plan.roles import OUTPUT_AXES, Anatomy, Role, expert_place, guess_anatomy, module_of
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.recipe.patterns import matches
@@ -29,6 +30,9 @@ def find_anatomy(source: Checkpoint, recipe: Recipe, code: ModelCode, notes: lis
     _refuse_quantized(source)
     notes += source.notes
     anatomy = roles_in(source, code, notes)
+    if anatomy.basis == "meta device" and not code.trusts_remote:
+        _refuse_unequal_experts(source, anatomy.roles)
+    anatomy = checked_against_config(source, anatomy, code, recipe.target, notes)
     if not recipe.quantize_vision:
         anatomy = _with_towers_kept(source, anatomy, notes)
     stacks = {name for name, role in anatomy.roles.items() if role.kind == "fused experts"}
@@ -40,8 +44,6 @@ def find_anatomy(source: Checkpoint, recipe: Recipe, code: ModelCode, notes: lis
     }
     source = unstacked(source, stacks - ignored)
     roles = {name: anatomy.roles.get(name) or Role("linear", module_of(name)) for name in source.tensors}
-    if anatomy.basis == "meta device" and not code.trusts_remote:
-        _refuse_unequal_experts(source, roles)
     homes = {part: name for name, stack in source.stacks.items() for part in stack.parts}
     return source, replace(anatomy, roles=roles, stack_of=homes)
 
@@ -62,7 +64,8 @@ def roles_in(checkpoint: Checkpoint, code: ModelCode, notes: list[str]) -> Anato
             return ask_transformers(checkpoint, code)
         except InputError as error:
             notes.append(f"Layers are told apart by name and shape, because {error}.")
-    return guess_anatomy(checkpoint.tensors, ties_embeddings=config.get("tie_word_embeddings") is True)
+    is_tied = config.get("tie_word_embeddings") is True
+    return guess_anatomy(checkpoint.tensors, ties_embeddings=is_tied, has_base_model="model_type" in config)
 
 
 def _refuse_quantized(checkpoint: Checkpoint) -> None:

@@ -24,6 +24,7 @@ from ptq_cli.recipe.merge import overruled_method, resolve
 from ptq_cli.recipe.model import Recipe, ScaleKeys
 from ptq_cli.recipe.treatment import Treatment, treatment_for
 from ptq_cli.source.checkpoint import Checkpoint, config_dtype
+from ptq_cli.write.config import is_expanded_on_loading
 
 # Layers below this share of the weights are not worth a layout that no runtime loads.
 _MINOR_SHARE = 0.25
@@ -69,7 +70,8 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: 
     kept |= {bias: f"bias, rounded to {bits} bits" for bias, bits in biases.items()}
     attentions = _attentions(source, anatomy) if recipe.kv_cache else {}
     units = work_units(layers)
-    return Plan(source, _spelt_out(recipe), anatomy, layout, units, kept, biases, attentions, rotations, notes)
+    plan = Plan(source, _spelt_out(recipe), anatomy, layout, units, kept, biases, attentions, rotations, notes)
+    return plan if is_draft else _tried_in_transformers(plan, target, code)
 
 
 def under_treatment(plan: Plan, layers: list[Layer], treatment: Treatment) -> list[Layer]:
@@ -147,11 +149,8 @@ def _choose_layout(target: str, layers: list[Layer], anatomy: Anatomy, notes: li
     problem = next(objections("transformers" if target == "auto" else target, layers, anatomy), None)
     if target not in SERVING and any(layer.scheme.element.bits < 8 for layer in _unpackable(layers, anatomy)):
         problem = problem or "transformers fails on this architecture's packed layers, so it needs 8 bits"
-    if problem and target != "auto":
-        raise InputError(f"--target {target} cannot run this: {problem}. Change the recipe, or use --target ptq.")
     if problem:
-        notes.append(f"Only ptq_cli.load and `ptq export` will read the result: {problem}.")
-        return "ptq"
+        return _own_layout(target, problem, notes)
     if target == "auto" and (problem := next(fused_objections(layers, anatomy), None)):
         notes.append(f"vLLM and SGLang cannot serve the result: {problem}.")
     if target in SERVING and (problem := next(objections("transformers", layers, anatomy), None)):
@@ -160,6 +159,25 @@ def _choose_layout(target: str, layers: list[Layer], anatomy: Anatomy, notes: li
     if target not in SERVING and any(is_microscaled):
         notes.append('transformers runs NVFP4 and MX weights only with dtype="bfloat16".')
     return "compressed-tensors"
+
+
+def _tried_in_transformers(plan: Plan, target: str, code: ModelCode) -> Plan:
+    """The rules know the listed families. Of any other, the loader has the last word."""
+    if plan.layout == "compressed-tensors" and plan.anatomy.basis == "meta device" and target not in SERVING:
+        from ptq_cli.plan.trial import loading_fault
+
+        if problem := loading_fault(plan, code):
+            return replace(plan, layout=_own_layout(target, problem, plan.notes))
+    if target not in SERVING and plan.layers[0].scheme.activations and is_expanded_on_loading(plan):
+        plan.notes.append("transformers may leave this model's activations in float. ptq_cli.load quantizes them.")
+    return plan
+
+
+def _own_layout(target: str, problem: str, notes: list[str]) -> LayoutName:
+    if target != "auto":
+        raise InputError(f"--target {target} cannot run this: {problem}. Change the recipe, or use --target ptq.")
+    notes.append(f"Only ptq_cli.load and `ptq export` will read the result: {problem}.")
+    return "ptq"
 
 
 def _refuse_name_clashes(source: Checkpoint, layers: list[Layer]) -> None:

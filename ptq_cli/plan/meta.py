@@ -19,6 +19,7 @@ from ptq_cli.plan.roles import (
     Role,
     evident_kind,
     is_expert,
+    is_in_block,
     is_named_like_a_head,
     is_router,
     module_of,
@@ -74,10 +75,12 @@ def _ask(model: nn.Module, tensors: dict[str, StoredTensor]) -> Anatomy:
         return Role("shared" if kind in OUTPUT_AXES and key in shared else kind, module_of(key))
 
     linears = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    roles = {name: role_of(tensor) for name, tensor in tensors.items()}
+    stored = {role.module for name, role in roles.items() if role.kind != "converted" and name.endswith(".weight")}
     return Anatomy(
         "meta device",
-        {name: role_of(tensor) for name, tensor in tensors.items()},
-        unstored_linears=tuple(name for name in linears if f"{name}.weight" not in keys),
+        roles,
+        unstored_linears=tuple(name for name in linears if name not in stored),
         tied={keys[copy]: keys[origin] for copy, origin in ties.items() if copy in keys and origin in keys},
     )
 
@@ -105,8 +108,9 @@ def _is_head(model: nn.Module, path: str, module: nn.Module) -> bool:
         return is_named_like_a_head(path)
     if model.base_model is not model and all(module is not inner for inner in model.base_model.modules()):
         # Some models keep a whole decoder beside the base model, and its layers are numbered.
-        return re.search(r"(layers?|blocks?|h)\.\d+\.", path) is None
-    return module is model.get_output_embeddings() or path.rpartition(".")[2] in ("lm_head", "classifier")
+        return not is_in_block(path)
+    is_named_so = not is_in_block(path) and {"lm_head", "classifier", "score"}.intersection(path.split("."))
+    return module is model.get_output_embeddings() or bool(is_named_so)
 
 
 def _unsplittable(model: nn.Module, checkpoint: Checkpoint) -> frozenset[str]:

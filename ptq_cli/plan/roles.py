@@ -35,12 +35,15 @@ REASONS: dict[Kind, str] = {
 _EMBEDDING = re.compile(r"embed(?!der)|(^|[._])(emb|wte|wpe|shared|relative_attention_bias)([._]|$)", re.I)
 _PROJECTION = re.compile(r"proj|linear|dense|fc\d*$|mlp", re.I)
 _HEAD = re.compile(
-    r"(.*\.)?(lm_head|embed_out|classifier|classifier\.\d+|score|qa_outputs|output_layer|vocab_projector"
-    r"|predictions\.decoder|lm_head\.decoder)|(model\.|module\.)?(head|head\.fc|fc|output)"
+    r"(.*\.)?((lm|v|value|reward|score|cls|classification|regression)_head|classifier|score|qa_outputs)(\..*)?"
+    r"|(.*\.)?(embed_out|output_layer|vocab_projector|predictions\.decoder)"
+    r"|(model\.|module\.)?(head(\..*)?|fc|output)"
 )
+_BLOCK = re.compile(r"(^|\.)(layers?|blocks?|h)\.\d+\.")
 _ROUTER = re.compile(r"(.*\.)?(router(\.\w+)?|shared_expert_gate|(mlp|moe|\w+_moe|feed_forward|ffn)\.gate)")
 _NORM = re.compile(r"norm|(^|[._])(ln|bn|gn)[\d_.]|(^|[._])(ln|bn|gn)$", re.I)
 _CONV1D = re.compile(r"(.*\.)?(c_attn|q_attn|c_proj|c_fc)")
+_BASE_NAMES = {"model", "transformer", "backbone", "gpt_neox", "bert", "roberta", "deberta", "distilbert", "electra"}
 _EXPERT = re.compile(r"(^|\.)experts\.")
 
 
@@ -92,6 +95,10 @@ def is_named_like_a_head(module: str) -> bool:
     return _HEAD.fullmatch(module) is not None
 
 
+def is_in_block(name: str) -> bool:
+    return _BLOCK.search(name) is not None
+
+
 def is_router(module: str, names: list[str]) -> bool:
     """A `gate` is a router only where there are experts beside it; elsewhere it is a projection."""
     if not _ROUTER.fullmatch(module):
@@ -114,8 +121,11 @@ def evident_kind(tensor: StoredTensor) -> Kind | None:
     return "fused experts" if is_stack(tensor) else None
 
 
-def guess_anatomy(tensors: dict[str, StoredTensor], ties_embeddings: bool) -> Anatomy:
+def guess_anatomy(tensors: dict[str, StoredTensor], ties_embeddings: bool, has_base_model: bool = False) -> Anatomy:
+    """With `has_base_model`, the class follows transformers' habit of putting heads beside a model of blocks."""
     names = list(tensors)
+    bases = {name.partition(".")[0] for name in names if is_in_block(name)} if has_base_model else set()
+    base = f"{bases.pop()}." if len(bases) == 1 and bases <= _BASE_NAMES else ""
     # A square layer cannot show its orientation, so GPT-2's follow their siblings.
     conv1d = [tensor for tensor in tensors.values() if _CONV1D.fullmatch(module_of(tensor.name))]
     uses_conv1d = any(_is_input_major(tensor, tensors) for tensor in conv1d if len(tensor.shape) == 2)
@@ -130,6 +140,8 @@ def guess_anatomy(tensors: dict[str, StoredTensor], ties_embeddings: bool) -> An
             return "head"
         if _EMBEDDING.search(module) and (len(tensor.shape) > 2 or not _PROJECTION.search(module)):
             return "embedding"
+        if not module.startswith(base):
+            return "head"
         if is_router(module, names):
             return "router"
         if len(tensor.shape) > 2:

@@ -7,6 +7,7 @@ from ptq_cli.plan.plan import Plan
 from ptq_cli.release import records
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import Manifest, Storage
+from ptq_cli.release.usage import architecture_of
 
 
 def plan_document(plan: Plan, output: Path, calibration: dict[str, Any] | None) -> dict[str, Any]:
@@ -41,12 +42,8 @@ def plan_document(plan: Plan, output: Path, calibration: dict[str, Any] | None) 
 
 
 def release_document(manifest: Manifest, config: dict[str, Any] | None) -> dict[str, Any]:
-    architectures = (config or {}).get("architectures")
     document = manifest.model_dump(
         mode="json",
         exclude={"format_version", "ptq_version", "source", "files", *(manifest.model_extra or ())},
     )
-    return {
-        "architecture": str(architectures[0]) if isinstance(architectures, list) and architectures else None,
-        **document,
-    }
+    return {"architecture": architecture_of(config), **document}

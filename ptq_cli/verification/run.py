@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ptq_cli.adapters.open import open_source
-from ptq_cli.devices import default_threads
+from ptq_cli.devices import default_threads, device_failures
 from ptq_cli.errors import CheckError, InputError, suggest
 from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.plan.roles import REASONS
@@ -28,6 +28,7 @@ from ptq_cli.text import folded
 from ptq_cli.verification import ledger, values
 from ptq_cli.verification.against import measure
 from ptq_cli.verification.gates import asked, check_gate_data, output_gates, weight_gates
+from ptq_cli.verification.loader import loader_check
 from ptq_cli.verification.result import Check, concluded, judged, skipped
 from ptq_cli.write.config import PTQ_LAYOUT
 
@@ -40,6 +41,7 @@ def verify(
     *,
     against: str | os.PathLike[str] | None = None,
     target: str | None = None,
+    run: bool = False,
     tensor_parallel: int | None = None,
     gates: Mapping[str, Any] | None = None,
     model_factory: Factory | None = None,
@@ -51,7 +53,8 @@ def verify(
 ) -> dict[str, Any]:
     """Check a release, or another tool's compressed-tensors folder, and return what `ptq verify --json` prints.
 
-    `gates` has the keys of a recipe's `gates`. If anything fails, it raises CheckError, whose `document` is the same.
+    With `run`, the model is loaded and used as its users would. `gates` has the keys of a recipe's `gates`.
+    If anything fails, it raises CheckError, whose `document` is the same.
     """
     progress, threads = progress or Progress(), default_threads() if threads is None else threads
     limits = Recipe(gates=dict(gates or {}), tensor_parallel=tensor_parallel).gates or GateKeys()
@@ -60,13 +63,17 @@ def verify(
     if limits.needs_data and against is None:
         raise InputError("--max-kl and --max-perplexity-increase compare with the source. Give --against SOURCE.")
     folder, source = _folder(path), None if against is None else open_source(against)
+    code = ModelCode.of(model_factory, trust_remote_code)
     if source:
-        check_gate_data(limits, source, ModelCode.of(model_factory, trust_remote_code))
-    found, notes = _Found(), []
+        check_gate_data(limits, source, code)
+    found = _Found()
+    notes: list[str] = []
     with np.errstate(all="ignore"):
         checks = list(_structure(folder, found, max(threads, 1)))
         is_whole = all(check["status"] != "failed" for check in checks)
         checks += _runtime(found, target, tensor_parallel or 1)
+        if target == "transformers" and found.checkpoint and found.declared:
+            checks.append(loader_check(found.checkpoint, found.kept if found.manifest else (), code, notes))
         sqnr = {
             name: r.sqnr_db
             for name, r in (found.manifest.stored if found.manifest else {}).items()
@@ -87,6 +94,13 @@ def verify(
         elif source:
             checks += [skipped(name, _AFTER_FAILURE) for name in ("source", "errors")]
 
+    if run and is_whole:
+        from ptq_cli.verification.use import use_check
+
+        with device_failures():
+            checks.append(use_check(folder, found.manifest is not None, code, notes))
+    elif run:
+        checks.append(skipped("run", _AFTER_FAILURE))
     if not is_whole or found.checkpoint is None:
         checks += [skipped(name, _AFTER_FAILURE) for name in asked(limits)]
     else:
@@ -108,7 +122,7 @@ def verify(
                     samples=limits.samples,
                     seq_len=limits.seq_len,
                     column=limits.column,
-                    model_factory=model_factory,
+                    model_factory=code.factory,
                     trust_remote_code=trust_remote_code,
                     device=device,
                     threads=threads,

@@ -11,6 +11,7 @@ from ptq_cli.plan.plan import Layer, Plan, module_names
 from ptq_cli.plan.roles import Anatomy, expert_place
 from ptq_cli.plan.runtimes import RUNTIMES
 from ptq_cli.plan.served import ServedModel
+from ptq_cli.release.usage import starts_with_forward
 
 _SCALE_DTYPES = {"fp8": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
 # transformers finds the experts' scheme by a regex that has the word, and would otherwise take the first group's.
@@ -24,6 +25,26 @@ PTQ_LAYOUT = {
     "format": "ptq",
     "config_groups": {"ptq": {"targets": ["Linear"], "weights": {"ptq_layout": "open it with ptq_cli.load"}}},
 }
+
+
+def release_config(plan: Plan) -> dict[str, Any]:
+    """The config.json of the result."""
+    return {**(plan.source.config or {}), "quantization_config": quantization_config(plan)}
+
+
+def is_expanded_on_loading(plan: Plan) -> bool:
+    """Whether the config asks transformers to dequantize at once, and not at the top module's first call.
+
+    It would then decode every layer by the first scheme, and have no place for the scales of activations.
+    """
+    first, layers = plan.layers[0], plan.layers
+    return (
+        plan.layout == "compressed-tensors"
+        and "model_type" in (plan.source.config or {})
+        and not starts_with_forward(plan.source.config, plan.source.folder)
+        and not (plan.attentions or first.is_static)
+        and all(_group(layer) == _group(first) for layer in layers)
+    )
 
 
 def quantization_config(plan: Plan) -> dict[str, Any]:
@@ -49,6 +70,7 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
         "config_groups": {f"group_{i}": {"targets": targets[i], **group} for i, group in enumerate(groups)},
         "ignore": _float_linears(plan),
         **({"kv_cache_scheme": _activations(KV_CACHE)} if plan.attentions else {}),
+        **({"dequantize": True} if is_expanded_on_loading(plan) else {}),
     }
 
 

@@ -1,0 +1,96 @@
+"""Running transformers' own loader on the meta device, to learn how it would take a checkpoint without reading one."""
+
+import contextlib
+import io
+import re
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from ptq_cli.arrays import to_torch
+from ptq_cli.errors import InputError, first_line, listing
+from ptq_cli.formats.dtypes import DTYPES
+from ptq_cli.formats.layout import Slot
+from ptq_cli.models.architecture import UnknownModelError, is_optional, key_renamer, model_class, quietly
+from ptq_cli.models.code import ModelCode
+from ptq_cli.source.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What the class `loader` made of a checkpoint."""
+
+    loader: str
+    is_named: bool
+    """Whether the config names that class. If not, it is the family's usual one, and its head is not judged."""
+    missing: list[str]
+    """Tensors that it would fill with random values."""
+    optional: list[str]
+    """The same, but which the model's usual outputs do not depend on."""
+    unexpected: list[str]
+    """Tensors that it would drop, by their names in the checkpoint."""
+    misshapen: list[str]
+
+    def faults(self, unused: Container[str] = ()) -> Iterator[str]:
+        """Half a sentence for each kind of fault. The tensors in `unused` may be dropped."""
+        unexpected = [name for name in self.unexpected if name not in unused]
+        kinds = {"needs": self.missing, "has no place for": unexpected, "has other shapes for": self.misshapen}
+        return (f"{self.loader} {verb} {listing(names)}" for verb, names in kinds.items() if names)
+
+
+def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCode) -> LoadReport:
+    """Loads empty `tensors` into the class that the checkpoint's config names, under any quantization_config there.
+
+    Raises InputError, with half a sentence, if there is no such class or its loader fails.
+    """
+    state = {name: _on_meta(slot) for name, slot in tensors.items()}
+    # compressed-tensors draws its progress bars whatever transformers is told.
+    with quietly(), contextlib.redirect_stderr(io.StringIO()):
+        cls, config = _named_or_usual_class(checkpoint, code)
+        try:
+            model, report = cls.from_pretrained(
+                None,
+                config=config,
+                state_dict=state,
+                device_map="meta",
+                use_kernels=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        except Exception as error:
+            raise InputError(f"{cls.__name__} fails to load it ({first_line(error)})") from error
+    rename, own = key_renamer(model), model.state_dict()
+    stored_as = {rename(name)[0]: name for name in tensors} if report["unexpected_keys"] else {}
+    prefix = "" if config.architectures or model.base_model is model else f"{model.base_model_prefix}."
+    # Integer buffers, such as positions and counters, are computed and not learned.
+    absent = [key for key in report["missing_keys"] if key.startswith(prefix) and _is_learned(key, own[key])]
+    return LoadReport(
+        cls.__name__,
+        is_named=bool(config.architectures),
+        missing=sorted(key for key in absent if not is_optional(key)),
+        optional=sorted(filter(is_optional, absent)),
+        unexpected=sorted(stored_as.get(key, key) for key in report["unexpected_keys"]),
+        misshapen=sorted(
+            f"{key} ({list(wanted)}, not {list(found)})" for key, found, wanted in report["mismatched_keys"]
+        ),
+    )
+
+
+def _named_or_usual_class(checkpoint: Checkpoint, code: ModelCode) -> tuple[Any, Any]:
+    """transformers' Auto classes go by the model_type, whatever class the config names."""
+    try:
+        return model_class(checkpoint, code, is_quantized=True)
+    except UnknownModelError:
+        unnamed = replace(checkpoint, config={**(checkpoint.config or {}), "architectures": None})
+        return model_class(unnamed, code, is_quantized=True)
+
+
+def _is_learned(key: str, tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or re.search(r"\.(weight|input)(_\w+)?$", key) is not None
+
+
+def _on_meta(slot: Slot) -> torch.Tensor:
+    return torch.empty(slot.shape, dtype=to_torch(np.empty(0, DTYPES[slot.dtype])).dtype, device="meta")

@@ -1,0 +1,47 @@
+"""Checking from the headers that a source has the tensors that its config calls for."""
+
+from dataclasses import replace
+
+from ptq_cli.errors import InputError, listing
+from ptq_cli.models.code import ModelCode
+from ptq_cli.plan.families import fits_table
+from ptq_cli.plan.roles import Anatomy
+from ptq_cli.source.checkpoint import Checkpoint
+
+
+def checked_against_config(
+    source: Checkpoint, anatomy: Anatomy, code: ModelCode, target: str | None, notes: list[str]
+) -> Anatomy:
+    """Raises InputError if a tensor is missing or misshapen. Gives `anatomy` with any surplus ones marked unused."""
+    config = source.config or {}
+    is_listed = anatomy.basis == "family table"
+    if code.factory or "model_type" not in config or (is_listed and fits_table(config, source.tensors)):
+        return anatomy
+    from ptq_cli.models.dry_load import dry_load
+
+    # The class that ships with a model may differ from the one that transformers has for it.
+    has_own_class = "auto_map" in config and not code.trusts_remote
+    try:
+        report = dry_load(source, source.tensors, code)
+    except InputError as error:
+        if has_own_class or (anatomy.basis == "names and shapes" and target != "transformers"):
+            return anatomy
+        raise InputError(
+            f"transformers cannot load {source.name}: {error}. Check its config.json, or upgrade transformers."
+        ) from None
+    if faults := "; ".join(report.faults(unused=report.unexpected)):
+        if not has_own_class and (is_listed or report.is_named or target == "transformers"):
+            raise InputError(
+                f"{source.name} does not fit its config.json: {faults}. Download or export it again, "
+                "or give --model-factory if the model is your own."
+            )
+        notes.append(f"Only the model's own class will load the result: {faults}.")
+        return anatomy
+    if report.optional:
+        notes.append(f"The source lacks {listing(report.optional)}, which transformers fills with random values.")
+    unused = [name for name in report.unexpected if name in anatomy.roles and report.is_named and not has_own_class]
+    if unused:
+        notes.append(f"{report.loader} does not load {listing(unused)}. They are copied as they are.")
+    return replace(
+        anatomy, roles=anatomy.roles | {each: replace(anatomy.roles[each], kind="unused") for each in unused}
+    )
