@@ -14,7 +14,7 @@ from ptq_cli.kernel.backend import Backend
 from ptq_cli.plan.plan import Layer, Unit
 from ptq_cli.release.figures import sqnr_db
 from ptq_cli.release.manifest import BiasGrid
-from ptq_cli.release.records import quantized_record
+from ptq_cli.release.records import quantized_record, swamped_rows
 from ptq_cli.rounding.nearest import Loss, round_to_nearest
 from ptq_cli.scales.choose import choose_scales, describe_fallback
 from ptq_cli.scales.grid import Shaping
@@ -74,10 +74,13 @@ def write_layer(
     for name in layer.slots().keys() & findings.scale_tensors.keys():
         writer.write(name, findings.scale_tensors[name])
     loss = Loss.joined(losses)
-    record = quantized_record(layer, scales, loss, fallback, findings)
-    if levels is None or record.sqnr_db < _RUINED_DB:
+    judged = loss
+    if levels is not None and (_is_ruined(layer, loss) or swamped_rows(layer, scales, loss)):
         # Error feedback moves weights on purpose, so it is the scales that are judged.
-        _refuse_ruin(layer, loss if levels is None else round_to_nearest(matrix, scales, layer.scheme, limit)[1])
+        judged = round_to_nearest(matrix, scales, layer.scheme, limit)[1]
+    if _is_ruined(layer, loss) and _is_ruined(layer, judged):
+        raise _ruin_error(layer, judged)
+    record = quantized_record(layer, scales, loss, swamped_rows(layer, scales, judged), fallback, findings)
     return Outcome(layer.name, record, float(loss.signal.sum()), float(loss.noise.sum()))
 
 
@@ -134,14 +137,16 @@ def _choose(
     return own, describe_fallback(fallen, unit[0].treatment)
 
 
-def _refuse_ruin(layer: Layer, loss: Loss) -> None:
+def _is_ruined(layer: Layer, loss: Loss) -> bool:
+    signal = loss.signal.sum()
+    return bool(sqnr_db(signal, loss.noise.sum()) < _RUINED_DB and signal > _NEGLIGIBLE_POWER * layer.tensor.size)
+
+
+def _ruin_error(layer: Layer, loss: Loss) -> CheckError:
     sqnr = float(sqnr_db(loss.signal.sum(), loss.noise.sum()))
-    if sqnr < _RUINED_DB and loss.signal.sum() > _NEGLIGIBLE_POWER * layer.tensor.size:
-        shaping = [key for key, value in vars(layer.treatment.shaping).items() if value != getattr(Shaping, key)]
-        advice = (
-            f"Check {listing(f'scales.{key}' for key in shaping)}" if shaping else "Use more bits or smaller blocks"
-        )
-        raise CheckError(
-            f"{layer.scheme.label} with the strategy {layer.treatment.strategy.name!r} leaves nothing of "
-            f"{layer.name} (SQNR {sqnr:.1f} dB). {advice}, or another strategy."
-        )
+    shaping = [key for key, value in vars(layer.treatment.shaping).items() if value != getattr(Shaping, key)]
+    advice = f"Check {listing(f'scales.{key}' for key in shaping)}" if shaping else "Use more bits or smaller blocks"
+    return CheckError(
+        f"{layer.scheme.label} with the strategy {layer.treatment.strategy.name!r} leaves nothing of "
+        f"{layer.name} (SQNR {sqnr:.1f} dB). {advice}, or another strategy."
+    )

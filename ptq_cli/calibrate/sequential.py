@@ -33,6 +33,8 @@ from ptq_cli.unit import shared_scales
 from ptq_cli.write.shards import ShardWriter
 
 FITTING_USES = ("fit", "held back")
+# Where no whole sample is held back, this share of the positions is.
+_HELD_BACK_POSITIONS = 0.25
 
 
 class BlockSolver:
@@ -155,6 +157,7 @@ class BlockSolver:
         first, axis = self._layers[name], channel_axis(self._modules[name])
         seen = Seen(name, observers={key: make() for key, make in wishes_of(first).items()})
         stage = Stage(layers, self._modules, name in wiring.residuals, self._replay.team)
+        has_held_back = any(self._replay.team.gather(any(walk.batch.use == "held back" for walk in walks)))
 
         def stops() -> Iterator[tuple[Walk, Stop]]:
             for walk in walks:
@@ -166,7 +169,8 @@ class BlockSolver:
         def add(walk: Walk, stop: Stop, static: Scales | None) -> None:
             scheme, original = first.scheme.activations, originals.get(walk.batch.number, {}).pop(name, None)
             inputs = stop.inputs if scheme is None else quantize_input(scheme, static, axis, stop.inputs)
-            stage.add(stop, inputs, original, walk.batch.use == "held back")
+            share = float(walk.batch.use == "held back") if has_held_back else _HELD_BACK_POSITIONS
+            stage.add(stop, inputs, original, share)
 
         for walk, stop in stops():
             seen.update(stop.inputs.movedim(axis, -1), walk.batch.size)

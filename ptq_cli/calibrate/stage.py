@@ -44,21 +44,30 @@ class Stage:
         self._weight = torch.cat([matrix_of(modules[layer.name]) for layer in layers])
         self._main, self._held_back = Moments(self._weight), Moments(self._weight)
 
-    def add(self, stop: Stop, inputs: Tensor, original: Tensor | None, is_held_back: bool) -> None:
-        """`inputs` are the stop's as the layers really get them. `original` is from `record_original`."""
+    def add(self, stop: Stop, inputs: Tensor, original: Tensor | None, held_back_share: float) -> None:
+        """`inputs` are the stop's as the layers really get them. `original` is from `record_original`.
+
+        That share of the positions, the last ones, is held back.
+        """
         if self._keys.kind == "nearest":
             return
-        moments, rows = self._held_back if is_held_back else self._main, rows_of(inputs, stop.module)
-        original = None if original is None else original.to(rows.device)
-        if not self._has_residual:
-            is_paired = original is not None and original.shape == inputs.shape
-            moments.add(rows, rows_of(original, stop.module) if original is not None and is_paired else None)
-        elif stop.residual is not None and stop.residual.shape[:-1] == inputs.shape[:-1]:
-            is_paired = original is not None and original.shape == stop.residual.shape
-            wanted = rows_of(original, stop.module) if original is not None and is_paired else None
-            moments.add_with_residual(rows, rows_of(stop.residual, stop.module), wanted)
-        else:
-            moments.add_with_residual(rows, rows.new_zeros(len(rows), len(self._weight)), None)
+        rows, residual, paired_shape = rows_of(inputs, stop.module), None, inputs.shape
+        if self._has_residual:
+            if stop.residual is not None and stop.residual.shape[:-1] == inputs.shape[:-1]:
+                residual, paired_shape = rows_of(stop.residual, stop.module), stop.residual.shape
+            else:
+                residual, original = rows.new_zeros(len(rows), len(self._weight)), None
+        is_paired = original is not None and original.shape == paired_shape
+        aims = rows_of(original.to(rows.device), stop.module) if original is not None and is_paired else None
+        cut = len(rows) - int(held_back_share * len(rows))
+        for moments, part in ((self._main, slice(cut)), (self._held_back, slice(cut, None))):
+            if not len(rows[part]):
+                continue
+            own_aims = None if aims is None else aims[part]
+            if residual is None:
+                moments.add(rows[part], own_aims)
+            else:
+                moments.add_with_residual(rows[part], residual[part], own_aims)
 
     def solve(
         self,
@@ -76,13 +85,13 @@ class Stage:
             correction_damping=fitted.correction_damping,
             residual=self._has_residual and fitted.correction is not None,
         )
-        target = self._weight.T
-        if fitted.correction is not None:
-            target = fitted.correction.mul_(self._weight.any(dim=1)).add_(target)  # a pruned row stays zero
+        target = self._weight.T if fitted.correction is None else fitted.correction.add_(self._weight.T)
         heights = [layer.shape[0] for layer in self.layers]
         names = [layer.name for layer in self.layers]
         targets = dict(zip(names, target.split(heights, dim=1), strict=True))
         weights = dict(zip(names, self._weight.split(heights), strict=True))
+        is_shrunk = torch.zeros(len(self._weight)) if fitted.is_shrunk is None else fitted.is_shrunk
+        shrunk_rows = {name: int(part.sum()) for name, part in zip(names, is_shrunk.split(heights), strict=True)}
 
         def problem(unit: Unit) -> Problem:
             first, parts = unit[0], [targets[layer.name] for layer in unit]
@@ -100,11 +109,12 @@ class Stage:
                 module, weight = self._modules[layer.name], weights[layer.name]
                 hessian = fitted.metric.hessian if fitted.metric else None
                 loose = slack(targets[layer.name], own, hessian) if with_slack else None
-                yield Solution(layer, module, weight, own, record, fallback, layer.name not in fixed, loose)
+                own_record = record.model_copy(update={"shrunk_rows": shrunk_rows[layer.name]})
+                yield Solution(layer, module, weight, own, own_record, fallback, layer.name not in fixed, loose)
 
     def _fit(self) -> Fit:
         parts = [found for moments in (self._main, self._held_back) if (found := moments.statistics(self._team))]
         del self._main, self._held_back
         if not parts:
             return Fit(None, None, None, None, None)
-        return fit(parts[0], parts[1] if len(parts) > 1 else None, self._keys, self._team)
+        return fit(self._weight, parts[0], parts[1] if len(parts) > 1 else None, self._keys, self._team)

@@ -90,6 +90,13 @@ def _concerns(outcomes: list[Outcome]) -> list[str]:
     plain = [each for each in outcomes if each.record.rounding is None or each.record.rounding.kind == "nearest"]
     if poor := [outcome.name for outcome in plain if outcome.record.sqnr_db < _POOR_DB]:
         notes.append(f"The model is probably unusable: SQNR is below {_POOR_DB:g} dB in {listing(poor)}.")
+    if swamped := {each.name: rows for each in outcomes if (rows := each.record.swamped_rows)}:
+        names = sorted(swamped, key=lambda name: swamped[name].lowest_sqnr_db)
+        notes.append(
+            f"Outliers swamp the rows that share their scale in {listing(names)}: SQNR falls as low as "
+            f"{swamped[names[0]].lowest_sqnr_db:z.1f} dB, in {sum(rows.count for rows in swamped.values()):,} rows. "
+            "Give each row its own scale, as w8a16 and fp8-dynamic do with the method mse, or --ignore those layers."
+        )
     if fell_back := [outcome.name for outcome in outcomes if outcome.record.fallback]:
         notes.append(f"A fallback was taken in {listing(fell_back)}; the manifest says which.")
     return notes

@@ -4,7 +4,17 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, NonNegativeInt, PositiveInt, Tag
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    Tag,
+    model_serializer,
+)
 
 from ptq_cli.formats.elements import ELEMENTS, IntFormat
 from ptq_cli.formats.layout import WeightLayout
@@ -134,6 +144,13 @@ class ChannelError(Record):
     sqnr_db: float
 
 
+class SwampedRows(Record):
+    """Rows of ordinary size that are lost under a scale which they share with far larger weights."""
+
+    count: PositiveInt
+    lowest_sqnr_db: float = Field(description="With nearest rounding.")
+
+
 class InputRecord(Record):
     """What calibration saw at a layer's input."""
 
@@ -167,6 +184,12 @@ class RoundingRecord(Record):
     damping: float | None = None
     correction_damping: float | None = Field(None, description="Null where the weights were not corrected.")
     residual: bool = Field(False, description="The correction aimed at the residual stream.")
+    shrunk_rows: NonNegativeInt = Field(0, description="Rows whose correction was too large for them, and was shrunk.")
+
+    @model_serializer(mode="wrap")
+    def _as_stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A release from before `shrunk_rows` is shown without it."""
+        return {key: value for key, value in dump(self).items() if key != "shrunk_rows" or key in self.model_fields_set}
 
 
 class TuningRecord(Record):
@@ -197,6 +220,7 @@ class QuantizedRecord(TensorRecord):
     sqnr_db: float = Field(description="10 log10 of weight power over error power, at most 150.")
     clipped: float = Field(description="The share of weights over half a step beyond the grid's ends.")
     worst_channels: list[ChannelError]
+    swamped_rows: SwampedRows | None = None
     inputs: InputRecord | None = None
     fallback: str | None = None
 

@@ -10,7 +10,7 @@ from ptq_cli.calibrate.findings import Findings
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.release.figures import figure, scale_figures, sqnr_db
-from ptq_cli.release.manifest import BiasGrid, ChannelError, KeptRecord, QuantizedRecord, Storage, Summary
+from ptq_cli.release.manifest import BiasGrid, ChannelError, KeptRecord, QuantizedRecord, Storage, Summary, SwampedRows
 from ptq_cli.rounding.nearest import Loss
 from ptq_cli.source.checkpoint import Checkpoint, natural_order
 from ptq_cli.source.fp8 import Dequantized
@@ -20,10 +20,13 @@ from ptq_cli.source.stacks import ExpertMatrix
 Document = dict[str, Any]
 
 _WORST_CHANNELS = 3
+# An ordinary row is measured against this quantile of the rows' powers, which neither outliers nor dead rows move.
+_TYPICAL_QUANTILE = 0.9
+_DEAD_POWER = 0.01
 
 
 def quantized_record(
-    layer: Layer, scales: Scales, loss: Loss, fallback: str | None, findings: Findings
+    layer: Layer, scales: Scales, loss: Loss, swamped: SwampedRows | None, fallback: str | None, findings: Findings
 ) -> QuantizedRecord:
     channels = sqnr_db(loss.signal, loss.noise)
     worst = np.argsort(channels, kind="stable")[:_WORST_CHANNELS]
@@ -42,10 +45,24 @@ def quantized_record(
         sqnr_db=figure(sqnr_db(loss.signal.sum(), loss.noise.sum())),
         clipped=figure(loss.clipped / layer.tensor.size),
         worst_channels=[ChannelError(channel=int(i), sqnr_db=figure(channels[i])) for i in worst],
+        swamped_rows=swamped,
         transformed=layer.name in findings.edits,
         inputs=findings.inputs.get(layer.name),
         fallback="; ".join(filter(None, (fallback, findings.fallbacks.get(layer.name)))) or None,
     )
+
+
+def swamped_rows(layer: Layer, scales: Scales, loss: Loss) -> SwampedRows | None:
+    """An outlier owns its layer's SQNR, so what it does to the rows that share its scale shows only row by row."""
+    has_shared_scales = layer.scheme.block.rows != 1 or scales.outer is not None
+    if not has_shared_scales or not loss.signal.any():
+        return None
+    typical = np.quantile(loss.signal[loss.signal > 0], _TYPICAL_QUANTILE, method="lower")
+    ordinary = sqnr_db(loss.signal, loss.noise)[loss.signal >= _DEAD_POWER * typical]
+    # About half of what the element format gives a healthy row: 6 dB at 4 bits, and 18 dB at 8.
+    floor_db = max(3 * (layer.scheme.element.bits - 2), 1)
+    count = int(np.count_nonzero(ordinary < floor_db))
+    return SwampedRows(count=count, lowest_sqnr_db=figure(ordinary.min())) if count else None
 
 
 def kept_record(
@@ -104,6 +121,7 @@ def _over(parts: dict[str, Document]) -> Document:
         "sqnr_db": worst["sqnr_db"],
         "clipped": figure(np.mean(each("clipped"))),
         "worst_channels": [],
+        "swamped_rows": None,
         "inputs": None,
         "fallback": f"in {len(fallen)} of {len(parts)} parts, such as {fallen[0]}" if fallen else None,
     }

@@ -22,6 +22,9 @@ _NOISE_ROWS = 64
 # Held-back samples are of the same kind as the others, and real inputs less so. Both margins lean towards damping.
 _AS_GOOD = 1.03
 _CORRECTION_MARGIN = 1.5
+# Of a row's norm. A residual stream's error can dwarf all that a layer adds to it. Weights that swell to cancel it
+# are rounded more coarsely, and are wrong for any input unlike the samples.
+_LARGEST_CORRECTION = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -42,11 +45,15 @@ class Fit:
     damping: float | None
     correction_damping: float | None
     fallback: str | None
+    is_shrunk: Tensor | None = None
+    """For each row, whether its correction was cut back to the limit."""
 
 
-def fit(main: Statistics, held_back: Statistics | None, keys: RoundingKeys, team: Team = SOLO) -> Fit:
-    """Overwrites the statistics, since a wide layer leaves no room for copies."""
-    damping, correction_damping = _WITHOUT_HELD_BACK if held_back is None else _choose(main, held_back, team)
+def fit(weight: Tensor, main: Statistics, held_back: Statistics | None, keys: RoundingKeys, team: Team = SOLO) -> Fit:
+    """`weight` is [rows, columns]. Overwrites the statistics, since a wide layer leaves no room for copies."""
+    limits = _LARGEST_CORRECTION * weight.norm(dim=1)
+    chosen = _WITHOUT_HELD_BACK if held_back is None else _choose(main, held_back, limits, team)
+    damping, correction_damping = chosen
     damping = damping if keys.damping == "auto" else keys.damping
     correction_damping = correction_damping if keys.correction_damping == "auto" else keys.correction_damping
     hessian, pull = main.hessian, main.pull
@@ -64,7 +71,18 @@ def fit(main: Statistics, held_back: Statistics | None, keys: RoundingKeys, team
     if metric is None:
         return Fit(None, None, None, None, f"nearest rounding: the Hessian does not factorize at a damping of {used:g}")
     fallback = None if used == damping else f"damping raised from {damping:g} to {used:g}, for the Hessian to factorize"
-    return Fit(correction, metric, used, None if correction is None else correction_damping, fallback)
+    if correction is None:
+        return Fit(None, metric, used, None, fallback)
+    is_shrunk = _shrink(correction, limits)
+    return Fit(correction, metric, used, correction_damping, fallback, is_shrunk)
+
+
+def _shrink(correction: Tensor, limits: Tensor) -> Tensor:
+    """Scales each row's correction down to its limit, in place, and says which were. A pruned row stays zero."""
+    sizes = correction.norm(dim=0)
+    is_beyond: Tensor = sizes > limits
+    correction.mul_(torch.where(is_beyond, limits / sizes, 1))
+    return is_beyond & (limits > 0)
 
 
 def _factorize(hessian: Tensor, diagonal: Tensor, damping: float) -> tuple[Metric | None, float]:
@@ -76,7 +94,7 @@ def _factorize(hessian: Tensor, diagonal: Tensor, damping: float) -> tuple[Metri
     return metric, damping
 
 
-def _choose(main: Statistics, held_back: Statistics, team: Team) -> tuple[float, float]:
+def _choose(main: Statistics, held_back: Statistics, limits: Tensor, team: Team) -> tuple[float, float]:
     """The dampings of the rounding and of the correction. An infinite one stands for no correction."""
     rows = slice(None, None, 1 if main.pull is None else -(-main.pull.shape[1] // _TRIAL_ROWS))
     # The same made-up rounding errors meet each damping, which compares them more finely than real ones would.
@@ -91,6 +109,7 @@ def _choose(main: Statistics, held_back: Statistics, team: Team) -> tuple[float,
             rounding[damping] = float((held_back.hessian @ errors * errors).sum())
         if metric and main.pull is not None and held_back.pull is not None:
             change = metric.inverse_times(main.pull[:, rows])
+            _shrink(change, limits[rows])
             correcting[damping] = float(((held_back.hessian @ change - 2 * held_back.pull[:, rows]) * change).sum())
         del metric
     rounding, correcting = team.united(rounding), team.united(correcting)

@@ -1,5 +1,7 @@
 """gptq, realign and tune on whole models, judged by what transformers makes of the result."""
 
+import math
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -184,6 +186,49 @@ def test_a_layer_makes_up_for_its_quantized_input(own):
     results = [own(single, inputs, method=method, **keys) for method in ("gptq", "realign")]
     gptq, realign = (relative_error(model(inputs), original(inputs)) for _, original, model in results)
     assert realign < 0.5 * gptq
+
+
+@pytest.mark.parametrize(("gain", "samples", "seed"), [(500, 2, 1), (2000, 1, 2), (2000, 8, 0)])
+@torch.no_grad()
+def test_a_huge_residual_stream_swells_no_weights(tmp_path, quantized, gain, samples, seed):
+    original = tiny_model()
+    original.model.layers[0].input_layernorm.weight[3] = gain
+    original.save_pretrained(tmp_path / "source")
+    tokens = torch.randint(4, 50, (samples, 32), generator=torch.Generator().manual_seed(seed))
+    calibration = {"data": str(save(tmp_path / "tokens.safetensors", {"input_ids": tokens})), "samples": samples}
+    gptq, realign = (
+        quantized(tmp_path / "source", scheme="w4a16", method=method, calibration=calibration)
+        for method in ("gptq", "realign")
+    )
+    unseen = torch.randint(50, 96, (16, 32), generator=torch.Generator().manual_seed(0))
+    errors = [
+        relative_error(load_in_transformers(each)(unseen).logits, original(unseen).logits) for each in (gptq, realign)
+    ]
+    assert errors[1] < 1.1 * errors[0]
+    layers = layers_of(realign).values()
+    assert min(record["sqnr_db"] for record in layers) > 8
+    assert any(record["rounding"]["shrunk_rows"] for record in layers)
+
+
+def test_a_single_sample_holds_back_positions_to_judge_the_correction(own):
+    def damping(positions):
+        document = own(chain, randn(1, positions, 64), scheme="w4a16")[0]
+        return document["tensors"]["1.weight"]["rounding"]["correction_damping"] or math.inf
+
+    assert damping(2000) < 0.5
+    assert damping(16) > 1
+
+
+def test_swamped_rows_are_noted_after_error_feedback_too(own):
+    def build():
+        model = chain()
+        model[2].weight.data[5, 7] = 6e4
+        return model
+
+    document = own(build, randn(16, 32, 64), scheme="fp8")[0]
+    assert document["tensors"]["2.weight"]["rounding"]["kind"] == "realign"
+    assert "swamp the rows that share their scale in 2.weight:" in str(document["notes"])
+    assert "swamp" not in str(own(chain, randn(16, 32, 64), scheme="fp8")[0]["notes"])
 
 
 class Unusual(nn.Module):

@@ -107,7 +107,7 @@ def statistics(inputs, originals, target=TARGET):
 @pytest.mark.parametrize("rows", [48, 200])
 def test_the_correction_is_the_ridge_solution(rows):
     originals, target = INPUTS + 0.1 * correlated(2000, seed=2), randn(COLUMNS, rows, seed=1)
-    found = fit(statistics(INPUTS, originals, target), None, RoundingKeys(correction_damping=0.2)).correction
+    found = fit(target.T, statistics(INPUTS, originals, target), None, RoundingKeys(correction_damping=0.2)).correction
     gram = INPUTS.double().T @ INPUTS.double()
     ridge = gram + 0.2 * gram.diagonal().mean() * torch.eye(COLUMNS)
     assert relative_error(found, ridge.inverse() @ (INPUTS.T @ (originals - INPUTS) @ target).double()) < 1e-3
@@ -116,22 +116,32 @@ def test_the_correction_is_the_ridge_solution(rows):
 def test_held_back_samples_tell_a_real_drift_from_noise():
     def chosen(count, drift):
         parts = [correlated(count, seed) for seed in (3, 4)]
-        return fit(*(statistics(part, drift(part)) for part in parts), RoundingKeys())
+        return fit(TARGET.T, *(statistics(part, drift(part)) for part in parts), RoundingKeys())
 
     real = chosen(2000, lambda inputs: inputs * 1.1)
     assert real.correction_damping < 0.02
     assert relative_error(INPUTS @ real.correction, 0.1 * INPUTS @ TARGET) < 0.05
     noisy = chosen(2000, lambda inputs: inputs + randn(*inputs.shape, seed=int(inputs[0, 0].abs() * 1e4)))
     assert noisy.correction is None
-    white = fit(*(statistics(randn(300, COLUMNS, seed=seed), None) for seed in (3, 4)), RoundingKeys())
+    white = fit(TARGET.T, *(statistics(randn(300, COLUMNS, seed=seed), None) for seed in (3, 4)), RoundingKeys())
     assert white.damping > 10 * real.damping  # any correlation in those is chance
+
+
+def test_a_correction_is_shrunk_only_in_the_rows_that_it_would_swell():
+    weight, gram = TARGET.T[:3] * torch.tensor([[1], [1e-3], [0]]), torch.eye(COLUMNS)
+    wanted = 0.1 * TARGET[:, :3]
+    found = fit(weight, Statistics(gram, gram @ wanted), None, RoundingKeys(correction_damping=1e-6))
+    assert found.is_shrunk.tolist() == [False, True, False]
+    assert relative_error(found.correction[:, 0], wanted[:, 0]) < 0.01
+    assert relative_error(found.correction[:, 1], weight[1] / 3) < 0.01
+    assert not found.correction[:, 2].any()
 
 
 def test_a_hessian_that_will_not_factorize_gets_more_damping_and_then_a_fallback():
     thin = INPUTS[:10]
-    raised = fit(Statistics(thin.T @ thin, None), None, RoundingKeys(damping=0))
+    raised = fit(TARGET.T, Statistics(thin.T @ thin, None), None, RoundingKeys(damping=0))
     assert (raised.damping, raised.fallback.startswith("damping raised from 0 to 0.01")) == (0.01, True)
-    broken = fit(Statistics(torch.full((4, 4), torch.inf), None), None, RoundingKeys())
+    broken = fit(torch.ones(2, 4), Statistics(torch.full((4, 4), torch.inf), None), None, RoundingKeys())
     assert (broken.metric, broken.fallback.startswith("nearest rounding")) == (None, True)
 
 

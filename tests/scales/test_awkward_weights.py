@@ -85,3 +85,37 @@ def test_a_recipe_that_wipes_a_layer_out_fails(quantized):
     members = {"q_proj.weight": randn(8, 64), "k_proj.weight": 1e-4 * randn(8, 64)}
     with pytest.raises(ptq_cli.CheckError, match=r"leaves nothing of k_proj\.weight"):
         quantized(members, granularity="tensor")
+
+
+SHARING_SCALES = [
+    {"scheme": "w8a16", "granularity": "tensor"},
+    {"scheme": "fp8-block"},
+    {"scheme": "w4a16", "method": "adaptive"},
+]
+
+
+@pytest.mark.parametrize("keys", SHARING_SCALES, ids=str)
+def test_rows_that_an_outlier_swamps_are_noted_and_the_advice_saves_them(quantized, keys):
+    weight = 0.05 * randn(256, 512)
+    weight[5, 7] = 6e4
+    source = {"a.weight": weight, "b.weight": randn(256, 512)}
+    folder = quantized(source, **keys)
+    document = ptq_cli.inspect(folder)
+    rows = 10 * (weight.square().sum(dim=1) / (weights_of(folder)["a.weight"] - weight).square().sum(dim=1)).log10()
+    swamped = document["tensors"]["a.weight"]["swamped_rows"]
+    assert swamped["lowest_sqnr_db"] == pytest.approx(float(rows.min()), abs=0.01)
+    assert f"in a.weight: SQNR falls as low as {rows.min():z.1f} dB, in {swamped['count']} rows" in str(
+        document["notes"]
+    )
+    for scheme in ("w8a16", "fp8-dynamic"):
+        advised = quantized(source, scheme=scheme, method="mse")
+        assert "swamp" not in str(ptq_cli.inspect(advised)["notes"])
+        assert relative_error(weights_of(advised)["a.weight"][6:], weight[6:]) < 0.05
+
+
+@pytest.mark.parametrize("keys", SHARING_SCALES, ids=str)
+def test_dead_rows_are_not_called_swamped(quantized, keys):
+    weight = 0.05 * randn(256, 512)
+    weight[:40], weight[40:200] = 0, 1e-8 * weight[40:200]
+    folder = quantized({"a.weight": weight, "b.weight": torch.zeros(256, 512)}, **keys)
+    assert "swamp" not in str(ptq_cli.inspect(folder)["notes"])
