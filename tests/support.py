@@ -1,6 +1,5 @@
 """Tiny models, and transformers as the judge of what ptq wrote."""
 
-import importlib
 import json
 import random
 import textwrap
@@ -136,8 +135,7 @@ def as_printed(lines):
     """The model that the lines of `ptq quantize` load, from its output or its document's `load_with`."""
     if isinstance(lines, str):
         lines = textwrap.dedent(lines.partition("Load it with:\n")[2].partition("See every")[0]).splitlines()
-    package = lines[0].removeprefix("model = ").partition(".")[0]
-    variables = {package: importlib.import_module(package)}
+    variables = {}
     exec("\n".join(lines), variables)
     return variables["model"]
 

@@ -1,11 +1,12 @@
 """Building the model that a checkpoint belongs to. Importing this module imports transformers."""
 
 import contextlib
+import io
 import json
+import logging
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
-from logging import CRITICAL
 from pathlib import Path
 from typing import Any
 
@@ -25,19 +26,14 @@ from ptq_cli.user_code import blaming
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The library never prints, and transformers would."""
-    logging = transformers.utils.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(CRITICAL)
-    logging.disable_progress_bar()
+    """The library never prints, and transformers and compressed-tensors would: logs, warnings and progress bars."""
+    disabled = logging.root.manager.disable
+    logging.disable()
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
-        logging.set_verbosity(verbosity)
-        if had_bars:
-            logging.enable_progress_bar()
+        logging.disable(disabled)
 
 
 class UnknownModelError(InputError):

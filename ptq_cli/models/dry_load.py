@@ -1,7 +1,6 @@
 """Running transformers' own loader on the meta device, to learn how it would take a checkpoint without reading one."""
 
 import contextlib
-import io
 import re
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -47,8 +46,8 @@ def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCod
     Raises InputError, with half a sentence, if there is no such class or its loader fails.
     """
     state = {name: _on_meta(slot) for name, slot in tensors.items()}
-    # compressed-tensors draws its progress bars whatever transformers is told.
-    with quietly(), contextlib.redirect_stderr(io.StringIO()):
+    is_quantized = "quantization_config" in (checkpoint.config or {})
+    with quietly(), _without_loguru() if is_quantized else contextlib.nullcontext():
         cls, config = _named_or_usual_class(checkpoint, code)
         try:
             model, report = cls.from_pretrained(
@@ -74,7 +73,9 @@ def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCod
         optional=sorted(filter(is_optional, absent)),
         unexpected=sorted(stored_as.get(key, key) for key in report["unexpected_keys"]),
         misshapen=sorted(
-            f"{key} ({list(wanted)}, not {list(found)})" for key, found, wanted in report["mismatched_keys"]
+            f"{key} ({list(wanted)}, not {list(found)})"
+            for key, found, wanted in report["mismatched_keys"]
+            if not (is_quantized and _is_padding(found, wanted))
         ),
     )
 
@@ -86,6 +87,23 @@ def _named_or_usual_class(checkpoint: Checkpoint, code: ModelCode) -> tuple[Any,
     except UnknownModelError:
         unnamed = replace(checkpoint, config={**(checkpoint.config or {}), "architectures": None})
         return model_class(unnamed, code, is_quantized=True)
+
+
+@contextlib.contextmanager
+def _without_loguru() -> Iterator[None]:
+    from compressed_tensors.logger import logger
+
+    logger.disable("compressed_tensors")
+    try:
+        yield
+    finally:
+        logger.enable("compressed_tensors")
+
+
+def _is_padding(found: torch.Size, wanted: torch.Size) -> bool:
+    """On the meta device, compressed-tensors takes the padding of a packed row for columns."""
+    widths = (-(-wanted[-1] * bits // 32) * 32 // bits for bits in range(2, 9))
+    return len(wanted) > 1 and found[:-1] == wanted[:-1] and found[-1] in widths
 
 
 def _is_learned(key: str, tensor: torch.Tensor) -> bool:

@@ -41,7 +41,7 @@ def loading_lines(folder: Path, shown_as: str, *, trusts_remote: bool, uses_enco
     config = read_json_object(folder / CONFIG)
     section, architecture = config["quantization_config"], architecture_of(config) or ""
     if section.get("format") == "ptq" or not architecture.isidentifier():
-        return [f"model = ptq_cli.load({shown_as!r}{'' if architecture else ', your_module'})"]
+        return ["import ptq_cli", f"model = ptq_cli.load({shown_as!r}{'' if architecture else ', your_module'})"]
     loader = next((auto for end, auto in _AUTO_CLASSES.items() if re.search(f"({end})$", architecture)), architecture)
     arguments = [repr(shown_as)]
     if trusts_remote and isinstance(shipped := config.get("auto_map"), dict):
@@ -56,7 +56,13 @@ def loading_lines(folder: Path, shown_as: str, *, trusts_remote: bool, uses_enco
     else:
         arguments += ['dtype="bfloat16"'] if needs_bf16 else []
         call, inner = f"transformers.{loader}.from_pretrained", "model"
-    lines = [f"model = {call}({', '.join(arguments)})"]
-    if not section.get("dequantize") and not starts_with_forward(config, folder):
-        lines.append(f"{inner}.hf_quantizer.compressor.decompress_model({inner})")
-    return lines
+    package, loading = call.partition(".")[0], f"model = {call}({', '.join(arguments)})"
+    if section.get("dequantize") or starts_with_forward(config, folder):
+        return [f"import {package}", loading]
+    return [
+        f"import compressed_tensors.offload, {package}",
+        loading,
+        f"{inner}.hf_quantizer.compressor.decompress_model({inner})",
+        # Unpacking wraps each module in a way that turns an encoder's outputs into a plain dict.
+        f"compressed_tensors.offload.remove_dispatch({inner})",
+    ]

@@ -1,9 +1,7 @@
 """`verify --run`: loading a release by the lines that ptq prints, and using it as its users do."""
 
 import contextlib
-import importlib
 import importlib.util
-import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -34,12 +32,12 @@ def use_check(folder: Path, has_manifest: bool, code: ModelCode, notes: list[str
     if encoder_class(folder) and not has_encoders:
         notes.append("sentence-transformers is not installed, so the model was run in transformers.")
     lines = loading_lines(folder, str(folder), trusts_remote=code.trusts_remote, uses_encoder=has_encoders)
-    is_ours = "ptq_cli" in lines[0].partition("(")[0]
+    is_ours = lines[0] == "import ptq_cli"
 
     def as_ptq_loads_it() -> nn.Module:
         return load(folder, code.call_factory() if code.factory else None, trust_remote_code=code.trusts_remote)
 
-    with quietly(), contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
+    with quietly(), torch.no_grad():
         model = None
         try:
             model = as_ptq_loads_it() if is_ours else _executed(lines)
@@ -53,7 +51,7 @@ def use_check(folder: Path, has_manifest: bool, code: ModelCode, notes: list[str
                     f"--run does not know how to call this model ({first_line(error)}). "
                     "Measure it on your own inputs with `ptq eval`."
                 ) from error
-            return judged("run", [f"`{lines[0]}` gives no model that runs: {first_line(error)}."], "")
+            return judged("run", [f"`{lines[1]}` gives no model that runs: {first_line(error)}."], "")
         problems = [f"{name} computes NaN or Inf." for name in broken]
         if has_manifest and not is_ours:
             found = _excerpts(getattr(model, "transformers_model", model))
@@ -63,8 +61,7 @@ def use_check(folder: Path, has_manifest: bool, code: ModelCode, notes: list[str
 
 
 def _executed(lines: list[str]) -> Any:
-    package = lines[0].removeprefix("model = ").partition(".")[0]
-    variables = {package: importlib.import_module(package)}
+    variables: dict[str, Any] = {}
     exec("\n".join(lines), variables)  # they hold nothing from a file but identifiers and a quoted path
     return variables["model"]
 

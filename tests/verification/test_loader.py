@@ -43,12 +43,12 @@ def test_a_family_whose_modules_are_renamed_gives_the_logits_of_its_float_export
     assert ptq("verify", "q", "--target", "transformers", "--run").code == 0
 
 
-@pytest.mark.parametrize(("recipe", "lines"), [("scheme: w8a16", 1), ("scheme: w3a16", 1), (MIXED, 2)])
+@pytest.mark.parametrize(("recipe", "lines"), [("scheme: w8a16", 2), ("scheme: w3a16", 2), (MIXED, 4)])
 def test_generate_works_where_it_calls_the_encoder_first(ptq, tiny, tmp_path, recipe, lines):
     (tmp_path / "recipe.yaml").write_text(recipe)
     printed = ptq("quantize", tiny("whisper"), "--config", "recipe.yaml", "-o", "q", "--json").json["load_with"]
     assert len(printed) == lines
-    assert "transformers.WhisperForConditionalGeneration" in printed[0]
+    assert "transformers.WhisperForConditionalGeneration" in printed[1]
     theirs, ours = (m.generate(randn(2, 8, 24), max_new_tokens=4) for m in (as_printed(printed), ptq_cli.load("q")))
     assert torch.equal(theirs, ours)
 
@@ -110,6 +110,11 @@ def test_targets_by_the_files_names_fail_the_loader_check(tiny, quantized):
 def test_the_loader_check_takes_packed_experts(tiny, quantized, bits):
     checks = ptq_cli.verify(quantized(tiny("mixtral"), scheme=f"w{bits}a16"), target="transformers", run=True)["checks"]
     assert [check["status"] for check in checks[-3:]] == ["passed"] * 3
+
+
+def test_the_loader_check_takes_widths_that_fill_no_whole_word_and_prints_nothing(ptq, tiny):
+    assert ptq("quantize", tiny("bert", intermediate_size=70), "-o", "q").err == "Quantizing...\n"
+    assert ptq("verify", "q", "--target", "transformers", "--run").code == 0
 
 
 def test_running_finds_a_model_that_loads_with_wrong_weights(tiny, quantized):
