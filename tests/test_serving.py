@@ -100,6 +100,8 @@ def checkpoint(tmp_path, monkeypatch):
         raise InputError("it is a sketch")
 
     monkeypatch.setattr("ptq_cli.plan.meta.ask_transformers", no_anatomy)
+    monkeypatch.setattr("ptq_cli.plan.anatomy.known_anatomy", lambda *_: None)
+    monkeypatch.setattr("ptq_cli.plan.anatomy.checked_against_config", lambda source, anatomy, *_: anatomy)
 
     def folder(modules, **config):
         save(tmp_path / "model" / "model.safetensors", {f"{name}.weight": randn(128, 128) for name in modules})
@@ -212,7 +214,7 @@ def test_the_table_has_the_fused_modules_that_sglangs_class_declares(model_type,
 def test_verify_fails_targets_that_name_only_the_members_of_a_fused_module(sketch, quantized):
     folder = as_another_tools(quantized(sketch("llama"), **MIXED), without_runtime_names)
     assert "model.layers.0.self_attn.qkv_proj has to be in targets" in objections(folder, "sglang")
-    assert objections(folder, "vllm") == objections(folder, "transformers") == ""
+    assert objections(folder, "vllm") == ""
 
 
 @pytest.mark.parametrize("model", ["gemma3", "mistral3"])

@@ -2,9 +2,11 @@
 
 import contextlib
 import re
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from importlib.metadata import version
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -40,6 +42,12 @@ class LoadReport:
         return (f"{self.loader} {verb} {listing(names)}" for verb, names in kinds.items() if names)
 
 
+def can_dry_load(names: Iterable[str]) -> bool:
+    """Experts are unpacked as they load, which compressed-tensors 0.18, SGLang's pin, cannot do on the meta device."""
+    has_packed_experts = any(re.search(r"(^|\.)experts\..*\.weight_shape$", name) for name in names)
+    return not (has_packed_experts and version("compressed-tensors").startswith("0.18."))
+
+
 def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCode) -> LoadReport:
     """Loads empty `tensors` into the class that the checkpoint's config names, under any quantization_config there.
 
@@ -47,7 +55,11 @@ def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCod
     """
     state = {name: _on_meta(slot) for name, slot in tensors.items()}
     is_quantized = "quantization_config" in (checkpoint.config or {})
-    with quietly(), _without_loguru() if is_quantized else contextlib.nullcontext():
+    with quietly(), contextlib.ExitStack() as stack:
+        if is_quantized:
+            stack.enter_context(_without_loguru())
+            # Older transformers end a load under `dequantize` by unpacking the whole model, which needs its values.
+            stack.enter_context(mock.patch("compressed_tensors.compressors.ModelCompressor.decompress_model"))
         cls, config = _named_or_usual_class(checkpoint, code)
         try:
             model, report = cls.from_pretrained(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ptq_cli.errors import InputError
 from ptq_cli.models.code import ModelCode
-from ptq_cli.models.dry_load import dry_load
+from ptq_cli.models.dry_load import can_dry_load, dry_load
 from ptq_cli.plan.plan import Plan
 from ptq_cli.plan.roles import expert_place, is_expert
 from ptq_cli.write.config import release_config
@@ -17,6 +17,8 @@ def loading_fault(plan: Plan, code: ModelCode) -> str | None:
     stacks = list(dict.fromkeys(place.layer for layer in plan.layers if (place := expert_place(layer.name))))
     left_out = tuple(f"{stack}." for stack in stacks[1:])
     tensors = {name: slot for name, slot in slots.items() if not name.startswith(left_out)}
+    if not can_dry_load(tensors):
+        return None
     try:
         report = dry_load(replace(plan.source, config=release_config(plan)), tensors, code)
     except InputError as error:

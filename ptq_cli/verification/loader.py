@@ -14,8 +14,10 @@ def loader_check(checkpoint: Checkpoint, copied: Container[str], code: ModelCode
     if "model_type" not in config:
         return skipped("loader", "config.json names no model for transformers to build.")
     from ptq_cli.models.architecture import UnknownModelError
-    from ptq_cli.models.dry_load import dry_load
+    from ptq_cli.models.dry_load import can_dry_load, dry_load
 
+    if not can_dry_load(checkpoint.tensors):
+        return skipped("loader", "Trying packed experts without reading them needs compressed-tensors 0.19 or later.")
     try:
         report = dry_load(checkpoint, checkpoint.tensors, code)
     except InputError as error:
