@@ -9,6 +9,7 @@ import re
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassClassValidationError
 from transformers.models.auto import modeling_auto
 
 TASKS = """IMAGE_TEXT_TO_TEXT MULTIMODAL_LM SPEECH_SEQ_2_SEQ SEQ_TO_SEQ_CAUSAL_LM MASKED_LM CAUSAL_LM CTC
@@ -18,6 +19,9 @@ CLASSES: dict[str, str] = {}
 for task in TASKS.split():
     for family, names in getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").items():
         CLASSES.setdefault(family, names if isinstance(names, str) else names[0])
+for family, name in modeling_auto.MODEL_MAPPING_NAMES.items():  # Text encoders that have no task's head.
+    if re.fullmatch("embedding_.*|.*_text_model|dpr", family):
+        CLASSES.setdefault(family, name)
 CLASSES |= {  # The mappings' classes for these two cannot be built from their family's config.
     "musicgen": "MusicgenForConditionalGeneration",
     "musicgen_melody": "MusicgenMelodyForConditionalGeneration",
@@ -81,7 +85,7 @@ OVERRIDES = {
     **{family: {"head_dim": HEAD} for family in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     **dict.fromkeys(("chameleon", "emu3"), IMAGE_VOCABULARY),
     **dict.fromkeys(("deepseek_v2", "dots1"), EXPERTS),
-    **dict.fromkeys(("gemma4_assistant", "gemma4_unified_assistant"), under("text_config", ASSISTANT)),
+    "gemma4_unified_assistant": under("text_config", ASSISTANT),
     **{family: {"adapter_config.vision_feature_layer": [1, 0]} for family in ("molmo2", "molmo3")},
     **dict.fromkeys(("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker"), MROPE | {"vision_start_token_id": 200}),
     "align": {
@@ -100,7 +104,8 @@ OVERRIDES = {
     "dbrx": {"attn_config.rope_theta": 1e4, "attn_config.clip_qkv": 8.0},
     "deepseek_ocr2": under("text_config", {"mlp_layer_types": ["dense", "sparse"], "num_experts_per_tok": 2}),
     "diffusion_gemma": under("text_config", {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": WIDTH}),
-    "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
+    "dory": {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "mlp"] * 2 + ["full_attention", "mlp"]},
+    "dots3_note": {"audio_config.adapter_input_size": WIDTH},
     "ernie4_5_vl_moe": {"text_config.rope_parameters.mrope_section": [6, 6, 4]},
     "esm": {"pad_token_id": 1, "mask_token_id": 2},
     "falcon_h1": {"mamba_d_head": HEAD},
@@ -109,6 +114,7 @@ OVERRIDES = {
         "adaptor_config.hidden_size": 128,
         "adaptor_config.intermediate_size": 32,
     },
+    "gemma3n_text": {"num_kv_shared_layers": 0},
     "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/1", "spatial_target_layers": [1]},
     "granitemoehybrid": {"layer_types": MIXED},
     "hrm_text": {"num_hidden_layers": 16},
@@ -217,7 +223,11 @@ def shrink(default, ids):
 
 def tiny_config(family):
     config_class = transformers.CONFIG_MAPPING[family]
-    config = shrink(config_class().to_dict(), {})
+    try:
+        default = config_class()
+    except StrictDataclassClassValidationError as error:
+        raise Unbuildable(f"transformers rejects its own default config of {family}.") from error
+    config = shrink(default.to_dict(), {})
     for path, value in OVERRIDES.get(family, {}).items():
         *parents, key = path.split(".")
         section = config
@@ -228,7 +238,7 @@ def tiny_config(family):
 
 
 def build(family):
-    """A seeded float32 model of a family of `CLASSES`, in eval mode. Raises `Unbuildable` if a package is missing."""
+    """A seeded float32 model of a family of `CLASSES`, in eval mode. Raises `Unbuildable` if there can be none."""
     try:
         model_class = getattr(transformers, CLASSES[family])
         config = tiny_config(family)
