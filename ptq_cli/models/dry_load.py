@@ -72,7 +72,9 @@ def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCod
                 output_loading_info=True,
             )
         except Exception as error:
-            raise InputError(f"{cls.__name__} fails to load it ({first_line(error)})") from error
+            # That error only points at a report in the log.
+            cause = "a tensor that it merges or splits" if "`CONVERSION`" in str(error) else first_line(error)
+            raise InputError(f"{cls.__name__} fails to load it ({cause})") from error
     rename, own = key_renamer(model), model.state_dict()
     stored_as = {rename(name)[0]: name for name in tensors} if report["unexpected_keys"] else {}
     prefix = "" if config.architectures or model.base_model is model else f"{model.base_model_prefix}."

@@ -9,7 +9,7 @@ from ptq_cli.plan.anatomy import find_anatomy
 from ptq_cli.plan.fused import work_units
 from ptq_cli.plan.groups import settle_group_sizes
 from ptq_cli.plan.plan import Layer, LayoutName, Plan
-from ptq_cli.plan.roles import Anatomy, module_of
+from ptq_cli.plan.roles import Anatomy, is_expert, module_of
 from ptq_cli.plan.select import select
 from ptq_cli.plan.served import without_float_only
 from ptq_cli.plan.steps import check_steps, plan_transforms
@@ -56,7 +56,10 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: 
     judged = [] if is_draft and target != "auto" else layers
     layout = _choose_layout(target, judged, anatomy, notes)
     if layout == "compressed-tensors" and _unpackable(layers, anatomy) and target not in SERVING:
-        layers = [replace(layer, packed=layer.scheme.element.bits < 8) for layer in layers]
+        # transformers takes integer experts only packed.
+        layers = [
+            each if is_expert(each.name) else replace(each, packed=each.scheme.element.bits < 8) for each in layers
+        ]
     split = split_objections(recipe.tensor_parallel or 1, [] if is_draft else layers, source.config or {}, target)
     if problem := next(split, None):
         raise InputError(f"The result could not be split {recipe.tensor_parallel} ways: {problem}. Change the recipe.")
