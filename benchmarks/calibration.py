@@ -16,12 +16,12 @@ from processes import PTQ, SMOL, local_model, measure
 from safetensors.torch import save_file
 
 from ptq_cli import Recipe
-from ptq_cli.calibrate.run import Calibrator
+from ptq_cli.base.progress import Progress
+from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
+from ptq_cli.calibration.run import Calibrator
+from ptq_cli.checkpoint.checkpoint import open_checkpoint
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.make import make_plan
-from ptq_cli.progress import Progress
-from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES
-from ptq_cli.source.checkpoint import open_checkpoint
 
 MOST_OVERHEAD, MOST_GROWTH = 1.3, 1.1
 SHAPE = {"vocab_size": 1000, "hidden_size": 1024, "intermediate_size": 2560}

@@ -16,8 +16,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ptq_cli import _native
 from ptq_cli.formats.elements import E2M1, E4M3, ElementFormat, IntFormat
+from ptq_cli.kernel import _native
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.cuda import checked_cuda_backend

@@ -17,10 +17,10 @@ import numpy as np
 from processes import PTQ, Run, measure
 from safetensors.numpy import save_file
 
-from ptq_cli.formats.dtypes import narrow
+from ptq_cli.base.dtypes import narrow
+from ptq_cli.checkpoint.checkpoint import open_checkpoint
+from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
 from ptq_cli.formats.layout import Slot
-from ptq_cli.source.checkpoint import open_checkpoint
-from ptq_cli.write.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
 
 HIDDEN, INNER, CACHED, VOCABULARY = 4096, 14336, 1024, 128256
 # The blocks and the vocabulary of each checkpoint.

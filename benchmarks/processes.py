@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from ptq_cli.source.checkpoint import open_checkpoint
+from ptq_cli.checkpoint.checkpoint import open_checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PTQ = (sys.executable, "-m", "ptq_cli")

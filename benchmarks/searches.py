@@ -19,14 +19,14 @@ from processes import SMOL
 from torch import Tensor
 
 from ptq_cli import Recipe
-from ptq_cli.formats.dtypes import LIMITS, widen
+from ptq_cli.base.dtypes import LIMITS, widen
+from ptq_cli.checkpoint.checkpoint import open_checkpoint
+from ptq_cli.formats.encode import round_to_nearest
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.cpu import best_cpu_backend
 from ptq_cli.recipe.merge import resolve
-from ptq_cli.recipe.treatment import treatment_for
-from ptq_cli.rounding.nearest import round_to_nearest
+from ptq_cli.recipe.settings import settings_for
 from ptq_cli.scales.choose import choose_scales
-from ptq_cli.source.checkpoint import open_checkpoint
 
 REQUIRED_SPEEDUP = 30
 BACKEND = best_cpu_backend(1, print)
@@ -34,14 +34,14 @@ BACKEND = best_cpu_backend(1, print)
 
 def ptq_search(**keys: object) -> tuple[Callable[[Tensor], Scales], Callable[[Tensor], Tensor]]:
     """A recipe's scale search, and its round trip. Scales and zero points stay float32, as the peers' do."""
-    treatment = treatment_for(resolve(Recipe(**keys)))
+    settings = settings_for(resolve(Recipe(**keys)))
 
     def search(weight: Tensor) -> Scales:
         with np.errstate(all="ignore"):
-            return choose_scales(weight.numpy(), treatment, "F32", BACKEND)[0]
+            return choose_scales(weight.numpy(), settings, "F32", BACKEND)[0]
 
     def round_trip(weight: Tensor) -> Tensor:
-        quantized, _ = round_to_nearest(weight.numpy(), search(weight), treatment.scheme, LIMITS["F32"].largest)
+        quantized, _ = round_to_nearest(weight.numpy(), search(weight), settings.scheme, LIMITS["F32"].largest)
         return torch.from_numpy(quantized.dequantize("F32"))
 
     return search, round_trip

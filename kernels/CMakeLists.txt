@@ -37,7 +37,7 @@ if(PTQ_TARGETS_X86_64)
   set_source_files_properties(bodies/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION ptq_cli)
+install(TARGETS _native LIBRARY DESTINATION ptq_cli/kernel)
 
 file(GLOB presets CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/../configs/*.yaml")
 install(FILES ${presets} DESTINATION ptq_cli/configs)

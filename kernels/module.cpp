@@ -1,4 +1,4 @@
-// The Python binding, ptq_cli._native. The kernels' caller, ptq_cli.kernel.cpu, has checked the shapes.
+// The Python binding, ptq_cli.kernel._native. The kernels' caller, ptq_cli.kernel.cpu, has checked the shapes.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>

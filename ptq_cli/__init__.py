@@ -3,18 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ptq_cli.errors import CheckError, InputError, MachineError, PtqError
+from ptq_cli.base.errors import CheckError, InputError, MachineError, PtqError
+from ptq_cli.base.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from ptq_cli.evaluation.run import evaluate
-    from ptq_cli.pipeline import quantize
+    from ptq_cli.pipeline.quantize import quantize
     from ptq_cli.recipe.model import Recipe
+    from ptq_cli.recipe.plugins import register_loss, register_strategy
     from ptq_cli.release.load import load
     from ptq_cli.report.inspection import inspect
-    from ptq_cli.scales.plugins import register_loss, register_strategy
     from ptq_cli.verification.run import verify
 
-__version__ = "0.1.0"
 __all__ = [
     "CheckError",
     "InputError",
@@ -36,9 +36,9 @@ _HOMES = {
     "evaluate": "evaluation.run",
     "inspect": "report.inspection",
     "load": "release.load",
-    "quantize": "pipeline",
-    "register_loss": "scales.plugins",
-    "register_strategy": "scales.plugins",
+    "quantize": "pipeline.quantize",
+    "register_loss": "recipe.plugins",
+    "register_strategy": "recipe.plugins",
     "verify": "verification.run",
 }
 

@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ptq_cli.checkpoint.shards import write_json
 from ptq_cli.recipe.model import RecipeKeys
 from ptq_cli.release.manifest import Manifest
-from ptq_cli.write.shards import write_json
 
 
 def schemas() -> dict[str, dict[str, Any]]:

@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import ptq_cli
-from ptq_cli.errors import CheckError, InputError
+from ptq_cli.base.errors import CheckError, InputError
 from ptq_cli.report.diff import diff
 from ptq_cli.report.formats import spreadsheet
 from ptq_cli.report.inspection import Inspector

@@ -17,9 +17,9 @@ import torch
 from support import as_printed, save
 
 import ptq_cli
+from ptq_cli.base.progress import Progress
 from ptq_cli.export.to_float import export_float
 from ptq_cli.models.architecture import quietly
-from ptq_cli.progress import Progress
 
 PORTABLE = "Loads in transformers"
 

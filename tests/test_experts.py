@@ -9,9 +9,9 @@ from support import TOKENS, load_in_transformers, logits, randn, read_json, rela
 
 import ptq_cli
 from ptq_cli import InputError
+from ptq_cli.checkpoint.checkpoint import open_checkpoint
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.streamed import StreamedModel, weights_of
-from ptq_cli.source.checkpoint import open_checkpoint
 
 FAMILIES = ["mixtral", "qwen3_moe", "deepseek_v3"]
 STACK = "model.layers.1.mlp.experts.gate_up_proj"

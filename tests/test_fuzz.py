@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import ptq_cli
-from ptq_cli import InputError, Recipe, limits
+from ptq_cli import InputError, Recipe
+from ptq_cli.base import limits
 
 SOURCE = Path(__file__).with_name("frozen") / "source"
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 from support import randn, read_json, save
 
-from ptq_cli.source.header import read_header
-from ptq_cli.write.files import sha256
-from ptq_cli.write.shards import ShardWriter
+from ptq_cli.base.files import sha256
+from ptq_cli.checkpoint.header import read_header
+from ptq_cli.checkpoint.shards import ShardWriter
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="pages are released only on Linux")
 
@@ -45,7 +45,7 @@ def test_each_byte_is_released_once_hashed_and_once_used(monkeypatch, tmp_path, 
     source = save(tmp_path / "a.safetensors", SOURCES[kind]).resolve()
     cached = quantized(source)
     assert not released
-    monkeypatch.setattr("ptq_cli.plan.needs._CACHED_SHARE", 0)
+    monkeypatch.setattr("ptq_cli.plan.resources._CACHED_SHARE", 0)
     streamed = quantized(source)
     counts, expected = np.zeros(source.stat().st_size), np.ones(source.stat().st_size)
     for path, offset, length in released:

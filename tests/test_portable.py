@@ -8,7 +8,7 @@ from support import TOKENS, load_in_transformers, logits, read_json, relative_er
 
 import ptq_cli
 from ptq_cli import InputError
-from ptq_cli.plan.families import FAMILIES
+from ptq_cli.models.families import FAMILIES
 
 WEIGHT_ONLY = [
     *({"scheme": f"w{bits}a16", "asymmetric": asymmetric} for bits in range(2, 9) for asymmetric in (False, True)),

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from support import SMOL, as_printed, load_in_transformers, relative_error
 
 import ptq_cli
-from ptq_cli.source.checkpoint import open_checkpoint
+from ptq_cli.checkpoint.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.hub
 TEXT = "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote the weather in his book."

@@ -99,9 +99,9 @@ def checkpoint(tmp_path, monkeypatch):
     def no_anatomy(*_):
         raise InputError("it is a sketch")
 
-    monkeypatch.setattr("ptq_cli.plan.meta.ask_transformers", no_anatomy)
-    monkeypatch.setattr("ptq_cli.plan.anatomy.known_anatomy", lambda *_: None)
-    monkeypatch.setattr("ptq_cli.plan.anatomy.checked_against_config", lambda source, anatomy, *_: anatomy)
+    monkeypatch.setattr("ptq_cli.models.meta.ask_transformers", no_anatomy)
+    monkeypatch.setattr("ptq_cli.plan.survey.known_graph", lambda *_: None)
+    monkeypatch.setattr("ptq_cli.plan.survey.checked_against_config", lambda source, graph, *_: graph)
 
     def folder(modules, **config):
         save(tmp_path / "model" / "model.safetensors", {f"{name}.weight": randn(128, 128) for name in modules})

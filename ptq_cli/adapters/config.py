@@ -7,8 +7,8 @@ from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, field_validator
 
-from ptq_cli.errors import InputError
-from ptq_cli.source.checkpoint import read_json_object
+from ptq_cli.base.errors import InputError
+from ptq_cli.checkpoint.checkpoint import read_json_object
 
 T = TypeVar("T")
 

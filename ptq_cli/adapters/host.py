@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from ptq_cli.adapters.config import AdapterConfig
-from ptq_cli.errors import InputError
+from ptq_cli.base.errors import InputError
+from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.code import ModelCode
-from ptq_cli.plan.families import FAMILIES
-from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.models.families import FAMILIES
 
 EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings|shared)\.weight")
 _TASK_CLASSES = {

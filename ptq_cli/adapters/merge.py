@@ -9,10 +9,10 @@ from typing import Any
 from ptq_cli.adapters.config import LOAD_ADVICE, MERGE_ADVICE, AdapterConfig
 from ptq_cli.adapters.host import EMBEDDING, find_host
 from ptq_cli.adapters.views import Merged, WeightedSum
-from ptq_cli.errors import InputError, listing
-from ptq_cli.formats.dtypes import WEIGHT_DTYPES
-from ptq_cli.source.checkpoint import Checkpoint, natural_order
-from ptq_cli.source.header import StoredTensor
+from ptq_cli.base.dtypes import WEIGHT_DTYPES
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.checkpoint.checkpoint import Checkpoint, natural_order
+from ptq_cli.checkpoint.header import StoredTensor
 
 _LORA_PART = re.compile(
     r"(?P<module>.+)\.lora_(?:(?P<part>[AB]|magnitude_vector)(?:\.weight)?|(?P<other>embedding_[AB]|B\.bias))", re.S

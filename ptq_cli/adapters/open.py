@@ -8,9 +8,9 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
-from ptq_cli.errors import InputError
-from ptq_cli.source import hub
-from ptq_cli.source.checkpoint import (
+from ptq_cli.base.errors import InputError
+from ptq_cli.checkpoint import hub
+from ptq_cli.checkpoint.checkpoint import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
@@ -20,10 +20,10 @@ from ptq_cli.source.checkpoint import (
     read_checkpoint,
     read_json_object,
 )
-from ptq_cli.source.companions import companion_files
-from ptq_cli.source.fp8 import dequantized
-from ptq_cli.source.header import PICKLE_ADVICE, read_header
-from ptq_cli.source.stamps import Stamp
+from ptq_cli.checkpoint.companions import companion_files
+from ptq_cli.checkpoint.fp8 import dequantized
+from ptq_cli.checkpoint.header import PICKLE_ADVICE, read_header
+from ptq_cli.checkpoint.stamps import Stamp
 
 _LORA_FACTOR = re.compile(r"\.lora_(A|B|up|down)\.")
 _VOCABULARY_FILES = ("tokenizer.json", "*.model", "*.model.v*", "vocab.*", "merges.txt", "*.tiktoken", "tekken.json")

@@ -5,8 +5,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ptq_cli.formats.dtypes import narrow, widen
-from ptq_cli.source.header import StoredTensor
+from ptq_cli.base.dtypes import narrow, widen
+from ptq_cli.checkpoint.header import StoredTensor
 
 _BAND = 1 << 18
 

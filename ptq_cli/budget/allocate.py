@@ -9,23 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.base.progress import Progress
+from ptq_cli.base.sizes import format_size
 from ptq_cli.budget.losses import predicted_losses
 from ptq_cli.budget.options import Option, options_for
 from ptq_cli.budget.sensitivity import Sensitivity
 from ptq_cli.budget.solve import cheapest_choice
-from ptq_cli.errors import InputError, listing
+from ptq_cli.checkpoint.checkpoint import MANIFEST, Checkpoint
+from ptq_cli.checkpoint.shards import files_bytes
 from ptq_cli.formats.schemes import named_scheme
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.code import ModelCode
+from ptq_cli.models.graph import expert_place, module_of
 from ptq_cli.plan.make import make_plan
-from ptq_cli.plan.roles import expert_place, module_of
-from ptq_cli.progress import Progress
 from ptq_cli.recipe.model import BudgetKeys, Recipe
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import BudgetRecord
-from ptq_cli.sizes import format_size
-from ptq_cli.source.checkpoint import MANIFEST, Checkpoint
-from ptq_cli.write.shards import files_bytes
 
 _CLOSE_ENOUGH = 0.98
 
@@ -61,7 +61,7 @@ class Allocator:
         self._weights = sum(layer.tensor.size for layer in self.plan.layers)
         self._limit = 8 * budget.fit if budget.fit else math.floor((budget.bits_per_weight or 0) * self._weights)
         if (least := self._size([menu[0] for menu in self._menus])) > self._limit:
-            is_held_up = self.plan.anatomy.unpackable and self.plan.recipe.target in ("auto", "transformers")
+            is_held_up = self.plan.graph.unpackable and self.plan.recipe.target in ("auto", "transformers")
             raise InputError(
                 f"The budget is below the smallest size that this recipe can reach, {self._worded(least)}. Raise it"
                 + (", or use --target ptq: transformers loads some layers only at 8 bits." if is_held_up else ".")

@@ -6,18 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from ptq_cli.base.dtypes import LIMITS, widen
+from ptq_cli.base.progress import Progress
 from ptq_cli.budget.options import Option
 from ptq_cli.budget.sensitivity import Sensitivity
-from ptq_cli.formats.dtypes import LIMITS, widen
+from ptq_cli.checkpoint.finite import read_finite
+from ptq_cli.checkpoint.rows import is_worth_slicing
+from ptq_cli.formats.encode import round_to_nearest
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.kernel.backend import Backend
+from ptq_cli.models.graph import is_expert
 from ptq_cli.plan.plan import Layer
-from ptq_cli.plan.roles import is_expert
-from ptq_cli.progress import Progress
-from ptq_cli.rounding.nearest import round_to_nearest
 from ptq_cli.scales.choose import choose_scales
-from ptq_cli.source.finite import read_finite
-from ptq_cli.source.rows import is_worth_slicing
 
 _SAMPLED_ROWS, _SAMPLED_EXPERT_ROWS = 64, 4
 _MOST_OVER_MEDIAN = 20
@@ -66,7 +66,7 @@ def _errors(
     if is_measured := sensitivity is not None and sensitivity.rows.any():
         assert sensitivity is not None
         rows, columns = sensitivity.rows.astype(np.float64), sensitivity.columns.astype(np.float64)
-        columns = columns * sensitivity.left if layer.treatment.rounding.kind != "nearest" else columns
+        columns = columns * sensitivity.left if layer.settings.rounding.kind != "nearest" else columns
         # A scale is fitted to a column that dwarfs the rest, so more bits do little for it and it would only add noise.
         columns = columns.clip(max=max(_MOST_OVER_MEDIAN * np.median(columns), np.quantile(columns, 0.99)) or np.inf)
     # Rows are drawn in proportion to their sensitivity, so a plain mean over the sample is the weighted one.
@@ -77,7 +77,7 @@ def _errors(
     importance = backend.place((floored / floored.mean()).astype(np.float32)) if is_measured else None
     errors = []
     for variant in variants:
-        scales, _ = choose_scales(backend.place(sample), variant.treatment, variant.scale_dtype, backend, importance)
+        scales, _ = choose_scales(backend.place(sample), variant.settings, variant.scale_dtype, backend, importance)
         quantized, _ = round_to_nearest(sample, scales, variant.scheme, LIMITS["F32"].largest)
         errors.append((np.square(quantized.dequantize("F32") - sample, dtype=np.float64) @ columns).mean())
     return np.array(errors) / (energy or 1), energy * float(rows.sum()) if is_measured else None

@@ -14,21 +14,21 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ptq_cli.arrays import to_numpy
+from ptq_cli.base.arrays import to_numpy
+from ptq_cli.base.progress import Progress
+from ptq_cli.base.user_code import blaming
 from ptq_cli.budget.sensitivity import Sensitivity
-from ptq_cli.calibrate.observers import Hessian
-from ptq_cli.calibrate.watch import Watcher
 from ptq_cli.data.samples import Batch
 from ptq_cli.evaluation.metrics import main_output
-from ptq_cli.models.replay import Replay
+from ptq_cli.models.graph import expert_place
 from ptq_cli.models.spill import return_freed_memory, tensors_in
 from ptq_cli.models.streamed import StreamedModel
-from ptq_cli.models.taps import channel_axis
+from ptq_cli.observers.recorder import InputRecorder
+from ptq_cli.observers.statistics import Hessian
 from ptq_cli.plan.plan import Layer
-from ptq_cli.plan.roles import expert_place
-from ptq_cli.progress import Progress
-from ptq_cli.rounding.feedback import Metric
-from ptq_cli.user_code import blaming
+from ptq_cli.replay.replay import Replay
+from ptq_cli.replay.taps import channel_axis
+from ptq_cli.rounding.feedback import FactoredHessian
 
 _DAMPING = 0.1
 _EXPERTS_WITH_A_HESSIAN = 4
@@ -164,17 +164,17 @@ def _left_by_feedback(
     stream: StreamedModel, modules: dict[str, nn.Module], batches: Sequence[Batch], budget: int, progress: Progress
 ) -> dict[str, np.ndarray]:
     replay, left = Replay([stream], batches, budget), {}
-    watcher, places = Watcher(lambda: replay.batch.size), {name: expert_place(name) for name in modules}
+    recorder, places = InputRecorder(lambda: replay.batch.size), {name: expert_place(name) for name in modules}
 
     def conclude(_: object = None) -> None:
-        for seen in {id(each): each for each in watcher.inputs.values() if each.is_live}.values():
-            hessian = seen.get(_Directions, _Directions).mean
-            if metric := Metric.of(hessian.div_(hessian.diagonal().mean()), _DAMPING):
-                left.update(dict.fromkeys(seen.layers, to_numpy(metric.pivots / hessian.diagonal())))
-        watcher.inputs.clear()
+        for observed in {id(each): each for each in recorder.inputs.values() if each.is_live}.values():
+            hessian = observed.get(_Directions, _Directions).mean
+            if factored := FactoredHessian.of(hessian.div_(hessian.diagonal().mean()), _DAMPING):
+                left.update(dict.fromkeys(observed.layers, to_numpy(factored.pivots / hessian.diagonal())))
+        recorder.inputs.clear()
 
     watched = [name for name, place in places.items() if not place or place.number < _EXPERTS_WITH_A_HESSIAN]
-    with watcher.watching({name: (modules[name], {_Directions: _Directions}) for name in watched}):
+    with recorder.watching({name: (modules[name], {_Directions: _Directions}) for name in watched}):
         replay.run(progress, "Measuring correlations", conclude)
     conclude()
     stand_ins = {(place.layer, place.leaf): left[name] for name in watched if name in left and (place := places[name])}

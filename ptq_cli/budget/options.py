@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ptq_cli.errors import InputError, listing
+from ptq_cli.base.errors import InputError, listing
 from ptq_cli.formats.schemes import named_scheme
+from ptq_cli.models.graph import is_expert
 from ptq_cli.plan.fused import fused_sets
-from ptq_cli.plan.make import under_treatment
+from ptq_cli.plan.make import under_settings
 from ptq_cli.plan.plan import Layer, Plan
-from ptq_cli.plan.roles import is_expert
 from ptq_cli.plan.select import aliases_of
 from ptq_cli.plan.targets import SERVING, layer_objections, split_objections
 from ptq_cli.recipe.merge import under_rule
 from ptq_cli.recipe.model import BudgetKeys, Recipe, Rule
 from ptq_cli.recipe.patterns import NameIndex
-from ptq_cli.recipe.treatment import Treatment, treatment_for
+from ptq_cli.recipe.settings import LayerSettings, settings_for
 
 _GROUP_SIZES = (128, 64, 32)
 
@@ -34,13 +34,13 @@ class Option:
 
 def options_for(plan: Plan, requested: Recipe, budget: BudgetKeys) -> tuple[list[list[Option]], list[Layer]]:
     """For each set, from the smallest option up; and the layers whose scheme a rule of the recipe has settled."""
-    candidates, index = list(_candidates(plan.recipe, requested, budget)), NameIndex(aliases_of(plan.anatomy))
+    candidates, index = list(_candidates(plan.recipe, requested, budget)), NameIndex(aliases_of(plan.graph))
     settled = {name for rule in requested.rules for name in index.picked_by(rule.match)}
     menus = []
     for members in _sets(plan):
         if not (free := [layer for layer in members if layer.name not in settled]):
             continue
-        tried = [Option(keys, under_treatment(plan, free, treatment)) for keys, treatment in candidates]
+        tried = [Option(keys, under_settings(plan, free, settings)) for keys, settings in candidates]
         refusals = [next(_objections(plan, option.layers), None) for option in tried]
         options = [option for option, refusal in zip(tried, refusals, strict=True) if refusal is None]
         if not options:
@@ -51,7 +51,9 @@ def options_for(plan: Plan, requested: Recipe, budget: BudgetKeys) -> tuple[list
     return menus, [layer for layer in plan.layers if layer.name in settled]
 
 
-def _candidates(resolved: Recipe, requested: Recipe, budget: BudgetKeys) -> Iterator[tuple[dict[str, Any], Treatment]]:
+def _candidates(
+    resolved: Recipe, requested: Recipe, budget: BudgetKeys
+) -> Iterator[tuple[dict[str, Any], LayerSettings]]:
     """A block shape in the recipe is kept, and otherwise it is part of the choice, as are zero points."""
     is_open = not (requested.granularity or requested.group_size or requested.tile_size)
     for name in dict.fromkeys(budget.schemes):
@@ -66,14 +68,14 @@ def _candidates(resolved: Recipe, requested: Recipe, budget: BudgetKeys) -> Iter
                 blocks = sizes
         for block in blocks:
             keys = {"scheme": name, **block}
-            yield keys, treatment_for(under_rule(resolved, Rule(match="*", **keys)))
+            yield keys, settings_for(under_rule(resolved, Rule(match="*", **keys)))
 
 
 def _may_add_zero_points(resolved: Recipe, scheme: str) -> bool:
     if resolved.asymmetric is not None:
         return False
     try:
-        treatment_for(under_rule(resolved, Rule(match="*", scheme=scheme, asymmetric=True)))
+        settings_for(under_rule(resolved, Rule(match="*", scheme=scheme, asymmetric=True)))
     except InputError:
         return False
     return True
@@ -92,7 +94,7 @@ def _objections(plan: Plan, layers: list[Layer]) -> Iterator[str]:
         yield f"groups of {scheme.block.columns} do not divide their widths"
     if plan.layout != "ptq":
         yield from layer_objections("transformers" if target == "auto" else target, layers)
-    is_unpackable = any(layer.role.module in plan.anatomy.unpackable for layer in layers)
+    is_unpackable = any(layer.role.module in plan.graph.unpackable for layer in layers)
     if is_unpackable and scheme.element.bits < 8 and target not in ("ptq", *SERVING):
         yield "transformers cannot load them packed"
     yield from split_objections(plan.recipe.tensor_parallel or 1, layers, plan.source.config or {}, target)

@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ptq_cli.base.cache import cache_folder
+from ptq_cli.base.devices import device_failures, torch_threads
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.progress import Progress
 from ptq_cli.budget.allocate import Allocation, Allocator
 from ptq_cli.budget.sensitivity import Measurements, Sensitivity
-from ptq_cli.cache import cache_folder
-from ptq_cli.devices import all_threads, device_failures
-from ptq_cli.errors import InputError
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.cpu import best_cpu_backend
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.make import make_plan
-from ptq_cli.plan.needs import Needs, Workload
 from ptq_cli.plan.plan import Plan
-from ptq_cli.progress import Progress
+from ptq_cli.plan.resources import Resources, Workload
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.resume import digest, glimpse
-from ptq_cli.source.checkpoint import Checkpoint
-from ptq_cli.team.base import SOLO, Team
+from ptq_cli.release.resume import digest, fingerprint
 
 if TYPE_CHECKING:
     from ptq_cli.data.samples import Dataset
@@ -44,11 +44,11 @@ class Budgeting:
     generated: "Dataset | None" = None
     """The text that `--calib self` has written, which calibration then need not write again."""
 
-    def plan(self, recipe: Recipe, shard_bytes: int, team: Team) -> Plan:
-        allocation = team.first(self._allocate(recipe, shard_bytes) if team.is_leader else None)
+    def plan(self, recipe: Recipe, shard_bytes: int, world: ProcessGroup) -> Plan:
+        allocation = world.first_given(self._allocate(recipe, shard_bytes) if world.is_leader else None)
         assert allocation is not None
         plan = make_plan(self.source, allocation.recipe, self.code)
-        return replace(plan, budget=allocation.record, notes=allocation.notes + plan.notes)
+        return replace(plan, budget=allocation.record.model_dump(mode="json"), notes=allocation.notes + plan.notes)
 
     def _allocate(self, recipe: Recipe, shard_bytes: int) -> Allocation:
         allocator = Allocator(recipe, self.source, self.code, shard_bytes)
@@ -57,7 +57,7 @@ class Budgeting:
         return allocator.allocate(measured, best_cpu_backend(1, lambda _: None), self.threads, self.progress)
 
     def _measurements(self, plan: Plan, named: Path | None) -> dict[str, Sensitivity]:
-        source, saved = digest(glimpse(self.source)), None
+        source, saved = digest(fingerprint(self.source)), None
         if named and (named.exists() or not plan.recipe.has_data):
             if not named.exists():
                 raise InputError(f"{named} does not exist. Give --calib, and ptq will measure and write it.")
@@ -68,10 +68,10 @@ class Budgeting:
             return saved.layers if saved else {}
 
         from ptq_cli.budget.measure import measure
-        from ptq_cli.calibrate.run import Calibrator
+        from ptq_cli.calibration.run import Calibrator
         from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 
-        calibrator = Calibrator(plan, self.code, self.backend.device, SOLO)
+        calibrator = Calibrator(plan, self.code, self.backend.device, SINGLE_PROCESS)
         data = digest([calibrator.describe(calibrator.dataset), calibrator.tokens])
         path = named or cache_folder() / f"sensitivity-{digest([source, data])[:24]}.bin"
         with contextlib.suppress(InputError):
@@ -86,8 +86,8 @@ class Budgeting:
 
         tokens, itemsize = min(calibrator.tokens, _MOST_TOKENS), calibrator.dtype.itemsize
         load = Workload(self.backend.device, 1, self.activation_bytes, tokens=tokens, itemsize=itemsize, measures=True)
-        needs = Needs.of(plan, 0, load, self.max_memory)
-        with all_threads(self.threads, self.backend), device_failures(), np.errstate(all="ignore"):
+        needs = Resources.of(plan, 0, load, self.max_memory)
+        with torch_threads(self.threads), device_failures(), np.errstate(all="ignore"):
             dataset = calibrator.dataset or calibrator.generate(self.progress)
             self.generated = None if calibrator.dataset else dataset
             samples, tokens = dataset.samples, sum(sample.tokens for sample in dataset.samples)

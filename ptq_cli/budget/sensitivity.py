@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save
 
-from ptq_cli.errors import InputError
+from ptq_cli.base.errors import InputError
+from ptq_cli.checkpoint.header import read_header, read_metadata
 from ptq_cli.plan.plan import Plan
-from ptq_cli.source.header import read_header, read_metadata
 
 _FORMAT = "ptq sensitivity 1"
 _PARTS = ("rows", "columns", "left")

@@ -11,10 +11,10 @@ from typing import NoReturn, TextIO, cast
 
 import typer
 
+from ptq_cli.base.errors import CheckError, InputError, MachineError, PtqError
 from ptq_cli.cli.commands import app
 from ptq_cli.cli.report_files import ReportFiles
 from ptq_cli.cli.terminal import CheckedStdout, StdoutError, print_json, silence, tell
-from ptq_cli.errors import CheckError, InputError, MachineError, PtqError
 
 _INTERRUPTED = 130
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ptq_cli.base.errors import InputError
 from ptq_cli.cli.tables import print_table, short_names
 from ptq_cli.cli.terminal import print_lines
-from ptq_cli.errors import InputError
 
 Document = dict[str, Any]
 

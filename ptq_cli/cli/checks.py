@@ -8,12 +8,12 @@ from typing import Any
 
 from rich.text import Text
 
+from ptq_cli.base.errors import CheckError, listing
+from ptq_cli.base.text import printable
 from ptq_cli.cli.report_files import require_writable, save
 from ptq_cli.cli.tables import print_table, short_names
 from ptq_cli.cli.terminal import console, print_json, print_lines, tell
-from ptq_cli.errors import CheckError, listing
 from ptq_cli.report import formats
-from ptq_cli.text import printable
 
 Document = dict[str, Any]
 

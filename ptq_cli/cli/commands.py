@@ -7,10 +7,10 @@ import typer
 from typer import Argument, Option
 
 import ptq_cli
+from ptq_cli.base.sizes import parse_size
 from ptq_cli.cli import options, release_commands
 from ptq_cli.cli.progress import reporting
 from ptq_cli.cli.terminal import print_json, print_lines, tell
-from ptq_cli.sizes import parse_size
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 
@@ -22,7 +22,7 @@ def _show_version(wanted: bool) -> None:
 
 
 def _load_plugins(paths: list[Path] | None) -> None:
-    from ptq_cli.user_code import run_file
+    from ptq_cli.base.user_code import run_file
 
     for path in paths or ():
         run_file(path)
@@ -104,8 +104,8 @@ def quantize(
     """Write a quantized checkpoint and its manifest."""
     from ptq_cli.cli import summaries
     from ptq_cli.cli.checks import Reports, show_checks
+    from ptq_cli.distributed.launch import process_group_for
     from ptq_cli.recipe.merge import with_flags
-    from ptq_cli.team.launch import team_for
 
     _load_plugins(plugin)
     keys = {
@@ -132,8 +132,8 @@ def quantize(
     is_leader = True
     try:
         with (
-            team_for(None if dry_run else workers, context.obj) as team,
-            reporting(is_leader := team.is_leader) as progress,
+            process_group_for(None if dry_run else workers, context.obj) as world,
+            reporting(is_leader := world.is_leader) as progress,
         ):
             document = ptq_cli.quantize(
                 source,
@@ -149,7 +149,7 @@ def quantize(
                 force=force,
                 dry_run=dry_run,
                 progress=progress,
-                _team=team,
+                _world=world,
                 _workers=workers or 1,
             )
     except ptq_cli.CheckError as error:

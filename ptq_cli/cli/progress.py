@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 from datetime import timedelta
 
+from ptq_cli.base.progress import Progress
 from ptq_cli.cli.terminal import console, tell
-from ptq_cli.progress import Progress
 
 _SECONDS_BETWEEN_LINES = 10.0
 

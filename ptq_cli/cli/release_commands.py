@@ -7,9 +7,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 import ptq_cli
+from ptq_cli.base.sizes import parse_size
 from ptq_cli.cli import options
 from ptq_cli.cli.progress import reporting
-from ptq_cli.sizes import parse_size
 
 
 def verify(

@@ -7,12 +7,12 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ptq_cli.errors import InputError, MachineError, PtqError
+from ptq_cli.base.errors import InputError, MachineError, PtqError
 
 
 def require_writable(*paths: Path | None) -> None:
     """Before the slow part. A report never takes the place of a model's own file."""
-    from ptq_cli.source.checkpoint import CONFIG, MANIFEST
+    from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST
 
     for path in filter(None, paths):
         if (
@@ -73,8 +73,8 @@ class ReportFiles:
         """It never raises, since the run's own outcome comes first. A report that cannot be replaced is removed."""
         if not self._files:
             return
+        from ptq_cli.distributed.launch import is_follower
         from ptq_cli.report import formats
-        from ptq_cli.team.launch import is_follower
 
         if is_follower():
             return

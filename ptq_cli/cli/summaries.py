@@ -7,13 +7,13 @@ from typing import Any
 
 from rich.table import Table
 
+from ptq_cli.base.sizes import format_size
+from ptq_cli.base.text import printable
 from ptq_cli.cli.activations import data_line
 from ptq_cli.cli.checks import show_checks
 from ptq_cli.cli.tables import kept_line
 from ptq_cli.cli.terminal import console, print_lines
 from ptq_cli.report.formats import budget_lines, scheme_label, totals_line
-from ptq_cli.sizes import format_size
-from ptq_cli.text import printable
 
 Document = dict[str, Any]
 

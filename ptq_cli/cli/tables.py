@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.sizes import format_size
+from ptq_cli.base.text import printable
 from ptq_cli.cli.terminal import console
-from ptq_cli.errors import InputError
 from ptq_cli.report.formats import budget_lines, scheme_label, totals_line
-from ptq_cli.sizes import format_size
-from ptq_cli.text import printable
 
 Document = dict[str, Any]
 

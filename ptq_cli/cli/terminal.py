@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TextIO
 
-from ptq_cli.errors import MachineError
-from ptq_cli.text import printable
+from ptq_cli.base.errors import MachineError
+from ptq_cli.base.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
+from ptq_cli.base.devices import free_memory
+from ptq_cli.base.errors import InputError, MachineError
+from ptq_cli.base.progress import Progress
+from ptq_cli.base.sizes import format_size
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request, Sample
-from ptq_cli.errors import InputError, MachineError
 from ptq_cli.models.architecture import quietly
-from ptq_cli.plan.needs import free_memory
-from ptq_cli.progress import Progress
-from ptq_cli.sizes import format_size
 
 SELF = "self"
 _SAMPLES_AT_ONCE = 32

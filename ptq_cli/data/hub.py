@@ -2,10 +2,10 @@
 
 from pathlib import Path, PurePosixPath
 
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.checkpoint.hub import download_error
 from ptq_cli.data.samples import Request
 from ptq_cli.data.tables import TABLE_SUFFIXES
-from ptq_cli.errors import InputError, listing
-from ptq_cli.source.hub import download_error
 
 _MOST_SHARDS = 2
 

@@ -7,9 +7,9 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from ptq_cli.base.errors import InputError
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request, Sample
-from ptq_cli.errors import InputError
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 

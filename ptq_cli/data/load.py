@@ -4,6 +4,9 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.base.files import sha256
+from ptq_cli.checkpoint.hub import is_dataset_id
 from ptq_cli.data.hub import download_dataset
 from ptq_cli.data.images import image_dataset
 from ptq_cli.data.reader import Reader
@@ -11,9 +14,6 @@ from ptq_cli.data.samples import Dataset, Request
 from ptq_cli.data.tables import TABLE_SUFFIXES, read_documents, read_text
 from ptq_cli.data.tensors import TENSOR_SUFFIXES, tensor_dataset
 from ptq_cli.data.text import documents_of, text_dataset
-from ptq_cli.errors import InputError, listing
-from ptq_cli.source.hub import is_dataset_id
-from ptq_cli.write.files import sha256
 
 _TEXT_SUFFIXES = (".txt", ".md", "")
 

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from ptq_cli.errors import InputError
+from ptq_cli.base.errors import InputError
 from ptq_cli.models.architecture import from_folder
 
 _DEFAULT_SEQ_LEN = 1024

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ptq_cli.errors import InputError, listing
-from ptq_cli.text import decoded, folded
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.base.text import decoded, folded
 
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ptq_cli.arrays import to_torch
+from ptq_cli.base.arrays import to_torch
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.checkpoint.header import read_header
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request, Sample
-from ptq_cli.errors import InputError, listing
-from ptq_cli.source.header import read_header
 
 TENSOR_SUFFIXES = (".safetensors", ".npz")
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.user_code import blaming
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request, Sample
 from ptq_cli.data.tables import Document
-from ptq_cli.errors import InputError
-from ptq_cli.user_code import blaming
 
 # Past this many characters, documents are drawn before they are tokenized.
 _MOST_CHARACTERS = 8_000_000

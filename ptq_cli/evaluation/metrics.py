@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ptq_cli.base.errors import CheckError, InputError
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Batch
-from ptq_cli.errors import CheckError, InputError
 from ptq_cli.models.spill import tensors_in
 from ptq_cli.release.figures import figure, sqnr_db
 

@@ -7,23 +7,23 @@ from typing import Any
 import torch
 
 from ptq_cli.adapters.open import open_source
-from ptq_cli.arrays import to_torch
+from ptq_cli.base.arrays import to_torch
+from ptq_cli.base.devices import choose_device, default_threads, device_failures, torch_threads
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.base.files import sha256
+from ptq_cli.base.progress import Progress
+from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
+from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Request
-from ptq_cli.devices import choose_device, default_threads, device_failures
-from ptq_cli.errors import InputError, listing
 from ptq_cli.evaluation.layers import LayerErrors
 from ptq_cli.evaluation.metrics import Comparison
 from ptq_cli.models.code import Factory, ModelCode
-from ptq_cli.models.replay import Replay, torch_threads
 from ptq_cli.models.streamed import StreamedModel, Weights, weights_of
-from ptq_cli.progress import Progress
 from ptq_cli.release.reader import Release, as_planned, open_release
 from ptq_cli.release.simulate import attach_quantizers
-from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES
-from ptq_cli.source.checkpoint import Checkpoint
-from ptq_cli.write.files import sha256
+from ptq_cli.replay.replay import Replay
 
 
 def evaluate(

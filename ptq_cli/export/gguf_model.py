@@ -7,10 +7,10 @@ import gguf
 import numpy as np
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from ptq_cli.errors import InputError
+from ptq_cli.base.errors import InputError
+from ptq_cli.checkpoint.checkpoint import CONFIG, Checkpoint
 from ptq_cli.models.architecture import empty_model
 from ptq_cli.models.code import ModelCode
-from ptq_cli.source.checkpoint import CONFIG, Checkpoint
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
-from ptq_cli.errors import InputError, listing
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.checkpoint.checkpoint import read_json_object
 from ptq_cli.models.architecture import from_folder
-from ptq_cli.source.checkpoint import read_json_object
 
 Spec = dict[str, Any]
 

@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ptq_cli.progress import Progress
+from ptq_cli.base.files import copy_files
+from ptq_cli.base.progress import Progress
+from ptq_cli.checkpoint.checkpoint import CONFIG
+from ptq_cli.checkpoint.companions import companion_files
+from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
+from ptq_cli.release.destination import clear, staged
 from ptq_cli.release.manifest import KeptRecord
 from ptq_cli.release.reader import open_release
-from ptq_cli.source.checkpoint import CONFIG
-from ptq_cli.source.companions import companion_files
-from ptq_cli.write.destination import clear, staged
-from ptq_cli.write.files import copy_files
-from ptq_cli.write.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
 
 
 def export_float(path: str | os.PathLike[str], output: Path, progress: Progress) -> dict[str, Any]:

@@ -13,20 +13,20 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ptq_cli.errors import InputError, listing, require_fit
+from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
+from ptq_cli.base.errors import InputError, listing, require_fit
+from ptq_cli.base.progress import Progress
+from ptq_cli.checkpoint.finite import read_finite
+from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.export.gguf_blocks import BLOCK, WHAT_WORKS, Drift, block_type, carried_rows
 from ptq_cli.export.gguf_model import EMBEDDINGS, HEAD, Expected, GgufModel
 from ptq_cli.export.gguf_tokenizer import GgufTokenizer
-from ptq_cli.formats.dtypes import WEIGHT_DTYPES, widen
 from ptq_cli.formats.quantized import row_slices
-from ptq_cli.progress import Progress
+from ptq_cli.release.destination import check_absent, staged_file
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import KeptRecord
 from ptq_cli.release.reader import Release, open_release
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.source.finite import read_finite
-from ptq_cli.source.header import StoredTensor
-from ptq_cli.write.destination import check_absent, staged_file
 
 Embeddings = Literal["q8_0", "float"]
 

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from ptq_cli.arrays import Array, contiguous, lookup, namespace
+from ptq_cli.base.arrays import Array, contiguous, lookup, namespace
 from ptq_cli.formats.elements import ElementFormat, FloatFormat, IntFormat
 
 _FLOAT32_MANTISSA_BITS = 23

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ptq_cli.arrays import Array, to_numpy
+from ptq_cli.base.arrays import Array, to_numpy
+from ptq_cli.base.dtypes import DTYPES, narrow, widen
 from ptq_cli.formats.codes import decode, encode, pack, packed_bytes, unpack
-from ptq_cli.formats.dtypes import DTYPES, narrow, widen
 from ptq_cli.formats.elements import E4M3, IntFormat
 from ptq_cli.formats.nearest import nearest
 from ptq_cli.formats.quantized import Quantized, Scales

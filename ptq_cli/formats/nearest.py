@@ -1,6 +1,6 @@
 """Rounding to the nearest value of an element format. The native kernels follow this definition."""
 
-from ptq_cli.arrays import Array, namespace
+from ptq_cli.base.arrays import Array, namespace
 from ptq_cli.formats.elements import ElementFormat, IntFormat
 
 _FLOAT32_EXPONENT_MASK = 0x7F800000

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ptq_cli.arrays import Array, like, namespace
+from ptq_cli.base.arrays import Array, like, namespace
+from ptq_cli.base.dtypes import DTYPES, narrow
 from ptq_cli.formats.codes import decode
-from ptq_cli.formats.dtypes import DTYPES, narrow
 from ptq_cli.formats.schemes import Scheme
 
 # On a CPU, slices of about this many values stay in cache from one pass to the next.

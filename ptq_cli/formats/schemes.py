@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ptq_cli.errors import InputError, suggest
+from ptq_cli.base.errors import InputError, suggest
 from ptq_cli.formats.elements import E2M1, E4M3, E5M2, ElementFormat, IntFormat
 
 Granularity = Literal["tensor", "channel", "group", "tile"]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ptq_cli.formats.dtypes import narrow, widen
+from ptq_cli.base.dtypes import narrow, widen
 from ptq_cli.formats.elements import E4M3
 from ptq_cli.formats.layout import Slot
 from ptq_cli.formats.quantized import Scales

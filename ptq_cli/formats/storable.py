@@ -5,9 +5,9 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from ptq_cli.arrays import Array, like, lookup, namespace
+from ptq_cli.base.arrays import Array, like, lookup, namespace
+from ptq_cli.base.dtypes import LIMITS
 from ptq_cli.formats.codes import encode, value_table
-from ptq_cli.formats.dtypes import LIMITS
 from ptq_cli.formats.elements import E4M3
 from ptq_cli.formats.nearest import binade, nearest
 

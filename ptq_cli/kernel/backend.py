@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from ptq_cli.arrays import Array, namespace
+from ptq_cli.base.arrays import Array, namespace
 from ptq_cli.formats.elements import ElementFormat, IntFormat
 
 MOST_SWEEP_COLUMNS = 128

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ptq_cli import _native
-from ptq_cli.arrays import Array, like, to_numpy
+from ptq_cli.base.arrays import Array, like, to_numpy
 from ptq_cli.formats.elements import ElementFormat, FloatFormat
+from ptq_cli.kernel import _native
 from ptq_cli.kernel.backend import check_arguments, check_sweep
 from ptq_cli.kernel.selfcheck import mismatch
 

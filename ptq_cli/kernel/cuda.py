@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ptq_cli.arrays import to_torch
-from ptq_cli.errors import MachineError
+from ptq_cli.base.arrays import to_torch
+from ptq_cli.base.errors import MachineError
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.kernel.backend import check_arguments, check_sweep
 from ptq_cli.kernel.cpu import native_element

@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ptq_cli.cache import cache_folder
-from ptq_cli.errors import MachineError
+from ptq_cli.base.cache import cache_folder
+from ptq_cli.base.errors import MachineError
 
 KERNELS = ("quantize_error", "sweep")
 THREADS, SEGMENT, BUNDLE, SWEEP_THREADS = 256, 4096, 4, 32

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ptq_cli.arrays import to_numpy
+from ptq_cli.base.arrays import to_numpy
 from ptq_cli.formats.elements import E2M1, E4M3, E5M2, ElementFormat, IntFormat
 from ptq_cli.kernel.backend import Backend
 

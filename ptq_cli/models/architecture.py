@@ -18,10 +18,10 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from ptq_cli.errors import InputError, first_line, listing
+from ptq_cli.base.errors import InputError, first_line, listing
+from ptq_cli.base.user_code import blaming
+from ptq_cli.checkpoint.checkpoint import CONFIG, Checkpoint
 from ptq_cli.models.code import ModelCode
-from ptq_cli.source.checkpoint import CONFIG, Checkpoint
-from ptq_cli.user_code import blaming
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ptq_cli.errors import InputError, suggest
-from ptq_cli.user_code import blaming, run_file
+from ptq_cli.base.errors import InputError, suggest
+from ptq_cli.base.user_code import blaming, run_file
 
 if TYPE_CHECKING:
     from torch import nn

@@ -11,13 +11,13 @@ from unittest import mock
 import numpy as np
 import torch
 
-from ptq_cli.arrays import to_torch
-from ptq_cli.errors import InputError, first_line, listing
-from ptq_cli.formats.dtypes import DTYPES
+from ptq_cli.base.arrays import to_torch
+from ptq_cli.base.dtypes import DTYPES
+from ptq_cli.base.errors import InputError, first_line, listing
+from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.formats.layout import Slot
 from ptq_cli.models.architecture import UnknownModelError, is_optional, key_renamer, model_class, quietly
 from ptq_cli.models.code import ModelCode
-from ptq_cli.source.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ptq_cli.plan.roles import expert_place
+from ptq_cli.models.graph import expert_place
 
 # What checkpoints call an expert's projections, in the order gate, up, down.
 _LEAVES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("fc1", "fc3", "fc2"), ("up_proj", "down_proj"))

@@ -11,7 +11,7 @@ from collections.abc import Container, Iterator, Mapping
 import torch
 from torch import Tensor
 
-from ptq_cli.errors import MachineError
+from ptq_cli.base.errors import MachineError
 
 _WORTH_SPILLING = 1 << 14
 

@@ -10,16 +10,16 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from ptq_cli.arrays import to_numpy, to_torch
-from ptq_cli.errors import InputError, require_fit
+from ptq_cli.base.arrays import to_numpy, to_torch
+from ptq_cli.base.errors import InputError, require_fit
+from ptq_cli.base.user_code import blaming
+from ptq_cli.checkpoint.checkpoint import Checkpoint, Stack
+from ptq_cli.checkpoint.finite import read_finite
 from ptq_cli.models.architecture import empty_model, is_optional, key_renamer, whole_model
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.experts import separate_experts
+from ptq_cli.models.graph import module_of
 from ptq_cli.models.spill import Spill
-from ptq_cli.plan.roles import module_of
-from ptq_cli.source.checkpoint import Checkpoint, Stack
-from ptq_cli.source.finite import read_finite
-from ptq_cli.user_code import blaming
 
 _LARGE_TABLE = 1 << 28
 

@@ -2,21 +2,21 @@
 
 from dataclasses import replace
 
-from ptq_cli.errors import InputError, listing
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.code import ModelCode
-from ptq_cli.plan.families import fits_table
-from ptq_cli.plan.roles import Anatomy
-from ptq_cli.source.checkpoint import Checkpoint
+from ptq_cli.models.families import fits_table
+from ptq_cli.models.graph import ModuleGraph
 
 
 def checked_against_config(
-    source: Checkpoint, anatomy: Anatomy, code: ModelCode, target: str | None, notes: list[str]
-) -> Anatomy:
+    source: Checkpoint, graph: ModuleGraph, code: ModelCode, target: str | None, notes: list[str]
+) -> ModuleGraph:
     """Raises InputError if a tensor is missing or misshapen. Gives `anatomy` with any surplus ones marked unused."""
     config = source.config or {}
-    is_listed = anatomy.basis == "family table"
+    is_listed = graph.basis == "family table"
     if code.factory or "model_type" not in config or (is_listed and fits_table(config, source.tensors)):
-        return anatomy
+        return graph
     from ptq_cli.models.dry_load import dry_load
 
     # The class that ships with a model may differ from the one that transformers has for it.
@@ -24,8 +24,8 @@ def checked_against_config(
     try:
         report = dry_load(source, source.tensors, code)
     except InputError as error:
-        if has_own_class or (anatomy.basis == "names and shapes" and target != "transformers"):
-            return anatomy
+        if has_own_class or (graph.basis == "names and shapes" and target != "transformers"):
+            return graph
         raise InputError(
             f"transformers cannot load {source.name}: {error}. Check its config.json, or upgrade transformers."
         ) from None
@@ -36,12 +36,10 @@ def checked_against_config(
                 "or give --model-factory if the model is your own."
             )
         notes.append(f"Only the model's own class will load the result: {faults}.")
-        return anatomy
+        return graph
     if report.optional:
         notes.append(f"The source lacks {listing(report.optional)}, which transformers fills with random values.")
-    unused = [name for name in report.unexpected if name in anatomy.roles and report.is_named and not has_own_class]
+    unused = [name for name in report.unexpected if name in graph.roles and report.is_named and not has_own_class]
     if unused:
         notes.append(f"{report.loader} does not load {listing(unused)}. They are copied as they are.")
-    return replace(
-        anatomy, roles=anatomy.roles | {each: replace(anatomy.roles[each], kind="unused") for each in unused}
-    )
+    return replace(graph, roles=graph.roles | {each: replace(graph.roles[each], kind="unused") for each in unused})

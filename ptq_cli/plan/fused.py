@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from ptq_cli.errors import InputError, listing
+from ptq_cli.base.errors import InputError, listing
 from ptq_cli.formats.schemes import TENSOR
+from ptq_cli.models.graph import module_of
 from ptq_cli.plan.plan import Layer, Unit
-from ptq_cli.plan.roles import module_of
 from ptq_cli.plan.runtimes import FUSED_SETS
 
 _SET_OF = {member: members for members in FUSED_SETS for member in members}
@@ -31,7 +31,7 @@ def work_units(layers: list[Layer]) -> list[Unit]:
     units: dict[object, list[Layer]] = {}
     for index, names in enumerate(fused_sets(by_name)):
         members = [by_name[name] for name in names]
-        labels = sorted({layer.treatment.share for layer in members if layer.treatment.share})
+        labels = sorted({layer.settings.share for layer in members if layer.settings.share})
         if len(labels) > 1:
             raise InputError(f"{listing(names)} are fused, so they cannot have the share labels {listing(labels)}.")
         for layer in members:
@@ -47,5 +47,5 @@ def _as_one(layers: list[Layer]) -> Unit:
     first = layers[0]
     if odd := [layer for layer in layers if (layer.scheme, layer.scale_dtype) != (first.scheme, first.scale_dtype)]:
         raise InputError(f"{first.name} and {odd[0].name} cannot share a scale: their schemes or dtypes differ.")
-    chooser: dict[str, Any] = {"strategy": first.treatment.strategy, "shaping": first.treatment.shaping}
-    return tuple(replace(layer, treatment=replace(layer.treatment, **chooser)) for layer in layers)
+    chooser: dict[str, Any] = {"strategy": first.settings.strategy, "shaping": first.settings.shaping}
+    return tuple(replace(layer, settings=replace(layer.settings, **chooser)) for layer in layers)

@@ -1,6 +1,6 @@
 """Group sizes that divide the layers' widths."""
 
-from ptq_cli.errors import InputError, listing
+from ptq_cli.base.errors import InputError, listing
 from ptq_cli.formats.schemes import CHANNEL, Block
 from ptq_cli.plan.plan import Layer
 
@@ -9,7 +9,7 @@ _DEFAULT_SIZES = (128, 64, 32)
 
 def settle_group_sizes(layers: list[Layer], notes: list[str]) -> list[Layer]:
     """Picks the sizes that the recipe left open, and refuses those that do not divide."""
-    if undecided := [layer for layer in layers if layer.treatment.picks_group_size]:
+    if undecided := [layer for layer in layers if layer.settings.picks_group_size]:
         uneven = [layer.name for layer in undecided if layer.shape[1] % _DEFAULT_SIZES[-1]]
         widths = {layer.shape[1] for layer in undecided if layer.name not in uneven}
         size = next(size for size in _DEFAULT_SIZES if all(width % size == 0 for width in widths))
@@ -17,7 +17,7 @@ def settle_group_sizes(layers: list[Layer], notes: list[str]) -> list[Layer]:
             notes.append(f"The group size is {size}, the largest of 128, 64 and 32 that divides every width.")
         if uneven:
             notes.append(f"No default group size divides {listing(uneven)}: one scale per channel there.")
-        layers = [_with_group(layer, size) if layer.treatment.picks_group_size else layer for layer in layers]
+        layers = [_with_group(layer, size) if layer.settings.picks_group_size else layer for layer in layers]
     grouped = [layer for layer in layers if layer.scheme.block.granularity == "group"]
     if misfits := [layer for layer in grouped if layer.shape[1] % layer.scheme.block.size(layer.shape)[1]]:
         raise InputError(_explain(misfits, grouped))

@@ -3,16 +3,18 @@
 import re
 from dataclasses import replace
 
-from ptq_cli.errors import InputError, listing
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.checkpoint.checkpoint import Checkpoint, config_dtype
 from ptq_cli.models.code import ModelCode
-from ptq_cli.plan.anatomy import find_anatomy
+from ptq_cli.models.graph import ModuleGraph, is_expert, module_of
+from ptq_cli.plan.config import is_expanded_on_loading
 from ptq_cli.plan.fused import work_units
 from ptq_cli.plan.groups import settle_group_sizes
 from ptq_cli.plan.plan import Layer, LayoutName, Plan
-from ptq_cli.plan.roles import Anatomy, is_expert, module_of
 from ptq_cli.plan.select import select
 from ptq_cli.plan.served import without_float_only
 from ptq_cli.plan.steps import check_steps, plan_transforms
+from ptq_cli.plan.survey import survey
 from ptq_cli.plan.targets import (
     SERVING,
     fused_objections,
@@ -22,9 +24,7 @@ from ptq_cli.plan.targets import (
 )
 from ptq_cli.recipe.merge import overruled_method, resolve
 from ptq_cli.recipe.model import Recipe, ScaleKeys
-from ptq_cli.recipe.treatment import Treatment, treatment_for
-from ptq_cli.source.checkpoint import Checkpoint, config_dtype
-from ptq_cli.write.config import is_expanded_on_loading
+from ptq_cli.recipe.settings import LayerSettings, settings_for
 
 # Layers below this share of the weights are not worth a layout that no runtime loads.
 _MINOR_SHARE = 0.25
@@ -35,27 +35,27 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: 
     recipe = resolve(requested)
     target = recipe.target or "auto"
     notes = [note] if requested.method and (note := overruled_method(recipe)) else []
-    source, anatomy = find_anatomy(source, recipe, code, notes)
-    rotations, source, anatomy = plan_transforms(recipe, source, anatomy, notes)
-    treatments, kept = select(anatomy, recipe)
-    layers = [_layer(source, anatomy, name, treatment) for name, treatment in treatments.items()]
+    source, graph = survey(source, recipe, code, notes)
+    rotations, source, graph = plan_transforms(recipe, source, graph, notes)
+    layer_settings, kept = select(graph, recipe)
+    layers = [_layer(source, graph, name, settings) for name, settings in layer_settings.items()]
     if target != "ptq":
         layers = without_float_only(layers, target, source.config, kept)
         convolutions = [layer for layer in layers if "convolution" in layer.role.kind]
         layers = _without_if_minor(layers, convolutions, "runtimes load convolutions only in float", kept, notes)
     if target not in ("ptq", *SERVING):
-        narrow = [layer for layer in _unpackable(layers, anatomy) if layer.scheme.element.bits < 8]
+        narrow = [layer for layer in _unpackable(layers, graph) if layer.scheme.element.bits < 8]
         layers = _without_if_minor(layers, narrow, "transformers cannot load this layer packed", kept, notes)
     layers = settle_group_sizes(layers, notes)
     layers = _with_positive_scales(layers, target, notes)
     if target not in ("auto", "ptq"):
         layers = _with_plain_scales(layers, target, notes)
     for layer in layers:
-        layer.treatment.check()
+        layer.settings.check()
     check_steps(recipe, layers)
     judged = [] if is_draft and target != "auto" else layers
-    layout = _choose_layout(target, judged, anatomy, notes)
-    if layout == "compressed-tensors" and _unpackable(layers, anatomy) and target not in SERVING:
+    layout = _choose_layout(target, judged, graph, notes)
+    if layout == "compressed-tensors" and _unpackable(layers, graph) and target not in SERVING:
         # transformers takes integer experts only packed.
         layers = [
             each if is_expert(each.name) else replace(each, packed=each.scheme.element.bits < 8) for each in layers
@@ -67,31 +67,30 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: 
     biases = {
         bias: bits
         for layer in layers
-        if (bits := layer.treatment.bias_bits)
-        and kept.get(bias := layer.name.removesuffix("weight") + "bias") == "bias"
+        if (bits := layer.settings.bias_bits) and kept.get(bias := layer.name.removesuffix("weight") + "bias") == "bias"
     }
     kept |= {bias: f"bias, rounded to {bits} bits" for bias, bits in biases.items()}
-    attentions = _attentions(source, anatomy) if recipe.kv_cache else {}
+    attentions = _attentions(source, graph) if recipe.kv_cache else {}
     units = work_units(layers)
-    plan = Plan(source, _spelt_out(recipe), anatomy, layout, units, kept, biases, attentions, rotations, notes)
+    plan = Plan(source, _spelt_out(recipe), graph, layout, units, kept, biases, attentions, rotations, notes)
     return plan if is_draft else _tried_in_transformers(plan, target, code)
 
 
-def under_treatment(plan: Plan, layers: list[Layer], treatment: Treatment) -> list[Layer]:
+def under_settings(plan: Plan, layers: list[Layer], settings: LayerSettings) -> list[Layer]:
     """Some layers as a plan would have them under another treatment, whose group size is settled."""
     target = plan.recipe.target or "auto"
     layers = _with_positive_scales(
-        [_layer(plan.source, plan.anatomy, each.name, treatment) for each in layers], target, []
+        [_layer(plan.source, plan.graph, each.name, settings) for each in layers], target, []
     )
     return layers if target in ("auto", "ptq") else _with_plain_scales(layers, target, [])
 
 
-def _layer(source: Checkpoint, anatomy: Anatomy, name: str, treatment: Treatment) -> Layer:
+def _layer(source: Checkpoint, graph: ModuleGraph, name: str, settings: LayerSettings) -> Layer:
     # Runtimes cast scales to the config's dtype on loading, so they are rounded to it before codes are chosen.
-    stated, tensor, scheme = config_dtype(source.config), source.tensors[name], treatment.scheme
+    stated, tensor, scheme = config_dtype(source.config), source.tensors[name], settings.scheme
     scale_dtype = stated if stated in ("F16", "BF16") else tensor.dtype
     packed = scheme.is_weight_only_integer or scheme.element.bits < 8
-    return Layer(tensor, anatomy.roles[name], treatment, scale_dtype, packed)
+    return Layer(tensor, graph.roles[name], settings, scale_dtype, packed)
 
 
 def _without_if_minor(
@@ -105,8 +104,8 @@ def _without_if_minor(
     return [layer for layer in layers if layer.name not in sizes]
 
 
-def _unpackable(layers: list[Layer], anatomy: Anatomy) -> list[Layer]:
-    return [layer for layer in layers if layer.packed and layer.role.module in anatomy.unpackable]
+def _unpackable(layers: list[Layer], graph: ModuleGraph) -> list[Layer]:
+    return [layer for layer in layers if layer.packed and layer.role.module in graph.unpackable]
 
 
 def _with_positive_scales(layers: list[Layer], target: str, notes: list[str]) -> list[Layer]:
@@ -129,10 +128,10 @@ def _with_plain_scales(layers: list[Layer], target: str, notes: list[str]) -> li
     return layers
 
 
-def _attentions(source: Checkpoint, anatomy: Anatomy) -> dict[str, str]:
+def _attentions(source: Checkpoint, graph: ModuleGraph) -> dict[str, str]:
     found = {
         module_of(name).rpartition(".")[0]: role.module.rpartition(".")[0]
-        for name, role in anatomy.roles.items()
+        for name, role in graph.roles.items()
         if role.kind == "linear"
         and role.module.endswith((".self_attn.k_proj", ".self_attn.qkv_proj"))
         and not re.search("vision|visual|audio", role.module)
@@ -146,17 +145,17 @@ def _attentions(source: Checkpoint, anatomy: Anatomy) -> dict[str, str]:
     return found
 
 
-def _choose_layout(target: str, layers: list[Layer], anatomy: Anatomy, notes: list[str]) -> LayoutName:
+def _choose_layout(target: str, layers: list[Layer], graph: ModuleGraph, notes: list[str]) -> LayoutName:
     if target == "ptq":
         return "ptq"
-    problem = next(objections("transformers" if target == "auto" else target, layers, anatomy), None)
-    if target not in SERVING and any(layer.scheme.element.bits < 8 for layer in _unpackable(layers, anatomy)):
+    problem = next(objections("transformers" if target == "auto" else target, layers, graph), None)
+    if target not in SERVING and any(layer.scheme.element.bits < 8 for layer in _unpackable(layers, graph)):
         problem = problem or "transformers fails on this architecture's packed layers, so it needs 8 bits"
     if problem:
         return _own_layout(target, problem, notes)
-    if target == "auto" and (problem := next(fused_objections(layers, anatomy), None)):
+    if target == "auto" and (problem := next(fused_objections(layers, graph), None)):
         notes.append(f"vLLM and SGLang cannot serve the result: {problem}.")
-    if target in SERVING and (problem := next(objections("transformers", layers, anatomy), None)):
+    if target in SERVING and (problem := next(objections("transformers", layers, graph), None)):
         notes.append(f"Load the result only in {target}: {problem}.")
     is_microscaled = (layer.scheme.scale_storage in ("fp8", "e8m0") and layer.scale_dtype != "BF16" for layer in layers)
     if target not in SERVING and any(is_microscaled):
@@ -166,7 +165,7 @@ def _choose_layout(target: str, layers: list[Layer], anatomy: Anatomy, notes: li
 
 def _tried_in_transformers(plan: Plan, target: str, code: ModelCode) -> Plan:
     """The rules know the listed families. Of any other, the loader has the last word."""
-    if plan.layout == "compressed-tensors" and plan.anatomy.basis == "meta device" and target not in SERVING:
+    if plan.layout == "compressed-tensors" and plan.graph.basis == "meta device" and target not in SERVING:
         from ptq_cli.plan.trial import loading_fault
 
         if problem := loading_fault(plan, code):
@@ -194,6 +193,6 @@ def _spelt_out(recipe: Recipe) -> Recipe:
     shaping = {
         key: value for key, value in (recipe.scales or ScaleKeys()).given().items() if key in ScaleKeys.model_fields
     }
-    scales = shaping | treatment_for(recipe).strategy.options
+    scales = shaping | settings_for(recipe).strategy.options
     tuning = {"tuning": recipe.tuning.model_dump()} if recipe.tuning else {}
     return Recipe(**recipe.given() | {"scales": scales} | tuning)

@@ -4,16 +4,15 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import Slot, WeightLayout
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.static import KV_CACHE, input_stem, static_slots
-from ptq_cli.plan.roles import OUTPUT_AXES, Anatomy, Role, module_of
+from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph, Role, module_of
 from ptq_cli.plan.rotation import Rotation
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.recipe.treatment import Treatment
-from ptq_cli.release.manifest import BudgetRecord
-from ptq_cli.source.checkpoint import Checkpoint
-from ptq_cli.source.header import StoredTensor
+from ptq_cli.recipe.settings import LayerSettings
 
 LayoutName = Literal["compressed-tensors", "ptq"]
 
@@ -24,7 +23,7 @@ class Layer:
 
     tensor: StoredTensor
     role: Role
-    treatment: Treatment
+    settings: LayerSettings
     scale_dtype: str
     packed: bool
 
@@ -34,7 +33,7 @@ class Layer:
 
     @property
     def scheme(self) -> Scheme:
-        return self.treatment.scheme
+        return self.settings.scheme
 
     @property
     def output_axis(self) -> int:
@@ -55,7 +54,7 @@ class Layer:
         return self.scheme.activations is not None and self.scheme.activations.needs_calibration
 
     def with_scheme(self, **changes: Any) -> "Layer":
-        return replace(self, treatment=replace(self.treatment, scheme=replace(self.scheme, **changes)))
+        return replace(self, settings=replace(self.settings, scheme=replace(self.scheme, **changes)))
 
     def slots(self) -> dict[str, Slot]:
         own = {self.name + suffix: slot for suffix, slot in self.layout.slots().items()}
@@ -70,7 +69,7 @@ Unit = tuple[Layer, ...]
 class Plan:
     source: Checkpoint
     recipe: Recipe
-    anatomy: Anatomy
+    graph: ModuleGraph
     layout: LayoutName
     units: list[Unit]
     kept: dict[str, str]
@@ -81,8 +80,8 @@ class Plan:
     """The modules whose cache gets scales, from their names in the source to those in the loaded model."""
     rotations: list[Rotation]
     notes: list[str]
-    budget: BudgetRecord | None = None
-    """What the recipe's rules were chosen for."""
+    budget: dict[str, Any] | None = None
+    """What the recipe's rules were chosen for, as the manifest has it."""
 
     @property
     def layers(self) -> list[Layer]:
@@ -91,7 +90,7 @@ class Plan:
     @property
     def is_sequential(self) -> bool:
         """Whether layers are rounded during calibration, each on what the quantized ones before it give."""
-        return self.recipe.tuning is not None or any(each.treatment.rounding.kind != "nearest" for each in self.layers)
+        return self.recipe.tuning is not None or any(each.settings.rounding.kind != "nearest" for each in self.layers)
 
     @property
     def bits_per_weight(self) -> float:
@@ -105,7 +104,7 @@ class Plan:
     def equal_ties(self) -> dict[str, str]:
         """The tied tensors that need no copy of their own. It reads them."""
         tensors = self.source.tensors
-        return {copy: name for copy, name in self.anatomy.tied.items() if tensors[copy].equals(tensors[name])}
+        return {copy: name for copy, name in self.graph.tied.items() if tensors[copy].equals(tensors[name])}
 
     def slots(self, dropped: dict[str, str]) -> list[dict[str, Slot]]:
         """The output's tensors, in groups that stay in one file."""

@@ -4,13 +4,13 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ptq_cli.errors import InputError, listing
-from ptq_cli.formats.dtypes import WEIGHT_DTYPES
-from ptq_cli.plan.families import FAMILIES, known_anatomy
-from ptq_cli.plan.roles import Anatomy
+from ptq_cli.base.dtypes import WEIGHT_DTYPES
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.base.sizes import format_size
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.models.families import FAMILIES, known_graph
+from ptq_cli.models.graph import ModuleGraph
 from ptq_cli.recipe.model import Transform
-from ptq_cli.sizes import format_size
-from ptq_cli.source.checkpoint import Checkpoint
 
 _HEAD = "lm_head.weight"
 # Within a block: each norm with the layers that read it, and the layers that add to the residual stream.
@@ -34,13 +34,13 @@ class Rotation:
 
 
 def plan_rotations(
-    step: Transform, source: Checkpoint, anatomy: Anatomy, notes: list[str]
-) -> tuple[list[Rotation], Checkpoint, Anatomy]:
+    step: Transform, source: Checkpoint, graph: ModuleGraph, notes: list[str]
+) -> tuple[list[Rotation], Checkpoint, ModuleGraph]:
     """Also gives the source and anatomy as they are once a tied head has its own tensor."""
     config = source.config or {}
     family = FAMILIES.get(str(config.get("model_type")))
     blocks = [match[1] for name in source.tensors if (match := re.fullmatch(r"(.*)self_attn\.o_proj\.weight", name))]
-    if family is None or anatomy.basis != "family table" or not blocks:
+    if family is None or graph.basis != "family table" or not blocks:
         known = listing((name for name, each in FAMILIES.items() if each.prefix == "model"), 20)
         raise InputError(f"The hadamard step does not know how {source.name} is wired. It takes {known}. Remove it.")
     rotations = [_of_values(block, source) for block in blocks]
@@ -58,24 +58,24 @@ def plan_rotations(
         notes.append(f"Only attention's values are rotated, not the residual stream: {obstacle}.")
     if not obstacle and step.residual:
         if is_tied:
-            source, anatomy = _untied(source, embedding)
+            source, graph = _untied(source, embedding)
             notes.append(
                 f"Rotating the residual stream unties the head from the embedding, which adds "
                 f"{format_size(source.tensors[_HEAD].nbytes)}. With residual: false, it adds nothing."
             )
         rotations.insert(0, _of_residual(blocks, base, source, family.norm_offset))
     _check_shapes(rotations, source)
-    return rotations, source, anatomy
+    return rotations, source, graph
 
 
-def _untied(source: Checkpoint, embedding: str) -> tuple[Checkpoint, Anatomy]:
+def _untied(source: Checkpoint, embedding: str) -> tuple[Checkpoint, ModuleGraph]:
     if embedding not in source.tensors:
         raise InputError(f"The hadamard step needs {embedding}, which {source.name} lacks.")
     tensors = source.tensors | {_HEAD: source.tensors.get(_HEAD) or replace(source.tensors[embedding], name=_HEAD)}
     config = (source.config or {}) | {"tie_word_embeddings": False}
-    anatomy = known_anatomy(config, tensors)
-    assert anatomy is not None
-    return replace(source, tensors=tensors, config=config), anatomy
+    graph = known_graph(config, tensors)
+    assert graph is not None
+    return replace(source, tensors=tensors, config=config), graph
 
 
 def _of_values(block: str, source: Checkpoint) -> Rotation:

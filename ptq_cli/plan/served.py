@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ptq_cli.errors import InputError, listing
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.models.graph import expert_place, module_of
 from ptq_cli.plan.fused import fused_sets
 from ptq_cli.plan.plan import Layer
-from ptq_cli.plan.roles import expert_place, module_of
 from ptq_cli.plan.runtimes import INDEXER, RUNTIMES, Naming
 
 

@@ -1,11 +1,11 @@
 """Refusing, while planning, the steps of a recipe that this model or this data cannot take."""
 
-from ptq_cli.errors import InputError
+from ptq_cli.base.errors import InputError
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.models.graph import ModuleGraph
 from ptq_cli.plan.plan import Layer
-from ptq_cli.plan.roles import Anatomy
 from ptq_cli.plan.rotation import Rotation, plan_rotations
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.source.checkpoint import Checkpoint
 
 _ADVICE = "Give --calib DATA, or --calib self for a language model"
 _DYNAMIC = {"w8a8-static": "w8a8", "fp8": "fp8-dynamic", "nvfp4": "nvfp4a16"}
@@ -13,8 +13,8 @@ _RESCALINGS = {"smooth": "Smoothing", "equalize": "Equalization"}
 
 
 def plan_transforms(
-    recipe: Recipe, source: Checkpoint, anatomy: Anatomy, notes: list[str]
-) -> tuple[list[Rotation], Checkpoint, Anatomy]:
+    recipe: Recipe, source: Checkpoint, graph: ModuleGraph, notes: list[str]
+) -> tuple[list[Rotation], Checkpoint, ModuleGraph]:
     steps = recipe.transforms
     for step in steps:
         if (key := "strength" if step.kind == "hadamard" else "residual") in step.given():
@@ -22,17 +22,17 @@ def plan_transforms(
     if any(step.kind == "hadamard" for step in steps[1:]):
         raise InputError("The hadamard step must come first, and once: it would undo a rescaling before it.")
     if steps and steps[0].kind == "hadamard":
-        return plan_rotations(steps[0], source, anatomy, notes)
-    return [], source, anatomy
+        return plan_rotations(steps[0], source, graph, notes)
+    return [], source, graph
 
 
 def check_steps(recipe: Recipe, layers: list[Layer]) -> None:
     rescalings = [_RESCALINGS[step.kind] for step in recipe.transforms if step.kind in _RESCALINGS]
-    feedback = [f"Rounding by {kind}" for layer in layers if (kind := layer.treatment.rounding.kind) != "nearest"]
+    feedback = [f"Rounding by {kind}" for layer in layers if (kind := layer.settings.rounding.kind) != "nearest"]
     feedback += ["Tuning"] if recipe.tuning else []
     if rescalings and not any("linear" in layer.role.kind for layer in layers):
         raise InputError(f"{rescalings[0]} acts on linear layers, and none is quantized here. Use another method.")
-    if rescalings and feedback and any(layer.treatment.share for layer in layers):
+    if rescalings and feedback and any(layer.settings.share for layer in layers):
         raise InputError(
             f"{rescalings[0]} would change weights whose shared scale is already fixed. Remove it, or scales.share."
         )

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-from ptq_cli.errors import listing
+from ptq_cli.base.errors import listing
 from ptq_cli.formats.elements import E4M3, E5M2, IntFormat
 from ptq_cli.formats.schemes import Scheme
+from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph, Role, is_expert, module_of
 from ptq_cli.plan.fused import fused_sets
-from ptq_cli.plan.roles import OUTPUT_AXES, Anatomy, Role, is_expert, module_of
 from ptq_cli.plan.runtimes import RUNTIMES
 
 SERVING = tuple(RUNTIMES)
@@ -47,12 +47,12 @@ class Stored(Protocol):
     def shape(self) -> tuple[int, int]: ...
 
 
-def objections(target: str, layers: Sequence[Stored], anatomy: Anatomy) -> Iterator[str]:
+def objections(target: str, layers: Sequence[Stored], graph: ModuleGraph) -> Iterator[str]:
     """Half-sentences on why `target` cannot run these layers from the compressed-tensors layout."""
     yield from layer_objections(target, layers)
-    yield from _objections_to_all_experts(target, layers, anatomy)
+    yield from _objections_to_all_experts(target, layers, graph)
     if target in SERVING:
-        yield from fused_objections(layers, anatomy)
+        yield from fused_objections(layers, graph)
 
 
 def layer_objections(target: str, layers: Sequence[Stored]) -> Iterator[str]:
@@ -72,9 +72,9 @@ def takes_negative_scales(target: str, layer: Stored) -> bool:
     return target not in SERVING or (target == "sglang" and not is_expert(layer.name))
 
 
-def fused_objections(layers: Sequence[Stored], anatomy: Anatomy) -> Iterator[str]:
+def fused_objections(layers: Sequence[Stored], graph: ModuleGraph) -> Iterator[str]:
     by_name = {layer.name: layer for layer in layers}
-    for names in fused_sets(name for name, role in anatomy.roles.items() if role.kind in OUTPUT_AXES):
+    for names in fused_sets(name for name, role in graph.roles.items() if role.kind in OUTPUT_AXES):
         schemes = [by_name[name].scheme if name in by_name else None for name in names]
         if len({scheme and scheme.label for scheme in schemes}) > 1:
             members = (f"{n} is {s.label if s else 'float'}" for n, s in zip(names, schemes, strict=True))
@@ -188,17 +188,17 @@ def _unserved(layer: Stored, target: str) -> str | None:
     return None
 
 
-def _objections_to_all_experts(target: str, layers: Sequence[Stored], anatomy: Anatomy) -> Iterator[str]:
-    experts = [name for name, role in anatomy.roles.items() if role.kind == "linear" and is_expert(name)]
+def _objections_to_all_experts(target: str, layers: Sequence[Stored], graph: ModuleGraph) -> Iterator[str]:
+    experts = [name for name, role in graph.roles.items() if role.kind == "linear" and is_expert(name)]
     found = [layer for layer in layers if is_expert(layer.name)]
     if not found:
         return
     if len(found) < len(experts) or len({layer.scheme for layer in found}) > 1:
         yield "one scheme serves all experts, so none can be ignored or differ"
     for layer in found:
-        stack = anatomy.stack_of.get(layer.name)
-        was_asked = target not in SERVING and anatomy.basis == "meta device"
-        if stack and (stack in anatomy.unsplittable if was_asked else not layer.name.endswith(_EXPERT_LEAVES)):
+        stack = graph.stack_of.get(layer.name)
+        was_asked = target not in SERVING and graph.basis == "meta device"
+        if stack and (stack in graph.unsplittable if was_asked else not layer.name.endswith(_EXPERT_LEAVES)):
             yield f"{target} cannot load the experts of {stack} as separate matrices"
             return
 

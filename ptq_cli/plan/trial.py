@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from ptq_cli.errors import InputError
+from ptq_cli.base.errors import InputError
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.dry_load import can_dry_load, dry_load
+from ptq_cli.models.graph import expert_place, is_expert
+from ptq_cli.plan.config import release_config
 from ptq_cli.plan.plan import Plan
-from ptq_cli.plan.roles import expert_place, is_expert
-from ptq_cli.write.config import release_config
 
 
 def loading_fault(plan: Plan, code: ModelCode) -> str | None:
     """Half a sentence on why transformers would not load the plan's result whole, or None if it would."""
-    slots = {name: slot for group in plan.slots(plan.anatomy.tied) for name, slot in group.items()}
+    slots = {name: slot for group in plan.slots(plan.graph.tied) for name, slot in group.items()}
     # One layer's experts stand for all, since tens of thousands of them would take minutes.
     stacks = list(dict.fromkeys(place.layer for layer in plan.layers if (place := expert_place(layer.name))))
     left_out = tuple(f"{stack}." for stack in stacks[1:])

@@ -7,11 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ptq_cli import limits
-from ptq_cli.errors import InputError, suggest
+from ptq_cli.base import limits
+from ptq_cli.base.errors import InputError, suggest
+from ptq_cli.base.sizes import format_size
+from ptq_cli.base.text import decoded
 from ptq_cli.recipe.yaml_text import parse_yaml
-from ptq_cli.sizes import format_size
-from ptq_cli.text import decoded
 
 Built = TypeVar("Built")
 

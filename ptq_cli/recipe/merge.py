@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ptq_cli.errors import InputError
+from ptq_cli.base.errors import InputError
 from ptq_cli.formats.schemes import named_scheme
 from ptq_cli.recipe.files import method_keys, shipped_name
 from ptq_cli.recipe.model import Recipe, Rule, ScaleKeys

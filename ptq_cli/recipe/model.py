@@ -6,15 +6,16 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 
-from ptq_cli.errors import InputError
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.sizes import parse_size
+from ptq_cli.base.text import folded
+from ptq_cli.base.validation import Section, explain
+from ptq_cli.checkpoint.hub import is_dataset_id
 from ptq_cli.formats.schemes import Granularity, named_scheme
 from ptq_cli.formats.storable import Direction, ScaleFormat
 from ptq_cli.recipe.files import read_recipe
 from ptq_cli.recipe.patterns import checked_pattern
-from ptq_cli.sizes import parse_size
-from ptq_cli.source.hub import is_dataset_id
-from ptq_cli.text import folded
-from ptq_cli.validation import Section, explain
+from ptq_cli.rounding.methods import RoundingKeys
 
 Target = Literal["auto", "transformers", "vllm", "sglang", "ptq"]
 Pattern = Annotated[
@@ -22,7 +23,6 @@ Pattern = Annotated[
     AfterValidator(checked_pattern),
     Field(description="A glob, or `re:` and a regex, for the whole name of a module or of its weight."),
 ]
-Damping = Annotated[float, Field(ge=0, le=1e6)] | Literal["auto"]
 
 
 class ScaleKeys(Section):
@@ -42,17 +42,6 @@ class ScaleKeys(Section):
     domain: Literal["linear", "log"] | None = Field(None, description="With log, both act on its base-2 logarithm.")
     zero_point: Literal["integer", "real"] | None = Field(None, description="For asymmetric schemes.")
     share: str | None = Field(None, description="Layers with the same label share one per-tensor scale.")
-
-
-class RoundingKeys(Section):
-    """How codes are chosen once there is a scale."""
-
-    kind: Literal["nearest", "gptq", "realign"] = "nearest"
-    damping: Damping = Field("auto", description="Added to the Hessian's diagonal, in units of that diagonal's mean.")
-    correction_damping: Damping = Field("auto", description="The same, for realign's fit to the original's output.")
-    refinements: int | None = Field(
-        None, ge=0, le=100, description="Rounds of descent on codes and scales. The default is 3 for realign, else 0."
-    )
 
 
 class TuningKeys(Section):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from ptq_cli.errors import listing, suggest
+from ptq_cli.base.errors import listing, suggest
 
 _REGEX = "re:"
 

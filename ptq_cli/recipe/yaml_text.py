@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from ptq_cli import limits
-from ptq_cli.errors import InputError
-from ptq_cli.text import folded
+from ptq_cli.base import limits
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.text import folded
 
 _SECTIONS_ON_ONE_LINE = 'Put each key on its own line, as in "scheme: w4a16".'
 

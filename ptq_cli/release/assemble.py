@@ -7,13 +7,13 @@ from typing import Any
 
 import yaml
 
-from ptq_cli import __version__
-from ptq_cli.calibrate.findings import Findings, Outcome
-from ptq_cli.errors import listing
+from ptq_cli.base.errors import listing
+from ptq_cli.base.version import __version__
+from ptq_cli.models.graph import expert_place
 from ptq_cli.plan.plan import Plan
-from ptq_cli.plan.roles import expert_place
 from ptq_cli.release import records
 from ptq_cli.release.figures import figure, sqnr_db
+from ptq_cli.release.findings import Findings, WrittenLayer
 from ptq_cli.release.manifest import FORMAT_VERSION, BiasGrid, CalibrationRecord
 
 _POOR_DB = 6.0
@@ -67,7 +67,7 @@ def recipe_text(plan: Plan, findings: Findings) -> str:
     return yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, width=10_000)
 
 
-def _expert_tokens(outcomes: list[Outcome]) -> dict[str, list[int]]:
+def _expert_tokens(outcomes: list[WrittenLayer]) -> dict[str, list[int]]:
     layers: dict[str, dict[int, int]] = {}
     for outcome in outcomes:
         if (place := expert_place(outcome.name)) and (inputs := outcome.record.inputs):
@@ -84,7 +84,7 @@ def _routing(tokens: dict[str, list[int]]) -> list[str]:
     ]
 
 
-def _concerns(outcomes: list[Outcome]) -> list[str]:
+def _concerns(outcomes: list[WrittenLayer]) -> list[str]:
     notes = []
     # Error feedback trades error in the weights for less in the outputs, so SQNR says little about it.
     plain = [each for each in outcomes if each.record.rounding is None or each.record.rounding.kind == "nearest"]

@@ -4,18 +4,18 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ptq_cli.errors import InputError
-from ptq_cli.formats.dtypes import WEIGHT_DTYPES
+from ptq_cli.base.dtypes import WEIGHT_DTYPES
+from ptq_cli.base.errors import InputError
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import WeightLayout
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.models.code import ModelCode
-from ptq_cli.plan.anatomy import roles_in
+from ptq_cli.models.graph import ModuleGraph, Role
 from ptq_cli.plan.plan import module_names
-from ptq_cli.plan.roles import Anatomy, Role
+from ptq_cli.plan.survey import roles_in
 from ptq_cli.release.declared import Declared, Group, Targets
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.source.checkpoint import Checkpoint
-from ptq_cli.source.header import StoredTensor
 
 _PART = re.compile(r"(.*)\.(weight_(packed|shape|g_idx)|(weight|input|output)_(scale|zero_point|global_scale))", re.S)
 CACHE_SCALE = re.compile(r".*\.[qkv]_(scale|zero_point)", re.S)
@@ -24,7 +24,7 @@ _CLASSES = {"linear": "Linear", "head": "Linear", "embedding": "Embedding"}
 
 @dataclass
 class Contents:
-    anatomy: Anatomy
+    graph: ModuleGraph
     layers: list[StoredLayer] = field(default_factory=list)
     """Those whose tensors agree with the config."""
     kept: dict[str, StoredTensor] = field(default_factory=dict)
@@ -46,8 +46,8 @@ def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozen
         if not (name in parts or _PART.fullmatch(name) or CACHE_SCALE.fullmatch(name))
     }
     floats = {name: StoredTensor("F32", shape, name, checkpoint.folder, 0) for name, shape in shapes.items() if shape}
-    anatomy = roles_in(replace(checkpoint, tensors=kept | floats), ModelCode(), [])
-    contents = Contents(anatomy, kept=kept, config=checkpoint.config, embeddings=embeddings)
+    graph = roles_in(replace(checkpoint, tensors=kept | floats), ModelCode(), [])
+    contents = Contents(graph, kept=kept, config=checkpoint.config, embeddings=embeddings)
     targets, used = Targets(declared), set()
     problems = contents.problems
     if declared.quantization_status != "compressed":
@@ -56,7 +56,7 @@ def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozen
         )
     problems += [f"{parts[name][0]} has no weight matrix beside it." for name, shape in shapes.items() if not shape]
 
-    for name, role in anatomy.roles.items():
+    for name, role in graph.roles.items():
         if not name.endswith(".weight") or len((kept.get(name) or floats[name]).shape) != 2:
             continue
         kind = "Embedding" if name in embeddings else _CLASSES.get(role.kind, "Linear" if name in floats else None)
@@ -78,7 +78,7 @@ def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozen
             problems += found
             contents.layers += [] if found else [layer]
 
-    for module in _unstored(anatomy, checkpoint):
+    for module in _unstored(graph, checkpoint):
         if (
             (group := targets.group_of([module], "Linear"))
             and group.weights
@@ -129,12 +129,12 @@ def _misdeclared(layer: StoredLayer, group: Group) -> list[str]:
     return []
 
 
-def _unstored(anatomy: Anatomy, checkpoint: Checkpoint) -> list[str]:
+def _unstored(graph: ModuleGraph, checkpoint: Checkpoint) -> list[str]:
     """The linear modules that a runtime builds with no weight of their own, such as a tied head."""
-    if anatomy.basis == "meta device":
-        return list(anatomy.unstored_linears)
+    if graph.basis == "meta device":
+        return list(graph.unstored_linears)
     has_head = re.search("CausalLM|LMHead", str((checkpoint.config or {}).get("architectures")))
-    return ["lm_head"] if has_head and "lm_head.weight" not in anatomy.roles else []
+    return ["lm_head"] if has_head and "lm_head.weight" not in graph.roles else []
 
 
 def foreign_contents(checkpoint: Checkpoint) -> Contents:

@@ -7,10 +7,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
-from ptq_cli.errors import InputError
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.validation import explain
 from ptq_cli.formats.elements import E2M1, E4M3, ElementFormat, IntFormat
 from ptq_cli.formats.schemes import CHANNEL, SCHEMES, TENSOR, Activations, Block, ScaleStorage, Scheme, ZeroPoints
-from ptq_cli.validation import explain
 
 _PACKED = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
 

@@ -5,8 +5,8 @@ import os
 import torch
 from torch import Tensor, nn
 
-from ptq_cli.arrays import to_torch
-from ptq_cli.errors import require_fit
+from ptq_cli.base.arrays import to_torch
+from ptq_cli.base.errors import require_fit
 from ptq_cli.models.code import ModelCode
 from ptq_cli.release.reader import Release, open_release
 from ptq_cli.release.simulate import attach_quantizers

@@ -16,10 +16,10 @@ from pydantic import (
     model_serializer,
 )
 
+from ptq_cli.checkpoint.checkpoint import Stack
 from ptq_cli.formats.elements import ELEMENTS, IntFormat
 from ptq_cli.formats.layout import WeightLayout
 from ptq_cli.formats.schemes import Block, ScaleStorage, ZeroPoints, named_scheme
-from ptq_cli.source.checkpoint import Stack
 
 FORMAT_VERSION = 1
 

@@ -10,20 +10,27 @@ import numpy as np
 from pydantic import ValidationError
 
 from ptq_cli.adapters.open import read_source
-from ptq_cli.errors import InputError
-from ptq_cli.formats.dtypes import WEIGHT_DTYPES, narrow, widen
+from ptq_cli.base.dtypes import WEIGHT_DTYPES, narrow, widen
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.files import sha256
+from ptq_cli.base.validation import explain
+from ptq_cli.checkpoint.checkpoint import (
+    ADAPTER_CONFIG,
+    MANIFEST,
+    Checkpoint,
+    locate,
+    read_checkpoint,
+    read_json_object,
+)
+from ptq_cli.checkpoint.fp8 import dequantized
+from ptq_cli.checkpoint.header import StoredTensor
+from ptq_cli.checkpoint.stacks import unstacked
 from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.layout import Slot, WeightLayout, from_matrix
 from ptq_cli.formats.quantized import Scales
-from ptq_cli.plan.roles import Kind, Role
+from ptq_cli.models.graph import Kind, Role
 from ptq_cli.release.manifest import FORMAT_VERSION, KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.source.checkpoint import ADAPTER_CONFIG, MANIFEST, Checkpoint, locate, read_checkpoint, read_json_object
-from ptq_cli.source.fp8 import dequantized
-from ptq_cli.source.header import StoredTensor
-from ptq_cli.source.stacks import unstacked
-from ptq_cli.validation import explain
-from ptq_cli.write.files import sha256
 
 
 class NewerFormatError(InputError):

@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 
 from ptq_cli.adapters.views import Merged
-from ptq_cli.arrays import to_numpy
-from ptq_cli.calibrate.findings import Findings
+from ptq_cli.base.arrays import to_numpy
+from ptq_cli.checkpoint.checkpoint import Checkpoint, natural_order
+from ptq_cli.checkpoint.fp8 import Dequantized
+from ptq_cli.checkpoint.header import StoredTensor
+from ptq_cli.checkpoint.stacks import ExpertMatrix
+from ptq_cli.formats.encode import SquaredErrors
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.release.figures import figure, scale_figures, sqnr_db
+from ptq_cli.release.findings import Findings
 from ptq_cli.release.manifest import BiasGrid, ChannelError, KeptRecord, QuantizedRecord, Storage, Summary, SwampedRows
-from ptq_cli.rounding.nearest import Loss
-from ptq_cli.source.checkpoint import Checkpoint, natural_order
-from ptq_cli.source.fp8 import Dequantized
-from ptq_cli.source.header import StoredTensor
-from ptq_cli.source.stacks import ExpertMatrix
 
 Document = dict[str, Any]
 
@@ -26,7 +26,12 @@ _DEAD_POWER = 0.01
 
 
 def quantized_record(
-    layer: Layer, scales: Scales, loss: Loss, swamped: SwampedRows | None, fallback: str | None, findings: Findings
+    layer: Layer,
+    scales: Scales,
+    loss: SquaredErrors,
+    swamped: SwampedRows | None,
+    fallback: str | None,
+    findings: Findings,
 ) -> QuantizedRecord:
     channels = sqnr_db(loss.signal, loss.noise)
     worst = np.argsort(channels, kind="stable")[:_WORST_CHANNELS]
@@ -37,7 +42,7 @@ def quantized_record(
         dequantized_from=stored_dtype(layer.tensor),
         module=layer.role.module,
         scheme=layer.scheme.name,
-        strategy=layer.treatment.strategy.name,
+        strategy=layer.settings.strategy.name,
         rounding=findings.rounding.get(layer.name),
         storage=Storage.of(layer.layout, layer.output_axis),
         bits_per_weight=figure(layer.layout.bits / layer.tensor.size),
@@ -52,7 +57,7 @@ def quantized_record(
     )
 
 
-def swamped_rows(layer: Layer, scales: Scales, loss: Loss) -> SwampedRows | None:
+def swamped_rows(layer: Layer, scales: Scales, loss: SquaredErrors) -> SwampedRows | None:
     """An outlier owns its layer's SQNR, so what it does to the rows that share its scale shows only row by row."""
     has_shared_scales = layer.scheme.block.rows != 1 or scales.outer is not None
     if not has_shared_scales or not loss.signal.any():

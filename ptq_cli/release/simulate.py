@@ -6,16 +6,16 @@ from functools import partial
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ptq_cli.arrays import to_torch
-from ptq_cli.errors import InputError
+from ptq_cli.base.arrays import to_torch
+from ptq_cli.base.errors import InputError
 from ptq_cli.formats.activations import simulate
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.schemes import Activations
 from ptq_cli.formats.static import KV_CACHE, input_stem, restore_static, static_slots
-from ptq_cli.models.taps import channel_axis, tap_cache, tap_input
-from ptq_cli.plan.roles import is_expert, module_of
+from ptq_cli.models.graph import is_expert, module_of
 from ptq_cli.release.manifest import QuantizedRecord
 from ptq_cli.release.reader import Release, layout_of
+from ptq_cli.replay.taps import channel_axis, tap_cache, tap_input
 
 
 def attach_quantizers(

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ptq_cli.formats.dtypes import WEIGHT_DTYPES
+from ptq_cli.base.dtypes import WEIGHT_DTYPES
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import Slot, WeightLayout
 from ptq_cli.formats.quantized import Quantized, Scales
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.static import input_stem, static_slots
-from ptq_cli.plan.roles import OUTPUT_AXES, Role
-from ptq_cli.source.checkpoint import Checkpoint
-from ptq_cli.source.header import StoredTensor
+from ptq_cli.models.graph import OUTPUT_AXES, Role
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ptq_cli.errors import InputError, suggest
+from ptq_cli.base.errors import InputError, suggest
 from ptq_cli.formats.schemes import SCHEMES, Scheme, named_scheme
 from ptq_cli.recipe.files import shipped, shipped_name
 from ptq_cli.scales.registry import STRATEGIES, describe_strategy

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ptq_cli import __version__
-from ptq_cli.devices import why_no_gpu
-from ptq_cli.errors import MachineError
+from ptq_cli.base.devices import why_no_gpu
+from ptq_cli.base.errors import MachineError
+from ptq_cli.base.version import __version__
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.cuda import checked_cuda_backend
 from ptq_cli.kernel.reference import TorchBackend

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from ptq_cli.models.usage import architecture_of
 from ptq_cli.plan.plan import Plan
 from ptq_cli.release import records
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import Manifest, Storage
-from ptq_cli.release.usage import architecture_of
 
 
 def plan_document(plan: Plan, output: Path, calibration: dict[str, Any] | None) -> dict[str, Any]:
-    tied = plan.anatomy.tied
+    tied = plan.graph.tied
     tensors = {name: records.kept_record(plan, name, tied.get(name)).model_dump(mode="json") for name in plan.kept}
     for layer in plan.layers:
         tensors[layer.name] = {
@@ -20,8 +20,8 @@ def plan_document(plan: Plan, output: Path, calibration: dict[str, Any] | None) 
             "quantized": True,
             "module": layer.role.module,
             "scheme": layer.scheme.name,
-            "strategy": layer.treatment.strategy.name,
-            "rounding": {"kind": layer.treatment.rounding.kind},
+            "strategy": layer.settings.strategy.name,
+            "rounding": {"kind": layer.settings.rounding.kind},
             "storage": Storage.of(layer.layout, layer.output_axis).model_dump(mode="json"),
             "bits_per_weight": figure(layer.layout.bits / layer.tensor.size),
         }
@@ -30,9 +30,9 @@ def plan_document(plan: Plan, output: Path, calibration: dict[str, Any] | None) 
         "output": str(output),
         "dry_run": True,
         "layout": plan.layout,
-        "layers_found_by": plan.anatomy.basis,
+        "layers_found_by": plan.graph.basis,
         "recipe": plan.recipe.given(),
-        "budget": plan.budget and plan.budget.model_dump(mode="json"),
+        "budget": plan.budget,
         "calibration": calibration,
         "summary": records.summary(plan, nbytes, None).model_dump(mode="json"),
         "notes": plan.notes,

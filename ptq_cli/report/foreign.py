@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from ptq_cli.errors import InputError
-from ptq_cli.plan.roles import REASONS
+from ptq_cli.base.errors import InputError
+from ptq_cli.checkpoint.checkpoint import Checkpoint, natural_order
+from ptq_cli.models.graph import REASONS
 from ptq_cli.release.contents import Contents
 from ptq_cli.release.figures import figure, scale_figures
 from ptq_cli.release.manifest import Storage
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.source.checkpoint import Checkpoint, natural_order
 
 Document = dict[str, Any]
 
@@ -18,7 +18,7 @@ Document = dict[str, Any]
 def foreign_document(checkpoint: Checkpoint, contents: Contents) -> Document:
     tensors = {layer.name: _record(layer) for layer in contents.layers}
     for name, tensor in contents.kept.items():
-        reason = REASONS.get(contents.anatomy.roles[name].kind, "ignored")
+        reason = REASONS.get(contents.graph.roles[name].kind, "ignored")
         tensors[name] = {"shape": list(tensor.shape), "dtype": tensor.dtype, "quantized": False, "reason": reason}
     weights = sum(layer.shape[0] * layer.shape[1] for layer in contents.layers)
     summary = {

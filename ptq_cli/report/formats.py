@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 from xml.etree import ElementTree
 
+from ptq_cli.base.sizes import format_size
+from ptq_cli.base.text import printable
 from ptq_cli.formats.schemes import Block
-from ptq_cli.sizes import format_size
-from ptq_cli.text import printable
 
 Document = dict[str, Any]
 

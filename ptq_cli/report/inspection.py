@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from ptq_cli.arrays import row_ranges
-from ptq_cli.errors import InputError, listing, suggest
-from ptq_cli.formats.dtypes import WEIGHT_DTYPES, widen
+from ptq_cli.base.arrays import row_ranges
+from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
+from ptq_cli.base.errors import InputError, listing, suggest
+from ptq_cli.checkpoint.checkpoint import Checkpoint, Stack
+from ptq_cli.checkpoint.fp8 import dequantized
+from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.formats.quantized import Scales, row_slices, slice_size
-from ptq_cli.plan.families import known_anatomy
-from ptq_cli.plan.roles import OUTPUT_AXES, Role, guess_anatomy, module_of
+from ptq_cli.models.families import known_graph
+from ptq_cli.models.graph import OUTPUT_AXES, Role, guess_graph, module_of
 from ptq_cli.recipe.patterns import checked_pattern, matches, nearest_names
 from ptq_cli.release.contents import foreign_contents
 from ptq_cli.release.figures import log_histogram, outliers
@@ -22,9 +25,6 @@ from ptq_cli.release.reader import Release, open_model
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.report.documents import release_document
 from ptq_cli.report.foreign import foreign_document
-from ptq_cli.source.checkpoint import Checkpoint, Stack
-from ptq_cli.source.fp8 import dequantized
-from ptq_cli.source.header import StoredTensor
 
 Document = dict[str, Any]
 
@@ -96,7 +96,7 @@ class Inspector:
     @cached_property
     def _roles(self) -> dict[str, Role]:
         tensors = self._checkpoint.tensors
-        return (known_anatomy(self._checkpoint.config or {}, tensors) or guess_anatomy(tensors, False)).roles
+        return (known_graph(self._checkpoint.config or {}, tensors) or guess_graph(tensors, False)).roles
 
 
 def _find(wanted: str, names: list[str]) -> str:

@@ -10,10 +10,10 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from ptq_cli.base.sizes import format_size
+from ptq_cli.base.text import printable
+from ptq_cli.checkpoint.checkpoint import natural_order
 from ptq_cli.report.formats import scheme_label
-from ptq_cli.sizes import format_size
-from ptq_cli.source.checkpoint import natural_order
-from ptq_cli.text import printable
 
 Document = dict[str, Any]
 

@@ -21,7 +21,7 @@ _CHOLESKY_PANEL = 128
 
 
 @dataclass(frozen=True)
-class Metric:
+class FactoredHessian:
     """The cost of a row's error e is e'He. With H = U D U' in `order`, that is a sum of one square for each column."""
 
     hessian: Tensor
@@ -32,7 +32,7 @@ class Metric:
     """D, in the columns' own order: what each one's rounding error costs once the later ones have made up for it."""
 
     @classmethod
-    def of(cls, hessian: Tensor, damping: float) -> "Metric | None":
+    def of(cls, hessian: Tensor, damping: float) -> "FactoredHessian | None":
         """Adds `damping` to the diagonal of `hessian` itself, and takes one more matrix of that size.
 
         None if it does not factorize.
@@ -114,16 +114,16 @@ def _reverse(matrix: Tensor) -> None:
 
 
 def round_with_feedback(
-    target: Tensor, scales: Scales, scheme: Scheme, metric: Metric, backend: Backend
+    target: Tensor, scales: Scales, scheme: Scheme, factored: FactoredHessian, backend: Backend
 ) -> tuple[Rounded, Tensor]:
     """Also gives each row's cost. Columns are visited in the metric's order but keep their groups."""
     levels, errors, costs = torch.empty_like(target), torch.empty_like(target), torch.zeros_like(target[0])
     for panel in panels(len(target)):
-        columns, within = metric.order[panel], metric.feedback[panel, panel]
+        columns, within = factored.order[panel], factored.feedback[panel, panel]
         anchors, steps = target[columns], spread_over(target, scales, scheme, columns)
-        carried = metric.feedback[panel, : panel.start] @ errors[: panel.start]
+        carried = factored.feedback[panel, : panel.start] @ errors[: panel.start]
         levels[columns], errors[panel] = backend.sweep(
             anchors + carried, anchors, within, steps.values, scheme.element, zero_points=steps.zero_points
         )
-        costs += metric.pivots[columns] @ carried.addmm_(within, errors[panel]).square_()
+        costs += factored.pivots[columns] @ carried.addmm_(within, errors[panel]).square_()
     return Rounded(scheme, levels, scales), costs

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ptq_cli.recipe.model import RoundingKeys
-from ptq_cli.rounding.feedback import Metric
-from ptq_cli.team.base import SOLO, Team
+from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from ptq_cli.rounding.feedback import FactoredHessian
+from ptq_cli.rounding.methods import RoundingKeys
 
 _DAMPINGS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _MOST_FOR_ROUNDING = 1.0
@@ -28,12 +28,12 @@ _LARGEST_CORRECTION = 1 / 3
 
 
 @dataclass(frozen=True)
-class Statistics:
+class NormalEquations:
     """Sums over positions, for inputs X and the amount D by which the float layer misses its wanted outputs."""
 
     hessian: Tensor
     """X'X"""
-    pull: Tensor | None
+    cross_term: Tensor | None
     """X'D, as [columns, rows]"""
 
 
@@ -41,7 +41,7 @@ class Statistics:
 class Fit:
     correction: Tensor | None
     """What to add to the transposed weights."""
-    metric: Metric | None
+    factored: FactoredHessian | None
     damping: float | None
     correction_damping: float | None
     fallback: str | None
@@ -49,32 +49,44 @@ class Fit:
     """For each row, whether its correction was cut back to the limit."""
 
 
-def fit(weight: Tensor, main: Statistics, held_back: Statistics | None, keys: RoundingKeys, team: Team = SOLO) -> Fit:
+def fit(
+    weight: Tensor,
+    main: NormalEquations,
+    held_back: NormalEquations | None,
+    keys: RoundingKeys,
+    world: ProcessGroup = SINGLE_PROCESS,
+) -> Fit:
     """`weight` is [rows, columns]. Overwrites the statistics, since a wide layer leaves no room for copies."""
     limits = _LARGEST_CORRECTION * weight.norm(dim=1)
-    chosen = _WITHOUT_HELD_BACK if held_back is None else _choose(main, held_back, limits, team)
+    chosen = _WITHOUT_HELD_BACK if held_back is None else _choose(main, held_back, limits, world)
     damping, correction_damping = chosen
     damping = damping if keys.damping == "auto" else keys.damping
     correction_damping = correction_damping if keys.correction_damping == "auto" else keys.correction_damping
-    hessian, pull = main.hessian, main.pull
+    hessian, cross_term = main.hessian, main.cross_term
     if held_back is not None:
         hessian += held_back.hessian
-        pull = pull if held_back.pull is None else held_back.pull if pull is None else pull.add_(held_back.pull)
+        cross_term = (
+            cross_term
+            if held_back.cross_term is None
+            else held_back.cross_term
+            if cross_term is None
+            else cross_term.add_(held_back.cross_term)
+        )
     size = hessian.diagonal().mean()
     diagonal, correction = hessian.div_(size).diagonal().clone(), None
-    if pull is not None and correction_damping < math.inf:
+    if cross_term is not None and correction_damping < math.inf:
         ridge, correction_damping = _factorize(hessian, diagonal, correction_damping)
-        correction = None if ridge is None else ridge.inverse_times(pull.div_(size))
+        correction = None if ridge is None else ridge.inverse_times(cross_term.div_(size))
         correction = correction if correction is not None and correction.sum().isfinite() else None
         del ridge
-    metric, used = _factorize(hessian, diagonal, damping)
-    if metric is None:
+    factored, used = _factorize(hessian, diagonal, damping)
+    if factored is None:
         return Fit(None, None, None, None, f"nearest rounding: the Hessian does not factorize at a damping of {used:g}")
     fallback = None if used == damping else f"damping raised from {damping:g} to {used:g}, for the Hessian to factorize"
     if correction is None:
-        return Fit(None, metric, used, None, fallback)
+        return Fit(None, factored, used, None, fallback)
     is_shrunk = _shrink(correction, limits)
-    return Fit(correction, metric, used, correction_damping, fallback, is_shrunk)
+    return Fit(correction, factored, used, correction_damping, fallback, is_shrunk)
 
 
 def _shrink(correction: Tensor, limits: Tensor) -> Tensor:
@@ -85,34 +97,38 @@ def _shrink(correction: Tensor, limits: Tensor) -> Tensor:
     return is_beyond & (limits > 0)
 
 
-def _factorize(hessian: Tensor, diagonal: Tensor, damping: float) -> tuple[Metric | None, float]:
+def _factorize(hessian: Tensor, diagonal: Tensor, damping: float) -> tuple[FactoredHessian | None, float]:
     for attempt in range(1 + _RETRIES):
         damping = max(10 * damping, _DAMPINGS[0]) if attempt else damping
         hessian.diagonal().copy_(diagonal)
-        if metric := Metric.of(hessian, damping):
+        if factored := FactoredHessian.of(hessian, damping):
             break
-    return metric, damping
+    return factored, damping
 
 
-def _choose(main: Statistics, held_back: Statistics, limits: Tensor, team: Team) -> tuple[float, float]:
+def _choose(
+    main: NormalEquations, held_back: NormalEquations, limits: Tensor, world: ProcessGroup
+) -> tuple[float, float]:
     """The dampings of the rounding and of the correction. An infinite one stands for no correction."""
-    rows = slice(None, None, 1 if main.pull is None else -(-main.pull.shape[1] // _TRIAL_ROWS))
+    rows = slice(None, None, 1 if main.cross_term is None else -(-main.cross_term.shape[1] // _TRIAL_ROWS))
     # The same made-up rounding errors meet each damping, which compares them more finely than real ones would.
     noise = torch.randn(len(main.hessian), _NOISE_ROWS, generator=torch.Generator().manual_seed(0))
     rounding, correcting, diagonal = {}, {math.inf: 0.0}, main.hessian.diagonal().clone()
-    dampings = [each for each in _DAMPINGS if each <= _MOST_FOR_ROUNDING or main.pull is not None]
-    for damping in dampings[team.span(len(dampings))]:
-        metric = Metric.of(main.hessian, damping * float(diagonal.mean()))
+    dampings = [each for each in _DAMPINGS if each <= _MOST_FOR_ROUNDING or main.cross_term is not None]
+    for damping in dampings[world.shard(len(dampings))]:
+        factored = FactoredHessian.of(main.hessian, damping * float(diagonal.mean()))
         main.hessian.diagonal().copy_(diagonal)
-        if metric and damping <= _MOST_FOR_ROUNDING:
-            errors = metric.carry(noise.to(main.hessian.device))
+        if factored and damping <= _MOST_FOR_ROUNDING:
+            errors = factored.carry(noise.to(main.hessian.device))
             rounding[damping] = float((held_back.hessian @ errors * errors).sum())
-        if metric and main.pull is not None and held_back.pull is not None:
-            change = metric.inverse_times(main.pull[:, rows])
+        if factored and main.cross_term is not None and held_back.cross_term is not None:
+            change = factored.inverse_times(main.cross_term[:, rows])
             _shrink(change, limits[rows])
-            correcting[damping] = float(((held_back.hessian @ change - 2 * held_back.pull[:, rows]) * change).sum())
-        del metric
-    rounding, correcting = team.united(rounding), team.united(correcting)
+            correcting[damping] = float(
+                ((held_back.hessian @ change - 2 * held_back.cross_term[:, rows]) * change).sum()
+            )
+        del factored
+    rounding, correcting = world.merge_dicts(rounding), world.merge_dicts(correcting)
     good = [damping for damping, cost in rounding.items() if cost <= _AS_GOOD * min(rounding.values())]
     if not good:
         return _WITHOUT_HELD_BACK

@@ -24,7 +24,7 @@ def descend(target: Tensor, rounded: Rounded, hessian: Tensor, backend: Backend)
     return replace(rounded, levels=levels)
 
 
-def slack(target: Tensor, rounded: Rounded, hessian: Tensor | None) -> Tensor:
+def offsets(target: Tensor, rounded: Rounded, hessian: Tensor | None) -> Tensor:
     """How far from its level each weight would best lie, given all the others."""
     errors = target - rounded.restored()
     pulls = errors if hessian is None else hessian @ errors / hessian.diagonal()[:, None]

@@ -9,14 +9,14 @@ from functools import cached_property
 
 from torch import Tensor
 
-from ptq_cli.arrays import Array
+from ptq_cli.base.arrays import Array
+from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.formats.quantized import Scales, joined
 from ptq_cli.kernel.backend import Backend
-from ptq_cli.recipe.treatment import Treatment
-from ptq_cli.rounding.feedback import Metric, Rounded, panels
+from ptq_cli.rounding.feedback import FactoredHessian, Rounded, panels
+from ptq_cli.rounding.methods import WeightSettings
 from ptq_cli.rounding.solve import round_plainly, search_scales, solve
 from ptq_cli.scales.choose import describe_fallback, outer_scales
-from ptq_cli.team.base import Team
 
 # A matrix has about this many slabs, unless they would be too small to keep a device busy, or outgrow its caches.
 _SLABS = 8
@@ -27,9 +27,9 @@ _ROWS_ON_CPU, _ROWS_ON_GPU = (384, 1024), (1024, 4096)
 class Problem:
     target: Tensor
     """Transposed, as in feedback.py."""
-    treatment: Treatment
+    settings: WeightSettings
     scale_dtype: str
-    metric: Metric | None
+    factored: FactoredHessian | None
     fixed: Scales | None
     importance: Tensor | None
     backend: Backend
@@ -37,8 +37,8 @@ class Problem:
     @cached_property
     def slabs(self) -> list[slice]:
         """Of about equal size. There is only one where a search has to see all rows."""
-        scheme, rows = self.treatment.scheme, self.target.shape[1]
-        is_one_search = self.treatment.strategy.sees_whole_tensor or scheme.scale_storage == "coded"
+        scheme, rows = self.settings.scheme, self.target.shape[1]
+        is_one_search = self.settings.strategy.sees_whole_tensor or scheme.scale_storage == "coded"
         if scheme.block.rows is None or self.fixed or is_one_search:
             return [slice(0, rows)]
         least, most = _ROWS_ON_CPU if self.target.is_cpu else _ROWS_ON_GPU
@@ -46,36 +46,36 @@ class Problem:
         return list(panels(rows, -(-rows // (count * scheme.block.rows)) * scheme.block.rows))
 
     def solve_slab(self, index: int) -> tuple[Rounded, int]:
-        treatment, dtype, target = self.treatment, self.scale_dtype, self.target[:, self.slabs[index]].contiguous()
-        if self.metric:
-            return solve(target, self.metric, treatment, dtype, self.backend, self.fixed, self._outer)
+        settings, dtype, target = self.settings, self.scale_dtype, self.target[:, self.slabs[index]].contiguous()
+        if self.factored:
+            return solve(target, self.factored, settings, dtype, self.backend, self.fixed, self._outer)
         if self.fixed:
-            return round_plainly(target, self.fixed, treatment), 0
-        scales, fallen = search_scales(target, treatment, dtype, self.backend, self.importance, self._outer)
-        return round_plainly(target, scales, treatment), fallen
+            return round_plainly(target, self.fixed, settings), 0
+        scales, fallen = search_scales(target, settings, dtype, self.backend, self.importance, self._outer)
+        return round_plainly(target, scales, settings), fallen
 
     @cached_property
     def _outer(self) -> Array | None:
         if len(self.slabs) == 1:
             return None
         matrix = self.target.T.numpy() if self.target.is_cpu else self.target.T
-        return outer_scales(matrix, self.treatment, self.scale_dtype, self.backend)
+        return outer_scales(matrix, self.settings, self.scale_dtype, self.backend)
 
 
-def solve_together(problems: Sequence[Problem], team: Team) -> list[tuple[Rounded, str | None]]:
+def solve_together(problems: Sequence[Problem], world: ProcessGroup) -> list[tuple[Rounded, str | None]]:
     """Every member gets all results, each with any fallback that was taken."""
     jobs = [(number, index, rows) for number, each in enumerate(problems) for index, rows in enumerate(each.slabs)]
     # Adding -0 changes nothing, where adding 0 would change a level of -0, which has a code of its own.
     levels, own = [each.target.new_full(each.target.shape, -0.0) for each in problems], {}
-    for number, index, rows in team.share(jobs, lambda job: job[2].stop - job[2].start):
-        team.check()
+    for number, index, rows in world.partition(jobs, lambda job: job[2].stop - job[2].start):
+        world.check()
         part, fallen = problems[number].solve_slab(index)
         levels[number][:, rows], own[number, index] = part.levels, (part.scales, fallen)
-    found, results = team.united(own), []
+    found, results = world.merge_dicts(own), []
     for number, problem in enumerate(problems):
-        team.add_up(levels[number])
+        world.all_reduce(levels[number])
         scales, counts = zip(*(found[number, index] for index in range(len(problem.slabs))), strict=True)
         whole = replace(joined(scales, axis=0), outer=scales[0].outer)
-        rounded = Rounded(problem.treatment.scheme, levels[number], whole)
-        results.append((rounded, describe_fallback(sum(counts), problem.treatment)))
+        rounded = Rounded(problem.settings.scheme, levels[number], whole)
+        results.append((rounded, describe_fallback(sum(counts), problem.settings)))
     return results

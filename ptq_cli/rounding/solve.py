@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ptq_cli.arrays import Array, to_torch
+from ptq_cli.base.arrays import Array, to_torch
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.backend import Backend
-from ptq_cli.recipe.treatment import Treatment
-from ptq_cli.rounding.feedback import Metric, Rounded, round_with_feedback, spread_over
+from ptq_cli.rounding.feedback import FactoredHessian, Rounded, round_with_feedback, spread_over
+from ptq_cli.rounding.methods import WeightSettings
 from ptq_cli.rounding.refine import descend, refit_scales
 from ptq_cli.scales.choose import choose_scales, grid_of
 from ptq_cli.scales.grid import Grid
@@ -21,8 +21,8 @@ _BLENDS = (0.5, 1.0, 0.0)
 
 def solve(
     target: Tensor,
-    metric: Metric,
-    treatment: Treatment,
+    factored: FactoredHessian,
+    settings: WeightSettings,
     dtype: str,
     backend: Backend,
     fixed: Scales | None = None,
@@ -32,35 +32,35 @@ def solve(
 
     Also gives the number of blocks whose scale fell back to min-max.
     """
-    scheme, refinements = treatment.scheme, treatment.rounding.refinements or 0
+    scheme, refinements = settings.scheme, settings.rounding.refinements or 0
     starts: list[tuple[Scales, int]] = [] if fixed is None else [(fixed, 0)]
     for blend in _BLENDS[: 0 if starts else len(_BLENDS) if refinements else 1]:
-        importance = metric.pivots**blend * metric.hessian.diagonal() ** (1 - blend)
-        scales, fallen = search_scales(target, treatment, dtype, backend, importance / importance.mean(), outer)
+        importance = factored.pivots**blend * factored.hessian.diagonal() ** (1 - blend)
+        scales, fallen = search_scales(target, settings, dtype, backend, importance / importance.mean(), outer)
         if not any(torch.equal(scales.values, earlier.values) for earlier, _ in starts):
             starts.append((scales, fallen))
-    best = round_plainly(target, starts[0][0], treatment)
-    lowest = metric.costs(target - best.restored())
+    best = round_plainly(target, starts[0][0], settings)
+    lowest = factored.costs(target - best.restored())
     for scales, _ in starts:
-        rounded, costs = round_with_feedback(target, scales, scheme, metric, backend)
+        rounded, costs = round_with_feedback(target, scales, scheme, factored, backend)
         better = costs < lowest if _can_mix_rows(best, rounded) else (costs.sum() < lowest.sum()).expand(len(costs))
         best, lowest = _mixed(best, rounded, better), torch.where(better, costs, lowest)
         del rounded
     for _ in range(refinements):
-        best = descend(target, best, metric.hessian, backend)
-        if fixed is None and may_move_scales(treatment):
-            best = refit_scales(target, best, metric.hessian, grid_of(treatment, dtype, best.scales.outer))
+        best = descend(target, best, factored.hessian, backend)
+        if fixed is None and may_move_scales(settings):
+            best = refit_scales(target, best, factored.hessian, grid_of(settings, dtype, best.scales.outer))
     return best, starts[0][1]
 
 
-def may_move_scales(treatment: Treatment) -> bool:
+def may_move_scales(settings: WeightSettings) -> bool:
     """Moving scales would undo a recipe's `rescale` and `shift`."""
-    return treatment.scheme.block.rows == 1 and not treatment.shaping.is_affine
+    return settings.scheme.block.rows == 1 and not settings.shaping.is_affine
 
 
 def search_scales(
     target: Tensor,
-    treatment: Treatment,
+    settings: WeightSettings,
     dtype: str,
     backend: Backend,
     importance: Tensor | None,
@@ -72,12 +72,12 @@ def search_scales(
         return backend.place(tensor.numpy()) if tensor.is_cpu else tensor
 
     weights = None if importance is None else placed(importance)
-    scales, fallen = choose_scales(placed(target.T.contiguous()), treatment, dtype, backend, weights, outer)
+    scales, fallen = choose_scales(placed(target.T.contiguous()), settings, dtype, backend, weights, outer)
     return replace(scales.map(to_torch), outer=None if scales.outer is None else to_torch(scales.outer)), fallen
 
 
-def round_plainly(target: Tensor, scales: Scales, treatment: Treatment) -> Rounded:
-    scheme = treatment.scheme
+def round_plainly(target: Tensor, scales: Scales, settings: WeightSettings) -> Rounded:
+    scheme = settings.scheme
     return Rounded(scheme, Grid(scheme.element).levels(target, spread_over(target, scales, scheme)), scales)
 
 

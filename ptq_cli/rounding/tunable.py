@@ -16,7 +16,7 @@ _NEARLY_HALF = 0.49
 class Tunable:
     """Both parameters are in steps of the grid: how far each code has drifted, and each scale's largest weight."""
 
-    def __init__(self, start: Rounded, slack: Tensor, grid: Grid | None) -> None:
+    def __init__(self, start: Rounded, offsets: Tensor, grid: Grid | None) -> None:
         """Without a `grid` for them, the scales stay."""
         self._start, self._grid, self.current = start, grid, start
         self.stretches = torch.zeros_like(start.scales.values)
@@ -28,7 +28,7 @@ class Tunable:
             self._spacings = binade(start.levels).clamp(min=2.0**element.min_exponent) * 2.0**-element.mantissa_bits
             self._reach /= element.last_step
         # Codes that were nearly a tie move first, and cost least.
-        self.drifts = (slack / self._spacings).nan_to_num().clamp(-_NEARLY_HALF, _NEARLY_HALF).contiguous()
+        self.drifts = (offsets / self._spacings).nan_to_num().clamp(-_NEARLY_HALF, _NEARLY_HALF).contiguous()
 
     def take_gradient(self, gradient: Tensor) -> None:
         """`gradient` is that of the transposed weights. Adam does not mind a constant factor on an entry."""

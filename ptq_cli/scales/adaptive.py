@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ptq_cli.arrays import Array, like, namespace
+from ptq_cli.base.arrays import Array, like, namespace
 from ptq_cli.formats.quantized import Scales, joined, row_slices, slice_size
 from ptq_cli.formats.storable import CodedScales, FloatScales
 from ptq_cli.scales.blocks import Blocks, Candidates, Factor, Norm, least

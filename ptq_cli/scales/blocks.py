@@ -6,8 +6,8 @@ from typing import Annotated, Self, TypeAlias
 
 from pydantic import Field
 
-from ptq_cli import limits
-from ptq_cli.arrays import Array, namespace, row_ranges
+from ptq_cli.base import limits
+from ptq_cli.base.arrays import Array, namespace, row_ranges
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.scales.grid import Grid

@@ -1,11 +1,12 @@
 """Cutting a matrix into blocks, asking a strategy about them, and turning its answer into stored scales."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from ptq_cli.arrays import Array, as_float32, namespace
-from ptq_cli.formats.dtypes import LIMITS
+from ptq_cli.base.arrays import Array, as_float32, namespace
+from ptq_cli.base.dtypes import LIMITS
 from ptq_cli.formats.quantized import Scales, joined, row_slices, slice_size
+from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.storable import (
     SMALLEST_SCALE,
     CodedScales,
@@ -16,14 +17,23 @@ from ptq_cli.formats.storable import (
     Storable,
 )
 from ptq_cli.kernel.backend import Backend
-from ptq_cli.recipe.treatment import Treatment
 from ptq_cli.scales.blocks import Blocks, Choice
-from ptq_cli.scales.grid import Grid
+from ptq_cli.scales.grid import Grid, Shaping
+from ptq_cli.scales.registry import Strategy
+
+
+@dataclass(frozen=True)
+class ScaleSettings:
+    """What is stored for a matrix, and how its scales are chosen."""
+
+    scheme: Scheme
+    strategy: Strategy
+    shaping: Shaping
 
 
 def choose_scales(
     matrix: Array,
-    treatment: Treatment,
+    settings: ScaleSettings,
     dtype: str,
     backend: Backend,
     importance: Array | None = None,
@@ -33,9 +43,9 @@ def choose_scales(
 
     `importance` weighs the error in each column. `outer` is given for rows that are part of a larger matrix.
     """
-    scheme, strategy = treatment.scheme, treatment.strategy
-    outer = outer_scales(matrix, treatment, dtype, backend) if outer is None else outer
-    grid = grid_of(treatment, dtype, outer)
+    scheme, strategy = settings.scheme, settings.strategy
+    outer = outer_scales(matrix, settings, dtype, backend) if outer is None else outer
+    grid = grid_of(settings, dtype, outer)
     size = matrix.shape[0] * matrix.shape[1] if strategy.sees_whole_tensor else slice_size(matrix)
     width = scheme.block.size(matrix.shape)[1]
     weights = [None, None] if importance is None else list(_even_parts(importance[None], width, axis=1))
@@ -53,8 +63,8 @@ def choose_scales(
     return replace(joined(bands, axis=0), outer=outer), fallen
 
 
-def describe_fallback(fallen: int, treatment: Treatment) -> str | None:
-    return f"min-max in {fallen} blocks, where {treatment.strategy.name} gave no usable range" if fallen else None
+def describe_fallback(fallen: int, settings: ScaleSettings) -> str | None:
+    return f"min-max in {fallen} blocks, where {settings.strategy.name} gave no usable range" if fallen else None
 
 
 def finish(blocks: Blocks, choice: Choice) -> tuple[Scales, int]:
@@ -104,9 +114,9 @@ def _even_parts(matrix: Array, size: int, axis: int) -> Iterator[Array]:
             yield matrix[:, span] if axis else matrix[span]
 
 
-def grid_of(treatment: Treatment, dtype: str, outer: Array | None) -> Grid:
+def grid_of(settings: ScaleSettings, dtype: str, outer: Array | None) -> Grid:
     """With the values that a matrix's scales can take under its `outer` scales."""
-    scheme, shaping = treatment.scheme, treatment.shaping
+    scheme, shaping = settings.scheme, settings.shaping
     formats: dict[str, Storable] = {"power_of_two": PowerOfTwoScales(dtype), "integer": IntegerScales(dtype)}
     storable = PowerOfTwoScales() if scheme.scale_storage == "e8m0" else formats.get(shaping.format, FloatScales(dtype))
     if outer is not None:
@@ -114,12 +124,12 @@ def grid_of(treatment: Treatment, dtype: str, outer: Array | None) -> Grid:
     return Grid(scheme.element, storable, scheme.zero_points, scheme.signed_scales, shaping, dtype)
 
 
-def outer_scales(matrix: Array, treatment: Treatment, dtype: str, backend: Backend) -> Array | None:
+def outer_scales(matrix: Array, settings: ScaleSettings, dtype: str, backend: Backend) -> Array | None:
     """None unless the scales have two levels."""
-    scheme, shaping = treatment.scheme, treatment.shaping
+    scheme, shaping = settings.scheme, settings.shaping
     if scheme.scale_storage != "fp8" and shaping.format != "coded":
         return None
-    xp, grid, maxima = namespace(matrix[0:1]), grid_of(treatment, dtype, None), []
+    xp, grid, maxima = namespace(matrix[0:1]), grid_of(settings, dtype, None), []
     for ((values, down, _),) in _bands(matrix, scheme.block.size(matrix.shape), slice_size(matrix)):
         blocks = Blocks.of(values, grid, backend)
         maxima.append(xp.max(abs(grid.covering(blocks.low, blocks.high)).reshape(down, -1), axis=0))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ptq_cli.arrays import Array, like, namespace
+from ptq_cli.base.arrays import Array, like, namespace
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.formats.nearest import nearest
 from ptq_cli.formats.quantized import Scales

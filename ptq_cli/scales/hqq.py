@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from ptq_cli.arrays import Array, namespace, row_sums, sorted_rows
+from ptq_cli.base.arrays import Array, namespace, row_sums, sorted_rows
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.scales.blocks import Blocks
 from ptq_cli.scales.grid import Grid

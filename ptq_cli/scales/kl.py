@@ -5,7 +5,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from ptq_cli.arrays import namespace, to_numpy
+from ptq_cli.base.arrays import namespace, to_numpy
 from ptq_cli.formats.quantized import row_slices, slice_size
 from ptq_cli.scales.blocks import Blocks, Choice
 from ptq_cli.scales.grid import Grid

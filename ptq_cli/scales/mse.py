@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from ptq_cli.arrays import namespace
+from ptq_cli.base.arrays import namespace
 from ptq_cli.formats.elements import E2M1, FloatFormat
 from ptq_cli.formats.quantized import Scales, joined
 from ptq_cli.scales.blocks import Blocks, Candidates, Norm

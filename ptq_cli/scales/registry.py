@@ -10,7 +10,8 @@ from typing import Any, get_type_hints
 
 from pydantic import ValidationError, create_model
 
-from ptq_cli.errors import InputError, suggest
+from ptq_cli.base.errors import InputError, suggest
+from ptq_cli.base.validation import Section, explain
 from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.scales import searches, statistics
@@ -20,7 +21,6 @@ from ptq_cli.scales.grid import Shaping
 from ptq_cli.scales.hqq import hqq
 from ptq_cli.scales.kl import kl
 from ptq_cli.scales.mse import mse
-from ptq_cli.validation import Section, explain
 
 Options = dict[str, Any]
 # What a strategy needs, and the test of whether a scheme, its shaping and the options provide it.

@@ -6,8 +6,8 @@ from typing import Annotated
 import numpy as np
 from pydantic import AfterValidator, Field
 
-from ptq_cli.arrays import Array, like, namespace
-from ptq_cli.errors import InputError, suggest
+from ptq_cli.base.arrays import Array, like, namespace
+from ptq_cli.base.errors import InputError, suggest
 from ptq_cli.formats.quantized import Scales, joined
 from ptq_cli.scales.blocks import Blocks, Candidates, Factor, Norm, least
 

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import numpy as np
 from pydantic import Field
 
-from ptq_cli.arrays import Array, kth_smallest, like, namespace, row_ranges, row_sums
+from ptq_cli.base.arrays import Array, kth_smallest, like, namespace, row_ranges, row_sums
 from ptq_cli.formats.quantized import joined
 from ptq_cli.scales.blocks import Blocks, Choice, Norm
 

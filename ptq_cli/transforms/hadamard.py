@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from ptq_cli.calibrate.findings import Findings
-from ptq_cli.formats.dtypes import widen
+from ptq_cli.base.dtypes import widen
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.edits import Edit, Fill, Rescale, Rotate
+from ptq_cli.checkpoint.finite import read_finite
 from ptq_cli.plan.rotation import Rotation
+from ptq_cli.release.findings import Findings
 from ptq_cli.release.manifest import TransformRecord
-from ptq_cli.source.checkpoint import Checkpoint
-from ptq_cli.source.finite import read_finite
-from ptq_cli.transforms.edits import Edit, Fill, Rescale, Rotate
 
 _LARGEST_FACTOR = 64
 

@@ -4,27 +4,27 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ptq_cli.calibrate.findings import Findings
-from ptq_cli.errors import InputError, listing
-from ptq_cli.formats.dtypes import WEIGHT_DTYPES, widen
+from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.base.files import sha256
+from ptq_cli.base.progress import Progress
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.fp8 import dequantized
+from ptq_cli.checkpoint.header import StoredTensor
+from ptq_cli.checkpoint.rows import read_edited
+from ptq_cli.checkpoint.stacks import unstacked
+from ptq_cli.formats.encode import row_energy
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.models.code import ModelCode
-from ptq_cli.plan.anatomy import roles_in
 from ptq_cli.plan.rotation import plan_rotations
-from ptq_cli.progress import Progress
+from ptq_cli.plan.survey import roles_in
 from ptq_cli.recipe.model import Transform
 from ptq_cli.release.figures import figure, sqnr_db
+from ptq_cli.release.findings import Findings
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import as_planned
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.rounding.nearest import row_energy
-from ptq_cli.source.checkpoint import Checkpoint
-from ptq_cli.source.fp8 import dequantized
-from ptq_cli.source.header import StoredTensor
-from ptq_cli.source.rows import read_edited
-from ptq_cli.source.stacks import unstacked
 from ptq_cli.transforms.hadamard import add_rotations
-from ptq_cli.write.files import sha256
 
 _EXACT_DB = 0.05
 _TRANSFORMED_DB = 0.5

@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ptq_cli.errors import InputError
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.sizes import format_size
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.models.code import ModelCode
 from ptq_cli.recipe.model import GateKeys
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import Manifest, QuantizedRecord
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.sizes import format_size
-from ptq_cli.source.checkpoint import Checkpoint
-from ptq_cli.source.header import StoredTensor
 from ptq_cli.verification.result import Check, gated
 
 

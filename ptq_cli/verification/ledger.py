@@ -7,7 +7,9 @@ from dataclasses import replace
 from fnmatch import fnmatch
 from pathlib import Path
 
-from ptq_cli.errors import InputError
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.files import sha256
+from ptq_cli.checkpoint.checkpoint import ADAPTER_CONFIG, stays_inside
 from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.layout import Slot
 from ptq_cli.formats.schemes import Scheme
@@ -17,8 +19,6 @@ from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import Release
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.source.checkpoint import ADAPTER_CONFIG, stays_inside
-from ptq_cli.write.files import sha256
 
 # Publishing changes these. A file that was added later matters only if a runtime would read it.
 _EDITABLE = ("README.md", ".gitattributes")

@@ -2,9 +2,9 @@
 
 from collections.abc import Container
 
-from ptq_cli.errors import InputError
+from ptq_cli.base.errors import InputError
+from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.code import ModelCode
-from ptq_cli.source.checkpoint import Checkpoint
 from ptq_cli.verification.result import Check, judged, skipped
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from ptq_cli.plan.roles import Kind, expert_place
+from ptq_cli.models.graph import Kind, expert_place
 from ptq_cli.plan.served import ServedModel, ServedModule
 from ptq_cli.release.contents import Contents
 from ptq_cli.release.declared import Declared, Group, Targets
@@ -64,7 +64,7 @@ class _Entries:
 
 def served_lookup_problems(target: str, declared: Declared, contents: Contents) -> Iterator[str]:
     """Half-sentences on the modules that vLLM or SGLang would build otherwise than they are stored."""
-    model, roles = ServedModel(target, contents.config), contents.anatomy.roles
+    model, roles = ServedModel(target, contents.config), contents.graph.roles
     lookup, stored = ServedLookup(model, declared), {layer.name: layer.scheme for layer in contents.layers}
     yield from (f"it loads this layer only in float ({name})" for name in stored if model.builds_in_float(name))
     for module in model.modules(name for name in _linear_weights(contents) if not model.builds_in_float(name)):
@@ -88,7 +88,7 @@ def transformers_lookup_problems(declared: Declared, contents: Contents) -> Iter
     """The same for transformers, which knows a module only by the name that it has once loaded."""
     targets, stored = Targets(declared), {layer.name: layer.scheme for layer in contents.layers}
     for name in _linear_weights(contents):
-        role = contents.anatomy.roles[name]
+        role = contents.graph.roles[name]
         if role.kind == "router" or expert_place(name):
             continue  # not a linear module there
         group = None if targets.ignores([role.module], "Linear") else targets.group_of([role.module], "Linear")
@@ -100,4 +100,4 @@ def transformers_lookup_problems(declared: Declared, contents: Contents) -> Iter
 def _linear_weights(contents: Contents) -> list[str]:
     floats = (name for name, tensor in contents.kept.items() if name.endswith(".weight") and len(tensor.shape) == 2)
     names = (*(layer.name for layer in contents.layers), *(name for name in floats if name not in contents.embeddings))
-    return [name for name in names if contents.anatomy.roles[name].kind in _LINEAR]
+    return [name for name in names if contents.graph.roles[name].kind in _LINEAR]

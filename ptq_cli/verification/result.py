@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ptq_cli.errors import CheckError
+from ptq_cli.base.errors import CheckError
 
 Check = dict[str, Any]
 

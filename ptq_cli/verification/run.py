@@ -9,28 +9,28 @@ from typing import Any
 import numpy as np
 
 from ptq_cli.adapters.open import open_source
-from ptq_cli.devices import default_threads, device_failures
-from ptq_cli.errors import CheckError, InputError, suggest
+from ptq_cli.base.devices import default_threads, device_failures
+from ptq_cli.base.errors import CheckError, InputError, suggest
+from ptq_cli.base.progress import Progress
+from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
+from ptq_cli.base.text import folded
+from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST, Checkpoint, open_checkpoint, read_json_object
+from ptq_cli.checkpoint.header import StoredTensor, read_metadata
 from ptq_cli.models.code import Factory, ModelCode
-from ptq_cli.plan.roles import REASONS
+from ptq_cli.models.graph import REASONS
+from ptq_cli.plan.config import PTQ_LAYOUT
 from ptq_cli.plan.targets import SERVING, split_objections
-from ptq_cli.progress import Progress
 from ptq_cli.recipe.model import GateKeys, Recipe
 from ptq_cli.release.contents import Contents, read_contents
 from ptq_cli.release.declared import Declared
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import NewerFormatError, Release, read_manifest
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.sizes import DEFAULT_ACTIVATION_BYTES
-from ptq_cli.source.checkpoint import CONFIG, MANIFEST, Checkpoint, open_checkpoint, read_json_object
-from ptq_cli.source.header import StoredTensor, read_metadata
-from ptq_cli.text import folded
 from ptq_cli.verification import ledger, values
 from ptq_cli.verification.against import measure
 from ptq_cli.verification.gates import asked, check_gate_data, output_gates, weight_gates
 from ptq_cli.verification.loader import loader_check
 from ptq_cli.verification.result import Check, concluded, judged, skipped
-from ptq_cli.write.config import PTQ_LAYOUT
 
 _TARGETS = ("transformers", *SERVING)
 _AFTER_FAILURE = "The release has to be whole first."

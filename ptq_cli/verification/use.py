@@ -11,12 +11,12 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from ptq_cli.base.errors import InputError, first_line, is_device_failure, listing
 from ptq_cli.data.reader import Reader
-from ptq_cli.errors import InputError, first_line, is_device_failure, listing
 from ptq_cli.models.architecture import from_folder, quietly
 from ptq_cli.models.code import ModelCode
+from ptq_cli.models.usage import encoder_class, loading_lines
 from ptq_cli.release.load import load
-from ptq_cli.release.usage import encoder_class, loading_lines
 from ptq_cli.verification.result import Check, judged
 
 _TEXT = "The lighthouse keeper climbed the stairs and"

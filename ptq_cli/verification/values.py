@@ -5,20 +5,20 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ptq_cli.errors import InputError, listing
+from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.finite import require_finite
 from ptq_cli.formats.codes import value_table
-from ptq_cli.formats.dtypes import WEIGHT_DTYPES, widen
 from ptq_cli.formats.elements import FP8_DTYPES
 from ptq_cli.formats.schemes import TENSOR
+from ptq_cli.models.graph import module_of
 from ptq_cli.plan.fused import fused_sets
-from ptq_cli.plan.roles import module_of
 from ptq_cli.plan.targets import SERVING, objections, takes_negative_scales
 from ptq_cli.release.contents import CACHE_SCALE, Contents
 from ptq_cli.release.declared import Declared
 from ptq_cli.release.manifest import Manifest, QuantizedRecord
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.source.checkpoint import Checkpoint
-from ptq_cli.source.finite import require_finite
 from ptq_cli.verification.lookup import served_lookup_problems, transformers_lookup_problems
 
 _DIVISOR = re.compile(r".*\.(\w+_global_scale|input_scale)", re.S)
@@ -91,7 +91,7 @@ def fused_problems(layers: list[StoredLayer], shares_tensor_scales: bool) -> Ite
 
 def target_problems(target: str, declared: Declared, contents: Contents) -> Iterator[str]:
     """The planner's rules, and those that only a finished folder can break."""
-    halves = list(objections(target, contents.layers, contents.anatomy))
+    halves = list(objections(target, contents.layers, contents.graph))
     for layer in contents.layers:
         is_safe = takes_negative_scales(target, layer) and not (
             target in SERVING and layer.scheme.scale_storage == "fp8"
@@ -102,7 +102,7 @@ def target_problems(target: str, declared: Declared, contents: Contents) -> Iter
             )
         if target in SERVING and layer.scheme.is_weight_only_integer and not layer.layout.packed:
             halves.append(f"weight-only integers have to be packed ({layer.name})")
-        if target not in SERVING and layer.layout.packed and layer.role.module in contents.anatomy.unpackable:
+        if target not in SERVING and layer.layout.packed and layer.role.module in contents.graph.unpackable:
             halves.append(f"it fails on this architecture's packed layers ({layer.name})")
     if target in SERVING:
         halves += served_lookup_problems(target, declared, contents)

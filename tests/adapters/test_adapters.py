@@ -18,8 +18,8 @@ import ptq_cli
 from ptq_cli import CheckError, InputError
 from ptq_cli.adapters import views
 from ptq_cli.adapters.open import open_source
-from ptq_cli.arrays import to_torch
-from ptq_cli.write.files import sha256
+from ptq_cli.base.arrays import to_torch
+from ptq_cli.base.files import sha256
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 Q = {"target_modules": ["q_proj"]}

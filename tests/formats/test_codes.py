@@ -6,8 +6,8 @@ import pytest
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
+from ptq_cli.base.dtypes import BFLOAT16, LIMITS, narrow, widen
 from ptq_cli.formats.codes import decode, encode, pack, unpack
-from ptq_cli.formats.dtypes import BFLOAT16, LIMITS, narrow, widen
 from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IntFormat
 
 each_library = pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])

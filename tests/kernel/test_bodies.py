@@ -44,10 +44,10 @@ def assert_matches_definition(backend, values, scales, element, **options):
         return (factors * (errors / options.get("unit", 1.0)) ** options.get("norm", 2.0)).sum(axis=2)
 
     # Float32 knows each error only to a few roundings of the numbers that were subtracted.
-    slack = 3e-7 * (abs(weights) + abs(steps * offsets))
+    offsets = 3e-7 * (abs(weights) + abs(steps * offsets))
     assert found.shape == scales.shape
-    np.testing.assert_array_less(total((errors - slack).clip(0)) * (1 - 1e-4) - 1e-37, found)
-    np.testing.assert_array_less(found, total(errors + slack) * (1 + 1e-4) + 1e-37)
+    np.testing.assert_array_less(total((errors - offsets).clip(0)) * (1 - 1e-4) - 1e-37, found)
+    np.testing.assert_array_less(found, total(errors + offsets) * (1 + 1e-4) + 1e-37)
 
 
 @pytest.mark.parametrize("element", ALL_ELEMENTS, ids=str)

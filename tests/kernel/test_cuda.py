@@ -8,14 +8,15 @@ import torch
 from support import relative_error, weights_of
 
 import ptq_cli
-from ptq_cli import devices
+from ptq_cli.base import devices
+from ptq_cli.base.progress import Progress
+from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.formats.elements import IntFormat
 from ptq_cli.kernel import cuda, nvrtc
+from ptq_cli.kernel.choose import choose_backend
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.reference import TorchBackend
-from ptq_cli.progress import Progress
 from ptq_cli.scales.registry import BUILT_IN
-from ptq_cli.team.base import Team
 
 RECIPES = [
     *({"scheme": name} for name in ("w3a16", "w8a16", "w8a8", "fp8-block", "fp8-e5m2", "nvfp4a16", "mxfp4a16")),
@@ -80,7 +81,7 @@ def cause(request, monkeypatch, cache):
 @pytest.mark.parametrize("device", ["auto", "cuda", "cuda:0"])
 def test_without_the_kernels_the_torch_body_runs_on_the_gpu(cause, device):
     warnings = []
-    assert devices.choose_backend(device, 1, warnings.append) == TorchBackend("cuda:0")
+    assert choose_backend(device, 1, warnings.append) == TorchBackend("cuda:0")
     assert [(cause in warning, "\n" in warning) for warning in warnings] == [(True, False)]
 
 
@@ -107,14 +108,14 @@ def test_a_job_with_gates_says_it_once(ptq, monkeypatch, tmp_path, tiny, calibra
 
 
 def test_the_leader_says_once_what_other_workers_fell_back_to(tmp_path, tiny):
-    class Three(Team):
+    class Three(ProcessGroup):
         def gather(self, value):
             return [value, *[{"No kernels.": None}] * 2] if value == {} else [value]
 
     class Heard(Progress):
         warn = (warnings := []).append
 
-    ptq_cli.quantize(tiny(), tmp_path / "q", device="cpu", dry_run=True, progress=Heard(), _team=Three())
+    ptq_cli.quantize(tiny(), tmp_path / "q", device="cpu", dry_run=True, progress=Heard(), _world=Three())
     assert Heard.warnings == ["No kernels."]
 
 
@@ -122,7 +123,7 @@ def test_rocm_is_found_without_importing_torch(tmp_path):
     (tmp_path / "torch").mkdir()
     (tmp_path / "torch" / "__init__.py").write_text("raise SystemExit('imported')")
     script = (
-        "from pathlib import Path; from ptq_cli import devices\n"
+        "from pathlib import Path; from ptq_cli.base import devices\n"
         "for file, hip in (('absent', '7.1'), ('torch', None), ('torch', '7.1')):\n"
         "    Path('torch/version.py').write_text(f'hip = {hip!r}'); devices._AMD_DEVICE_FILES = [file]\n"
         "    print(devices.has_rocm())"
@@ -148,7 +149,7 @@ def test_the_job_on_torch_tensors_matches_the_one_on_numpy(monkeypatch, tmp_path
     source = tiny(dtype=torch.bfloat16, num_hidden_layers=1)
     expected = weights_of(quantized(source, **keys))
     if name == "torch":
-        monkeypatch.setattr("ptq_cli.pipeline.choose_backend", lambda *_: TorchBackend())
+        monkeypatch.setattr("ptq_cli.pipeline.quantize.choose_backend", lambda *_: TorchBackend())
     assert ptq_cli.quantize(source, tmp_path / "out", ptq_cli.Recipe(**keys), device="cuda")["backend"] == name
     original = weights_of(quantized(source, scheme="w8a16"))
     for key, weight in weights_of(tmp_path / "out").items():

@@ -9,8 +9,8 @@ from support import edit_json, load_in_transformers, logits, randn, read_json, s
 
 import ptq_cli
 from ptq_cli import InputError
-from ptq_cli.plan.families import FAMILIES, fits_table
-from ptq_cli.source.checkpoint import open_checkpoint
+from ptq_cli.checkpoint.checkpoint import open_checkpoint
+from ptq_cli.models.families import FAMILIES, fits_table
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from support import randn
 
 import ptq_cli
 from ptq_cli import InputError
-from ptq_cli.source.header import StoredTensor
+from ptq_cli.checkpoint.header import StoredTensor
 
 
 def blocks(plan):

@@ -5,17 +5,17 @@ import torch
 from support import randn
 
 from ptq_cli import Recipe
+from ptq_cli.distributed.process_group import SINGLE_PROCESS
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.recipe.merge import resolve
-from ptq_cli.recipe.treatment import treatment_for
-from ptq_cli.rounding.feedback import Metric
+from ptq_cli.recipe.settings import settings_for
+from ptq_cli.rounding.feedback import FactoredHessian
 from ptq_cli.rounding.slabs import Problem, solve_together
 from ptq_cli.rounding.solve import solve
-from ptq_cli.team.base import SOLO
 
 NATIVE = CpuBackend(cpu_bodies()[0])
 INPUTS = randn(500, 128) + randn(500, 4, seed=1) @ randn(4, 128, seed=2)
-METRIC = Metric.of(INPUTS.T @ INPUTS / 2500, 0.01)
+METRIC = FactoredHessian.of(INPUTS.T @ INPUTS / 2500, 0.01)
 # Later rows are larger, so a slab that chose an outer scale of its own would differ.
 TARGET = randn(128, 1100, seed=3) * torch.linspace(0.1, 2, 1100)
 
@@ -31,11 +31,11 @@ TARGET = randn(128, 1100, seed=3) * torch.linspace(0.1, 2, 1100)
     ids=["zero points", "an outer scale", "tiles", "one scale"],
 )
 def test_slabs_join_to_the_whole(keys, slabs):
-    treatment = treatment_for(resolve(Recipe(method="gptq", **keys)))
-    problem = Problem(TARGET, treatment, "F32", METRIC, None, None, NATIVE)
+    settings = settings_for(resolve(Recipe(method="gptq", **keys)))
+    problem = Problem(TARGET, settings, "F32", METRIC, None, None, NATIVE)
     ((found, fallback),), (expected, _) = (
-        solve_together([problem], SOLO),
-        solve(TARGET, METRIC, treatment, "F32", NATIVE),
+        solve_together([problem], SINGLE_PROCESS),
+        solve(TARGET, METRIC, settings, "F32", NATIVE),
     )
     assert (len(problem.slabs), fallback) == (slabs, None)
     torch.testing.assert_close(vars(found.scales), vars(expected.scales))
@@ -43,8 +43,8 @@ def test_slabs_join_to_the_whole(keys, slabs):
 
 
 def test_fallbacks_are_counted_over_all_slabs():
-    treatment = treatment_for(resolve(Recipe(scales={"strategy": "negative_min"})))
+    settings = settings_for(resolve(Recipe(scales={"strategy": "negative_min"})))
     target = TARGET.clone()
     target[:, ::100] = target[:, ::100].abs()
-    ((_, fallback),) = solve_together([Problem(target, treatment, "F32", None, None, None, NATIVE)], SOLO)
+    ((_, fallback),) = solve_together([Problem(target, settings, "F32", None, None, None, NATIVE)], SINGLE_PROCESS)
     assert fallback.startswith("min-max in 11 blocks")

@@ -6,16 +6,16 @@ from support import randn, relative_error
 from torch import nn
 
 from ptq_cli import Recipe
-from ptq_cli.calibrate.moments import Moments
-from ptq_cli.calibrate.observers import Hessian
-from ptq_cli.calibrate.patches import matrix_of, rows_of
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.reference import TorchBackend
+from ptq_cli.models.matrices import matrix_of, rows_of
+from ptq_cli.observers.moments import Moments
+from ptq_cli.observers.statistics import Hessian
 from ptq_cli.recipe.merge import resolve
 from ptq_cli.recipe.model import RoundingKeys
-from ptq_cli.recipe.treatment import treatment_for
-from ptq_cli.rounding.feedback import Metric, round_with_feedback
-from ptq_cli.rounding.fit import Statistics, fit
+from ptq_cli.recipe.settings import settings_for
+from ptq_cli.rounding.feedback import FactoredHessian, round_with_feedback
+from ptq_cli.rounding.fit import NormalEquations, fit
 from ptq_cli.rounding.refine import descend, refit_scales
 from ptq_cli.rounding.solve import round_plainly, search_scales, solve
 from ptq_cli.scales.choose import grid_of
@@ -30,11 +30,11 @@ def correlated(count, seed=0):
 
 
 INPUTS, TARGET = correlated(2000), randn(COLUMNS, 48, seed=1)
-METRIC = Metric.of(INPUTS.T @ INPUTS / INPUTS.square().sum(dim=0).mean(), 0.01)
+METRIC = FactoredHessian.of(INPUTS.T @ INPUTS / INPUTS.square().sum(dim=0).mean(), 0.01)
 
 
-def treatment(**keys):
-    return treatment_for(resolve(Recipe(**{"method": "realign", "scheme": "w3a16", "group_size": 32} | keys)))
+def settings(**keys):
+    return settings_for(resolve(Recipe(**{"method": "realign", "scheme": "w3a16", "group_size": 32} | keys)))
 
 
 def cost(rounded):
@@ -43,7 +43,7 @@ def cost(rounded):
 
 @pytest.mark.parametrize("backend", [TorchBackend(), NATIVE], ids=lambda backend: backend.name)
 def test_feedback_gives_the_codes_of_the_gptq_paper(backend):
-    scales, _ = search_scales(TARGET, treatment(), "F32", backend, None)
+    scales, _ = search_scales(TARGET, settings(), "F32", backend, None)
     order = METRIC.hessian.diagonal().argsort(descending=True)
     upper = torch.linalg.cholesky(METRIC.hessian.double()[order][:, order].inverse(), upper=True)
     weights, expected = TARGET.double()[order], torch.empty_like(TARGET)
@@ -51,14 +51,14 @@ def test_feedback_gives_the_codes_of_the_gptq_paper(backend):
         step = scales.values[:, column // 32]
         expected[column] = (weights[turn] / step).round().clamp(-4, 3)
         weights[turn:] -= upper[turn, turn:, None] * (weights[turn] - expected[column] * step) / upper[turn, turn]
-    rounded, costs = round_with_feedback(TARGET, scales, treatment().scheme, METRIC, backend)
+    rounded, costs = round_with_feedback(TARGET, scales, settings().scheme, METRIC, backend)
     torch.testing.assert_close(costs, cost(rounded), rtol=1e-3, atol=0)
     assert (rounded.levels == expected).all(dim=0).float().mean() > 0.9  # a near tie changes the rest of its row
     torch.testing.assert_close(METRIC.pivots[order].double(), upper.diagonal() ** -2, rtol=1e-3, atol=0)
 
 
 def test_descent_ends_where_no_single_code_can_improve():
-    rounded = round_plainly(TARGET, search_scales(TARGET, treatment(), "F32", NATIVE, None)[0], treatment())
+    rounded = round_plainly(TARGET, search_scales(TARGET, settings(), "F32", NATIVE, None)[0], settings())
     for _ in range(40):
         rounded, before = descend(TARGET, rounded, METRIC.hessian, NATIVE), cost(rounded)
         assert (cost(rounded) <= before * 1.0001).all()
@@ -68,9 +68,9 @@ def test_descent_ends_where_no_single_code_can_improve():
 
 
 def test_refitting_converges_to_the_least_squares_scales():
-    rounded, _ = solve(TARGET, METRIC, treatment(method="gptq"), "F32", NATIVE)
+    rounded, _ = solve(TARGET, METRIC, settings(method="gptq"), "F32", NATIVE)
     for _ in range(30):
-        rounded = refit_scales(TARGET, rounded, METRIC.hessian, grid_of(treatment(), "F32", None))
+        rounded = refit_scales(TARGET, rounded, METRIC.hessian, grid_of(settings(), "F32", None))
     root = torch.linalg.cholesky(METRIC.hessian.double()).T
     design = root @ torch.block_diag(*rounded.levels[:, 0].double().view(-1, 32, 1))
     expected = torch.linalg.lstsq(design, root @ TARGET[:, :1].double()).solution
@@ -91,9 +91,9 @@ def test_refitting_converges_to_the_least_squares_scales():
     ids=str,
 )
 def test_each_step_lowers_the_cost_in_every_format(keys):
-    plain = round_plainly(TARGET, search_scales(TARGET, treatment(**keys), "BF16", NATIVE, None)[0], treatment(**keys))
+    plain = round_plainly(TARGET, search_scales(TARGET, settings(**keys), "BF16", NATIVE, None)[0], settings(**keys))
     swept, refined = (
-        solve(TARGET, METRIC, treatment(**keys, rounding={"refinements": count}), "BF16", NATIVE)[0] for count in (0, 3)
+        solve(TARGET, METRIC, settings(**keys, rounding={"refinements": count}), "BF16", NATIVE)[0] for count in (0, 3)
     )
     assert cost(refined).sum() < cost(swept).sum() < 0.7 * cost(plain).sum()
 
@@ -130,7 +130,7 @@ def test_held_back_samples_tell_a_real_drift_from_noise():
 def test_a_correction_is_shrunk_only_in_the_rows_that_it_would_swell():
     weight, gram = TARGET.T[:3] * torch.tensor([[1], [1e-3], [0]]), torch.eye(COLUMNS)
     wanted = 0.1 * TARGET[:, :3]
-    found = fit(weight, Statistics(gram, gram @ wanted), None, RoundingKeys(correction_damping=1e-6))
+    found = fit(weight, NormalEquations(gram, gram @ wanted), None, RoundingKeys(correction_damping=1e-6))
     assert found.is_shrunk.tolist() == [False, True, False]
     assert relative_error(found.correction[:, 0], wanted[:, 0]) < 0.01
     assert relative_error(found.correction[:, 1], weight[1] / 3) < 0.01
@@ -139,22 +139,22 @@ def test_a_correction_is_shrunk_only_in_the_rows_that_it_would_swell():
 
 def test_a_hessian_that_will_not_factorize_gets_more_damping_and_then_a_fallback():
     thin = INPUTS[:10]
-    raised = fit(TARGET.T, Statistics(thin.T @ thin, None), None, RoundingKeys(damping=0))
+    raised = fit(TARGET.T, NormalEquations(thin.T @ thin, None), None, RoundingKeys(damping=0))
     assert (raised.damping, raised.fallback.startswith("damping raised from 0 to 0.01")) == (0.01, True)
-    broken = fit(torch.ones(2, 4), Statistics(torch.full((4, 4), torch.inf), None), None, RoundingKeys())
-    assert (broken.metric, broken.fallback.startswith("nearest rounding")) == (None, True)
+    broken = fit(torch.ones(2, 4), NormalEquations(torch.full((4, 4), torch.inf), None), None, RoundingKeys())
+    assert (broken.factored, broken.fallback.startswith("nearest rounding")) == (None, True)
 
 
 def test_the_factor_is_lapacks_and_a_late_failure_is_noticed():
     inputs = randn(600, 300)
-    metric = Metric.of(hessian := inputs.T @ inputs, 1.0)
-    backwards = metric.order.flip(0)
+    factored = FactoredHessian.of(hessian := inputs.T @ inputs, 1.0)
+    backwards = factored.order.flip(0)
     lower = torch.linalg.cholesky(hessian.double()[backwards][:, backwards])
-    assert relative_error(metric.feedback, (lower / lower.diagonal()).T.flip(0, 1)) < 1e-5
-    assert relative_error(metric.pivots[backwards], lower.diagonal().square()) < 1e-5
-    first, second = metric.order[:2]  # which are factorized last
+    assert relative_error(factored.feedback, (lower / lower.diagonal()).T.flip(0, 1)) < 1e-5
+    assert relative_error(factored.pivots[backwards], lower.diagonal().square()) < 1e-5
+    first, second = factored.order[:2]  # which are factorized last
     hessian[first, second] = hessian[second, first] = 2 * hessian[first, first]
-    assert Metric.of(hessian, 0.0) is None
+    assert FactoredHessian.of(hessian, 0.0) is None
 
 
 def test_the_hessian_takes_little_over_half_the_multiplications():

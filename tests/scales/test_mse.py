@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from support import randn
 
 import ptq_cli
-from ptq_cli.arrays import to_numpy
+from ptq_cli.base.arrays import to_numpy
+from ptq_cli.formats.encode import round_to_nearest
 from ptq_cli.formats.layout import WeightLayout
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.recipe.merge import resolve
-from ptq_cli.recipe.treatment import treatment_for
-from ptq_cli.rounding.nearest import round_to_nearest
+from ptq_cli.recipe.settings import settings_for
 from ptq_cli.scales.blocks import least
 from ptq_cli.scales.choose import choose_scales
 
@@ -23,11 +23,11 @@ NATIVE = CpuBackend(cpu_bodies()[0])
 
 
 def row_errors(weight, backend=NATIVE, dtype="F32", norm=2, **keys):
-    treatment = treatment_for(resolve(ptq_cli.Recipe(**keys)))
+    settings = settings_for(resolve(ptq_cli.Recipe(**keys)))
     matrix = backend.place(weight.numpy())
-    scales, _ = choose_scales(matrix, treatment, dtype, backend)
-    quantized, _ = round_to_nearest(matrix, scales, treatment.scheme, 1e30)
-    layout = WeightLayout(treatment.scheme, weight.shape, dtype, packed=True)
+    scales, _ = choose_scales(matrix, settings, dtype, backend)
+    quantized, _ = round_to_nearest(matrix, scales, settings.scheme, 1e30)
+    layout = WeightLayout(settings.scheme, weight.shape, dtype, packed=True)
     stored = layout.store_scales(quantized.scales) | {layout.code_suffix: layout.store_codes(quantized.codes)}
     restored = layout.restore(stored.__getitem__).dequantize("F32")
     return (np.abs(restored.astype(np.float64) - weight.numpy()) ** norm).sum(axis=1)

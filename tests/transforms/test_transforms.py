@@ -9,9 +9,9 @@ from support import load_in_transformers, logits, randn, read_json, relative_err
 
 import ptq_cli
 from ptq_cli import InputError
-from ptq_cli.execute import Execution
-from ptq_cli.source.rows import read_edited
-from ptq_cli.transforms.edits import Rotate
+from ptq_cli.checkpoint.edits import Rotate
+from ptq_cli.checkpoint.rows import read_edited
+from ptq_cli.pipeline.execute import Execution
 from ptq_cli.transforms.hadamard import orthogonal_factors
 
 HADAMARD = {"kind": "hadamard"}

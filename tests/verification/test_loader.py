@@ -137,8 +137,8 @@ def test_running_takes_the_ptq_layout_and_says_when_it_cannot_call_a_model(tiny,
 
 
 def test_a_plan_that_the_rules_pass_and_the_loader_fails_is_not_written_as_portable(tiny, planned, monkeypatch):
-    monkeypatch.setattr(make, "_unpackable", lambda layers, anatomy: [])
-    monkeypatch.setattr("ptq_cli.write.config.starts_with_forward", lambda config, folder: True)
+    monkeypatch.setattr(make, "_unpackable", lambda layers, graph: [])
+    monkeypatch.setattr("ptq_cli.plan.config.starts_with_forward", lambda config, folder: True)
     plan = planned(tiny("t5"))
     assert plan["layout"] == "ptq"
     assert "T5ForConditionalGeneration fails to load it" in plan["notes"][-1]

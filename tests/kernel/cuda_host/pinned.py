@@ -10,7 +10,7 @@ from pathlib import Path
 
 import cuda.bindings
 
-from ptq_cli.errors import MachineError
+from ptq_cli.base.errors import MachineError
 from ptq_cli.kernel import nvrtc
 from ptq_cli.kernel.cuda import CudaBackend
 from ptq_cli.kernel.reference import TorchBackend

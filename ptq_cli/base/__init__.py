@@ -1,0 +1,1 @@
+"""What any part may use: errors, limits, sizes, text, files, arrays and devices."""

@@ -1,0 +1,107 @@
+"""The machine: its cores, its free memory and its GPUs."""
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+import re
+import runpy
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from ptq_cli.base.errors import InputError, MachineError, is_device_failure
+
+# What ROCm opens on Linux, and under WSL.
+_AMD_DEVICE_FILES = ("/dev/kfd", "/dev/dxg")
+
+
+def default_threads() -> int:
+    """The cores that this process may use, which in a container are fewer than the machine's."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, round(int(quota) / int(period))))
+    except (OSError, ValueError):
+        return cores
+
+
+def choose_device(device: str, warn: Callable[[str], None], default_gpu: int = 0) -> str:
+    """Torch's name for what `--device` means here. Only `auto` falls back to the CPU."""
+    if not (named := re.fullmatch(r"auto|cpu|cuda(:(?P<index>\d{1,4}))?", device)):
+        raise InputError(f"There is no device {device!r}. Choose auto, cpu, cuda or cuda:N.")
+    if device == "cpu" or (device == "auto" and not (has_cuda_driver() or has_rocm())):
+        return "cpu"
+    index = int(named["index"] or default_gpu)
+    if reason := why_no_gpu(index):
+        if device != "auto":
+            raise MachineError(f"--device {device} cannot be used: {reason}. Use --device cpu.")
+        warn(f"Running on the CPU: {reason}.")
+        return "cpu"
+    return f"cuda:{index}"
+
+
+@contextlib.contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    import torch
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def free_memory() -> int:
+    """Within a container's limit. Where the system does not say, there is no bound."""
+    bounds = [1 << 62]
+    for file, start, unit in (("/proc/meminfo", "MemAvailable:", 1024), ("/sys/fs/cgroup/memory.max", "", 1)):
+        lines = Path(file).read_text().splitlines() if Path(file).is_file() else []
+        bounds += [
+            int(word) * unit for line in lines if line.startswith(start) for word in line.split() if word.isdigit()
+        ]
+    return min(bounds)
+
+
+def has_cuda_driver() -> bool:
+    """Far quicker than importing torch to ask."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def has_rocm() -> bool:
+    """Whether torch is built for ROCm and may find a GPU. It reads torch's version file, and does not import torch."""
+    if os.name != "nt" and not any(Path(file).exists() for file in _AMD_DEVICE_FILES):
+        return False
+    spec = importlib.util.find_spec("torch")
+    return bool(spec and spec.origin and runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("hip"))
+
+
+def why_no_gpu(index: int) -> str | None:
+    """None if torch can use that GPU. ROCm's GPUs go by the name of CUDA too."""
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if index < count:
+        return None
+    if torch.version.hip:
+        return f"torch sees {count} ROCm devices"
+    if not has_cuda_driver():
+        return "there is no NVIDIA driver"
+    if torch.version.cuda is None:
+        return f"torch {torch.__version__} was built without CUDA"
+    return f"torch sees {count} CUDA devices"
+
+
+@contextlib.contextmanager
+def device_failures() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_device_failure(error):
+            raise
+        reason = str(error).partition("\n")[0] or "out of memory"
+        raise MachineError(f"The machine failed: {reason}. Try --max-memory, or less --activation-memory.") from error

@@ -1,0 +1,54 @@
+"""Carrying a model's other files over, and hashing and syncing files."""
+
+import errno
+import hashlib
+import os
+import shutil
+from pathlib import Path
+
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.page_cache import release_pages
+
+_HASHED_AT_ONCE = 1 << 18
+_TURNS_PER_RELEASE = 128
+
+
+def copy_files(names: list[Path], origin: Path, folder: Path) -> None:
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            source = (origin / name).open("rb")
+        except OSError as error:
+            raise InputError(f"Cannot read {origin / name}: {error.strerror}.") from error
+        with source, (folder / name).open("wb") as copy:
+            shutil.copyfileobj(source, copy)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file, or a folder's list of names, is on the disk."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # a file system with nothing to sync
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def file_size(path: Path) -> int:
+    return path.stat().st_size
+
+
+def sha256(path: Path, *, releases_pages: bool = False) -> str:
+    digest, buffer = hashlib.sha256(), memoryview(bytearray(_HASHED_AT_ONCE))
+    with path.open("rb", buffering=0) as file:
+        for turn, count in enumerate(iter(lambda: file.readinto(buffer), 0), 1):
+            digest.update(buffer[:count])
+            if releases_pages and turn % _TURNS_PER_RELEASE == 0:
+                release_pages(path, 0, file.tell())
+        if releases_pages:
+            release_pages(path, 0, file.tell())
+    return digest.hexdigest()

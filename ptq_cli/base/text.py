@@ -1,0 +1,35 @@
+"""Text from users' files: reading it as they save it, and keeping it from acting as anything but text."""
+
+import codecs
+from pathlib import Path
+
+from ptq_cli.base.errors import InputError
+
+_BYTE_ORDER_MARKS = (
+    *((mark, "utf-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
+    *((mark, "utf-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
+)
+
+
+def decoded(raw: bytes, path: Path | str) -> str:
+    """With plain newlines and no byte order mark."""
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        cause = "binary data" if b"\0" in raw else "in another encoding"
+        raise InputError(f"{path}, line {line}, is not UTF-8: it seems to be {cause}. Save it as UTF-8 text.") from None
+    if "\0" in text:
+        raise InputError(f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte order mark. Save it as UTF-8.")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def folded(name: str) -> str:
+    """The same for any letter case, and for `-`, `_` or a space between words."""
+    return "_".join(name.lower().replace("-", "_").split())
+
+
+def printable(text: str) -> str:
+    """With control codes, and all else that a terminal or XML would not show as it is, as escapes."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

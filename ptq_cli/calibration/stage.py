@@ -1,0 +1,124 @@
+"""Solving the layers that share an input, from the batches that wait before them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from ptq_cli.distributed.process_group import ProcessGroup
+from ptq_cli.formats.quantized import Scales
+from ptq_cli.kernel.backend import Backend
+from ptq_cli.models.matrices import matrix_of, rows_of
+from ptq_cli.observers.moments import Moments
+from ptq_cli.plan.plan import Layer, Unit
+from ptq_cli.release.manifest import RoundingRecord
+from ptq_cli.replay.walk import Stop
+from ptq_cli.rounding.feedback import Rounded
+from ptq_cli.rounding.fit import Fit, fit
+from ptq_cli.rounding.refine import offsets
+from ptq_cli.rounding.slabs import Problem, solve_together
+
+
+@dataclass(frozen=True)
+class Solution:
+    layer: Layer
+    module: nn.Module
+    weight: Tensor
+    """As it was, [outputs, inputs]."""
+    rounded: Rounded
+    record: RoundingRecord
+    fallback: str | None
+    has_own_scales: bool
+    offsets: Tensor | None
+    """Only where tuning follows."""
+
+
+class Stage:
+    """Its layers have the same keys for rounding and for activations."""
+
+    def __init__(
+        self, layers: list[Layer], modules: Mapping[str, nn.Module], has_residual: bool, world: ProcessGroup
+    ) -> None:
+        self._world = world
+        self.layers, self._modules, self._has_residual = layers, modules, has_residual
+        self._keys = layers[0].settings.rounding
+        self._weight = torch.cat([matrix_of(modules[layer.name]) for layer in layers])
+        self._main, self._held_back = Moments(self._weight), Moments(self._weight)
+
+    def add(self, stop: Stop, inputs: Tensor, original: Tensor | None, held_back_share: float) -> None:
+        """`inputs` are the stop's as the layers really get them. `original` is from `record_original`.
+
+        That share of the positions, the last ones, is held back.
+        """
+        if self._keys.kind == "nearest":
+            return
+        rows, residual, paired_shape = rows_of(inputs, stop.module), None, inputs.shape
+        if self._has_residual:
+            if stop.residual is not None and stop.residual.shape[:-1] == inputs.shape[:-1]:
+                residual, paired_shape = rows_of(stop.residual, stop.module), stop.residual.shape
+            else:
+                residual, original = rows.new_zeros(len(rows), len(self._weight)), None
+        is_paired = original is not None and original.shape == paired_shape
+        aims = rows_of(original.to(rows.device), stop.module) if original is not None and is_paired else None
+        cut = len(rows) - int(held_back_share * len(rows))
+        for moments, part in ((self._main, slice(cut)), (self._held_back, slice(cut, None))):
+            if not len(rows[part]):
+                continue
+            own_aims = None if aims is None else aims[part]
+            if residual is None:
+                moments.add(rows[part], own_aims)
+            else:
+                moments.add_with_residual(rows[part], residual[part], own_aims)
+
+    def solve(
+        self,
+        units: list[Unit],
+        fixed: Mapping[str, Scales],
+        importance: Tensor | None,
+        backend: Backend,
+        with_offsets: bool,
+    ) -> Iterator[Solution]:
+        """`units` divide the layers. Those with `fixed` scales stand alone."""
+        fitted = self._fit()
+        record = RoundingRecord(
+            kind=self._keys.kind if fitted.factored else "nearest",
+            damping=fitted.damping,
+            correction_damping=fitted.correction_damping,
+            residual=self._has_residual and fitted.correction is not None,
+        )
+        target = self._weight.T if fitted.correction is None else fitted.correction.add_(self._weight.T)
+        heights = [layer.shape[0] for layer in self.layers]
+        names = [layer.name for layer in self.layers]
+        targets = dict(zip(names, target.split(heights, dim=1), strict=True))
+        weights = dict(zip(names, self._weight.split(heights), strict=True))
+        is_shrunk = torch.zeros(len(self._weight)) if fitted.is_shrunk is None else fitted.is_shrunk
+        shrunk_rows = {name: int(part.sum()) for name, part in zip(names, is_shrunk.split(heights), strict=True)}
+
+        def problem(unit: Unit) -> Problem:
+            first, parts = unit[0], [targets[layer.name] for layer in unit]
+            stacked = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+            scales = fixed.get(first.name)
+            return Problem(stacked, first.settings, first.scale_dtype, fitted.factored, scales, importance, backend)
+
+        for unit, (rounded, fallback) in zip(
+            units, solve_together(list(map(problem, units)), self._world), strict=True
+        ):
+            fallback = "; ".join(filter(None, (fallback, fitted.fallback))) or None
+            start = 0
+            for layer in unit:
+                rows = slice(start, start := start + layer.shape[0])
+                scales = rounded.scales.take(rows) if len(unit) > 1 and layer.scheme.block.rows else rounded.scales
+                own = replace(rounded, levels=rounded.levels[:, rows].contiguous(), scales=scales)
+                module, weight = self._modules[layer.name], weights[layer.name]
+                hessian = fitted.factored.hessian if fitted.factored else None
+                loose = offsets(targets[layer.name], own, hessian) if with_offsets else None
+                own_record = record.model_copy(update={"shrunk_rows": shrunk_rows[layer.name]})
+                yield Solution(layer, module, weight, own, own_record, fallback, layer.name not in fixed, loose)
+
+    def _fit(self) -> Fit:
+        parts = [found for moments in (self._main, self._held_back) if (found := moments.statistics(self._world))]
+        del self._main, self._held_back
+        if not parts:
+            return Fit(None, None, None, None, None)
+        return fit(self._weight, parts[0], parts[1] if len(parts) > 1 else None, self._keys, self._world)

@@ -1,0 +1,160 @@
+"""Gradient descent on one block's codes and scales, towards the original block's outputs."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ptq_cli.base.errors import listing
+from ptq_cli.base.user_code import blaming
+from ptq_cli.calibration.original import OUTPUT, record_original
+from ptq_cli.calibration.sequential import install
+from ptq_cli.calibration.stage import Solution
+from ptq_cli.distributed.process_group import ProcessGroup
+from ptq_cli.models.spill import tensors_in
+from ptq_cli.recipe.model import TuningKeys
+from ptq_cli.release.figures import figure
+from ptq_cli.release.findings import Findings
+from ptq_cli.release.manifest import TuningRecord
+from ptq_cli.replay.replay import Pass, Replay
+from ptq_cli.rounding.solve import may_move_scales
+from ptq_cli.rounding.tunable import Tunable
+from ptq_cli.scales.choose import grid_of
+
+TUNING_USES = ("tune", "check")
+
+# How far a parameter whose gradient never changed sign would get, in steps of the grid.
+_CODE_REACH = 0.3
+_SCALE_REACH = 0.15
+_CHECKS = 3
+_DIVERGED = 2.0
+
+
+@dataclass(frozen=True)
+class _Example:
+    replay: Replay
+    waiting: Pass
+    wanted: Tensor
+
+    def loss(self) -> Tensor:
+        """The squared error of each position, relative to its size."""
+        assert self.waiting.call is not None
+        self.waiting.spill.bring_back()
+        with blaming("The model's forward pass"):
+            found = next(tensors_in(self.waiting.call.run_aside()))
+        self.replay.settle(self.waiting)
+        wanted = self.wanted.to(found.device)
+        axes = tuple(range(1, wanted.ndim)) if wanted.ndim > 3 else (-1,)
+        power = wanted.square().mean(dim=axes)
+        return (
+            (found - wanted).square().mean(dim=axes) / power.clamp(min=max(float(power.median()) / 100, 1e-30))
+        ).mean()
+
+
+def tune_block(replay: Replay, solutions: list[Solution], keys: TuningKeys, findings: Findings) -> list[Solution]:
+    """Installs and returns the state that did best on the samples kept for checking, which may be the first."""
+    stream = replay.streams[0]
+    assert stream.resident is not None
+    training, checking = (_examples(replay, use) for use in TUNING_USES)
+    world = replay.world
+    if not all(any(world.all_gather(bool(examples))) for examples in (training, checking)):
+        return solutions
+    best, findings.tuning[stream.path(stream.resident)] = _tune(solutions, training, checking, keys, world)
+    for solution in best:
+        install(solution)
+    return best
+
+
+def _tune(
+    solutions: list[Solution], training: list[_Example], checking: list[_Example], keys: TuningKeys, world: ProcessGroup
+) -> tuple[list[Solution], TuningRecord]:
+    def check() -> float:
+        return sum(world.all_gather(sum(float(each.loss()) * each.waiting.batch.size for each in checking))) / size
+
+    size = sum(world.all_gather(sum(each.waiting.batch.size for each in checking)))
+    best, best_step, has_diverged = solutions, 0, False
+    lowest = before = check()
+    for step, state in _descend(solutions, training, keys, world) if 0 < before < math.inf else ():
+        if has_diverged := not (loss := check()) < _DIVERGED * before:
+            break
+        if loss < lowest:
+            best, best_step, lowest = state, step, loss
+    before, lowest = (figure(loss) if math.isfinite(loss) else 0.0 for loss in (before, lowest))
+    return best, TuningRecord(before=before, after=lowest, best_step=best_step, diverged=has_diverged)
+
+
+def _descend(
+    solutions: list[Solution], examples: list[_Example], keys: TuningKeys, world: ProcessGroup
+) -> Iterator[tuple[int, list[Solution]]]:
+    """Yields a few of the states that it passes through, installed. A team takes the steps that one would."""
+    tunables = [_tunable(solution) for solution in solutions]
+    weights = [solution.module.get_parameter("weight") for solution in solutions]
+    rate = 2 * keys.learning_rate / keys.steps  # it falls to zero in a straight line
+    groups = [
+        {"params": [each.drifts for each in tunables], "lr": rate * _CODE_REACH},
+        {"params": [each.stretches for each in tunables], "lr": rate * _SCALE_REACH},
+    ]
+    optimizer = torch.optim.Adam(groups, betas=(0.8, 0.99), eps=1e-30, fused=True)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / keys.steps)
+    shuffler = random.Random(0)
+    own = {example.waiting.batch.number: example for example in examples}
+    numbers = world.sorted_union(own)
+    order = itertools.chain.from_iterable(shuffler.sample(numbers, len(numbers)) for _ in itertools.count())
+    for step, number in zip(range(1, keys.steps + 1), order, strict=False):
+        gradients = _gradients(own[number], weights) if number in own else map(torch.zeros_like, weights)
+        for tunable, solution, gradient in zip(tunables, solutions, gradients, strict=True):
+            world.all_reduce(gradient := gradient.contiguous())
+            tunable.take_gradient(gradient.movedim(solution.layer.output_axis, 0).flatten(1).T)
+        optimizer.step()
+        schedule.step()
+        for tunable in tunables:
+            tunable.update()
+        state = [replace(each, rounded=tunable.current) for each, tunable in zip(solutions, tunables, strict=True)]
+        for solution in state:
+            install(solution)
+        if step * _CHECKS // keys.steps > (step - 1) * _CHECKS // keys.steps:
+            yield step, state
+
+
+def _gradients(example: _Example, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    try:
+        for weight in weights:
+            weight.requires_grad_(True)
+        with torch.enable_grad(), blaming("The model's backward pass"):
+            loss = example.loss()
+            if not loss.requires_grad:
+                return tuple(map(torch.zeros_like, weights))
+            return torch.autograd.grad(loss, weights, materialize_grads=True)
+    finally:
+        for weight in weights:
+            weight.requires_grad_(False)
+
+
+def _tunable(solution: Solution) -> Tunable:
+    layer, rounded = solution.layer, solution.rounded
+    moves = solution.has_own_scales and may_move_scales(layer.settings)
+    assert solution.offsets is not None
+    return Tunable(
+        rounded, solution.offsets, grid_of(layer.settings, layer.scale_dtype, rounded.scales.outer) if moves else None
+    )
+
+
+def _examples(replay: Replay, use: str) -> list[_Example]:
+    stream, original = replay.streams
+    records = record_original(replay, original, replay.waiting(original, [use]), {}, {}, with_output=True)
+    return [
+        _Example(replay, each, wanted)
+        for each in replay.waiting(stream, [use])
+        if each.call and each.call.module is stream.resident
+        if (wanted := records.get(each.batch.number, {}).get(OUTPUT)) is not None and wanted.is_floating_point()
+    ]
+
+
+def tuning_notes(findings: Findings) -> list[str]:
+    if not (diverged := [name or "the model" for name, record in findings.tuning.items() if record.diverged]):
+        return []
+    return [f"Tuning diverged in {listing(diverged)}, where the best state was kept. Lower tuning.learning_rate."]

@@ -1,0 +1,1 @@
+"""Safetensors checkpoints: finding them, reading them by rows, and writing them."""

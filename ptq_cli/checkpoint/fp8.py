@@ -1,0 +1,145 @@
+"""An FP8 checkpoint seen as the float one that it stands for. Weights are dequantized as they are read."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ptq_cli.base.dtypes import WEIGHT_DTYPES, narrow, widen
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.checkpoint.checkpoint import Checkpoint, config_dtype
+from ptq_cli.checkpoint.header import StoredTensor
+from ptq_cli.formats.codes import value_table
+from ptq_cli.formats.elements import FP8_DTYPES
+
+_SETTINGS_KEYS = ("quantization_config", "compression_config")
+# Whatever its name, a scale multiplies.
+_SCALE_SUFFIXES = ("_scale_inv", "_scale")
+_RUN_TIME_SCALE = re.compile(r".*[._]((input|activation|output)_scale(_ub)?|(k|v|q|kv|prob)_scale)", re.S)
+_USUAL_TILE = (128, 128)
+_E8M0 = np.append(np.ldexp(np.float32(1), np.arange(255) - 127), np.float32("nan"))
+
+
+@dataclass(frozen=True)
+class Dequantized(StoredTensor):
+    codes: StoredTensor
+    scales: StoredTensor
+    tile: tuple[int, int]
+    """The rows and columns that share a scale. Rows run on through the experts of a 3-D tensor."""
+
+    def read_flat(self, start: int, count: int) -> np.ndarray:
+        height, width = self.shape[-2:]
+        first, last = start // width, -(-(start + count) // width)
+        codes = self.codes.read_flat(first * width, (last - first) * width).view(np.uint8)
+        values = value_table(FP8_DTYPES[self.codes.dtype]).take(codes).reshape(-1, width)
+        down, across = -(-height // self.tile[0]), -(-width // self.tile[1])
+        experts, rows = np.divmod(np.arange(first, last), height)
+        bands = (experts * down + rows // self.tile[0]) % (self.scales.size // across)
+        low = int(bands.min())
+        stored = self.scales.read_flat(low * across, (int(bands.max()) + 1 - low) * across)
+        scales = (widen(stored) if self.scales.dtype in WEIGHT_DTYPES else _E8M0[stored.view(np.uint8)]).reshape(
+            -1, across
+        )
+        with np.errstate(all="ignore"):
+            values *= (scales if across == 1 else scales.repeat(self.tile[1], axis=1)[:, :width])[bands - low]
+            values[np.isnan(values)] = np.nan  # one with other bits could round to a number
+            return narrow(values, self.dtype).reshape(-1)[start - first * width :][:count]
+
+    def release_flat(self, start: int, count: int) -> None:
+        self.codes.release_flat(start, count)
+
+
+def dequantized(checkpoint: Checkpoint) -> Checkpoint:
+    """Any other checkpoint comes back as it is."""
+    tensors, config = checkpoint.tensors, checkpoint.config
+    weights = [each for each in tensors.values() if each.dtype in FP8_DTYPES and _is_weight(each)]
+    if not weights or any(name.endswith(("_packed", "_scale_2", "qweight")) for name in tensors):
+        return checkpoint
+    if re.search(r"'location': '(input|output|k_cache|q_attn)'", str(config)):
+        raise InputError(f"{checkpoint.name} rotates its activations at run time. Give its float original.")
+    found = {weight.name: _scales_of(weight.name, tensors) for weight in weights}
+    if unscaled := [name for name, scales in found.items() if scales is None]:
+        raise InputError(
+            f"{checkpoint.name} holds FP8 weights with no scales beside them: {listing(unscaled)}. "
+            "Give a checkpoint that has each weight's weight_scale or weight_scale_inv, or the float original."
+        )
+    dtype, tiles = _float_dtype(checkpoint), list(dict.fromkeys(_stated_tiles(config))) or [_USUAL_TILE]
+    views, absorbed = {}, {}
+    for weight in weights:
+        scales = found[weight.name]
+        assert scales is not None
+        tile = _tile(weight, scales, tiles)
+        views[weight.name] = Dequantized(dtype, weight.shape, weight.name, weight.path, -1, weight, scales, tile)
+        absorbed[scales.name] = f"FP8 scale, applied to {weight.name}"
+    for name, tensor in tensors.items():
+        if name.endswith(("input_zero_point", "weight_zero_point")):
+            if tensor.read().view(np.uint8).any():
+                raise InputError(f"{name} is not zero, and FP8 has no zero points. Give the float original.")
+            absorbed[name] = "FP8 zero point"
+        elif _RUN_TIME_SCALE.fullmatch(name) and tensor.size <= max(tensor.shape, default=1):
+            absorbed[name] = "FP8 scale for the source's activations"
+    return replace(
+        checkpoint,
+        tensors={name: views.get(name, tensor) for name, tensor in tensors.items() if name not in absorbed},
+        config=config and _without_settings(config),
+        absorbed={name: (tensors[name], reason) for name, reason in absorbed.items()},
+        notes=("The source is FP8. It is dequantized as it is read, and errors are measured against that.",),
+    )
+
+
+def _is_weight(tensor: StoredTensor) -> bool:
+    return len(tensor.shape) > 1 and tensor.size > 0 and not tensor.name.endswith(("scale", "_scale_inv", "_point"))
+
+
+def _scales_of(name: str, tensors: dict[str, StoredTensor]) -> StoredTensor | None:
+    names = (*(name + suffix for suffix in _SCALE_SUFFIXES), name.removesuffix("weight") + "scale")
+    return next((tensors[each] for each in names if each in tensors), None)
+
+
+def _float_dtype(checkpoint: Checkpoint) -> str:
+    sizes: Counter[str] = Counter()
+    for name, tensor in checkpoint.tensors.items():
+        if tensor.dtype in WEIGHT_DTYPES and "scale" not in name:
+            sizes[tensor.dtype] += tensor.size
+    return config_dtype(checkpoint.config) or max(sizes, key=sizes.__getitem__, default="BF16")
+
+
+def _stated_tiles(section: object) -> Iterator[tuple[int, int]]:
+    for key, value in section.items() if isinstance(section, dict) else ():
+        match key, value:
+            case "weight_block_size" | "block_structure", [int(rows), int(columns)] if min(rows, columns) > 0:
+                yield rows, columns
+            case "weights", {"group_size": int(columns)} if columns > 0:
+                yield 1, columns
+            case _:
+                yield from _stated_tiles(value)
+
+
+def _tile(weight: StoredTensor, scales: StoredTensor, stated: list[tuple[int, int]]) -> tuple[int, int]:
+    """Tiles may be partial at the edges, so the shapes alone do not tell their size."""
+    *experts, height, width = weight.shape
+    own = scales.shape[len(experts) :]
+    is_usable = scales.dtype in (*WEIGHT_DTYPES, "F8_E8M0", "U8") and len(experts) <= 1
+    if is_usable and (scales.size == 1 or list(scales.shape[: len(experts)]) == experts):
+        if scales.size == 1 or own in ((), (1,), (1, 1)):
+            return height, width
+        if own in ((height,), (height, 1)):
+            return 1, width
+        for rows, columns in (*stated, *([(1, 32)] if scales.dtype not in WEIGHT_DTYPES else [])):
+            if own == (-(-height // rows), -(-width // columns)):
+                return rows, columns
+    raise InputError(
+        f"{scales.name} is {scales.dtype} {list(scales.shape)}, which is not one scale for each tensor, channel or "
+        f"{stated[0][0]}x{stated[0][1]} tile of {list(weight.shape)}. Check weight_block_size in config.json."
+    )
+
+
+def _without_settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: _without_settings(value) if isinstance(value, dict) else value
+        for key, value in config.items()
+        if key not in _SETTINGS_KEYS
+    }

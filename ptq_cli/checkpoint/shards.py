@@ -1,0 +1,146 @@
+"""Safetensors files in which every tensor has its place before it exists, so any thread can write it."""
+
+import json
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ptq_cli.base.dtypes import DTYPES
+from ptq_cli.base.page_cache import release_pages
+from ptq_cli.checkpoint.checkpoint import INDEX, WEIGHTS
+from ptq_cli.checkpoint.finite import require_finite
+from ptq_cli.checkpoint.header import StoredTensor
+from ptq_cli.formats.layout import Slot
+
+DEFAULT_SHARD_BYTES = 5_000_000_000
+_WORTH_RELEASING = 1 << 20
+
+
+class ShardWriter:
+    def __init__(
+        self,
+        folder: Path,
+        groups: Iterable[dict[str, Slot]],
+        shard_bytes: int,
+        mark: str | None = None,
+        *,
+        creates: bool = True,
+        releases_pages: bool = False,
+    ) -> None:
+        """Creates the files, or keeps the contents of those that exist. The tensors of one group stay in one file.
+
+        `mark` is the name of the manifest, which goes into each header so that its loss can be noticed.
+        """
+        self.checksums: dict[str, int] = {}
+        """Of what has been written."""
+        self._releases_pages = releases_pages
+        shards = _split(groups, shard_bytes)
+        count = len(shards)
+        names = [WEIGHTS] if count == 1 else [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
+        self.files = [folder / name for name in names]
+        self._places: dict[str, StoredTensor] = {}
+        for path, slots in zip(self.files, shards, strict=True):
+            self._places |= _lay_out(path, slots, mark, creates)
+        if count > 1 and creates:
+            total = sum(place.nbytes for place in self._places.values())
+            weight_map = {name: place.path.name for name, place in self._places.items()}
+            write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+    def write(self, name: str, values: np.ndarray) -> None:
+        place = self._places[name]
+        if (values.dtype, values.shape) != (DTYPES[place.dtype], place.shape):
+            raise AssertionError(
+                f"{name} was planned as {place.dtype} {place.shape}, not {values.dtype} {values.shape}"
+            )
+        self.write_pieces(name, [values])
+
+    def write_pieces(self, name: str, pieces: Iterable[np.ndarray]) -> None:
+        place, checksum = self._places[name], 0
+        with place.path.open("r+b") as file:
+            file.seek(place.offset)
+            for piece in pieces:
+                if piece.dtype != DTYPES[place.dtype]:
+                    raise AssertionError(f"{name} was planned as {place.dtype}, not {piece.dtype}")
+                file.write(data := _bytes_of(piece))
+                checksum = zlib.crc32(data, checksum)
+                if self._releases_pages and len(data) >= _WORTH_RELEASING:
+                    # This sends the new pages on their way to the disk, and frees those that have got there.
+                    release_pages(place.path, 0, place.path.stat().st_size)
+            if file.tell() != place.offset + place.nbytes:
+                raise AssertionError(f"{name} does not fill its {place.nbytes} bytes exactly")
+        self.checksums[name] = checksum
+
+    def holds(self, name: str, checksum: int) -> bool:
+        found = 0
+        for piece in self._places[name].pieces():
+            found = zlib.crc32(_bytes_of(piece), found)
+        return found == checksum
+
+    def read(self, name: str) -> np.ndarray:
+        return self._places[name].read()
+
+    def copy(self, tensor: StoredTensor, name: str | None = None) -> None:
+        def pieces() -> Iterable[np.ndarray]:
+            count = 0
+            for piece in tensor.pieces():
+                require_finite(tensor, piece)
+                count += piece.size
+                if self._releases_pages:
+                    tensor.release_flat(0, count)
+                yield piece
+
+        self.write_pieces(name or tensor.name, pieces())
+
+
+def _bytes_of(values: np.ndarray) -> memoryview:
+    return np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8", newline="\n")
+
+
+def _split(groups: Iterable[dict[str, Slot]], shard_bytes: int) -> list[dict[str, Slot]]:
+    shards: list[dict[str, Slot]] = [{}]
+    filled = 0
+    for group in groups:
+        size = sum(slot.nbytes for slot in group.values())
+        if filled and filled + size > shard_bytes:
+            shards.append({})
+            filled = 0
+        shards[-1] |= group
+        filled += size
+    return shards
+
+
+def files_bytes(groups: Iterable[dict[str, Slot]], shard_bytes: int, mark: str | None) -> int:
+    """Of the files that a writer would make."""
+    shards = _split(groups, shard_bytes)
+    return sum(8 + len(_header(slots, mark)[1]) + sum(slot.nbytes for slot in slots.values()) for slots in shards)
+
+
+def _header(slots: dict[str, Slot], mark: str | None) -> tuple[dict[str, Any], bytes]:
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **({"manifest": mark} if mark else {})}}
+    end = 0
+    # The format allows no gaps, so wider dtypes go first to keep every tensor aligned.
+    for name, slot in sorted(slots.items(), key=lambda item: -DTYPES[item[1].dtype].itemsize):
+        header[name] = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": (end, end + slot.nbytes)}
+        end += slot.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    return header, text + b" " * (-len(text) % 8)
+
+
+def _lay_out(path: Path, slots: dict[str, Slot], mark: str | None, creates: bool) -> dict[str, StoredTensor]:
+    header, text = _header(slots, mark)
+    start, end = 8 + len(text), sum(slot.nbytes for slot in slots.values())
+    if creates:
+        with path.open("r+b" if path.exists() else "wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(start + end)
+    return {
+        name: StoredTensor(slot.dtype, slot.shape, name, path, start + header[name]["data_offsets"][0])
+        for name, slot in slots.items()
+    }

@@ -1,0 +1,1 @@
+"""Observers: statistics of the inputs of layers, and the scales and importances that follow from them."""

@@ -1,0 +1,102 @@
+"""Static scales for activations, from what observers saw."""
+
+from functools import partial
+
+import numpy as np
+
+from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.schemes import Activations
+from ptq_cli.formats.storable import FloatScales, Fp8Scales
+from ptq_cli.kernel.cpu import best_cpu_backend
+from ptq_cli.observers.recorder import ObserverFactories, ObserverSet
+from ptq_cli.observers.statistics import Histogram, MovingAverage
+from ptq_cli.recipe.model import ActivationKeys
+from ptq_cli.scales.blocks import Blocks
+from ptq_cli.scales.grid import Grid
+from ptq_cli.scales.kl import level_count, share_to_keep
+
+_KL_BINS = 2001
+# Outliers in activations can lie a hundred times beyond the best threshold.
+_SHRINKS = np.concatenate([np.geomspace(1, 1 / 8, 48), np.geomspace(1 / 8.5, 1 / 256, 48)]).astype(np.float32)
+
+
+def observers_for(keys: ActivationKeys) -> ObserverFactories:
+    if keys.strategy == "moving_average":
+        return {
+            (MovingAverage, keys.momentum): partial(MovingAverage, None if keys.momentum == "mean" else keys.momentum)
+        }
+    return {} if keys.strategy == "minmax" else {Histogram: Histogram}
+
+
+def static_scales(observed: ObserverSet, scheme: Activations, keys: ActivationKeys, dtype: str) -> Scales:
+    """Scales as [1, 1], or for NVFP4 the outer divisor."""
+    grid = Grid(scheme.element, FloatScales(dtype), "integer" if scheme.asymmetric else "none")
+    low, high = min(float(observed.range.low.min()), 0.0), max(float(observed.range.high.max()), 0.0)
+    if keys.strategy == "moving_average":
+        ends = observed.get((MovingAverage, keys.momentum), MovingAverage).ends
+        low, high = min(ends[0], 0.0), max(ends[1], 0.0)
+    elif keys.strategy != "minmax":
+        edges, counts = observed.get(Histogram, Histogram).bins()
+        edges = edges.clip(low, high)
+        if keys.strategy == "mse":
+            return _least_error(edges, counts, grid, keys.norm)
+        ends = (
+            _percentiles(edges, counts, keys.percentile, grid)
+            if keys.strategy == "percentile"
+            else _kl(edges, counts, grid)
+        )
+        # An input that is nearly always zero gives an empty range.
+        low, high = (
+            (max(low, ends[0]), min(high, ends[1])) if ends[1] - ends[0] > (high - low) * 2.0**-24 else (low, high)
+        )
+    if scheme.scale_storage == "fp8":
+        divisor = Fp8Scales.divisor_for(max(-low, high) / scheme.element.highest)
+        return Scales(divisor, outer=divisor)
+    return grid.fit(np.array([[low]], np.float32), np.array([[high]], np.float32))
+
+
+def _count_below(edges: np.ndarray, counts: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return np.asarray(np.interp(points, edges, np.concatenate([[0], np.cumsum(counts)])))
+
+
+def _percentiles(edges: np.ndarray, counts: np.ndarray, percent: float, grid: Grid) -> np.ndarray:
+    """Of the magnitudes, or with a zero point of each tail. The result is a bin's outer edge."""
+    middle, rank = len(counts) // 2, counts.sum() * percent / 100
+    if not grid.is_asymmetric:
+        within = np.searchsorted(np.cumsum(counts[middle:] + counts[middle - 1 :: -1]), rank)
+        return edges[[middle - 1 - within, middle + 1 + within]]
+    low = edges[len(counts) - 1 - np.searchsorted(np.cumsum(counts[::-1]), rank)]
+    return np.array([min(low, 0), max(edges[1 + np.searchsorted(np.cumsum(counts), rank)], 0)])
+
+
+def _kl(edges: np.ndarray, counts: np.ndarray, grid: Grid) -> np.ndarray:
+    peak, one_sided = max(-edges[0], edges[-1]), edges[0] == 0 or edges[-1] == 0
+    # Zeros are stored exactly at any scale, and their spike after a ReLU would pull the threshold towards it.
+    counts = counts.copy()
+    counts[len(counts) // 2 - 1 : len(counts) // 2 + 1] = 0
+    points = np.linspace(0 if edges[0] == 0 else -peak, 0 if edges[-1] == 0 else peak, _KL_BINS + 1)
+    even = np.diff(np.round(_count_below(edges, counts, points))).astype(np.int64)
+    share = share_to_keep(even[::-1] if edges[-1] == 0 else even, level_count(grid, one_sided), one_sided)
+    return np.array([-share * peak, share * peak])
+
+
+def _least_error(edges: np.ndarray, counts: np.ndarray, grid: Grid, norm: float) -> Scales:
+    """The kernel scores each bin's values, weighted by their count. Each end moves in turn."""
+    used = np.flatnonzero(counts)
+    # Wide bins span several steps of the grid, so each stands as a few points across it.
+    points = edges[used, None] + np.diff(edges)[used, None] * np.array([0.07, 0.31, 0.59, 0.88, 1])
+    weights = np.repeat(counts[used] / counts.sum(), points.shape[1])
+    backend = best_cpu_backend(1, lambda _: None)
+    blocks = Blocks.of(points.reshape(1, -1).astype(np.float32), grid, backend, weights[None].astype(np.float32))
+    low, high = (np.full((1, len(_SHRINKS)), end, np.float32) for end in (edges[0], edges[-1]))
+
+    def best(lows: np.ndarray, highs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        index = np.nanargmin(blocks.errors(grid.fit(lows, highs), norm))
+        return np.full_like(lows, lows[0, index]), np.full_like(highs, highs[0, index])
+
+    if grid.is_asymmetric:
+        low, high = best(low, high * _SHRINKS)
+        low, high = best(low * _SHRINKS, high)
+    else:
+        low, high = best(low * _SHRINKS, high * _SHRINKS)
+    return grid.fit(low[:, :1], high[:, :1])

@@ -1,0 +1,1 @@
+"""`ptq quantize`: the loop that joins every stage."""

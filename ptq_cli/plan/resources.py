@@ -1,0 +1,141 @@
+"""The disk and memory that a plan needs, whether this machine has them, and how to stay under a limit."""
+
+import re
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from ptq_cli.base.devices import free_memory
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.sizes import format_size
+from ptq_cli.checkpoint.rows import SLICE
+from ptq_cli.models.graph import is_expert
+from ptq_cli.plan.plan import Layer, Plan, Unit
+
+# Bytes, from the peaks of real runs, which benchmarks/large.py prints beside the estimates.
+_PROGRAM, _TORCH, _TRANSFORMERS = 70_000_000, 250_000_000, 250_000_000
+_PER_TENSOR = 12_000
+_FLOAT32 = 4
+_PER_SLICED_WEIGHT, _PER_WHOLE_WEIGHT, _PER_SCALE = 6, 20, 24
+_HESSIAN_COPIES, _LAYER_COPIES, _TUNING_COPIES = 3, 10, 10
+_BATCH_TOKENS, _BATCH_COPIES, _LOGIT_COPIES = 1024, 6, 4
+_TABLES = ("embedding", "head")
+# Only a run that is this far short is refused, since an estimate may be too high.
+_SURELY_SHORT = 0.6
+# Of free memory, what the page cache can be counted on to keep.
+_CACHED_SHARE = 0.75
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Of one process. `tokens` are its share of the calibration data, and it computes with floats of `itemsize`."""
+
+    device: str
+    units_at_once: int
+    activation_bytes: int
+    is_distributed: bool = False
+    tokens: int = 0
+    itemsize: int = _FLOAT32
+    measures: bool = False
+    """Whether it runs the backward pass that a budget needs."""
+
+
+@dataclass(frozen=True)
+class Resources:
+    disk_bytes: int
+    memory_bytes: int
+    """An estimate of one process's peak."""
+    least_memory_bytes: int
+    """The same with one unit at a time, and all activations on disk."""
+    units_at_once: int
+    activation_bytes: int
+
+    @classmethod
+    def of(cls, plan: Plan, other_files: int, load: Workload, limit: int | None) -> "Resources":
+        disk = other_files + sum(slot.nbytes for group in plan.slots(plan.graph.tied) for slot in group.values())
+        has_model = plan.recipe.has_data or plan.graph.basis in ("meta device", "model factory")
+        base = _PROGRAM + _PER_TENSOR * len(plan.source.tensors) + _TRANSFORMERS * has_model
+        base += _TORCH * (has_model or load.is_distributed or load.device != "cpu")
+        unit = max(_unit_bytes(plan, each, load.device) for each in plan.units)
+        model, activations = _calibration_bytes(plan, load) if plan.recipe.has_data and load.device == "cpu" else (0, 0)
+        least = base + max(unit, model)
+        if limit is not None and limit < least:
+            advice = "a method without error feedback" if plan.is_sequential else "a scale per channel or group"
+            raise InputError(
+                f"--max-memory is {format_size(limit)}, and this needs about {format_size(least)}. Raise it"
+                + (f", or use {advice}." if least > 2 * base else ".")
+            )
+        room = 1 << 62 if limit is None else limit - base
+        units, budget = min(load.units_at_once, room // unit), load.activation_bytes
+        budget = min(budget, room - model) if load.device == "cpu" else budget
+        return cls(disk, base + max(units * unit, model + min(budget, activations)), least, units, budget)
+
+    def shortfall(self, work: Path, processes: int) -> str | None:
+        """A sentence on what is lacking. What an unfinished run has already put in `work` counts as free."""
+        nearest = next(path for path in (work, *work.parents) if path.exists())
+        used = sum(_allocated(path) for path in work.rglob("*")) if nearest == work else 0
+        disk = shutil.disk_usage(nearest)
+        if disk.total and disk.free + used < self.disk_bytes:  # some mounts report no size at all
+            return (
+                f"The result needs {format_size(self.disk_bytes)} of disk, and {nearest} has "
+                f"{format_size(disk.free + used)} free. Free some space, or choose another folder."
+            )
+        if (free := free_memory()) < _SURELY_SHORT * (least := self.least_memory_bytes * processes):
+            return (
+                f"This needs about {format_size(least)} of memory, and {format_size(free)} is free. "
+                "Use a larger machine, fewer workers, or a method that needs no data."
+            )
+        return None
+
+    def overflows_cache(self, plan: Plan) -> bool:
+        """Whether pages of the source would be lost between hashing it and quantizing it."""
+        return plan.source.nbytes + self.disk_bytes > _CACHED_SHARE * free_memory()
+
+
+def _unit_bytes(plan: Plan, unit: Unit, device: str) -> int:
+    def cost(layer: Layer) -> int:
+        size, (down, across) = layer.tensor.size, layer.scheme.block.count(layer.shape)
+        is_whole = layer.scheme.block.rows is None or layer.settings.strategy.sees_whole_tensor
+        is_sliced = device == "cpu" and layer.output_axis == 0 and layer.tensor.is_row_major
+        if is_whole or plan.recipe.transforms:
+            return _PER_WHOLE_WEIGHT * size
+        return _PER_SLICED_WEIGHT * (min(size, SLICE) if is_sliced else size) + _PER_SCALE * down * across
+
+    return sum(map(cost, unit))
+
+
+def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
+    """What the model and the solver hold, and what all activations would take."""
+    blocks: Counter[str] = Counter()
+    tables = [0]
+    for name, tensor in plan.source.tensors.items():
+        if (kind := plan.graph.roles[name].kind) == "embedding":
+            tables.append(tensor.nbytes + tensor.size * load.itemsize * (tensor.nbytes != tensor.size * load.itemsize))
+        elif kind not in ("head", "unused"):
+            blocks[match[0] if (match := re.match(r"(.*?\.)?\d+\.", name)) else ""] += tensor.size
+    outside, block = blocks.pop("", 0) * load.itemsize, max(blocks.values(), default=0) * load.itemsize
+    solved = [layer for layer in plan.layers if layer.settings.rounding.kind != "nearest" and not load.measures]
+    streams = 1 + (plan.recipe.tuning is not None or any(each.settings.rounding.kind == "realign" for each in solved))
+    solver = _FLOAT32 * max(
+        (_HESSIAN_COPIES * each.shape[1] ** 2 + _LAYER_COPIES * each.tensor.size for each in solved), default=0
+    )
+    held = max(streams * block, block * (1 + _TUNING_COPIES * (plan.recipe.tuning is not None)) + solver)
+    widths = [layer.shape[1] for layer in plan.layers]
+    hidden, widest = Counter(widths).most_common(1)[0][0], max(widths)
+    inside = (3 * hidden + widest) * plan.is_sequential
+    activations = load.tokens * load.itemsize * (2 * streams * hidden + inside + 4 * hidden * (streams - 1))
+    # Batches that wait before experts stay in memory whatever the budget.
+    held += load.tokens * load.itemsize * inside * any(is_expert(layer.name) for layer in solved)
+    held += _BATCH_TOKENS * _BATCH_COPIES * _FLOAT32 * widest
+    if load.measures:
+        tall = [tensor for name, tensor in plan.source.tensors.items() if plan.graph.roles[name].kind in _TABLES]
+        logits = _BATCH_TOKENS * _FLOAT32 * max((tensor.shape[0] for tensor in tall if tensor.shape), default=0)
+        hessians = _FLOAT32 * _HESSIAN_COPIES * widest**2
+        held += sum(tensor.size for tensor in tall) * load.itemsize + max(_LOGIT_COPIES * logits, hessians) + block
+    return outside + max(held, *tables), activations
+
+
+def _allocated(path: Path) -> int:
+    status = path.stat()
+    return min(status.st_size, 512 * getattr(status, "st_blocks", status.st_size))

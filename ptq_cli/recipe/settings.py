@@ -1,0 +1,115 @@
+"""From a recipe's keys to what is done with one layer."""
+
+from dataclasses import dataclass, replace
+
+from ptq_cli.base.errors import InputError
+from ptq_cli.formats.elements import IntFormat
+from ptq_cli.formats.schemes import CHANNEL, TENSOR, Block, Scheme, named_scheme
+from ptq_cli.recipe.model import ActivationKeys, LayerKeys, Recipe, ScaleKeys
+from ptq_cli.rounding.methods import RoundingKeys, WeightSettings
+from ptq_cli.scales.grid import Shaping
+from ptq_cli.scales.registry import bind_strategy
+
+_DEFAULT_GROUP = 128
+_DEFAULT_TILE = (128, 128)
+_REFINEMENTS = 3
+
+
+@dataclass(frozen=True)
+class LayerSettings(WeightSettings):
+    """What a recipe asks for one layer."""
+
+    activations: ActivationKeys
+    share: str | None
+    bias_bits: int | None
+    picks_group_size: bool
+    """The recipe leaves the group size to the plan."""
+
+    def check(self) -> None:
+        if need := self.strategy.unmet_need(self.scheme, self.shaping):
+            raise InputError(f"The strategy {self.strategy.name!r} does not suit {self.scheme.label}: it needs {need}.")
+
+
+def settings_for(keys: Recipe) -> LayerSettings:
+    """`keys` are resolved, so they name a scheme and a strategy."""
+    scales = keys.scales or ScaleKeys()
+    named = named_scheme(keys.scheme or "")
+    scheme = replace(named, block=_block(named, keys))
+    picks_group_size = scheme.block.granularity == "group" and named.scale_storage == "float" and not keys.group_size
+    scheme = _with_scale_format(_with_grid(scheme, bool(keys.asymmetric), scales), scales)
+    shaping = Shaping(**{key: value for key, value in scales.given().items() if key in Shaping.__annotations__})
+    strategy = bind_strategy(
+        scales.strategy or "", scales.model_extra or {}, list(ScaleKeys.model_fields), keys.has_data
+    )
+    if scales.share and scheme.block != TENSOR:
+        raise InputError("scales.share needs one scale per tensor. Add 'granularity: tensor'.")
+    scheme, activations = _with_activations(scheme, keys.activations or ActivationKeys())
+    rounding = keys.rounding or RoundingKeys()
+    if rounding.refinements is None:
+        rounding = rounding.model_copy(update={"refinements": _REFINEMENTS if rounding.kind == "realign" else 0})
+    settings = LayerSettings(
+        scheme, strategy, shaping, rounding, activations, scales.share, keys.bias_bits, picks_group_size
+    )
+    settings.check()
+    return settings
+
+
+def _with_grid(scheme: Scheme, asymmetric: bool, scales: ScaleKeys) -> Scheme:
+    if not isinstance(scheme.element, IntFormat):
+        if asymmetric:
+            raise InputError(f"{scheme.name} has no zero points, so it cannot be asymmetric. Use an integer scheme.")
+        return scheme
+    gains_from_sign = scheme.is_weight_only_integer and scheme.element.bits < 8 and not (asymmetric or scales.narrow)
+    return replace(
+        scheme,
+        element=IntFormat(scheme.element.bits, narrow=bool(scales.narrow)),
+        zero_points=(scales.zero_point or "integer") if asymmetric else "none",
+        signed_scales=gains_from_sign and scales.signed is not False,
+    )
+
+
+def _with_activations(scheme: Scheme, keys: ActivationKeys) -> tuple[Scheme, ActivationKeys]:
+    if scheme.activations is None:
+        return scheme, keys
+    is_integer = isinstance(scheme.activations.element, IntFormat)
+    if keys.asymmetric and not is_integer:
+        raise InputError(f"The activations of {scheme.name} have no zero point. Use w8a8 or w8a8-static.")
+    if keys.strategy == "kl" and not is_integer:
+        raise InputError(f"The strategy 'kl' needs evenly spaced codes, which the activations of {scheme.name} lack.")
+    if keys.strategy == "mse" and scheme.activations.scale_storage == "fp8":
+        raise InputError(f"{scheme.name} calibrates only an outer scale, which 'mse' cannot score. Use minmax.")
+    strategy = keys.strategy or ("mse" if is_integer else "minmax")
+    inputs = replace(scheme.activations, asymmetric=keys.asymmetric)
+    return replace(scheme, activations=inputs), keys.model_copy(update={"strategy": strategy})
+
+
+def _with_scale_format(scheme: Scheme, scales: ScaleKeys) -> Scheme:
+    if scheme.scale_storage != "float":
+        if scales.format not in (None, "float", "power_of_two" if scheme.scale_storage == "e8m0" else None):
+            raise InputError(f"{scheme.name} has its own scale format, and cannot store {scales.format} scales.")
+        return scheme
+    if scales.format != "coded":
+        return scheme
+    if scheme.block.rows != 1:
+        raise InputError("Coded scales need one scale per channel or group. Change the granularity.")
+    return replace(scheme, scale_storage="coded", scale_bits=scales.scale_bits or scheme.scale_bits)
+
+
+def _block(scheme: Scheme, keys: LayerKeys) -> Block:
+    implied = "group" if keys.group_size else "tile" if keys.tile_size else scheme.block.granularity
+    granularity = keys.granularity or implied
+    for key, needed in (("group_size", "group"), ("tile_size", "tile")):
+        if getattr(keys, key) and granularity != needed:
+            raise InputError(f"{key} needs granularity {needed!r}, not {granularity!r}. Drop one of the two.")
+    own_group = scheme.block.columns if scheme.block.granularity == "group" else _DEFAULT_GROUP
+    block = {
+        "tensor": TENSOR,
+        "channel": CHANNEL,
+        "group": Block(1, keys.group_size or own_group),
+        "tile": Block(*(keys.tile_size or _DEFAULT_TILE)),
+    }[granularity]
+    if scheme.scale_storage != "float" and block != scheme.block:
+        raise InputError(
+            f"{scheme.name} is defined on groups of {scheme.block.columns}. Drop the granularity and group size."
+        )
+    return block

@@ -1,0 +1,216 @@
+"""Building a folder or a file out of sight, and moving it into place when it is whole."""
+
+import contextlib
+import errno
+import hashlib
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ptq_cli.base.errors import CheckError, InputError, MachineError
+from ptq_cli.base.files import sync
+from ptq_cli.base.locks import try_lock
+from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST, Checkpoint
+
+_WORK = ".ptq-partial"
+_WORTH_KEEPING_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Staging:
+    """The hidden folder in which the result for `place` is built. The same `place` always has the same one."""
+
+    place: Path
+    folder: Path
+
+    @classmethod
+    def towards(cls, output: Path) -> "Staging":
+        place = output.resolve()
+        # A mount point cannot be renamed, and a shell that stands in a renamed folder is stranded.
+        stays = place.is_dir() and (
+            os.path.ismount(place) or place == Path.cwd() or not os.access(place.parent, os.W_OK)
+        )
+        if stays or os.path.isdir(place / _WORK):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
+            return cls(place, place / _WORK)
+        digest = hashlib.sha256(os.fsencode(place.name)).hexdigest()[:8]
+        return cls(place, place.parent / f"{_WORK}-{place.name[:40]}-{digest}")
+
+    @property
+    def new(self) -> Path:
+        return self.folder / "new"
+
+    @property
+    def journal(self) -> Path:
+        return self.folder / "journal"
+
+    @property
+    def old(self) -> Path:
+        """What `place` held, while the two are being swapped."""
+        return self.folder / "old"
+
+    def publish(self) -> None:
+        for path in (*self.new.rglob("*"), self.new):
+            sync(path)
+        if self.folder.parent == self.place:
+            self.old.mkdir()
+            _move_contents(self.place, self.old)
+            (self.folder / "emptied").touch()
+            _move_contents(self.new, self.place)
+        else:
+            if self.place.exists():
+                self.place.rename(self.old)
+            self.new.rename(self.place)
+        sync(self.folder.parent)
+        if self.old.exists():
+            self.old.rename(self.folder / "replaced")
+
+    def undo_swap(self) -> None:
+        """Puts back what a swap that was cut short had taken away."""
+        emptied = self.folder / "emptied"
+        if self.old.exists() and self.folder.parent == self.place:
+            if emptied.exists():
+                _move_contents(self.place, self.new)
+                emptied.unlink()
+            _move_contents(self.old, self.place)
+            self.old.rmdir()
+        elif self.old.exists() and not (self.place.exists() and any(self.place.iterdir())):
+            with contextlib.suppress(FileNotFoundError):
+                self.place.rmdir()
+            self.old.rename(self.place)
+        emptied.unlink(missing_ok=True)
+        for leftover in (self.old, self.folder / "replaced"):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def check_destination(output: Path, source: Checkpoint, force: bool) -> None:
+    if any(not part.strip() for part in output.parts) or "\0" in str(output):
+        raise InputError(f"{str(output)!r} is not a usable folder name.")
+    try:
+        place = output.resolve()
+        held = (source.folder.resolve(), *(path.resolve() for path in source.weight_files))
+        if any(path.is_relative_to(place) for path in held):
+            raise InputError(f"{output} holds the source, which ptq never overwrites. Choose another folder.")
+        if not place.exists():
+            return
+        if not place.is_dir():
+            raise InputError(f"{output} is a file. Give a folder that is absent or empty.")
+        # A swap that was cut short is undone once the lock is held, and the folder is judged then.
+        if all(path.name == _WORK for path in place.iterdir()) or (place / _WORK / "old").exists():
+            return
+        is_release = (place / MANIFEST).is_file()
+    except (OSError, RuntimeError) as error:
+        raise _write_error(output, error) from error
+    if not is_release:
+        raise InputError(f"{output} is not empty and holds no ptq manifest, so ptq leaves it. Choose another folder.")
+    if not force:
+        raise InputError(f"{output} already holds a release. Choose another folder, or use `ptq quantize --force`.")
+
+
+@contextlib.contextmanager
+def staged(output: Path, source: Checkpoint, force: bool) -> Iterator[Staging]:
+    """`new` becomes `output` if the block succeeds. If not, the work stays wherever a later run could use it."""
+    check_destination(output, source, force)
+    with _claimed(output) as work:
+        had_work, began, stays = work.journal.exists(), time.monotonic(), False
+        try:
+            work.undo_swap()
+            check_destination(output, source, force)
+            work.new.mkdir(exist_ok=True)
+            yield work
+            check_destination(output, source, force)  # it may have been filled meanwhile
+            work.publish()
+        except BaseException as error:
+            stays = True  # until the old contents are back in their place
+            work.undo_swap()
+            # Bad input would stop the same command again, so only work that was slow to do is kept after it.
+            is_dead_end = isinstance(error, InputError | CheckError) and not (work.new / MANIFEST).exists()
+            is_dear = had_work or time.monotonic() - began > _WORTH_KEEPING_SECONDS
+            stays = work.journal.exists() and (is_dear or not is_dead_end)
+            raise
+        finally:
+            if not stays:
+                work.journal.unlink(missing_ok=True)
+                _remove(work.folder)
+
+
+def check_absent(output: Path) -> None:
+    if not output.name.strip() or "\0" in str(output):
+        raise InputError(f"{str(output)!r} is not a usable file name.")
+    if os.path.lexists(output):
+        raise InputError(f"{output} already exists, so ptq leaves it. Delete it, or give the name of a new file.")
+
+
+@contextlib.contextmanager
+def staged_file(output: Path) -> Iterator[Path]:
+    """The file that is written there becomes `output` if the block succeeds."""
+    check_absent(output)
+    with _claimed(output) as work:
+        try:
+            yield (partial := work.folder / "file")
+            sync(partial)
+            check_absent(output)
+            partial.rename(work.place)
+            sync(work.place.parent)
+        finally:
+            partial.unlink(missing_ok=True)
+            if not work.journal.exists():
+                _remove(work.folder)
+
+
+@contextlib.contextmanager
+def _claimed(output: Path) -> Iterator[Staging]:
+    missing: list[Path] = []
+    try:
+        work = Staging.towards(output)
+        missing = [parent for parent in work.place.parents if not parent.exists()]
+        with try_lock(work.folder / "lock") as is_ours:
+            if not is_ours:
+                raise InputError(f"Another ptq run is writing {output}. Wait for it, or choose another place.")
+            yield work
+    except OSError as error:
+        raise _write_error(output, error) from error
+    finally:
+        for parent in missing:
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+
+
+def clear(folder: Path, but: list[Path]) -> None:
+    """The files that mark a model as finished go first."""
+    for path in sorted(folder.iterdir(), key=_marks_completion, reverse=True):
+        if path.is_dir():
+            shutil.rmtree(path)
+        elif path not in but:
+            path.unlink()
+
+
+def _remove(work: Path) -> None:
+    """The lock goes last, since another run may start the moment that it is gone."""
+    with contextlib.suppress(OSError):
+        clear(work, but=[work / "lock"])
+        (work / "lock").unlink()
+        work.rmdir()
+
+
+def _marks_completion(path: Path) -> tuple[bool, bool]:
+    return path.name == MANIFEST, path.name == CONFIG
+
+
+def _move_contents(origin: Path, goal: Path) -> None:
+    """What marks a finished model is the first to leave DIR, and the last to arrive in it."""
+    is_leaving = goal.is_relative_to(origin)
+    for path in sorted(origin.iterdir(), key=_marks_completion, reverse=is_leaving):
+        if path.name != _WORK:
+            path.rename(goal / path.name)
+
+
+def _write_error(output: Path, error: OSError | RuntimeError) -> InputError | MachineError:
+    code, reason = (error.errno, error.strerror) if isinstance(error, OSError) else (errno.ELOOP, str(error))
+    if code in (errno.ENOTDIR, errno.EEXIST, errno.ENAMETOOLONG, errno.ELOOP):
+        return InputError(f"Cannot make the folder {output}: {reason}. Choose another path.")
+    if code in (errno.ENOSPC, errno.EDQUOT):
+        return MachineError(f"Cannot write {output}: {reason}. Free some space, and the same command will carry on.")
+    return MachineError(f"Cannot write {output}: {reason}. Check its permissions, or choose another folder.")

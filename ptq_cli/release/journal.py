@@ -1,0 +1,80 @@
+"""What an unfinished run has done, so that the same command can carry on.
+
+One line of JSON for each finished piece, after a first line that identifies the inputs. A piece counts only if the
+output still holds its checksums, so nothing has to be synced along the way, and a damaged file costs only time.
+"""
+
+import json
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from ptq_cli.base.errors import listing
+from ptq_cli.base.progress import Progress
+from ptq_cli.checkpoint.shards import ShardWriter
+
+Entry = dict[str, Any]
+
+
+class Journal:
+    def __init__(self, path: Path, identify: Callable[[], dict[str, str]], progress: Progress) -> None:
+        """`identify` gives a digest of each input, by what a person would call it. It may be slow."""
+        self._path, self._identify = path, identify
+        self.entries: list[Entry] = []
+        self.is_resumed = False
+        changed: list[str] = []
+        for before, *entries in filter(None, map(_read, (path, *self._others()))):
+            if differing := [name for name, digest in identify().items() if before.get(name) != digest]:
+                changed = differing
+            else:
+                self.entries, self.is_resumed = self.entries + entries, True
+        if changed and not self.is_resumed:
+            progress.warn(f"Starting afresh: since the unfinished run, there is a change in {listing(changed, 6)}.")
+        for file in () if self.is_resumed else (path, *self._others()):
+            file.unlink(missing_ok=True)
+
+    @classmethod
+    def of_worker(cls, path: Path, rank: int, identify: Callable[[], dict[str, str]], entries: list[Entry]) -> Self:
+        """Each has a file of its own, which the leader of the next run takes in."""
+        journal = cls(path.with_name(f"{path.name}-{rank}"), identify, Progress())
+        journal.entries = entries
+        return journal
+
+    def _others(self) -> list[Path]:
+        return sorted(self._path.parent.glob(f"{self._path.name}-*"))
+
+    def keep_intact(self, writer: ShardWriter) -> None:
+        """Drops the pieces that the output no longer holds, and the blocks after such a block."""
+        kept, is_broken = [], False
+        for entry in self.entries:
+            is_intact = all(writer.holds(name, crc) for name, crc in entry["checksums"].items())
+            is_broken |= "block" in entry and not is_intact
+            kept += [entry] if is_intact and not is_broken else []
+        self.entries = kept
+        if self.is_resumed:
+            fresh = self._path.with_suffix(".new")
+            fresh.write_bytes(b"".join(map(_line, [self._identify(), *kept])))
+            fresh.replace(self._path)
+            for file in self._others():
+                file.unlink()
+
+    def add(self, entry: Entry) -> None:
+        lines = _line(entry) if self._path.exists() else _line(self._identify()) + _line(entry)
+        with self._path.open("ab") as file:
+            file.write(lines)
+
+
+def _line(entry: Entry) -> bytes:
+    text = json.dumps(entry, separators=(",", ":")).encode()
+    return b"%08x %s\n" % (zlib.crc32(text), text)
+
+
+def _read(path: Path) -> list[Entry]:
+    """Up to the first line that is cut short or damaged."""
+    entries = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        if line[:9] != b"%08x " % zlib.crc32(line[9:]) or not line[9:]:
+            break
+        entries.append(json.loads(line[9:]))
+    return entries

@@ -1,0 +1,232 @@
+"""Running many batches through a model block by block, with no tracing and no knowledge of its forward code.
+
+Each batch runs the model's own forward pass as a coroutine, which pauses on reaching a block whose weights are not in
+memory. When all have paused, that block is loaded and they go on. A stream is one model's set of passes.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import greenlet
+import torch
+from torch import Tensor, nn
+
+from ptq_cli.base.progress import Progress
+from ptq_cli.base.user_code import blaming
+from ptq_cli.data.samples import Batch
+from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from ptq_cli.models.spill import Spill, allow_many_files, return_freed_memory, tensors_in
+from ptq_cli.models.streamed import StreamedModel
+
+
+@dataclass(frozen=True)
+class Call:
+    """Where a pass has paused: before `module`, which is `block` or a part of it."""
+
+    block: nn.Module
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.untyped_storage().nbytes() for tensor in tensors_in((self.args, self.kwargs)))
+
+    def run_aside(self) -> object:
+        """On a copy of the hidden state, which a block may change in place."""
+        args = [
+            each.clone() if isinstance(each, Tensor) and not index else each for index, each in enumerate(self.args)
+        ]
+        return self.module(*args, **self.kwargs)
+
+
+class _Coroutine(greenlet.greenlet):
+    owner: "weakref.ref[Pass]"
+
+
+class Pass:
+    """One batch in one stream: the model's whole forward pass, or aside from that real one, a single block's."""
+
+    def __init__(self, stream: StreamedModel, batch: Batch, spill: Spill, block_call: Call | None = None) -> None:
+        self.stream, self.batch, self.spill, self.is_real = stream, batch, spill, block_call is None
+        self.call: Call | None = None
+        self.output: Any = None
+        self.held_bytes = 0
+        self.notes: dict[object, Tensor | None] = {}
+        """For hooks to hand a tensor on to later ones."""
+        whole = partial(batch.run, stream.entry, stream.device, stream.dtype)
+        self._coroutine = _Coroutine(whole if block_call is None else block_call.run_aside)
+        self._coroutine.owner = weakref.ref(self)
+
+    def aside(self) -> "Pass":
+        return Pass(self.stream, self.batch, self.spill, self.call)
+
+    def resume(self) -> None:
+        self.call = None
+        self.spill.bring_back()
+        with blaming("The model's forward pass"):
+            result = self._coroutine.switch()
+        self.call, self.output = (None, result) if self._coroutine.dead else (result, None)
+
+    def pause(self, call: Call) -> None:
+        """From within the pass."""
+        assert self._coroutine.parent is not None
+        self._coroutine.parent.switch(call)
+
+    def abandon(self) -> None:
+        if self._coroutine:
+            self._coroutine.throw()
+
+
+def current_pass() -> Pass | None:
+    """The one that the calling hook runs in."""
+    coroutine = greenlet.getcurrent()
+    return coroutine.owner() if isinstance(coroutine, _Coroutine) else None
+
+
+def is_in_real_pass() -> bool:
+    return (running := current_pass()) is not None and running.is_real
+
+
+class Replay:
+    """Streams take turns on each batch, so a hook in one can compare with what the one before has just done."""
+
+    def __init__(
+        self,
+        streams: Sequence[StreamedModel],
+        batches: Sequence[Batch],
+        budget: int,
+        world: ProcessGroup = SINGLE_PROCESS,
+    ) -> None:
+        """`batches` are this member's, and may be none. The team goes through the blocks together."""
+        self.world = world
+        self.streams, self._batches, self._budget = streams, batches, budget
+        own = {t for stream in streams for t in (*stream.model.parameters(), *stream.model.buffers()) if not t.is_meta}
+        self._passes = [[Pass(stream, batch, Spill(own)) for stream in streams] for batch in batches]
+        self._held = self._reserved = 0
+        self.batch: Batch
+        """The one that is running."""
+
+    def run(
+        self,
+        progress: Progress,
+        label: str,
+        on_block: Callable[[nn.Module], None] | None = None,
+        on_outputs: Callable[[Batch, list[Any]], None] | None = None,
+    ) -> None:
+        """`on_block` is called with each block of the first stream, loaded, before the batches go through it."""
+        allow_many_files()
+        progress.start(label, len(self.streams[0].blocks) * len(self._batches))
+        with torch.no_grad(), contextlib.ExitStack() as stack:
+            for stream in self.streams:
+                for block in stream.blocks:
+                    for module in block.modules():
+                        if module is block or any(True for _ in module.parameters(recurse=False)):
+                            hook = partial(_pause, stream, block)
+                            stack.enter_context(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
+            for passes in self._passes:
+                for each in passes:
+                    stack.callback(each.abandon)
+            for index in range(len(self._batches)):
+                self._advance(index, self._passes[index], on_outputs)
+            while (position := self.world.first_given(self._next_position())) is not None:
+                for stream in self.streams:
+                    stream.release_pages()
+                return_freed_memory()
+                self._run_block(position, progress, on_block, on_outputs)
+
+    def _next_position(self) -> int | None:
+        waiting = (each for passes in self._passes for each in passes)
+        return next((each.stream.blocks.index(each.call.block) for each in waiting if each.call), None)
+
+    def sample(self, block: nn.Module, most: int) -> list[int]:
+        """The numbers of batches from across those that wait to call `block`, in the whole team."""
+        numbers = self.world.sorted_union(each.batch.number for each in self._before(block))
+        return numbers[:: -(-len(numbers) // most) or 1]
+
+    def calls(self, block: nn.Module, numbers: Container[int]) -> Iterator[Call]:
+        """This member's waiting calls of `block` in those batches, for running it aside."""
+        for each in [each for each in self._before(block) if each.batch.number in numbers]:
+            assert each.call is not None
+            self.batch = each.batch
+            each.spill.bring_back()
+            try:
+                yield each.call
+            finally:
+                self.settle(each)
+
+    def _before(self, block: nn.Module) -> list[Pass]:
+        return [each for passes in self._passes for each in passes if each.call and each.call.module is block]
+
+    def waiting(self, stream: StreamedModel, uses: Container[str]) -> list[Pass]:
+        """Its passes that have paused for the block that it holds."""
+        found = (each for passes in self._passes for each in passes if each.stream is stream and each.batch.use in uses)
+        return [each for each in found if each.call and each.call.block is stream.resident]
+
+    def step(self, paused: Pass) -> None:
+        """Runs a pass on to its next pause."""
+        self.world.check()
+        self.batch = paused.batch
+        paused.resume()
+        if paused.is_real and not (paused.call and paused.call.block is paused.stream.resident):
+            paused.notes.clear()
+            self.settle(paused)
+
+    def reserve(self, nbytes: int) -> bool:
+        """Takes memory from the budget until the end of the block, if there is that much."""
+        if fits := self._held + self._reserved + nbytes <= self._budget:
+            self._reserved += nbytes
+        return fits
+
+    def _run_block(
+        self,
+        position: int,
+        progress: Progress,
+        on_block: Callable[[nn.Module], None] | None,
+        on_outputs: Callable[[Batch, list[Any]], None] | None,
+    ) -> None:
+        with contextlib.ExitStack() as stack:
+            for stream in self.streams:
+                stack.enter_context(stream.holding(stream.blocks[position]))
+            if on_block:
+                on_block(self.streams[0].blocks[position])
+                self._reserved = 0
+            for index, passes in enumerate(self._passes):
+                if ready := [each for each in passes if each.call and each.call.block is each.stream.resident]:
+                    self._advance(index, ready, on_outputs)
+                    progress.advance(1)
+
+    def _advance(self, index: int, ready: list[Pass], on_outputs: Callable[[Batch, list[Any]], None] | None) -> None:
+        passes = self._passes[index]
+        for each in ready:
+            self.step(each)
+        if not any(each.call for each in passes):
+            if on_outputs:
+                on_outputs(self.batch, [each.output for each in passes])
+            for each in passes:
+                each.output = None
+
+    def settle(self, paused: Pass) -> None:
+        """Counts a pass's arguments against the budget, or spills them."""
+        self._held -= paused.held_bytes
+        arguments = (paused.call.args, paused.call.kwargs) if paused.call else ()
+        # A forward pass usually keeps its first hidden state alive beside the present one.
+        size = 2 * paused.call.nbytes if paused.call else 0
+        paused.held_bytes = size if self._held + size <= self._budget else 0
+        self._held += paused.held_bytes
+        if size and not paused.held_bytes:
+            paused.spill.put_away(arguments)
+            return_freed_memory()
+
+
+def _pause(
+    stream: StreamedModel, block: nn.Module, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> None:
+    # A module that several blocks share has a hook from each, and is loaded with any of them.
+    is_loaded = stream.resident is block or (stream.resident is not None and module in stream.resident.modules())
+    if not is_loaded and (running := current_pass()):
+        running.pause(Call(block, module, args, kwargs))

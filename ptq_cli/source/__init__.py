@@ -1,1 +1,0 @@
-"""Finding a checkpoint and reading its tensors."""

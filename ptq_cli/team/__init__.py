@@ -1,1 +1,0 @@
-"""The processes that share one job. Most jobs have a team of one."""

@@ -1,0 +1,215 @@
+"""Dividing an input's channels by factors, and multiplying the weights' columns by them.
+
+`smooth` (SmoothQuant: Xiao et al., 2023) evens out the activations' peaks. `equalize` (AWQ: Lin et al., 2023) gives
+the columns with large inputs more of the weights' precision.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ptq_cli.base.arrays import to_numpy
+from ptq_cli.base.dtypes import LIMITS, narrow, widen
+from ptq_cli.checkpoint.edits import Edit
+from ptq_cli.formats.activations import simulate
+from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.storable import Fp8Scales
+from ptq_cli.models.graph import is_expert
+from ptq_cli.models.matrices import matrix_of
+from ptq_cli.models.streamed import StreamedModel
+from ptq_cli.observers.recorder import InputRecorder, ObserverFactories, ObserverSet
+from ptq_cli.observers.statistics import Hessian, Rows, SecondMoment
+from ptq_cli.plan.plan import Layer, Plan
+from ptq_cli.recipe.model import Transform
+from ptq_cli.release.findings import Findings
+from ptq_cli.release.manifest import TransformRecord
+from ptq_cli.replay.replay import Replay
+from ptq_cli.rounding.feedback import FactoredHessian
+from ptq_cli.scales.grid import Grid
+from ptq_cli.transforms.folds import Fold, Prober
+
+_STRENGTHS = {"smooth": (0.3, 0.45, 0.6, 0.75, 0.9), "equalize": (0.1, 0.2, 0.3, 0.4, 0.5, 0.65)}
+_ROWS = 384
+# Channels' sizes settle on far fewer samples than a Hessian does.
+_MOST_BATCHES = 8
+_WIDEST_RATIO = 1000.0
+_DAMPING = 0.1
+
+
+@dataclass(frozen=True)
+class _Change:
+    record: TransformRecord
+    edits: list[tuple[str, str, Edit]]
+    """Each with the path of its module and the name of its parameter."""
+
+
+@dataclass(frozen=True)
+class Rescaler:
+    plan: Plan
+    replay: Replay
+    step: Transform
+    findings: Findings
+    _done: set[nn.Module] = field(default_factory=set)
+
+    @property
+    def stream(self) -> StreamedModel:
+        return self.replay.streams[0]
+
+    def __call__(self, block: nn.Module) -> None:
+        """Runs waiting batches through `block` aside, and edits its weights before they really pass."""
+        members, world = set(block.modules()), self.replay.world
+        # An expert's input is a selection of tokens, which no module makes, so nothing could take its factors.
+        layers = {
+            layer.name: (layer, module)
+            for layer in self.plan.layers
+            if "linear" in layer.role.kind and not is_expert(layer.name)
+            if (module := self.stream.module(layer.role.module)) is not None and module in members
+        }
+        if not layers or block in self._done:
+            return
+        self._done.add(block)
+        recorder = InputRecorder(lambda: self.replay.batch.size)
+        numbers = self.replay.sample(block, _MOST_BATCHES)
+        factories = {name: (module, self._observers(layer, len(numbers))) for name, (layer, module) in layers.items()}
+        with recorder.watching(factories):
+            for call in self.replay.calls(block, numbers):
+                call.run_aside()
+        recorder.pool(world)
+        changes: list[_Change] = []
+        for call in self.replay.calls(block, numbers[:1]) if world.is_leader else ():
+            prober = Prober(call, self.stream.model)
+            for observed in {id(observed): observed for observed in recorder.inputs.values()}.values():
+                fold = prober.find([layers[name][1] for name in observed.layers])
+                if fold and self._is_editable(fold):
+                    if change := self._choose(fold, [layers[name][0] for name in observed.layers], observed):
+                        self._apply(change)
+                        changes.append(change)
+                    prober = Prober(call, self.stream.model)
+        for change in world.broadcast(changes):
+            if not world.is_leader:
+                self._apply(change)
+
+    def _apply(self, change: _Change) -> None:
+        for path, name, edit in change.edits:
+            module = self.stream.model.get_submodule(path)
+            self.findings.edits.setdefault(self.stream.source_of(module, name) or "", []).append(edit)
+            for stream in self.replay.streams:
+                stream.reload(stream.counterpart(module), name)
+        self.findings.transforms.append(change.record)
+
+    def _observers(self, layer: Layer, batches: int) -> ObserverFactories:
+        has_feedback = self.step.kind == "equalize" and layer.settings.rounding.kind != "nearest"
+        rows = partial(Rows, _ROWS // max(batches, 1))
+        return {Rows: rows, SecondMoment: SecondMoment, **({Hessian: Hessian} if has_feedback else {})}
+
+    def _is_editable(self, fold: Fold) -> bool:
+        """Its tensors are in the source, and serve no other module."""
+        names = [
+            self.stream.source_of(module, name) for module, name, _ in fold.edits(np.ones(len(fold.rows), np.float32))
+        ]
+        uses = list(self.stream.sources.values())
+        return all(name and uses.count(name) == 1 and self.plan.source.tensors[name].dtype in LIMITS for name in names)
+
+    def _choose(self, fold: Fold, layers: list[Layer], observed: ObserverSet) -> _Change | None:
+        weights, pivots = [matrix_of(module) for module in fold.consumers], _pivots(observed)
+        strengths = _STRENGTHS[self.step.kind] if self.step.strength == "auto" else (self.step.strength,)
+        options: dict[float | None, np.ndarray] = {
+            strength: self._storable(fold, factors)
+            for strength, factors in zip(
+                strengths, self._factors(fold, weights, observed, pivots, strengths), strict=True
+            )
+        }
+        if self.step.strength == "auto":
+            options = {None: np.ones(len(fold.rows), np.float32)} | options
+        rows = observed.get(Rows, Rows).rows
+
+        def error(strength: float | None) -> float:
+            factors, total = torch.from_numpy(options[strength]).to(rows.device), 0.0
+            for weight, layer in zip(weights, layers, strict=True):
+                misses = _rounded(weight * factors, layer) / factors - weight
+                total += float(
+                    (misses.square() @ pivots).sum()
+                    if pivots is not None
+                    else (rows @ misses.T).square().sum() / len(rows)
+                )
+                if layer.scheme.activations:
+                    inputs = _rounded_inputs(rows / factors, observed.range.peaks / factors, layer) * factors
+                    total += float(((inputs - rows) @ weight.T).square().sum()) / len(rows)
+            return total
+
+        if (best := min(options, key=error) if len(options) > 1 else strengths[0]) is None:
+            return None
+        producer = self.stream.source_of(fold.producer, "weight") or ""
+        return _Change(
+            TransformRecord(kind=self.step.kind, strength=best, producer=producer, layers=observed.layers),
+            [(self.stream.path(module), name, edit) for module, name, edit in fold.edits(options[best])],
+        )
+
+    def _factors(
+        self,
+        fold: Fold,
+        weights: list[Tensor],
+        observed: ObserverSet,
+        pivots: Tensor | None,
+        strengths: tuple[float, ...],
+    ) -> list[np.ndarray]:
+        stacked = torch.cat(weights)
+        if self.step.kind == "smooth":
+            sizes = observed.range.peaks, stacked.abs().amax(dim=0)
+        else:
+            squares = observed.get(SecondMoment, SecondMoment).mean.float() if pivots is None else pivots
+            shapes = stacked / stacked.norm(dim=1, keepdim=True).clamp(min=1e-30)
+            sizes = squares.sqrt(), shapes.norm(dim=0)
+        inputs, columns = (np.log(_pooled(to_numpy(size), fold.rows)) for size in sizes)
+        logs = [each * inputs - (1 - each if self.step.kind == "smooth" else each) * columns for each in strengths]
+        return [np.exp(log - np.median(log)).clip(1 / _WIDEST_RATIO, _WIDEST_RATIO).astype(np.float32) for log in logs]
+
+    def _storable(self, fold: Fold, factors: np.ndarray) -> np.ndarray:
+        """Moves the factors so that a norm's new weight is exact in its dtype, and no weight overflows it."""
+        weight = to_numpy(fold.producer.get_parameter("weight"))
+        dtype = self.plan.source.tensors[self.stream.source_of(fold.producer, "weight") or ""].dtype
+        largest = max(float(parameter.abs().max()) for parameter in fold.producer.parameters(recurse=False))
+        factors = factors.clip(4 * (largest + fold.offset) / LIMITS[dtype].largest, None)
+        if weight.ndim != 1:
+            return factors
+        before = weight + np.float32(fold.offset)
+        after = widen(narrow(before / factors - np.float32(fold.offset), dtype)) + np.float32(fold.offset)
+        return np.where(before * after > 0, before / np.where(after == 0, 1, after), np.float32(1))
+
+
+def _pooled(peaks: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The largest peak among the channels that come from the same row of the producer."""
+    largest = np.zeros(rows.max() + 1, np.float32)
+    np.maximum.at(largest, rows, peaks)
+    return np.asarray(largest[rows].clip(max(float(peaks.max()), 1e-30) * 1e-5))
+
+
+def _pivots(observed: ObserverSet) -> Tensor | None:
+    """What each column's error costs under error feedback, if that is to follow."""
+    if Hessian not in observed.observers:
+        return None
+    hessian = observed.get(Hessian, Hessian).mean
+    size = hessian.diagonal().mean()
+    return factored.pivots * size if (factored := FactoredHessian.of(hessian.div_(size), _DAMPING)) else None
+
+
+def _rounded(weight: Tensor, layer: Layer) -> Tensor:
+    """Min-max with plain float scales, which ranks the strengths as the real search would."""
+    scheme = layer.scheme
+    values = (
+        weight.reshape(-1, scheme.block.columns or weight.shape[1]) if scheme.block.rows == 1 else weight.reshape(1, -1)
+    )
+    grid = Grid(scheme.element, zero_points=scheme.zero_points, signed=scheme.signed_scales)
+    scales = grid.fit(values.amin(dim=1, keepdim=True).clamp(max=0), values.amax(dim=1, keepdim=True).clamp(min=0))
+    rounded: Tensor = grid.levels(values, scales) * scales.values
+    return rounded.reshape(weight.shape)
+
+
+def _rounded_inputs(rows: Tensor, peaks: Tensor, layer: Layer) -> Tensor:
+    if (scheme := layer.scheme.activations) is None:
+        return rows
+    scale = (peaks.max() / scheme.element.highest).clamp(min=2.0**-126)
+    return simulate(rows, scheme, Scales(scale, outer=float(Fp8Scales.divisor_for(float(scale))[0])))

@@ -1,1 +1,0 @@
-"""Writing a folder of safetensors files that appears whole or not at all."""

@@ -1,0 +1,31 @@
+"""Sums of products, against float64 and against themselves in another order."""
+
+import pytest
+import torch
+from support import randn, relative_error
+
+from ptq_cli.observers.sums import ProductSum
+
+
+def summed(pairs, is_symmetric):
+    found = ProductSum(pairs[0][0].shape[1], pairs[0][1].shape[1], torch.device("cpu"), is_symmetric)
+    for left, right in pairs:
+        found.add(left, right)
+    return found
+
+
+@pytest.mark.parametrize(("height", "width"), [(1, None), (193, None), (3100, None), (5, 3), (1540, 1537)])
+def test_a_sum_is_right_and_has_the_same_bits_however_it_is_divided(height, width):
+    lefts = [randn(9, height, seed=seed) * (1 + seed) for seed in range(5)]
+    pairs = [(left, randn(9, width, seed=10 + seed) if width else left) for seed, left in enumerate(lefts)]
+    whole = summed(pairs, width is None).total()
+    assert relative_error(whole, sum(left.double().T @ right.double() for left, right in pairs)) < 1e-6
+    assert width or torch.equal(whole, whole.T)
+    first, second = summed(pairs[::-2], width is None), summed(pairs[1::2], width is None)
+    first.packed += second.packed
+    assert torch.equal(first.total(), whole)
+
+
+def test_a_symmetric_sum_takes_about_the_memory_of_float32():
+    assert ProductSum(4096, 4096, torch.device("meta"), is_symmetric=True).packed.nbytes < 1.3 * 4 * 4096**2
+    assert ProductSum(4096, 4096, torch.device("cpu"), is_symmetric=True).packed.nbytes < 1.05 * 4 * 4096**2
