@@ -59,15 +59,15 @@ def finish(process):
 
 @pytest.fixture(scope="module")
 def by_three(tmp_path_factory, tiny, calibration):
-    folder = tmp_path_factory.mktemp("team")
+    folder = tmp_path_factory.mktemp("workers")
     jobs = {name: (str(tiny(family)), keys) for name, (family, keys) in DATA_FREE.items()}
     for name, (family, keys) in CALIBRATED.items():
         data = calibration | {"samples": 32, "batch_size": 4} | keys.get("calibration", {})
         source = tiny(family, **(WIDE if name in IN_SLABS else {}))
         jobs[name] = str(source), keys | {"calibration": data}
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    members = [start(sys.executable, Path(__file__).with_name("member.py"), folder, rank) for rank in range(3)]
-    results = [finish(member) for member in members]
+    workers = [start(sys.executable, Path(__file__).with_name("worker.py"), folder, rank) for rank in range(3)]
+    results = [finish(worker) for worker in workers]
     assert [code for code, *_ in results] == [0] * 3, "".join(err for *_, err in results)
     return {name: (folder / name, *job) for name, job in jobs.items()}
 

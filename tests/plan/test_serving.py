@@ -96,10 +96,10 @@ MIXED = {
 def checkpoint(tmp_path, monkeypatch):
     """A folder with a matrix for each module. Only names matter here, so transformers is not asked to build it."""
 
-    def no_anatomy(*_):
+    def no_graph(*_):
         raise InputError("it is a sketch")
 
-    monkeypatch.setattr("ptq_cli.models.meta.ask_transformers", no_anatomy)
+    monkeypatch.setattr("ptq_cli.models.meta.ask_transformers", no_graph)
     monkeypatch.setattr("ptq_cli.plan.survey.known_graph", lambda *_: None)
     monkeypatch.setattr("ptq_cli.plan.survey.checked_against_config", lambda source, graph, *_: graph)
 
@@ -334,7 +334,7 @@ def test_the_schemes_that_sglang_has_kernels_for(planned, keys, message):
 @needs_runtimes
 @pytest.mark.parametrize("runtime", RUNTIMES)
 def test_our_requirements_admit_the_versions_that_a_runtime_pins(runtime):
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     ours = {each.name.lower(): each.specifier for each in map(Requirement, project["dependencies"])}
     metadata = next(runtimes.SOURCES.glob(f"{runtime}-*/METADATA")).read_text()
     theirs = map(Requirement, re.findall(r"^Requires-Dist: (.*)", metadata, re.M))

@@ -9,7 +9,7 @@ from support import read_json
 
 import ptq_cli
 
-FROZEN = Path(__file__).with_name("frozen")
+FROZEN = Path(__file__).parents[1] / "frozen"
 
 
 @pytest.mark.parametrize("layout", ["compressed-tensors", "ptq"])
