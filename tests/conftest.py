@@ -1,13 +1,30 @@
+import gc
 import itertools
 import json
+import os
+import shutil
 from dataclasses import dataclass
+
+# One thread for each worker and for each process that it starts. The libraries read these as they load.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+# Or each of those processes would compile ptq anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
 import torch
 from support import save, save_tokenizer, tiny_model, weights_of, words
 
 import ptq_cli
+from ptq_cli.base.devices import default_threads
 from ptq_cli.cli import run
+
+gc.set_threshold(100_000)  # as in ptq's own command: imports make many objects and little garbage
+
+
+def pytest_xdist_auto_num_workers(config):
+    """None for one or two files, which would be done before the workers had started."""
+    is_few = len(config.args) <= 2 and all(".py" in argument for argument in config.args)
+    return 0 if is_few else min(default_threads(), 8)
 
 
 def pytest_collection_modifyitems(items):
@@ -15,6 +32,30 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_core():
+    """Makes 1 the default of --threads in this process, since the other cores are the other workers'."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "sched_getaffinity", lambda _: {0}, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def require_tools():
+    """Skips a test that lacks a program, or fails it in CI."""
+
+    def require(*tools):
+        if missing := [tool for tool in tools if not shutil.which(tool)]:
+            give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+            give_up(f"needs {' and '.join(missing)}")
+
+    return require
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """Damaged and oversized files get one of ptq's own errors, quickly and in bounded memory."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -28,7 +27,7 @@ def release(tmp_path_factory):
 @pytest.mark.parametrize("reader", ["header", "index", "manifest", "config", "recipe"])
 def test_no_traceback_and_no_hang(tmp_path, release, reader):
     command = [sys.executable, Path(__file__).with_name("fuzz.py"), SOURCE, release, tmp_path, reader, "100"]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     assert json.loads(done.stdout).keys() == {"accepted", "refused"}
 

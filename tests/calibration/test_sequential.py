@@ -47,7 +47,7 @@ def layers_of(folder):
         ("vit", {"dense"}),
         ("resnet", set()),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_any_architecture_gains_and_its_residual_stream_is_found(tiny, quantized, data, family, residuals):
     keys = {"scheme": "w3a16", "target": "ptq", "calibration": data(family)}

@@ -17,7 +17,7 @@ from support import randn, save
 import ptq_cli
 
 PTQ = [sys.executable, "-m", "ptq_cli"]
-ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
 DATA_FREE = {
     "w4a16": ("llama", {"scheme": "w4a16", "bias_bits": 8}),
     "rotated-nvfp4": ("llama", {"scheme": "nvfp4a16", "transforms": [{"kind": "hadamard"}]}),
@@ -72,12 +72,14 @@ def by_three(tmp_path_factory, tiny, calibration):
     return {name: (folder / name, *job) for name, job in jobs.items()}
 
 
+@pytest.mark.xdist_group("by-three")
 @pytest.mark.parametrize("name", DATA_FREE)
 def test_without_data_every_byte_is_the_same(by_three, quantized, name):
     folder, source, keys = by_three[name]
     assert contents(folder) == contents(quantized(source, **keys))
 
 
+@pytest.mark.xdist_group("by-three")
 @pytest.mark.parametrize("name", CALIBRATED)
 def test_with_data_every_byte_is_the_same(by_three, tmp_path, name):
     folder, source, keys = by_three[name]

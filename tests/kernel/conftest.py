@@ -1,7 +1,5 @@
 """Fixtures that run a test once for each body of the kernel, by name."""
 
-import os
-import shutil
 import struct
 import subprocess
 import sys
@@ -85,16 +83,6 @@ class OnDevice:
 
 
 @pytest.fixture(scope="session")
-def require_tools():
-    def require(*tools):
-        if missing := [tool for tool in tools if not shutil.which(tool)]:
-            give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-            give_up(f"needs {' and '.join(missing)}")
-
-    return require
-
-
-@pytest.fixture(scope="session")
 def driver_command(require_tools, tmp_path_factory):
     """Builds each driver once, when a test first needs it."""
     folder = tmp_path_factory.mktemp("drivers")
@@ -144,7 +132,9 @@ def cuda_host_command(stand_in_driver, tmp_path_factory):
         variables = [f"XDG_CACHE_HOME={cache}"]
         if name.endswith("asan"):
             runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
-            variables += [f"LD_PRELOAD={runtime} libstdc++.so.6", "ASAN_OPTIONS=detect_leaks=0"]
+            # A stack trace for each allocation, and a long quarantine, would make importing torch very slow.
+            options = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=8"
+            variables += [f"LD_PRELOAD={runtime} libstdc++.so.6", f"ASAN_OPTIONS={options}"]
         return ["env", *variables, sys.executable, CUDA_HOST / "serve.py", library]
 
     return command

@@ -11,6 +11,7 @@ from ptq_cli.formats.elements import E2M1, E4M3, E5M2, ELEMENTS, IntFormat
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.kernel.selfcheck import NORMS, mismatch
 
+pytestmark = pytest.mark.xdist_group("kernel-builds")
 INT4 = IntFormat(4)
 DTYPES = {E4M3: ml_dtypes.float8_e4m3fn, E5M2: ml_dtypes.float8_e5m2, E2M1: ml_dtypes.float4_e2m1fn}
 ALL_ELEMENTS = [*ELEMENTS.values(), IntFormat(2, narrow=True), IntFormat(8, narrow=True)]

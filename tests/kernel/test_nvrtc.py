@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.xdist_group("kernel-builds")
 HERE = Path(__file__).parent
 
 

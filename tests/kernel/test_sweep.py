@@ -10,6 +10,7 @@ from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IntFormat
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.reference import TorchBackend
 
+pytestmark = pytest.mark.xdist_group("kernel-builds")
 FLOATS = {E2M1: ml_dtypes.float4_e2m1fn, E4M3: ml_dtypes.float8_e4m3fn, E5M2: ml_dtypes.float8_e5m2}
 GRIDS = [(IntFormat(4), False), (IntFormat(8, narrow=True), False), (IntFormat(2), True), *((e, False) for e in FLOATS)]
 

@@ -66,7 +66,7 @@ def test_twenty_kills_at_random_moments(tmp_path, tiny, calibration):
     keys = {"scheme": "w8a8-static", "transforms": [{"kind": "smooth"}], "calibration": calibration}
     source = tiny(num_hidden_layers=4, hidden_size=64, intermediate_size=64)
     command = [sys.executable, Path(__file__).with_name("killer.py"), source, tmp_path, json.dumps(keys), "20"]
-    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"}, timeout=300)
+    subprocess.run(command, check=True, timeout=300)
     assert re.search(r"has written [1-9]\d* of 28 layers", (tmp_path / "log").read_text())
 
 

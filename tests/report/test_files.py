@@ -2,7 +2,6 @@
 
 import csv
 import re
-import shutil
 import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
@@ -91,8 +90,8 @@ def test_a_report_never_replaces_a_part_of_a_model(ptq, hostile):
     assert ptq("verify", hostile).code == 0
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_a_real_browser_shows_the_names_and_runs_nothing(ptq, tmp_path, hostile):
+def test_a_real_browser_shows_the_names_and_runs_nothing(ptq, tmp_path, require_tools, hostile):
+    require_tools("chromium")
     ptq("inspect", hostile, "--html", "page.html")
     quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run"]
     flags = [
@@ -100,6 +99,7 @@ def test_a_real_browser_shows_the_names_and_runs_nothing(ptq, tmp_path, hostile)
         "--no-sandbox",
         "--disable-gpu",
         *quiet,
+        "--host-resolver-rules=MAP * ~NOTFOUND",
         f"--user-data-dir={tmp_path / 'profile'}",
         "--dump-dom",
     ]
