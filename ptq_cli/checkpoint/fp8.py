@@ -12,7 +12,6 @@ from ptq_cli.base.dtypes import WEIGHT_DTYPES, narrow, widen
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, config_dtype
 from ptq_cli.checkpoint.header import StoredTensor
-from ptq_cli.formats.codes import value_table
 from ptq_cli.formats.elements import FP8_DTYPES
 
 _SETTINGS_KEYS = ("quantization_config", "compression_config")
@@ -34,7 +33,7 @@ class Dequantized(StoredTensor):
         height, width = self.shape[-2:]
         first, last = start // width, -(-(start + count) // width)
         codes = self.codes.read_flat(first * width, (last - first) * width).view(np.uint8)
-        values = value_table(FP8_DTYPES[self.codes.dtype]).take(codes).reshape(-1, width)
+        values = FP8_DTYPES[self.codes.dtype].levels.take(codes).reshape(-1, width)
         down, across = -(-height // self.tile[0]), -(-width // self.tile[1])
         experts, rows = np.divmod(np.arange(first, last), height)
         bands = (experts * down + rows // self.tile[0]) % (self.scales.size // across)

@@ -6,22 +6,23 @@ from dataclasses import dataclass
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ptq_cli.formats.codes import pack
-from ptq_cli.formats.elements import E2M1, IntFormat
-from ptq_cli.formats.layout import WeightLayout, e8m0_bytes
+from ptq_cli.formats.layout import WeightLayout
+from ptq_cli.formats.packing import pack
 from ptq_cli.release.stored import StoredLayer
 
 BLOCK = 32
 WHAT_WORKS = "w4a16, w5a16, symmetric w8a16 or mxfp4a16, per channel or in groups of a multiple of 32"
 
-# By the bits of a code, and whether there are zero points.
+# By the element, and whether there are zero points.
 _INTEGER_TYPES = {
-    (4, False): Type.Q4_0,
-    (4, True): Type.Q4_1,
-    (5, False): Type.Q5_0,
-    (5, True): Type.Q5_1,
-    (8, False): Type.Q8_0,
+    ("int4", False): Type.Q4_0,
+    ("int4", True): Type.Q4_1,
+    ("int5", False): Type.Q5_0,
+    ("int5", True): Type.Q5_1,
+    ("int8", False): Type.Q8_0,
 }
+# By the element and the scale format, for types that store the scales as the release does.
+_NATIVE_TYPES = {("e2m1", "e8m0"): Type.MXFP4}
 
 
 @dataclass
@@ -42,9 +43,8 @@ def block_type(layout: WeightLayout) -> Type | None:
     scheme = layout.scheme
     if scheme.block.columns and scheme.block.columns % BLOCK:
         return None
-    if isinstance(scheme.element, IntFormat):
-        return _INTEGER_TYPES.get((scheme.element.bits, scheme.zero_points != "none"))
-    return Type.MXFP4 if (scheme.element, scheme.scale_storage) == (E2M1, "e8m0") else None
+    native = _NATIVE_TYPES.get((scheme.element.name, scheme.scale_format.name))
+    return native or _INTEGER_TYPES.get((scheme.element.name, scheme.zero_points != "none"))
 
 
 def carried_rows(layer: StoredLayer, slices: list[slice], drift: Drift) -> Iterator[np.ndarray]:
@@ -56,7 +56,7 @@ def carried_rows(layer: StoredLayer, slices: list[slice], drift: Drift) -> Itera
         where = np.ix_(np.arange(rows.start, rows.stop) // height, across)
         codes, steps = layer.codes(rows).reshape(-1, BLOCK), scales.values[where].reshape(-1, 1)
         if kind == Type.MXFP4:
-            fields = [e8m0_bytes(steps)]
+            fields = [layer.scheme.scale_format.store(steps)["_scale"]]
         else:
             zero_points = None if scales.zero_points is None else scales.zero_points[where].reshape(-1, 1)
             fields = [_in_fp16(codes, steps, zero_points, 1 << (bits - 1), drift).view(np.uint8)]

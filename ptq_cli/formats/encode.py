@@ -5,9 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ptq_cli.base.arrays import Array, as_float32, namespace, to_numpy
-from ptq_cli.formats.codes import encode
-from ptq_cli.formats.elements import ElementFormat, IntFormat
-from ptq_cli.formats.nearest import nearest
+from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.formats.quantized import Quantized, Scales, row_slices, slice_size, spread
 from ptq_cli.formats.schemes import Scheme
 
@@ -49,12 +47,12 @@ def round_to_nearest(
         clipped += _count_clipped(ratios, element)
         if chosen is not None:
             ratios = chosen[rows].reshape(ratios.shape) + (0 if zero_points is None else zero_points)
-        levels = nearest(ratios, element)
+        levels = element.nearest(ratios)
         while may_overflow and xp.any(beyond := xp.abs(_restored(levels, steps, zero_points)) > limit):
             centre = 0 if zero_points is None else zero_points
             ratios = xp.where(beyond, (ratios - centre).clip(-1e6, 1e6) * 0.996 + centre, ratios)
-            levels = nearest(ratios, element)
-        codes[rows] = encode(levels, element).reshape(weights.shape)
+            levels = element.nearest(ratios)
+        codes[rows] = element.encode(levels).reshape(weights.shape)
         errors = _restored(levels, steps, zero_points).reshape(weights.shape)
         errors -= weights
         signal.append(row_energy(weights))
@@ -78,6 +76,6 @@ def _restored(levels: Array, steps: Array, zero_points: Array | None) -> Array:
 def _count_clipped(ratios: Array, element: ElementFormat) -> int:
     """Weights more than half a step beyond the ends of the grid."""
     xp = namespace(ratios)
-    margin = 0.5 if isinstance(element, IntFormat) else element.last_step / 2
+    margin = element.last_step / 2
     above, below = ratios > element.highest + margin, ratios < element.lowest - margin
     return int(xp.count_nonzero(above)) + int(xp.count_nonzero(below))

@@ -3,39 +3,17 @@
 Keys are suffixes of the weight's name: "_scale" beside "fc.weight" is stored as "fc.weight_scale".
 """
 
-import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ptq_cli.base.arrays import Array, to_numpy
 from ptq_cli.base.dtypes import DTYPES, narrow, widen
-from ptq_cli.formats.codes import decode, encode, pack, packed_bytes, unpack
-from ptq_cli.formats.elements import E4M3, IntFormat
-from ptq_cli.formats.nearest import nearest
+from ptq_cli.formats.packing import Slot as Slot
+from ptq_cli.formats.packing import pack, pack_columns, packed_columns_slot, unpack, unpack_columns, word_count
 from ptq_cli.formats.quantized import Quantized, Scales
+from ptq_cli.formats.scale_formats.base import Read
 from ptq_cli.formats.schemes import TENSOR, Scheme
-from ptq_cli.formats.storable import CodedScales
-
-_WORD_BYTES = 4
-_E8M0_BIAS = 127
-
-
-@dataclass(frozen=True)
-class Slot:
-    """The dtype and shape of one stored tensor."""
-
-    dtype: str
-    shape: tuple[int, ...]
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * DTYPES[self.dtype].itemsize
 
 
 @dataclass(frozen=True)
@@ -48,30 +26,41 @@ class WeightLayout:
     packed: bool
 
     def slots(self) -> dict[str, Slot]:
-        return self._code_slots() | self._scale_slots() | self._zero_point_slots()
+        scales = self.scheme.scales_of(self.scale_dtype).slots(self._per_block)
+        return self._code_slots() | scales | self._zero_point_slots()
 
     @property
     def bits(self) -> int:
-        """Of the codes, scales and zero points together."""
+        """The stored size of the codes, scales and zero points together."""
         return 8 * sum(slot.nbytes for suffix, slot in self.slots().items() if suffix != "_shape")
 
     @property
     def code_suffix(self) -> str:
         return "_packed" if self.packed else ""
 
+    @property
+    def can_be_stored(self) -> bool:
+        """Whether the element, the scales and the zero points go together, as they may not in a damaged manifest."""
+        scheme, element = self.scheme, self.scheme.element
+        fits_element = element.evenly_spaced or (scheme.zero_points == "none" and not element.narrow)
+        return (
+            fits_element and element.can_be_stored(self.packed) and scheme.scale_format.can_be_stored(scheme.block.rows)
+        )
+
     def store_codes(self, codes: Array) -> np.ndarray:
-        """Of any rows."""
-        element = self.scheme.element
-        integer = isinstance(element, IntFormat)
+        """The stored form of the uint8 codes of some rows."""
+        element, dtype = self.scheme.element, DTYPES[self._code_slots()[self.code_suffix].dtype]
         if self.packed:
-            codes = pack(codes, element.bits, _WORD_BYTES if integer else 1)
-        elif integer:
-            codes = codes - (1 << (element.bits - 1))
-        return np.ascontiguousarray(to_numpy(codes)).view(DTYPES[self._code_slots()[self.code_suffix].dtype])
+            codes = pack(codes, element.bits, dtype.itemsize)
+        elif element.byte_offset:
+            codes = codes - element.byte_offset
+        return np.ascontiguousarray(to_numpy(codes)).view(dtype)
 
     def store_scales(self, scales: Scales) -> dict[str, np.ndarray]:
-        """Every tensor but the codes."""
-        parts = self._store_scales(scales) | {"_shape": np.array(self.shape, np.int64)}
+        """Every stored tensor but the codes, by suffix."""
+        outer = None if scales.outer is None else to_numpy(scales.outer)
+        parts = self.scheme.scales_of(self.scale_dtype, outer).store(to_numpy(scales.values))
+        parts["_shape"] = np.array(self.shape, np.int64)
         if scales.zero_points is not None:
             parts["_zero_point"] = self._store_zero_points(to_numpy(scales.zero_points))
         return {
@@ -80,95 +69,38 @@ class WeightLayout:
             if suffix != self.code_suffix
         }
 
-    def restore(self, read: Callable[[str], np.ndarray]) -> Quantized:
+    def restore(self, read: Read) -> Quantized:
         return Quantized(self.scheme, self.restore_codes(read(self.code_suffix)), self.restore_scales(read))
 
     def restore_codes(self, stored: np.ndarray) -> np.ndarray:
-        """Of any rows."""
+        """The uint8 codes of some stored rows."""
         element = self.scheme.element
         if self.packed:
             return unpack(stored, element.bits, self.shape[1])
-        return np.asarray(encode(stored, element)) if isinstance(element, IntFormat) else stored.view(np.uint8)
+        return stored.view(np.uint8) + element.byte_offset if element.byte_offset else stored.view(np.uint8)
 
-    def restore_scales(self, read: Callable[[str], np.ndarray]) -> Scales:
-        blocks = self.scheme.block.count(self.shape)
-        outer = None
-        if self.scheme.scale_storage == "e8m0":
-            values = np.ldexp(np.float32(1), read("_scale").astype(np.int32) - _E8M0_BIAS)
-        elif self.scheme.scale_storage == "fp8":
-            outer = read("_global_scale")
-            values = decode(read("_scale").view(np.uint8), E4M3) / outer
-        elif self.scheme.scale_storage == "coded":
-            outer = read("_scale_max")
-            values = self._restore_coded_scales(outer, _unpack_down(read("_scale_packed"), self._code_bits, blocks[0]))
-        else:
-            values = widen(read("_scale"))
+    def restore_scales(self, read: Read) -> Scales:
+        element, blocks = self.scheme.element, self.scheme.block.count(self.shape)
+        values, outer = self.scheme.scales_of(self.scale_dtype).restore(read, blocks)
         zero_points = None
         if self._packs_zero_points:
-            element = self.scheme.element
-            zero_points = decode(_unpack_down(read("_zero_point"), element.bits, blocks[0]), element)
+            zero_points = element.decode(unpack_columns(read("_zero_point"), element.bits, blocks[0]))
         elif self.scheme.zero_points != "none":
             zero_points = widen(read("_zero_point")).reshape(blocks)
         return Scales(values.reshape(blocks), zero_points, outer)
 
     def _code_slots(self) -> dict[str, Slot]:
         element, (rows, columns) = self.scheme.element, self.shape
-        if not isinstance(element, IntFormat):
-            if self.packed:
-                return {"_packed": Slot("U8", (rows, packed_bytes(columns, element.bits, 1)))}
-            return {"": Slot(f"F8_{element.name.upper()}", self.shape)}
-        if self.packed:
-            return {"_packed": Slot("I32", (rows, _words(columns, element.bits))), "_shape": Slot("I64", (2,))}
-        return {"": Slot("I8", self.shape)}
+        if not self.packed:
+            return {"": Slot(element.byte_dtype, self.shape)}
+        word_bytes = DTYPES[element.word_dtype].itemsize
+        codes = {"_packed": Slot(element.word_dtype, (rows, word_count(columns, element.bits, word_bytes)))}
+        # Padding to a long word hides the number of columns.
+        return codes | ({"_shape": Slot("I64", (2,))} if word_bytes > 1 else {})
 
     @property
     def _per_block(self) -> tuple[int, ...]:
         return (1,) if self.scheme.block == TENSOR else self.scheme.block.count(self.shape)
-
-    def _scale_slots(self) -> dict[str, Slot]:
-        if self.scheme.scale_storage == "e8m0":
-            return {"_scale": Slot("U8", self._per_block)}
-        if self.scheme.scale_storage == "fp8":
-            return {"_scale": Slot("F8_E4M3", self._per_block), "_global_scale": Slot("F32", (1,))}
-        if self.scheme.scale_storage == "coded":
-            down, across = self._per_block
-            packed = Slot("I32", (_words(down, self._code_bits), across))
-            return {"_scale_packed": packed, "_scale_max": Slot("F32", (across,))}
-        return {"_scale": Slot(self.scale_dtype, self._per_block)}
-
-    def _store_scales(self, scales: Scales) -> dict[str, np.ndarray]:
-        values = to_numpy(scales.values)
-        if self.scheme.scale_storage == "e8m0":
-            return {"_scale": e8m0_bytes(values)}
-        if self.scheme.scale_storage == "fp8":
-            divisor = to_numpy(scales.outer)
-            return {"_scale": encode(nearest(values * divisor, E4M3), E4M3), "_global_scale": divisor}
-        if self.scheme.scale_storage == "coded":
-            return self._store_coded_scales(to_numpy(scales.outer), values)
-        return {"_scale": narrow(values, self.scale_dtype)}
-
-    @property
-    def _code_bits(self) -> int:
-        """Of a coded scale: its code less one, under a sign bit if scales are signed."""
-        return self.scheme.scale_bits + self.scheme.signed_scales
-
-    def _coded_table(self, maxima: np.ndarray) -> np.ndarray:
-        bits = self.scheme.scale_bits
-        codes = np.tile(np.arange(1, 1 + (1 << bits), dtype=np.float32), (len(maxima), 1))
-        return np.asarray(CodedScales(maxima, bits, self.scale_dtype).values(codes))
-
-    def _store_coded_scales(self, maxima: np.ndarray, values: np.ndarray) -> dict[str, np.ndarray]:
-        columns = zip(self._coded_table(maxima), np.abs(values).T, strict=True)
-        codes = np.stack([np.searchsorted(table, column) for table, column in columns], axis=1)
-        codes = (codes | ((values < 0).astype(np.uint8) << self.scheme.scale_bits)).astype(np.uint8)
-        if not np.array_equal(self._restore_coded_scales(maxima, codes), values):
-            raise AssertionError("a scale has no code")
-        return {"_scale_packed": _pack_down(codes, self._code_bits), "_scale_max": maxima}
-
-    def _restore_coded_scales(self, maxima: np.ndarray, codes: np.ndarray) -> np.ndarray:
-        signs, indices = np.divmod(codes.astype(np.int32), 1 << self.scheme.scale_bits)
-        magnitudes = self._coded_table(maxima)[np.arange(len(maxima)), indices]
-        return np.where(signs, -magnitudes, magnitudes)
 
     @property
     def _packs_zero_points(self) -> bool:
@@ -177,36 +109,16 @@ class WeightLayout:
     def _zero_point_slots(self) -> dict[str, Slot]:
         if self.scheme.zero_points == "none":
             return {}
-        if self.scheme.zero_points == "real":
-            return {"_zero_point": Slot(self.scale_dtype, self._per_block)}
-        if not self._packs_zero_points:
-            return {"_zero_point": Slot("I8", self._per_block)}
-        down, across = self.scheme.block.count(self.shape)
-        return {"_zero_point": Slot("I32", (_words(down, self.scheme.element.bits), across))}
+        if self._packs_zero_points:
+            return {"_zero_point": packed_columns_slot(self._per_block, self.scheme.element.bits)}
+        return {"_zero_point": Slot(self.scale_dtype if self.scheme.zero_points == "real" else "I8", self._per_block)}
 
     def _store_zero_points(self, zero_points: np.ndarray) -> np.ndarray:
-        if self.scheme.zero_points == "real":
-            return narrow(zero_points, self.scale_dtype)
-        if not self._packs_zero_points:
-            return zero_points.astype(np.int8)
-        return _pack_down(encode(zero_points, self.scheme.element), self.scheme.element.bits)
-
-
-def e8m0_bytes(powers_of_two: np.ndarray) -> np.ndarray:
-    return np.asarray(np.frexp(powers_of_two)[1] - 1 + _E8M0_BIAS, np.uint8)
-
-
-def _words(count: int, bits: int) -> int:
-    return packed_bytes(count, bits, _WORD_BYTES) // _WORD_BYTES
-
-
-def _pack_down(codes: np.ndarray, bits: int) -> np.ndarray:
-    """One bit stream per column, running down the output axis."""
-    return np.asarray(pack(codes.T, bits, _WORD_BYTES).view(np.int32).T)
-
-
-def _unpack_down(words: np.ndarray, bits: int, rows: int) -> np.ndarray:
-    return unpack(words.T, bits, rows).T
+        if self._packs_zero_points:
+            return pack_columns(self.scheme.element.encode(zero_points), self.scheme.element.bits)
+        return (
+            narrow(zero_points, self.scale_dtype) if self.scheme.zero_points == "real" else zero_points.astype(np.int8)
+        )
 
 
 def as_matrix(weight: np.ndarray, output_axis: int) -> np.ndarray:

@@ -7,7 +7,6 @@ import numpy as np
 
 from ptq_cli.base.arrays import Array, like, namespace
 from ptq_cli.base.dtypes import DTYPES, narrow
-from ptq_cli.formats.codes import decode
 from ptq_cli.formats.schemes import Scheme
 
 # On a CPU, slices of about this many values stay in cache from one pass to the next.
@@ -56,7 +55,7 @@ class Quantized:
         restored = np.empty(self.codes.shape, DTYPES[dtype])
         for rows in row_slices(self.codes.shape, _CPU_SLICE):
             scales, zero_points = spread(self.scales, self.scheme, self.codes.shape, rows)
-            values = decode(self.codes[rows], self.scheme.element).reshape(*scales.shape[:2], -1)
+            values = self.scheme.element.decode(self.codes[rows]).reshape(*scales.shape[:2], -1)
             if zero_points is not None:
                 values -= zero_points
             restored[rows] = narrow(values * scales, dtype).reshape(len(values), -1)

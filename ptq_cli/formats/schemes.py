@@ -1,13 +1,14 @@
 """Schemes: what is stored for a layer, apart from how its scales and codes are chosen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
+from ptq_cli.base.arrays import Array
 from ptq_cli.base.errors import InputError, suggest
 from ptq_cli.formats.elements import E2M1, E4M3, E5M2, ElementFormat, IntFormat
+from ptq_cli.formats.scale_formats import E8m0Scales, FloatScales, Fp8Scales, ScaleFormat
 
 Granularity = Literal["tensor", "channel", "group", "tile"]
-ScaleStorage = Literal["float", "e8m0", "fp8", "coded"]
 ZeroPoints = Literal["none", "integer", "real"]
 
 
@@ -42,6 +43,7 @@ class Block:
 
 TENSOR = Block(None, None)
 CHANNEL = Block(1, None)
+FLOAT_SCALES = FloatScales()
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,12 @@ class Activations:
 
     element: ElementFormat
     block: Block
-    scale_storage: ScaleStorage = "float"
+    scale_format: ScaleFormat = FLOAT_SCALES
     asymmetric: bool = False
 
     @property
     def needs_calibration(self) -> bool:
-        return self.block == TENSOR or self.scale_storage == "fp8"
+        return self.block == TENSOR or self.scale_format.has_global_scale
 
 
 @dataclass(frozen=True)
@@ -63,20 +65,23 @@ class Scheme:
     name: str
     element: ElementFormat
     block: Block = CHANNEL
-    scale_storage: ScaleStorage = "float"
+    scale_format: ScaleFormat = FLOAT_SCALES
     zero_points: ZeroPoints = "none"
     activations: Activations | None = None
     signed_scales: bool = False
-    scale_bits: int = 4
+
+    def scales_of(self, dtype: str, outer: Array | None = None) -> ScaleFormat:
+        """The scale format of one matrix, given the dtype of its scales and their outer level."""
+        return replace(self.scale_format, dtype=dtype, signed=self.signed_scales, outer=outer)
 
     @property
     def is_weight_only_integer(self) -> bool:
-        return isinstance(self.element, IntFormat) and self.activations is None
+        return self.element.evenly_spaced and self.activations is None
 
     @property
     def shares_scale(self) -> bool:
         """Whether some scale spans the tensor, and so must be equal across a fused set."""
-        return self.block == TENSOR or self.scale_storage == "fp8"
+        return self.block == TENSOR or self.scale_format.has_global_scale
 
     @property
     def label(self) -> str:
@@ -84,8 +89,8 @@ class Scheme:
 
 
 _INT8 = IntFormat(8)
-_NV_BLOCK = Block(1, 16)
-_MX_BLOCK = Block(1, 32)
+_NV = Block(1, 16), Fp8Scales()
+_MX = Block(1, 32), E8m0Scales()
 
 _NAMED = (
     # Below 8 bits the plan picks the group size from the model's widths.
@@ -97,12 +102,12 @@ _NAMED = (
     Scheme("fp8-dynamic", E4M3, activations=Activations(E4M3, CHANNEL)),
     Scheme("fp8-block", E4M3, Block(128, 128), activations=Activations(E4M3, Block(1, 128))),
     Scheme("fp8-e5m2", E5M2),
-    Scheme("nvfp4", E2M1, _NV_BLOCK, "fp8", activations=Activations(E2M1, _NV_BLOCK, "fp8")),
-    Scheme("nvfp4a16", E2M1, _NV_BLOCK, "fp8"),
-    Scheme("mxfp4", E2M1, _MX_BLOCK, "e8m0", activations=Activations(E2M1, _MX_BLOCK, "e8m0")),
-    Scheme("mxfp4a16", E2M1, _MX_BLOCK, "e8m0"),
-    Scheme("mxfp8", E4M3, _MX_BLOCK, "e8m0", activations=Activations(E4M3, _MX_BLOCK, "e8m0")),
-    Scheme("mxfp8a16", E4M3, _MX_BLOCK, "e8m0"),
+    Scheme("nvfp4", E2M1, *_NV, activations=Activations(E2M1, *_NV)),
+    Scheme("nvfp4a16", E2M1, *_NV),
+    Scheme("mxfp4", E2M1, *_MX, activations=Activations(E2M1, *_MX)),
+    Scheme("mxfp4a16", E2M1, *_MX),
+    Scheme("mxfp8", E4M3, *_MX, activations=Activations(E4M3, *_MX)),
+    Scheme("mxfp8a16", E4M3, *_MX),
 )
 SCHEMES = {scheme.name: scheme for scheme in _NAMED}
 

@@ -21,7 +21,7 @@ def static_slots(stem: str, scheme: Activations | None, dtype: str) -> dict[str,
     """`stem` is a name such as "fc.input" or "self_attn.k"."""
     if scheme is None or not scheme.needs_calibration:
         return {}
-    if scheme.scale_storage == "fp8":
+    if scheme.scale_format.has_global_scale:
         return {f"{stem}_global_scale": Slot("F32", (1,))}
     zero_point = {f"{stem}_zero_point": Slot("I8", (1,))} if scheme.asymmetric else {}
     return {f"{stem}_scale": Slot(dtype, (1,)), **zero_point}

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from ptq_cli.base.arrays import Array, namespace
-from ptq_cli.formats.elements import ElementFormat, IntFormat
+from ptq_cli.formats.elements import ElementFormat
 
 MOST_SWEEP_COLUMNS = 128
 
@@ -120,9 +120,10 @@ def _check_matrices(device: str, **tensors: Array | None) -> None:
 
 
 def _check_zero_points(zero_points: Array | None, scales: Array, element: ElementFormat) -> None:
+    element.kernel_fields()
     if zero_points is None:
         return
-    if not isinstance(element, IntFormat):
+    if not element.evenly_spaced:
         raise ValueError(f"zero_points need an integer element, not {element.name}.")
     if zero_points.shape != scales.shape:
         raise ValueError(f"zero_points must be {list(scales.shape)}, not {list(zero_points.shape)}.")

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ptq_cli.base.arrays import Array, like, to_numpy
-from ptq_cli.formats.elements import ElementFormat, FloatFormat
+from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.kernel import _native
 from ptq_cli.kernel.backend import check_arguments, check_sweep
 from ptq_cli.kernel.selfcheck import mismatch
@@ -65,7 +65,7 @@ class CpuBackend:
             None if zero_points is None else _dense(zero_points),
             None if importance is None else _dense(importance),
             errors,
-            *native_element(element),
+            *element.kernel_fields(),
             norm,
             unit,
             self.threads,
@@ -93,17 +93,10 @@ class CpuBackend:
             _dense(feedback),
             levels,
             errors,
-            *native_element(element),
+            *element.kernel_fields(),
             self.threads,
         )
         return like(levels, values), like(errors, values)
-
-
-def native_element(element: ElementFormat) -> tuple[float, float, int, int]:
-    """The fields of `Element` in kernels/body.h."""
-    if isinstance(element, FloatFormat):
-        return element.lowest, element.highest, element.mantissa_bits, element.min_exponent
-    return element.lowest, element.highest, 0, 0
 
 
 def best_cpu_backend(threads: int, warn: Callable[[str], None]) -> CpuBackend:

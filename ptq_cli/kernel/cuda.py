@@ -15,7 +15,6 @@ from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.errors import MachineError
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.kernel.backend import check_arguments, check_sweep
-from ptq_cli.kernel.cpu import native_element
 from ptq_cli.kernel.nvrtc import (
     BUNDLE,
     KERNELS,
@@ -104,7 +103,7 @@ class CudaBackend:
         launch = _Launch(
             *(None if each is None else each.data_ptr() for each in inputs),
             *(blocks, width, candidates, 0 if importance is None else len(importance)),
-            *(*native_element(element), norm, unit, segments, *_unit_factors(norm, unit)),
+            *(*element.kernel_fields(), norm, unit, segments, *_unit_factors(norm, unit)),
             *(sums.data_ptr(), rows_per_tile, strands),
         )
         self._launch("quantize_error", launch, -(-blocks * segments // rows_per_tile), THREADS)
@@ -126,7 +125,7 @@ class CudaBackend:
             given = (values, anchors, scales, zero_points, feedback, levels, errors)
             tensors = [None if each is None else each.contiguous() for each in given]
             addresses = (None if each is None else each.data_ptr() for each in tensors)
-            job = _Sweep(*addresses, *values.shape, *native_element(element))
+            job = _Sweep(*addresses, *values.shape, *element.kernel_fields())
             self._launch("sweep", job, -(-values.shape[1] // SWEEP_THREADS), SWEEP_THREADS)
         return levels, errors
 

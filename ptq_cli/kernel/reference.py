@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ptq_cli.base.arrays import to_torch
 from ptq_cli.formats.elements import ElementFormat
-from ptq_cli.formats.nearest import nearest
 from ptq_cli.kernel.backend import check_arguments, check_sweep
 
 
@@ -43,11 +42,7 @@ class TorchBackend:
         errors = scales.new_empty(scales.shape)
         for candidate in range(scales.shape[1]):
             scale = scales[:, candidate, None]
-            if zero_points is None:
-                levels = nearest(values / scale, element)
-            else:
-                zero_point = zero_points[:, candidate, None]
-                levels = nearest((values / scale).add_(zero_point), element).sub_(zero_point)
+            levels = element.multiples(values, scale, None if zero_points is None else zero_points[:, candidate, None])
             terms = levels.mul_(scale).sub_(values).div_(unit).abs_().pow_(norm)
             if importance is not None:
                 terms.mul_(importance)
@@ -70,6 +65,6 @@ class TorchBackend:
         for column, scale in enumerate(scales):
             zero_point = 0 if zero_points is None else zero_points[column]
             value = values[column] + feedback[column, :column] @ errors[:column]
-            levels[column] = nearest(value / scale + zero_point, element) - zero_point
+            levels[column] = element.multiples(value, scale, zero_point)
             errors[column] = anchors[column] - levels[column] * scale
         return levels, errors

@@ -5,8 +5,8 @@ from functools import partial
 import numpy as np
 
 from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.scale_formats import FloatScales
 from ptq_cli.formats.schemes import Activations
-from ptq_cli.formats.storable import FloatScales, Fp8Scales
 from ptq_cli.kernel.cpu import best_cpu_backend
 from ptq_cli.observers.recorder import ObserverFactories, ObserverSet
 from ptq_cli.observers.statistics import Histogram, MovingAverage
@@ -49,8 +49,8 @@ def static_scales(observed: ObserverSet, scheme: Activations, keys: ActivationKe
         low, high = (
             (max(low, ends[0]), min(high, ends[1])) if ends[1] - ends[0] > (high - low) * 2.0**-24 else (low, high)
         )
-    if scheme.scale_storage == "fp8":
-        divisor = Fp8Scales.divisor_for(max(-low, high) / scheme.element.highest)
+    if scheme.scale_format.has_global_scale:
+        divisor = scheme.scale_format.outer_for(np.array([max(-low, high) / scheme.element.highest]))
         return Scales(divisor, outer=divisor)
     return grid.fit(np.array([[low]], np.float32), np.array([[high]], np.float32))
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ptq_cli.formats.elements import ElementFormat, IntFormat
-from ptq_cli.formats.schemes import Activations, Block, ScaleStorage
+from ptq_cli.formats.elements import ElementFormat
+from ptq_cli.formats.scale_formats import ScaleFormat
+from ptq_cli.formats.schemes import Activations, Block
 from ptq_cli.formats.static import KV_CACHE
 from ptq_cli.models.graph import ModuleGraph, expert_place
 from ptq_cli.models.usage import starts_with_forward
@@ -13,7 +14,13 @@ from ptq_cli.plan.plan import Layer, Plan, module_names
 from ptq_cli.plan.runtimes import RUNTIMES
 from ptq_cli.plan.served import ServedModel
 
-_SCALE_DTYPES = {"fp8": "torch.float8_e4m3fn", "e8m0": "torch.uint8"}
+# compressed-tensors' formats for float weights, by the names of the element and the scale format.
+_FLOAT_FORMATS = {
+    ("e4m3", "float"): "float-quantized",
+    ("e2m1", "fp8"): "nvfp4-pack-quantized",
+    ("e2m1", "e8m0"): "mxfp4-pack-quantized",
+    ("e4m3", "e8m0"): "mxfp8-quantized",
+}
 # transformers finds the experts' scheme by a regex that has the word, and would otherwise take the first group's.
 _EXPERTS = r"re:(.*\.)?experts\.\d+\.\w+$"
 
@@ -158,41 +165,35 @@ def _float_towers(plan: Plan) -> set[str]:
 
 def _group(layer: Layer) -> dict[str, Any]:
     scheme = layer.scheme
-    weights = _arguments(scheme.element, scheme.block, scheme.scale_storage, scheme.zero_points != "none")
+    weights = _arguments(scheme.element, scheme.block, scheme.scale_format, scheme.zero_points != "none")
     group = {"format": _format(layer), "weights": weights}
     return group | ({"input_activations": _activations(scheme.activations)} if scheme.activations else {})
 
 
 def _format(layer: Layer) -> str:
     scheme = layer.scheme
-    if isinstance(scheme.element, IntFormat):
+    if scheme.element.config_type == "int":
         return "pack-quantized" if layer.packed else "int-quantized"
-    if scheme.scale_storage == "float":
-        return "float-quantized"
-    if scheme.scale_storage == "fp8":
-        return "nvfp4-pack-quantized"
-    return "mxfp4-pack-quantized" if scheme.element.bits == 4 else "mxfp8-quantized"
+    return _FLOAT_FORMATS[scheme.element.name, scheme.scale_format.name]
 
 
 def _activations(inputs: Activations) -> dict[str, Any]:
-    arguments = _arguments(inputs.element, inputs.block, inputs.scale_storage, inputs.asymmetric)
+    arguments = _arguments(inputs.element, inputs.block, inputs.scale_format, inputs.asymmetric)
     if inputs.block.granularity == "channel":
         arguments["strategy"] = "token"
-    return arguments | {"dynamic": "local" if inputs.scale_storage == "fp8" else not inputs.needs_calibration}
+    return arguments | {"dynamic": "local" if inputs.scale_format.has_global_scale else not inputs.needs_calibration}
 
 
-def _arguments(element: ElementFormat, block: Block, storage: ScaleStorage, asymmetric: bool) -> dict[str, Any]:
+def _arguments(element: ElementFormat, block: Block, scales: ScaleFormat, asymmetric: bool) -> dict[str, Any]:
     arguments: dict[str, Any] = {
         "num_bits": element.bits,
-        "type": "int" if isinstance(element, IntFormat) else "float",
+        "type": element.config_type,
         "symmetric": not asymmetric,
         "dynamic": False,
-        "strategy": "tensor_group" if storage == "fp8" else block.granularity,
+        "strategy": block.granularity,
     }
     if block.granularity == "group":
         arguments["group_size"] = block.columns
     if block.granularity == "tile":
         arguments |= {"strategy": "block", "block_structure": [block.rows, block.columns]}
-    if storage in _SCALE_DTYPES:
-        arguments["scale_dtype"] = _SCALE_DTYPES[storage]
-    return arguments
+    return arguments | (scales.config_keys or {})

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, config_dtype
+from ptq_cli.formats.schemes import FLOAT_SCALES
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import ModuleGraph, is_expert, module_of
 from ptq_cli.plan.config import is_expanded_on_loading
@@ -116,16 +117,15 @@ def _with_positive_scales(layers: list[Layer], target: str, notes: list[str]) ->
 
 
 def _with_plain_scales(layers: list[Layer], target: str, notes: list[str]) -> list[Layer]:
-    for key, ours, plain, note in (
-        ("scale_storage", "coded", "float", f"Coded scales are written expanded, for {target}."),
-        ("zero_points", "real", "integer", f"Zero points are whole numbers, for {target}."),
-    ):
-        if any(getattr(layer.scheme, key) == ours for layer in layers):
-            notes.append(note)
-            layers = [
-                each.with_scheme(**{key: plain}) if getattr(each.scheme, key) == ours else each for each in layers
-            ]
-    return layers
+    """The layers with scales and zero points that the compressed-tensors layout can hold."""
+    own = {each.scheme.scale_format for each in layers if each.scheme.scale_format.config_keys is None}
+    notes += sorted({f"{each.name.capitalize()} scales are written expanded, for {target}." for each in own})
+    layers = [
+        each.with_scheme(scale_format=FLOAT_SCALES) if each.scheme.scale_format in own else each for each in layers
+    ]
+    if any(each.scheme.zero_points == "real" for each in layers):
+        notes.append(f"Zero points are whole numbers, for {target}.")
+    return [each.with_scheme(zero_points="integer") if each.scheme.zero_points == "real" else each for each in layers]
 
 
 def _attentions(source: Checkpoint, graph: ModuleGraph) -> dict[str, str]:
@@ -157,7 +157,7 @@ def _choose_layout(target: str, layers: list[Layer], graph: ModuleGraph, notes: 
         notes.append(f"vLLM and SGLang cannot serve the result: {problem}.")
     if target in SERVING and (problem := next(objections("transformers", layers, graph), None)):
         notes.append(f"Load the result only in {target}: {problem}.")
-    is_microscaled = (layer.scheme.scale_storage in ("fp8", "e8m0") and layer.scale_dtype != "BF16" for layer in layers)
+    is_microscaled = (layer.scheme.scale_format.is_microscaling and layer.scale_dtype != "BF16" for layer in layers)
     if target not in SERVING and any(is_microscaled):
         notes.append('transformers runs NVFP4 and MX weights only with dtype="bfloat16".')
     return "compressed-tensors"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
 from ptq_cli.base.errors import listing
-from ptq_cli.formats.elements import E4M3, E5M2, IntFormat
+from ptq_cli.formats.elements import E4M3
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph, Role, is_expert, module_of
 from ptq_cli.plan.fused import fused_sets
@@ -145,10 +145,11 @@ def _inexpressible(layer: Stored) -> str | None:
         return f"the compressed-tensors layout has no {layer.role.kind} layers"
     if not layer.name.endswith(".weight"):
         return "the compressed-tensors layout holds only a module's `weight`"
-    if layer.scheme.element == E5M2:
-        return "the compressed-tensors layout has no e5m2"
-    if layer.scheme.scale_storage == "coded":
-        return "the compressed-tensors layout has no coded scales, though a named --target would get them expanded"
+    if layer.scheme.element.config_type is None:
+        return f"the compressed-tensors layout has no {layer.scheme.element.name}"
+    if (scales := layer.scheme.scale_format).config_keys is None:
+        advice = "though a named --target would get them expanded"
+        return f"the compressed-tensors layout has no {scales.name} scales, {advice}"
     if layer.scheme.zero_points == "real":
         return "the compressed-tensors layout has no real zero points, though a named --target would get whole ones"
     return None
@@ -174,13 +175,13 @@ def _unserved(layer: Stored, target: str) -> str | None:
             return "weight-only integers need a scale per channel or group"
         if granularity == "group" and scheme.block.columns not in _SERVED_GROUPS:
             return f"its kernels take groups of {listing(_SERVED_GROUPS)}, not {scheme.block.columns}"
-    elif isinstance(scheme.element, IntFormat):
+    elif scheme.element.config_type == "int":
         if scheme.zero_points != "none" or granularity not in ("tensor", "channel"):
             return "8-bit activations need symmetric weights with a scale per tensor or channel"
-    elif scheme.scale_storage == "float":
+    elif not scheme.scale_format.is_microscaling:
         if scheme.block.label not in (("128x128",) if scheme.name == "fp8-block" else ("tensor", "channel")):
             return "FP8 needs a scale per tensor or channel, or the 128x128 tiles of fp8-block"
-    elif scheme.scale_storage == "e8m0" and scheme.activations is None:
+    elif scheme.name in ("mxfp4a16", "mxfp8a16"):
         if target == "vllm":
             return f"it would quantize the activations of {scheme.name} too"
         if bits == 8:

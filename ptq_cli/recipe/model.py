@@ -11,8 +11,8 @@ from ptq_cli.base.sizes import parse_size
 from ptq_cli.base.text import folded
 from ptq_cli.base.validation import Section, explain
 from ptq_cli.checkpoint.hub import is_dataset_id
+from ptq_cli.formats.scale_formats import Direction, RecipeName
 from ptq_cli.formats.schemes import Granularity, named_scheme
-from ptq_cli.formats.storable import Direction, ScaleFormat
 from ptq_cli.recipe.files import read_recipe
 from ptq_cli.recipe.patterns import checked_pattern
 from ptq_cli.rounding.methods import RoundingKeys
@@ -33,7 +33,7 @@ class ScaleKeys(Section):
     strategy: Annotated[str, AfterValidator(folded)] | None = Field(None, description="The name of a scale strategy.")
     signed: bool | None = Field(None, description="False keeps every scale positive.")
     narrow: bool | None = Field(None, description="Leave out the lowest integer code, so that the grid is symmetric.")
-    format: ScaleFormat | None = Field(None, description="The values that a scale can take.")
+    format: RecipeName | None = Field(None, description="The values that a scale can take.")
     scale_bits: int | None = Field(None, ge=2, le=7, description="The width of a coded scale, without its sign.")
     round: Direction | None = Field(None, description="How a range's scale becomes one of those values.")
     minimum: float | None = Field(None, ge=0, le=6e4, description="No scale's magnitude is below this.")

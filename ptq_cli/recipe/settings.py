@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 
 from ptq_cli.base.errors import InputError
-from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.schemes import CHANNEL, TENSOR, Block, Scheme, named_scheme
 from ptq_cli.recipe.model import ActivationKeys, LayerKeys, Recipe, ScaleKeys
 from ptq_cli.rounding.methods import RoundingKeys, WeightSettings
@@ -35,9 +34,10 @@ def settings_for(keys: Recipe) -> LayerSettings:
     scales = keys.scales or ScaleKeys()
     named = named_scheme(keys.scheme or "")
     scheme = replace(named, block=_block(named, keys))
-    picks_group_size = scheme.block.granularity == "group" and named.scale_storage == "float" and not keys.group_size
-    scheme = _with_scale_format(_with_grid(scheme, bool(keys.asymmetric), scales), scales)
+    is_free = not (keys.group_size or named.scale_format.is_microscaling)
+    picks_group_size = scheme.block.granularity == "group" and is_free
     shaping = Shaping(**{key: value for key, value in scales.given().items() if key in Shaping.__annotations__})
+    scheme = _with_scale_format(_with_grid(scheme, bool(keys.asymmetric), scales), shaping)
     strategy = bind_strategy(
         scales.strategy or "", scales.model_extra or {}, list(ScaleKeys.model_fields), keys.has_data
     )
@@ -55,14 +55,14 @@ def settings_for(keys: Recipe) -> LayerSettings:
 
 
 def _with_grid(scheme: Scheme, asymmetric: bool, scales: ScaleKeys) -> Scheme:
-    if not isinstance(scheme.element, IntFormat):
+    if not scheme.element.evenly_spaced:
         if asymmetric:
             raise InputError(f"{scheme.name} has no zero points, so it cannot be asymmetric. Use an integer scheme.")
         return scheme
     gains_from_sign = scheme.is_weight_only_integer and scheme.element.bits < 8 and not (asymmetric or scales.narrow)
     return replace(
         scheme,
-        element=IntFormat(scheme.element.bits, narrow=bool(scales.narrow)),
+        element=replace(scheme.element, narrow=bool(scales.narrow)),
         zero_points=(scales.zero_point or "integer") if asymmetric else "none",
         signed_scales=gains_from_sign and scales.signed is not False,
     )
@@ -71,28 +71,28 @@ def _with_grid(scheme: Scheme, asymmetric: bool, scales: ScaleKeys) -> Scheme:
 def _with_activations(scheme: Scheme, keys: ActivationKeys) -> tuple[Scheme, ActivationKeys]:
     if scheme.activations is None:
         return scheme, keys
-    is_integer = isinstance(scheme.activations.element, IntFormat)
+    is_integer = scheme.activations.element.evenly_spaced
     if keys.asymmetric and not is_integer:
         raise InputError(f"The activations of {scheme.name} have no zero point. Use w8a8 or w8a8-static.")
     if keys.strategy == "kl" and not is_integer:
         raise InputError(f"The strategy 'kl' needs evenly spaced codes, which the activations of {scheme.name} lack.")
-    if keys.strategy == "mse" and scheme.activations.scale_storage == "fp8":
+    if keys.strategy == "mse" and scheme.activations.scale_format.has_global_scale:
         raise InputError(f"{scheme.name} calibrates only an outer scale, which 'mse' cannot score. Use minmax.")
     strategy = keys.strategy or ("mse" if is_integer else "minmax")
     inputs = replace(scheme.activations, asymmetric=keys.asymmetric)
     return replace(scheme, activations=inputs), keys.model_copy(update={"strategy": strategy})
 
 
-def _with_scale_format(scheme: Scheme, scales: ScaleKeys) -> Scheme:
-    if scheme.scale_storage != "float":
-        if scales.format not in (None, "float", "power_of_two" if scheme.scale_storage == "e8m0" else None):
-            raise InputError(f"{scheme.name} has its own scale format, and cannot store {scales.format} scales.")
-        return scheme
-    if scales.format != "coded":
-        return scheme
-    if scheme.block.rows != 1:
-        raise InputError("Coded scales need one scale per channel or group. Change the granularity.")
-    return replace(scheme, scale_storage="coded", scale_bits=scales.scale_bits or scheme.scale_bits)
+def _with_scale_format(scheme: Scheme, shaping: Shaping) -> Scheme:
+    """Only a format with two levels changes what is stored. The others restrict the values of the scheme's own."""
+    own, asked = scheme.scale_format, shaping.scale_format
+    if own.is_microscaling and shaping.format not in ("float", own.recipe_name):
+        raise InputError(f"{scheme.name} has its own scale format, and cannot store {shaping.format} scales.")
+    if not asked.can_be_stored(scheme.block.rows):
+        raise InputError(
+            f"{asked.name.capitalize()} scales need one scale per channel or group. Change the granularity."
+        )
+    return replace(scheme, scale_format=asked) if asked.is_two_level else scheme
 
 
 def _block(scheme: Scheme, keys: LayerKeys) -> Block:
@@ -108,7 +108,7 @@ def _block(scheme: Scheme, keys: LayerKeys) -> Block:
         "group": Block(1, keys.group_size or own_group),
         "tile": Block(*(keys.tile_size or _DEFAULT_TILE)),
     }[granularity]
-    if scheme.scale_storage != "float" and block != scheme.block:
+    if scheme.scale_format.is_microscaling and block != scheme.block:
         raise InputError(
             f"{scheme.name} is defined on groups of {scheme.block.columns}. Drop the granularity and group size."
         )

@@ -122,8 +122,8 @@ def _misdeclared(layer: StoredLayer, group: Group) -> list[str]:
     scheme = layer.scheme
     if group.weights and group.weights.num_bits != scheme.element.bits:
         return [f"The config gives {layer.name} floats of {group.weights.num_bits} bits, which do not exist."]
-    if scheme.element.name == "e2m1" and not layer.layout.packed:
-        return [f"The config's format for {layer.name} does not pack FP4."]
+    if not (layer.layout.packed or scheme.element.can_be_stored(packed=False)):
+        return [f"The config's format for {layer.name} does not pack FP{scheme.element.bits}."]
     if scheme.block.granularity == "group" and layer.shape[1] % scheme.block.size(layer.shape)[1]:
         return [f"Groups of {scheme.block.columns} do not divide the {layer.shape[1]} columns of {layer.name}."]
     return []

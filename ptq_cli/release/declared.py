@@ -10,7 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.validation import explain
 from ptq_cli.formats.elements import E2M1, E4M3, ElementFormat, IntFormat
-from ptq_cli.formats.schemes import CHANNEL, SCHEMES, TENSOR, Activations, Block, ScaleStorage, Scheme, ZeroPoints
+from ptq_cli.formats.scale_formats import E8m0Scales, Fp8Scales, ScaleFormat
+from ptq_cli.formats.schemes import CHANNEL, FLOAT_SCALES, SCHEMES, TENSOR, Activations, Block, Scheme, ZeroPoints
 
 _PACKED = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
 
@@ -42,8 +43,10 @@ class Arguments(_Keys):
         return CHANNEL if self.strategy in ("channel", "token") or self.group_size == -1 else TENSOR
 
     @property
-    def storage(self) -> ScaleStorage:
-        return "fp8" if self.strategy == "tensor_group" else "e8m0" if "uint8" in str(self.scale_dtype) else "float"
+    def storage(self) -> ScaleFormat:
+        if self.strategy == "tensor_group":
+            return Fp8Scales()
+        return E8m0Scales() if "uint8" in str(self.scale_dtype) else FLOAT_SCALES
 
 
 class InputArguments(Arguments):
@@ -69,7 +72,7 @@ class Group(_Keys):
         alike = (
             name
             for name, known in SCHEMES.items()
-            if (known.element, known.scale_storage, known.activations) == (weights.element, weights.storage, plain)
+            if (known.element, known.scale_format, known.activations) == (weights.element, weights.storage, plain)
         )
         name = next(
             alike, f"{'w' if weights.type == 'int' else 'fp'}{weights.num_bits}a{inputs.num_bits if inputs else 16}"

@@ -17,9 +17,10 @@ from pydantic import (
 )
 
 from ptq_cli.checkpoint.checkpoint import Stack
-from ptq_cli.formats.elements import ELEMENTS, IntFormat
+from ptq_cli.formats.elements import ELEMENTS
 from ptq_cli.formats.layout import WeightLayout
-from ptq_cli.formats.schemes import Block, ScaleStorage, ZeroPoints, named_scheme
+from ptq_cli.formats.scale_formats import STORED_SCALES, StoredName
+from ptq_cli.formats.schemes import Block, ZeroPoints, named_scheme
 
 FORMAT_VERSION = 1
 
@@ -78,7 +79,7 @@ class Storage(Record):
     )
     output_axis: Literal[0, 1]
     packed: bool
-    scales: ScaleStorage
+    scales: StoredName
     scale_dtype: Literal["F32", "F16", "BF16"]
     scale_bits: int | None = Field(None, ge=2, le=7, description="Of coded scales, without their sign.")
     signed_scales: bool
@@ -91,13 +92,13 @@ class Storage(Record):
         return cls.model_validate(
             {
                 "element": scheme.element.name,
-                "narrow": isinstance(scheme.element, IntFormat) and scheme.element.narrow,
+                "narrow": scheme.element.narrow,
                 "block": (scheme.block.rows, scheme.block.columns),
                 "output_axis": output_axis,
                 "packed": layout.packed,
-                "scales": scheme.scale_storage,
+                "scales": scheme.scale_format.name,
                 "scale_dtype": layout.scale_dtype,
-                "scale_bits": scheme.scale_bits if scheme.scale_storage == "coded" else None,
+                "scale_bits": scheme.scale_format.bits or None,
                 "signed_scales": scheme.signed_scales,
                 "zero_points": scheme.zero_points,
                 "asymmetric_inputs": bool(scheme.activations and scheme.activations.asymmetric),
@@ -109,12 +110,11 @@ class Storage(Record):
         scheme = replace(
             named,
             activations=named.activations and replace(named.activations, asymmetric=self.asymmetric_inputs),
-            element=IntFormat(element.bits, narrow=True) if self.narrow else element,
+            element=replace(element, narrow=self.narrow),
             block=Block(*self.block),
-            scale_storage=self.scales,
+            scale_format=STORED_SCALES[self.scales].with_bits(self.scale_bits or 0),
             zero_points=self.zero_points,
             signed_scales=self.signed_scales,
-            scale_bits=self.scale_bits or 0,
         )
         return WeightLayout(scheme, shape, self.scale_dtype, self.packed)
 

@@ -25,7 +25,6 @@ from ptq_cli.checkpoint.checkpoint import (
 from ptq_cli.checkpoint.fp8 import dequantized
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.checkpoint.stacks import unstacked
-from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.layout import Slot, WeightLayout, from_matrix
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.models.graph import Kind, Role
@@ -126,11 +125,7 @@ def layout_of(record: QuantizedRecord) -> WeightLayout:
         raise InputError(f"The manifest is damaged: {record.module} cannot be {record.dtype} {record.shape}.")
     outputs = record.shape[record.storage.output_axis]
     layout = record.storage.layout(record.scheme, (outputs, math.prod(record.shape) // outputs))
-    scheme = layout.scheme
-    is_float = not isinstance(scheme.element, IntFormat)
-    if (is_float and (layout.packed != (scheme.element.bits < 8) or scheme.zero_points != "none")) or (
-        scheme.scale_storage == "coded" and (not scheme.scale_bits or scheme.block.rows != 1)
-    ):
+    if not layout.can_be_stored:
         raise InputError(f"The manifest is damaged: no layout stores {record.module} as it says.")
     return layout
 

@@ -7,8 +7,6 @@ from ptq_cli.formats.schemes import SCHEMES, Scheme, named_scheme
 from ptq_cli.recipe.files import shipped, shipped_name
 from ptq_cli.scales.registry import STRATEGIES, describe_strategy
 
-_SCALES = {"fp8": ", FP8 scales", "e8m0": ", power-of-two scales"}
-
 
 def catalogue() -> dict[str, Any]:
     files = shipped().items()
@@ -41,7 +39,7 @@ def _describe(scheme: Scheme) -> str:
     )
     if scheme.is_weight_only_integer and block.granularity == "group":
         extent = "group of 128, 64 or 32"
-    text = f"{scheme.element.name} weights per {extent}{_SCALES.get(scheme.scale_storage, '')}"
+    text = f"{scheme.element.name} weights per {extent}{scheme.scale_format.description}"
     if inputs := scheme.activations:
         text += f"; {'calibrated' if inputs.needs_calibration else 'dynamic'} {inputs.element.name} activations"
     return text + "."

@@ -38,7 +38,7 @@ class Problem:
     def slabs(self) -> list[slice]:
         """Of about equal size. There is only one where a search has to see all rows."""
         scheme, rows = self.settings.scheme, self.target.shape[1]
-        is_one_search = self.settings.strategy.sees_whole_tensor or scheme.scale_storage == "coded"
+        is_one_search = self.settings.strategy.sees_whole_tensor or scheme.scale_format.needs_all_rows
         if scheme.block.rows is None or self.fixed or is_one_search:
             return [slice(0, rows)]
         least, most = _ROWS_ON_CPU if self.target.is_cpu else _ROWS_ON_GPU

@@ -5,8 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ptq_cli.formats.elements import FloatFormat
-from ptq_cli.formats.nearest import binade, nearest
 from ptq_cli.rounding.feedback import Rounded, spread_over
 from ptq_cli.scales.grid import Grid
 
@@ -22,11 +20,8 @@ class Tunable:
         self.stretches = torch.zeros_like(start.scales.values)
         self._offsets = spread_over(start.levels, start.scales, start.scheme).zero_points
         element = start.scheme.element
-        self._spacings: Tensor | float = 1.0
-        self._reach = element.highest
-        if isinstance(element, FloatFormat):
-            self._spacings = binade(start.levels).clamp(min=2.0**element.min_exponent) * 2.0**-element.mantissa_bits
-            self._reach /= element.last_step
+        self._spacings = element.spacing(start.levels)
+        self._reach = element.highest / element.last_step
         # Codes that were nearly a tie move first, and cost least.
         self.drifts = (offsets / self._spacings).nan_to_num().clamp(-_NEARLY_HALF, _NEARLY_HALF).contiguous()
 
@@ -44,9 +39,9 @@ class Tunable:
         start = self._start
         ratios = start.levels + self.drifts * self._spacings
         if self._offsets is None:
-            levels = nearest(ratios, start.scheme.element)
+            levels = start.scheme.element.nearest(ratios)
         else:
-            levels = nearest(ratios + self._offsets, start.scheme.element) - self._offsets
+            levels = start.scheme.element.nearest(ratios + self._offsets) - self._offsets
         scales = start.scales
         if self._grid:
             stretched = scales.values * (self.stretches / self._reach).exp()

@@ -6,16 +6,8 @@ from dataclasses import dataclass, replace
 from ptq_cli.base.arrays import Array, as_float32, namespace
 from ptq_cli.base.dtypes import LIMITS
 from ptq_cli.formats.quantized import Scales, joined, row_slices, slice_size
+from ptq_cli.formats.scale_formats.base import SMALLEST_SCALE
 from ptq_cli.formats.schemes import Scheme
-from ptq_cli.formats.storable import (
-    SMALLEST_SCALE,
-    CodedScales,
-    FloatScales,
-    Fp8Scales,
-    IntegerScales,
-    PowerOfTwoScales,
-    Storable,
-)
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.scales.blocks import Blocks, Choice
 from ptq_cli.scales.grid import Grid, Shaping
@@ -115,25 +107,22 @@ def _even_parts(matrix: Array, size: int, axis: int) -> Iterator[Array]:
 
 
 def grid_of(settings: ScaleSettings, dtype: str, outer: Array | None) -> Grid:
-    """With the values that a matrix's scales can take under its `outer` scales."""
+    """The grid of a matrix whose scales have this dtype and outer level."""
     scheme, shaping = settings.scheme, settings.shaping
-    formats: dict[str, Storable] = {"power_of_two": PowerOfTwoScales(dtype), "integer": IntegerScales(dtype)}
-    storable = PowerOfTwoScales() if scheme.scale_storage == "e8m0" else formats.get(shaping.format, FloatScales(dtype))
-    if outer is not None:
-        storable = Fp8Scales(outer) if scheme.scale_storage == "fp8" else CodedScales(outer, scheme.scale_bits, dtype)
+    # A target may have had the recipe's scales expanded to floats, which still take only the recipe's values.
+    scale_format = scheme.scale_format if scheme.scale_format.is_microscaling else shaping.scale_format
+    storable = replace(scale_format, dtype=dtype, outer=outer)
     return Grid(scheme.element, storable, scheme.zero_points, scheme.signed_scales, shaping, dtype)
 
 
 def outer_scales(matrix: Array, settings: ScaleSettings, dtype: str, backend: Backend) -> Array | None:
-    """None unless the scales have two levels."""
-    scheme, shaping = settings.scheme, settings.shaping
-    if scheme.scale_storage != "fp8" and shaping.format != "coded":
+    """The outer level of a matrix's scales, or None if they have one level."""
+    scheme, shaping, grid = settings.scheme, settings.shaping, grid_of(settings, dtype, None)
+    if not grid.storable.is_two_level:
         return None
-    xp, grid, maxima = namespace(matrix[0:1]), grid_of(settings, dtype, None), []
+    xp, maxima = namespace(matrix[0:1]), []
     for ((values, down, _),) in _bands(matrix, scheme.block.size(matrix.shape), slice_size(matrix)):
         blocks = Blocks.of(values, grid, backend)
         maxima.append(xp.max(abs(grid.covering(blocks.low, blocks.high)).reshape(down, -1), axis=0))
     largest = shaping.affine(xp.max(xp.stack(maxima), axis=0)).clip(shaping.minimum, LIMITS["F32"].largest)
-    if scheme.scale_storage == "fp8":
-        return backend.place(Fp8Scales.divisor_for(float(xp.max(largest))))
-    return FloatScales(dtype).round(largest, "ceiling")
+    return grid.storable.outer_for(largest)

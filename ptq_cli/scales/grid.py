@@ -6,22 +6,27 @@ import numpy as np
 
 from ptq_cli.base.arrays import Array, like, namespace
 from ptq_cli.formats.elements import ElementFormat
-from ptq_cli.formats.nearest import nearest
 from ptq_cli.formats.quantized import Scales
-from ptq_cli.formats.schemes import ZeroPoints
-from ptq_cli.formats.storable import CodedScales, Direction, FloatScales, Fp8Scales, ScaleFormat, Storable
+from ptq_cli.formats.scale_formats import RECIPE_SCALES, Direction, FloatScales, RecipeName, ScaleFormat
+from ptq_cli.formats.schemes import FLOAT_SCALES, ZeroPoints
 
 
 @dataclass(frozen=True)
 class Shaping:
     """The keys of a recipe's `scales` that act on whatever a strategy chooses."""
 
-    format: ScaleFormat = "float"
+    format: RecipeName = "float"
+    scale_bits: int = 4
     round: Direction | None = None
     minimum: float = 0.0
     rescale: float = 1.0
     shift: float = 0.0
     domain: str = "linear"
+
+    @property
+    def scale_format(self) -> ScaleFormat:
+        """The values that the recipe restricts scales to, however they are stored."""
+        return RECIPE_SCALES[self.format].with_bits(self.scale_bits)
 
     @property
     def is_affine(self) -> bool:
@@ -40,7 +45,7 @@ class Shaping:
 @dataclass(frozen=True)
 class Grid:
     element: ElementFormat
-    storable: Storable = FloatScales("F32")  # noqa: RUF009 - frozen
+    storable: ScaleFormat = FLOAT_SCALES
     zero_points: ZeroPoints = "none"
     signed: bool = False
     shaping: Shaping = Shaping()
@@ -57,15 +62,11 @@ class Grid:
 
     @property
     def direction(self) -> Direction:
-        """Rounding a range's scale up clips nothing, but would waste up to an eighth of an FP8 scale."""
-        return self.shaping.round or ("nearest" if isinstance(self.storable, Fp8Scales) else "ceiling")
+        return self.shaping.round or self.storable.direction
 
     def for_rows(self, rows: Array) -> "Grid":
         """The grid of just these blocks."""
-        if not isinstance(self.storable, CodedScales):
-            return self
-        maxima = self.storable.maxima
-        return replace(self, storable=replace(self.storable, maxima=maxima[rows % len(maxima)]))
+        return replace(self, storable=self.storable.for_blocks(rows))
 
     def store(self, scales: Array, direction: Direction) -> Array:
         """The storable scales next to `scales`, with their signs where the scheme keeps those."""
@@ -81,9 +82,8 @@ class Grid:
         # The bounds are cheap to find before multiplying, and mostly spare three passes over the products.
         sizes, reach = abs(scales), abs(factors)
         bounds = float(sizes.min()) * reach.min(), float(sizes.max()) * reach.max()
-        if isinstance(self.storable, FloatScales) and self.storable.is_normal(*bounds) and not self.shaping.minimum:
-            return self.storable.round_normal(products, "nearest")
-        return self.store(products, "nearest")
+        rounded = None if self.shaping.minimum else self.storable.round_in_place(products, *bounds)
+        return self.store(products, "nearest") if rounded is None else rounded
 
     def neighbours(self, scales: Array) -> Array | None:
         """Where storable scales lie far apart, those near each of `scales`, itself first, in each sign allowed."""
@@ -127,9 +127,7 @@ class Grid:
 
     def levels(self, values: Array, scales: Scales) -> Array:
         """The nearest multiples of `scales` [B, 1] that the grid holds."""
-        if scales.zero_points is None:
-            return nearest(values / scales.values, self.element)
-        return nearest(values / scales.values + scales.zero_points, self.element) - scales.zero_points
+        return self.element.multiples(values, scales.values, scales.zero_points)
 
     def store_zero_points(self, zero_points: Array) -> Array:
         if self.zero_points == "real":

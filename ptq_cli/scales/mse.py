@@ -5,7 +5,6 @@ from functools import cache
 import numpy as np
 
 from ptq_cli.base.arrays import namespace
-from ptq_cli.formats.elements import E2M1, FloatFormat
 from ptq_cli.formats.quantized import Scales, joined
 from ptq_cli.scales.blocks import Blocks, Candidates, Norm
 
@@ -49,17 +48,13 @@ def _search_both_ends(blocks: Blocks, start: Scales, norm: float, candidates: in
 
 def _factors(blocks: Blocks, norm: float, count: int) -> np.ndarray:
     """Multiples of the min-max scale, 1 first, evenly spread over the span where the best can lie."""
-    element, grid = blocks.grid.element, blocks.grid
-    if isinstance(element, FloatFormat):
-        # A float grid repeats every octave, so one octave holds nearly every distinct choice.
-        lowest, highest = (0.75, 1.6) if element == E2M1 else (0.92, 1.84)
-    else:
-        # Past this, clipping the peak alone costs more than rounding all the values does.
-        reach = grid.steps / 2
-        clipped_steps = 0.5 * (blocks.width / (norm + 1)) ** (1 / max(norm, 1))
-        lowest, highest = max(1 - clipped_steps / reach, 1 / 16), max(1 + 1.2 / reach, 1.04)
-        lowest = min(lowest, 0.97)
-    return _spread_around_one(lowest, highest, count)
+    if span := blocks.grid.element.search_span:
+        return _spread_around_one(*span, count)
+    # Past this, clipping the peak alone costs more than rounding all the values does.
+    reach = blocks.grid.steps / 2
+    clipped_steps = 0.5 * (blocks.width / (norm + 1)) ** (1 / max(norm, 1))
+    lowest, highest = max(1 - clipped_steps / reach, 1 / 16), max(1 + 1.2 / reach, 1.04)
+    return _spread_around_one(min(lowest, 0.97), highest, count)
 
 
 @cache

@@ -12,7 +12,6 @@ from pydantic import ValidationError, create_model
 
 from ptq_cli.base.errors import InputError, suggest
 from ptq_cli.base.validation import Section, explain
-from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.scales import searches, statistics
 from ptq_cli.scales.adaptive import adaptive
@@ -29,7 +28,7 @@ Needs = dict[str, Callable[[Scheme, Shaping, Options], bool]]
 _SIGNED = "signed scales, which symmetric weight-only integers below 8 bits have unless the target rules them out"
 _BIPOLAR: Needs = {f"bipolar: false, or {_SIGNED}": lambda scheme, _, keys: scheme.signed_scales or not keys["bipolar"]}
 _ACROSS_CHANNELS: Needs = {"a scale per tensor or tile": lambda scheme, *_: scheme.block.rows != 1}
-_INTEGERS: Needs = {"evenly spaced codes, as integers have": lambda scheme, *_: isinstance(scheme.element, IntFormat)}
+_INTEGERS: Needs = {"evenly spaced codes, as integers have": lambda scheme, *_: scheme.element.evenly_spaced}
 _HQQ: Needs = {
     "an asymmetric scheme for optimize: zero_point": lambda scheme, _, keys: (
         keys["optimize"] != "zero_point" or scheme.zero_points != "none"

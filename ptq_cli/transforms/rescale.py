@@ -16,7 +16,7 @@ from ptq_cli.base.dtypes import LIMITS, narrow, widen
 from ptq_cli.checkpoint.edits import Edit
 from ptq_cli.formats.activations import simulate
 from ptq_cli.formats.quantized import Scales
-from ptq_cli.formats.storable import Fp8Scales
+from ptq_cli.formats.scale_formats import Fp8Scales
 from ptq_cli.models.graph import is_expert
 from ptq_cli.models.matrices import matrix_of
 from ptq_cli.models.streamed import StreamedModel

@@ -10,7 +10,6 @@ from pathlib import Path
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import sha256
 from ptq_cli.checkpoint.checkpoint import ADAPTER_CONFIG, stays_inside
-from ptq_cli.formats.elements import IntFormat
 from ptq_cli.formats.layout import Slot
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.static import KV_CACHE, static_slots
@@ -112,6 +111,6 @@ def disagreements(layers: list[StoredLayer], contents: Contents) -> Iterator[str
 
 
 def _essence(scheme: Scheme) -> object:
-    """Without what a config cannot say."""
-    element = replace(scheme.element, narrow=False) if isinstance(scheme.element, IntFormat) else scheme.element
-    return element, scheme.block, scheme.scale_storage, scheme.zero_points, scheme.activations
+    """The parts of a scheme that a compressed-tensors config can state."""
+    element = replace(scheme.element, narrow=False)
+    return element, scheme.block, scheme.scale_format, scheme.zero_points, scheme.activations

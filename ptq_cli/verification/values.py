@@ -9,7 +9,6 @@ from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.finite import require_finite
-from ptq_cli.formats.codes import value_table
 from ptq_cli.formats.elements import FP8_DTYPES
 from ptq_cli.formats.schemes import TENSOR
 from ptq_cli.models.graph import module_of
@@ -31,10 +30,7 @@ def value_problems(checkpoint: Checkpoint, layers: list[StoredLayer], manifest: 
         try:
             for piece in tensor.pieces() if tensor.dtype in (*WEIGHT_DTYPES, *FP8_DTYPES) else ():
                 require_finite(tensor, piece)
-                if (
-                    tensor.dtype in FP8_DTYPES
-                    and np.isnan(value_table(FP8_DTYPES[tensor.dtype])).take(piece.view(np.uint8)).any()
-                ):
+                if (fp8 := FP8_DTYPES.get(tensor.dtype)) and np.isnan(fp8.levels).take(piece.view(np.uint8)).any():
                     raise InputError
         except InputError:
             broken.add(name)
@@ -93,9 +89,8 @@ def target_problems(target: str, declared: Declared, contents: Contents) -> Iter
     """The planner's rules, and those that only a finished folder can break."""
     halves = list(objections(target, contents.layers, contents.graph))
     for layer in contents.layers:
-        is_safe = takes_negative_scales(target, layer) and not (
-            target in SERVING and layer.scheme.scale_storage == "fp8"
-        )
+        is_nvfp4_served = target in SERVING and layer.scheme.scale_format.has_global_scale
+        is_safe = takes_negative_scales(target, layer) and not is_nvfp4_served
         if not is_safe and (layer.scales().values < 0).any():
             halves.append(
                 f"it may pick a kernel that needs positive scales ({layer.name}); quantize with --target {target}"

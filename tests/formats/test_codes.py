@@ -7,8 +7,8 @@ import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
 from ptq_cli.base.dtypes import BFLOAT16, LIMITS, narrow, widen
-from ptq_cli.formats.codes import decode, encode, pack, unpack
 from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IntFormat
+from ptq_cli.formats.packing import pack, unpack
 
 each_library = pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy], ids=["numpy", "torch"])
 
@@ -22,8 +22,8 @@ def test_every_float_code_is_that_of_ml_dtypes(element, dtype, convert):
     codes = np.arange(1 << element.bits, dtype=np.uint8)
     values = codes.view(dtype).astype(np.float32)
     codes, values = codes[np.isfinite(values)], values[np.isfinite(values)]
-    np.testing.assert_array_equal(encode(convert(values), element), codes)
-    np.testing.assert_array_equal(decode(convert(codes), element), values)
+    np.testing.assert_array_equal(element.encode(convert(values)), codes)
+    np.testing.assert_array_equal(element.decode(convert(codes)), values)
 
 
 @each_library
@@ -31,7 +31,7 @@ def test_every_float_code_is_that_of_ml_dtypes(element, dtype, convert):
 @pytest.mark.parametrize("count", [1, 31, 32, 100])
 def test_integers_are_packed_as_compressed_tensors_packs_them(bits, count, convert):
     levels = np.random.default_rng(0).integers(-(1 << bits - 1), 1 << bits - 1, (5, count))
-    codes = encode(convert(levels.astype(np.float32)), IntFormat(bits))
+    codes = IntFormat(bits).encode(convert(levels.astype(np.float32)))
     stream = np.asarray(pack(codes, bits, 4)).view(np.int32)
     np.testing.assert_array_equal(stream, pack_to_int32(torch.tensor(levels, dtype=torch.int8), bits))
     np.testing.assert_array_equal(unpack(stream, bits, count), codes)

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IntFormat
-from ptq_cli.formats.nearest import nearest
 
 FLOATS = [(E4M3, ml_dtypes.float8_e4m3fn), (E5M2, ml_dtypes.float8_e5m2), (E2M1, ml_dtypes.float4_e2m1fn)]
 each_float = pytest.mark.parametrize(("element", "dtype"), FLOATS, ids=["e4m3", "e5m2", "e2m1"])
@@ -24,7 +23,7 @@ def codes_ties_and_neighbours(grid):
 
 
 def rounded(points, element):
-    return nearest(torch.tensor(points, dtype=torch.float32), element).numpy()
+    return element.nearest(torch.tensor(points, dtype=torch.float32)).numpy()
 
 
 @each_float
@@ -61,5 +60,5 @@ def test_overflow_saturates_and_nan_stays(element):
 @pytest.mark.parametrize("element", [E4M3, IntFormat(4)], ids=str)
 def test_the_input_is_left_alone(element):
     values = torch.tensor([0.3, -1000.0])
-    nearest(values, element)
+    element.nearest(values)
     assert torch.equal(values, torch.tensor([0.3, -1000.0]))

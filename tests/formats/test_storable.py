@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ptq_cli.formats.storable import FloatScales, PowerOfTwoScales
+from ptq_cli.formats.scale_formats.floats import FloatScales, PowerOfTwoScales
 
 
 def positive_values(dtype):

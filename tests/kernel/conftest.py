@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies, native_element
+from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.cuda import CudaBackend
 from ptq_cli.kernel.nvrtc import DEFINES, cached_image
 from ptq_cli.kernel.reference import TorchBackend
@@ -47,12 +47,12 @@ class DriverBackend:
     def quantize_error(self, values, scales, element, *, zero_points=None, importance=None, norm=2.0, unit=1.0):
         rows = 0 if importance is None else len(importance)
         header = (False, *values.shape, scales.shape[1], zero_points is not None, rows)
-        return self._ask((*header, *native_element(element), norm, unit), (values, scales, zero_points, importance), 1)[
+        return self._ask((*header, *element.kernel_fields(), norm, unit), (values, scales, zero_points, importance), 1)[
             0
         ]
 
     def sweep(self, values, anchors, feedback, scales, element, *, zero_points=None):
-        header = (True, *values.shape, values.shape[1], zero_points is not None, 0, *native_element(element), 0, 0)
+        header = (True, *values.shape, values.shape[1], zero_points is not None, 0, *element.kernel_fields(), 0, 0)
         return tuple(self._ask(header, (values, scales, zero_points, anchors, feedback), 2))
 
     def _ask(self, header, tensors, replies):

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IntFormat
-from ptq_cli.kernel.cpu import native_element
 from ptq_cli.kernel.cuda import CudaBackend
 
 HEADER = struct.Struct("=6Q2f2i2d")
@@ -26,7 +25,7 @@ backend = CudaBackend(0)
 backend.device, backend.stream = "cpu", lambda: 0x5EED
 while header := sys.stdin.buffer.read(HEADER.size):
     is_sweep, blocks, width, candidates, has_zero_points, importance_rows, *fields, norm, unit = HEADER.unpack(header)
-    element = next(known for known in ELEMENTS if list(native_element(known)) == fields)
+    element = next(known for known in ELEMENTS if list(known.kernel_fields()) == fields)
     values, scales = read(blocks, width), read(blocks, candidates)
     zero_points = read(blocks, candidates) if has_zero_points else None
     if is_sweep:

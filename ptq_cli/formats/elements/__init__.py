@@ -1,0 +1,10 @@
+"""The formats that one quantized number can take. A new kind is a file here and a row of `ELEMENTS`."""
+
+from ptq_cli.formats.elements.base import ElementFormat
+from ptq_cli.formats.elements.integer import IntFormat
+from ptq_cli.formats.elements.minifloat import E2M1, E4M3, E5M2
+
+__all__ = ["E2M1", "E4M3", "E5M2", "ELEMENTS", "FP8_DTYPES", "ElementFormat", "IntFormat"]
+
+ELEMENTS = {element.name: element for element in (*map(IntFormat, range(2, 9)), E4M3, E5M2, E2M1)}
+FP8_DTYPES = {element.byte_dtype: element for element in (E4M3, E5M2)}
