@@ -8,6 +8,7 @@ Exits with 1 when statistics cost over 1.3 times the plain pass, or twice the bl
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,8 +19,12 @@ from safetensors.torch import save_file
 from ptq_cli import Recipe
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
-from ptq_cli.calibration.run import Calibrator
+from ptq_cli.calibration.data import CalibrationData
+from ptq_cli.calibration.run import Calibration
 from ptq_cli.checkpoint.checkpoint import open_checkpoint
+from ptq_cli.checkpoint.edited import EditedCheckpoint
+from ptq_cli.distributed.process_group import SINGLE_PROCESS
+from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.make import make_plan
 
@@ -58,15 +63,18 @@ def overheads(folder: Path) -> list[float]:
     seconds = {name: [] for name in ("plain", *SCHEMES)}
     for _ in range(3):
         for scheme in SCHEMES:
-            calibrator = Calibrator(
-                make_plan(source, Recipe(scheme=scheme, calibration=keys), ModelCode()), ModelCode(), "cpu"
+            plan = make_plan(source, Recipe(scheme=scheme, method="mse", calibration=keys), ModelCode())
+            data = CalibrationData.read(plan, ModelCode(), "cpu")
+            data = replace(data, dtype=torch.float32)
+            worker = Worker.of(
+                SINGLE_PROCESS, 1, "cpu", torch.get_num_threads(), DEFAULT_ACTIVATION_BYTES, None, Progress()
             )
             start = time.perf_counter()
-            calibrator.run(torch.get_num_threads(), DEFAULT_ACTIVATION_BYTES, Progress())
+            list(Calibration(plan, data, EditedCheckpoint(source.tensors), [], {}.get).run(worker))
             seconds[scheme].append(time.perf_counter() - start)
         start = time.perf_counter()
         with torch.no_grad():
-            for batch in calibrator.dataset.batches():
+            for batch in data.given.batches():
                 model(**batch.inputs, use_cache=False)
         seconds["plain"].append(time.perf_counter() - start)
     plain = min(seconds["plain"])

@@ -10,8 +10,7 @@ from ptq_cli.base.dtypes import LIMITS, widen
 from ptq_cli.base.progress import Progress
 from ptq_cli.budget.options import Option
 from ptq_cli.budget.sensitivity import Sensitivity
-from ptq_cli.checkpoint.finite import read_finite
-from ptq_cli.checkpoint.rows import is_worth_slicing
+from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.formats.encode import round_to_nearest
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.kernel.backend import Backend
@@ -66,7 +65,7 @@ def _errors(
     if is_measured := sensitivity is not None and sensitivity.rows.any():
         assert sensitivity is not None
         rows, columns = sensitivity.rows.astype(np.float64), sensitivity.columns.astype(np.float64)
-        columns = columns * sensitivity.left if layer.settings.rounding.kind != "nearest" else columns
+        columns = columns * sensitivity.left if layer.uses_hessian else columns
         # A scale is fitted to a column that dwarfs the rest, so more bits do little for it and it would only add noise.
         columns = columns.clip(max=max(_MOST_OVER_MEDIAN * np.median(columns), np.quantile(columns, 0.99)) or np.inf)
     # Rows are drawn in proportion to their sensitivity, so a plain mean over the sample is the weighted one.
@@ -84,8 +83,7 @@ def _errors(
 
 
 def _read_rows(layer: Layer, rows: np.ndarray) -> np.ndarray:
-    if layer.output_axis or not is_worth_slicing(layer.tensor, []):
-        return widen(as_matrix(read_finite(layer.tensor), layer.output_axis)[rows])
-    return np.concatenate(
-        [widen(read_finite(layer.tensor, slice(row, row + 1))).reshape(1, -1) for row in rows.tolist()]
-    )
+    name, source = layer.name, EditedCheckpoint({layer.name: layer.tensor})
+    if layer.output_axis or not source.is_sliced(name):
+        return widen(as_matrix(source.read(name), layer.output_axis)[rows])
+    return np.concatenate([widen(source.read(name, slice(row, row + 1))).reshape(1, -1) for row in rows.tolist()])

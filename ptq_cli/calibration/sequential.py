@@ -2,37 +2,37 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_torch
+from ptq_cli.calibration.data import FITTING_USES
 from ptq_cli.calibration.dataflow import Dataflow, trace_dataflow
 from ptq_cli.calibration.original import ResidualTaps, record_original
 from ptq_cli.calibration.stage import Solution, Stage
-from ptq_cli.calibration.unit import shared_scales
 from ptq_cli.checkpoint.checkpoint import natural_order
-from ptq_cli.checkpoint.shards import ShardWriter
+from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.distributed.process_group import ProcessGroup
-from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.quantized import Scales, converted
 from ptq_cli.formats.static import input_stem, restore_static, static_slots
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.graph import is_expert
-from ptq_cli.models.matrices import as_weight, is_one_product
+from ptq_cli.models.matrices import is_one_product
 from ptq_cli.models.spill import return_freed_memory
-from ptq_cli.observers.inputs import conclude_input, observers_of
+from ptq_cli.observers.inputs import input_stats, is_starved, observers_of, starved_stats
 from ptq_cli.observers.recorder import InputRecorder, ObserverSet, merged
-from ptq_cli.observers.starved import conclude_starved, is_starved
 from ptq_cli.plan.plan import Layer, Plan, Unit
-from ptq_cli.release.findings import Findings
+from ptq_cli.release.results import InputStats
 from ptq_cli.release.simulate import quantize_input
 from ptq_cli.replay.replay import Replay, current_pass
 from ptq_cli.replay.taps import channel_axis, tap_input
 from ptq_cli.replay.walk import Stop, Walk
+from ptq_cli.scales.shared import choose_together
 
-FITTING_USES = ("fit", "held back")
 # Where no whole sample is held back, this share of the positions is.
 _HELD_BACK_POSITIONS = 0.25
 
@@ -41,34 +41,30 @@ class BlockSolver:
     """The replay's first stream becomes the quantized model. A second one, if there is any, stays the original."""
 
     def __init__(
-        self, plan: Plan, replay: Replay, recorder: InputRecorder, findings: Findings, backend: Backend
+        self, plan: Plan, replay: Replay, recorder: InputRecorder, modules: dict[str, nn.Module], backend: Backend
     ) -> None:
-        self._plan, self._replay, self._recorder, self._findings = plan, replay, recorder, findings
-        self._backend, self._stream = backend, replay.streams[0]
-        self._will_tune = plan.recipe.tuning is not None
-        self._layers = {layer.name: layer for layer in plan.layers}
+        self._replay, self._recorder, self._modules, self.backend = replay, recorder, modules, backend
+        self._stream, self._layers, self._will_tune = replay.streams[0], plan.by_name, plan.recipe.tuning is not None
         self._units = {layer.name: unit for unit in plan.units for layer in unit}
-        self._modules = {layer.name: m for layer in plan.layers if (m := self._stream.module(layer.role.module))}
         self._quantizers: dict[str, Callable[[Tensor], Tensor]] = {}
-        self._due: set[str] = set()
         self._taps = ResidualTaps({}, lambda module: module)
-        self._unfit: set[str] = set()
+        self._solved: dict[str, InputStats] = {}
+        self._due: set[str] = set()
         self._starved: dict[str, ObserverSet | None] = {}
+        self._shared_scales: dict[str, Scales] = {}
+        self.left_out: dict[str, str] = {}
+        """The layers that error feedback cannot take, each with the reason."""
 
-    def adopt_finished(self, writer: ShardWriter) -> None:
-        """Makes the stream compute with the layers that an earlier run has written."""
-        streamed = {
-            each for block in self._stream.blocks if self._stream.is_streamed(block) for each in block.modules()
-        }
-        for name in self._findings.finished:
-            layer, module = self._layers[name], self._modules[name]
-            self._recorder.ignored.add(name)
-            if module not in streamed:
-                self._stream.reload(module, "weight")
-            if scheme := layer.scheme.activations:
-                slots = static_slots(input_stem(name), scheme, layer.scale_dtype)
-                static = restore_static(slots, lambda stored, _: writer.read(stored))
-                self._quantizers[name] = partial(quantize_input, scheme, static, channel_axis(module))
+    def adopt(self, names: Iterable[str], read: Callable[[str], np.ndarray]) -> None:
+        """Makes the stream compute with the layers that an earlier run has written, whose tensors `read` gives."""
+        stream = self._stream
+        streamed = {each for block in stream.blocks if stream.is_streamed(block) for each in block.modules()}
+        for name in names:
+            layer = self._layers[name]
+            slots = static_slots(input_stem(name), layer.scheme.activations, layer.scale_dtype)
+            self._mark_solved(layer, InputStats(static_scale=restore_static(slots, lambda stored, _: read(stored))))
+        self._recorder.ignored.update(self._solved)
+        stream.reload(name for name in self._solved if self._modules[name] not in streamed)
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
@@ -78,21 +74,24 @@ class BlockSolver:
                 hooks.enter_context(tap_input(module, partial(self._before_layer, name)))
             yield
 
-    def solve(self, block: nn.Module) -> Iterator[list[Solution]]:
-        """Stage by stage. Where tuning follows, the real passes stay before the block, whose weights will change."""
+    def solve(self, block: nn.Module, source: EditedCheckpoint) -> Iterator[list[Solution]]:
+        """Yields the block's layers stage by stage, each already in the model.
+
+        Where tuning follows, the real passes stay before the block, whose weights will change.
+        """
         members, replay = set(block.modules()), self._replay
         modules = {name: module for name, module in self._modules.items() if module in members}
         waiting = replay.waiting(self._stream, FITTING_USES)
-        names = modules.keys() - self._findings.finished.keys() - self._unfit
+        names = {name for name in modules if name not in self._solved and name not in self.left_out}
         if not names or not any(replay.world.all_gather(bool(waiting))):
             return
         dataflow = self._dataflow(block, modules)
-        self._leave_out({name for name in names if not is_one_product(modules[name])}, "it is not one matrix product")
-        self._leave_out(names & dataflow.repeated, "it runs more than once in a pass")
-        due = names - self._unfit
+        self.left_out |= {name: "it is not one matrix product" for name in names if not is_one_product(modules[name])}
+        self.left_out |= dict.fromkeys(names & dataflow.repeated, "it runs more than once in a pass")
+        due = names - self.left_out.keys()
         # The two models route a token to different experts, so an expert has no original to aim at.
         experts = {name for name in due if is_expert(name)}
-        aimed = {name for name in due - experts if self._layers[name].settings.rounding.kind == "realign"}
+        aimed = {name for name in due - experts if self._layers[name].settings.rounding.method.corrects}
         dataflow.residuals = {name: ports for name, ports in dataflow.residuals.items() if name in aimed}
         leaders = {name: modules[name] for name in sorted(aimed) if self._stage_of(name, dataflow, due)[0].name == name}
         originals: dict[int, dict[str, Tensor]] = {}
@@ -117,18 +116,19 @@ class BlockSolver:
                 walks.append(Walk(replay, each, self._due.__contains__, is_real=is_real, is_kept=is_kept))
                 closing.callback(walks[-1].close)
             while self._due and (name := _next_layer(walks, replay.world, not experts.isdisjoint(self._due))):
-                yield self._solve_stage(name, dataflow, walks, originals)
+                stage = self._observe_stage(name, dataflow, walks, originals)
+                yield self._solve_stage(*stage, source) if stage else []
+                del stage
                 return_freed_memory()
             self._starved |= dict.fromkeys(name for name in self._due if is_starved(name, None))
             for name in sorted(self._starved, key=natural_order):
-                self._due.discard(name)
-                static = conclude_starved(self._layers[name], self._starved[name], self._findings)
-                yield self._finish(Stage([self._layers[name]], self._modules, False, replay.world), static)
+                stats = {name: starved_stats(self._layers[name], self._starved[name], self._solved)}
+                yield self._solve_stage(Stage([self._layers[name]], self._modules, False, replay.world), stats, source)
         self._recorder.ignored -= self._due
         self._due = set()
 
     def _dataflow(self, block: nn.Module, modules: dict[str, nn.Module]) -> Dataflow:
-        """The same for the whole team."""
+        """Traces the block on one batch, and gives every worker the same result."""
         stream, own = self._stream, None
         for call in self._replay.calls(block, self._replay.sample(block, 1)):
             found = trace_dataflow(call, modules)
@@ -139,13 +139,9 @@ class BlockSolver:
             dataflow.residuals[name] = tuple((stream.model.get_submodule(path), side) for path, side in ports)
         return dataflow
 
-    def _leave_out(self, names: set[str], reason: str) -> None:
-        self._unfit |= names
-        for name in names:
-            if self._layers[name].settings.rounding.kind != "nearest":
-                self._findings.fallbacks[name] = f"nearest rounding: {reason}"
-
     def _stage_of(self, name: str, dataflow: Dataflow, due: set[str]) -> list[Layer]:
+        """The layers that are given the same input as `name`, and can share its Hessian."""
+
         def needs(layer: Layer) -> object:
             module, settings = self._modules[layer.name], layer.settings
             reading = layer.shape[1] if "linear" in layer.role.kind else module
@@ -154,9 +150,10 @@ class BlockSolver:
         siblings = [self._layers[other] for other in dataflow.siblings.get(name, [name]) if other in due]
         return [layer for layer in siblings if needs(layer) == needs(self._layers[name])]
 
-    def _solve_stage(
+    def _observe_stage(
         self, name: str, dataflow: Dataflow, walks: list[Walk], originals: dict[int, dict[str, Tensor]]
-    ) -> list[Solution]:
+    ) -> tuple[Stage, dict[str, InputStats]] | None:
+        """Gathers the statistics of the input at which the batches wait. None if there is too little of it."""
         layers = self._stage_of(name, dataflow, self._due)
         first, axis = self._layers[name], channel_axis(self._modules[name])
         observed = ObserverSet(name, observers={key: make() for key, make in observers_of(first).items()})
@@ -184,37 +181,41 @@ class BlockSolver:
         if (is_short := is_starved(name, observed)) or not observed.is_live:
             self._due -= {layer.name for layer in layers}
             self._starved |= {layer.name: observed for layer in layers if is_short}
-            return []
-        static = [conclude_input(layer, observed, self._findings) for layer in layers][-1]
+            return None
+        stats = {layer.name: input_stats(layer, observed) for layer in layers}
         for walk, stop in stops() if first.is_static else ():
-            add(walk, stop, static)
-        return self._finish(stage, static)
+            add(walk, stop, stats[name].static_scale)
+        return stage, stats
 
-    def _finish(self, stage: Stage, static: Scales | None) -> list[Solution]:
-        importance = self._findings.importance.get(stage.layers[0].name)
-        weighing = None if importance is None else to_torch(importance).to(self._stream.device)
-        solutions = list(stage.solve(*self._units_among(stage.layers), weighing, self._backend, self._will_tune))
+    def _solve_stage(self, stage: Stage, stats: dict[str, InputStats], source: EditedCheckpoint) -> list[Solution]:
+        units, fixed = {}, {}
+        for layer in stage.layers:
+            unit = self._units[layer.name]
+            if not all(each.name in stats for each in unit):
+                fixed[layer.name], unit = self._scales_from_weights(unit, source)[layer.name], (layer,)
+            units[unit[0].name] = unit
+        solutions = list(stage.solve(list(units.values()), fixed, stats, self.backend, self._will_tune))
         for solution in solutions:
-            install(solution)
-            self._due.discard(solution.layer.name)
-            if scheme := solution.layer.scheme.activations:
-                axis = channel_axis(solution.module)
-                self._quantizers[solution.layer.name] = partial(quantize_input, scheme, static, axis)
+            solution.install()
+            self._mark_solved(solution.layer, solution.inputs)
         return solutions
 
-    def _units_among(self, layers: list[Layer]) -> tuple[list[Unit], dict[str, Scales]]:
-        """A scale that is shared with a layer of another stage is chosen first, from the weights alone."""
-        names, units, fixed = {layer.name for layer in layers}, {}, {}
-        for layer in layers:
-            unit = self._units[layer.name]
-            if all(member.name in names for member in unit):
-                units[unit[0].name] = unit
-                continue
-            units[layer.name] = (layer,)
-            scales = shared_scales(unit, self._findings, self._backend)[layer.name]
-            parts = (scales.values, scales.zero_points, scales.outer)
-            fixed[layer.name] = Scales(*(None if part is None else to_torch(part) for part in parts))
-        return list(units.values()), fixed
+    def _scales_from_weights(self, unit: Unit, source: EditedCheckpoint) -> dict[str, Scales]:
+        """A scale that is shared with a layer of another stage is chosen once, before any of them is solved."""
+        if unit[0].name not in self._shared_scales:
+            weights = [source.matrix(layer.name, layer.output_axis, self.backend) for layer in unit]
+            found, _ = choose_together(weights, unit[0].settings, unit[0].scale_dtype, self.backend)
+            self._shared_scales |= {
+                layer.name: converted(each, to_torch) for layer, each in zip(unit, found, strict=True)
+            }
+        return self._shared_scales
+
+    def _mark_solved(self, layer: Layer, stats: InputStats) -> None:
+        self._solved[layer.name] = replace(stats, importance=None)
+        self._due.discard(layer.name)
+        if scheme := layer.scheme.activations:
+            axis = channel_axis(self._modules[layer.name])
+            self._quantizers[layer.name] = partial(quantize_input, scheme, stats.static_scale, axis)
 
     def _before_layer(self, name: str, inputs: Tensor) -> Tensor:
         residual = self._taps.take(name)
@@ -227,12 +228,8 @@ class BlockSolver:
 
 
 def _next_layer(walks: list[Walk], world: ProcessGroup, has_experts: bool) -> str | None:
-    """Where the first batch waits. But a batch skips the experts that it does not need, so the lowest of those."""
+    """The layer at which the first batch waits, or since batches skip experts, the lowest expert at which any does."""
     stops = (stop.layer for walk in walks if (stop := walk.stop()))
     own = list(dict.fromkeys(stops if has_experts else itertools.islice(stops, 1)))
     names = [name for each in world.all_gather(own) for name in each]
     return min(filter(is_expert, names), key=natural_order, default=names[0] if names else None)
-
-
-def install(solution: Solution) -> None:
-    solution.module.get_parameter("weight").data = as_weight(solution.rounded.restored().T, solution.module)

@@ -2,40 +2,64 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from ptq_cli.base.arrays import to_torch
 from ptq_cli.distributed.process_group import ProcessGroup
-from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.encode import SquaredErrors
+from ptq_cli.formats.quantized import Scales, converted
 from ptq_cli.kernel.backend import Backend
-from ptq_cli.models.matrices import matrix_of, rows_of
+from ptq_cli.models.matrices import as_weight, matrix_of, rows_of
 from ptq_cli.observers.moments import Moments
 from ptq_cli.plan.plan import Layer, Unit
 from ptq_cli.release.manifest import RoundingRecord
+from ptq_cli.release.records import is_ruined, refuse_ruin, swamped_rows
+from ptq_cli.release.results import InputStats, QuantizedLayer, code_slices
 from ptq_cli.replay.walk import Stop
 from ptq_cli.rounding.feedback import Rounded
 from ptq_cli.rounding.fit import Fit, fit
 from ptq_cli.rounding.refine import offsets
 from ptq_cli.rounding.slabs import Problem, solve_together
+from ptq_cli.rounding.solve import placed
 
 
 @dataclass(frozen=True)
 class Solution:
+    """A rounded layer while its float matrices are still at hand, as tuning needs them."""
+
     layer: Layer
     module: nn.Module
     weight: Tensor
-    """As it was, [outputs, inputs]."""
+    """Before rounding, as [outputs, inputs]."""
     rounded: Rounded
+    inputs: InputStats
     record: RoundingRecord
     fallback: str | None
     has_own_scales: bool
     offsets: Tensor | None
-    """Only where tuning follows."""
+    """Where tuning follows, how far from its level each weight would best lie."""
+
+    def install(self) -> None:
+        """Makes the module compute with the rounded weight."""
+        self.module.get_parameter("weight").data = as_weight(self.rounded.restored().T, self.module)
+
+    def encoded(self, backend: Backend, is_transformed: bool) -> QuantizedLayer:
+        """Packs the codes. Raises CheckError if the scales leave nothing of the weight."""
+        layer, weight, nearest = self.layer, placed(self.weight, backend), None
+        scales = converted(self.rounded.scales, partial(placed, backend=backend))
+        codes = list(code_slices(layer, weight, scales, placed(self.rounded.levels.T, backend)))
+        errors = SquaredErrors.joined([each for _, each in codes])
+        if is_ruined(layer, errors) or swamped_rows(layer, scales, errors):
+            nearest = SquaredErrors.joined([each for _, each in code_slices(layer, weight, scales)])
+            refuse_ruin(layer, errors, nearest)
+        return QuantizedLayer(layer, scales, codes, self.inputs, is_transformed, self.fallback, self.record, nearest)
 
 
 class Stage:
-    """Its layers have the same keys for rounding and for activations."""
+    """Layers that share an input and their rounding keys, with the Hessian and cross term of that input."""
 
     def __init__(
         self, layers: list[Layer], modules: Mapping[str, nn.Module], has_residual: bool, world: ProcessGroup
@@ -51,7 +75,7 @@ class Stage:
 
         That share of the positions, the last ones, is held back.
         """
-        if self._keys.kind == "nearest":
+        if not self.layers[0].uses_hessian:
             return
         rows, residual, paired_shape = rows_of(inputs, stop.module), None, inputs.shape
         if self._has_residual:
@@ -75,12 +99,13 @@ class Stage:
         self,
         units: list[Unit],
         fixed: Mapping[str, Scales],
-        importance: Tensor | None,
+        stats: Mapping[str, InputStats],
         backend: Backend,
         with_offsets: bool,
     ) -> Iterator[Solution]:
-        """`units` divide the layers. Those with `fixed` scales stand alone."""
-        fitted = self._fit()
+        """Rounds each of the `units` into which the layers divide. A layer with `fixed` scales is a unit of its own."""
+        fitted, columns = self._fit(), stats[self.layers[0].name].importance
+        importance = None if columns is None else to_torch(columns).to(self._weight.device)
         record = RoundingRecord(
             kind=self._keys.kind if fitted.factored else "nearest",
             damping=fitted.damping,
@@ -114,7 +139,8 @@ class Stage:
                 hessian = fitted.factored.hessian if fitted.factored else None
                 loose = offsets(targets[layer.name], own, hessian) if with_offsets else None
                 own_record = record.model_copy(update={"shrunk_rows": shrunk_rows[layer.name]})
-                yield Solution(layer, module, weight, own, own_record, fallback, layer.name not in fixed, loose)
+                inputs, has_own_scales = stats[layer.name], layer.name not in fixed
+                yield Solution(layer, module, weight, own, inputs, own_record, fallback, has_own_scales, loose)
 
     def _fit(self) -> Fit:
         parts = [found for moments in (self._main, self._held_back) if (found := moments.statistics(self._world))]

@@ -3,29 +3,22 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ptq_cli.base.errors import listing
-from ptq_cli.base.user_code import blaming
+from ptq_cli.calibration.data import TUNING_USES
 from ptq_cli.calibration.original import OUTPUT, record_original
-from ptq_cli.calibration.sequential import install
 from ptq_cli.calibration.stage import Solution
-from ptq_cli.distributed.process_group import ProcessGroup
-from ptq_cli.models.spill import tensors_in
 from ptq_cli.recipe.model import TuningKeys
 from ptq_cli.release.figures import figure
-from ptq_cli.release.findings import Findings
 from ptq_cli.release.manifest import TuningRecord
 from ptq_cli.replay.replay import Pass, Replay
 from ptq_cli.rounding.solve import may_move_scales
 from ptq_cli.rounding.tunable import Tunable
 from ptq_cli.scales.choose import grid_of
-
-TUNING_USES = ("tune", "check")
 
 # How far a parameter whose gradient never changed sign would get, in steps of the grid.
 _CODE_REACH = 0.3
@@ -36,17 +29,13 @@ _DIVERGED = 2.0
 
 @dataclass(frozen=True)
 class _Example:
-    replay: Replay
+    """A batch that waits before the block, and the original block's output for it."""
+
     waiting: Pass
     wanted: Tensor
 
-    def loss(self) -> Tensor:
-        """The squared error of each position, relative to its size."""
-        assert self.waiting.call is not None
-        self.waiting.spill.bring_back()
-        with blaming("The model's forward pass"):
-            found = next(tensors_in(self.waiting.call.run_aside()))
-        self.replay.settle(self.waiting)
+    def loss(self, found: Tensor) -> Tensor:
+        """The mean squared error of the positions, each relative to its size."""
         wanted = self.wanted.to(found.device)
         axes = tuple(range(1, wanted.ndim)) if wanted.ndim > 3 else (-1,)
         power = wanted.square().mean(dim=axes)
@@ -55,42 +44,36 @@ class _Example:
         ).mean()
 
 
-def tune_block(replay: Replay, solutions: list[Solution], keys: TuningKeys, findings: Findings) -> list[Solution]:
+def tune_block(
+    replay: Replay, solutions: list[Solution], keys: TuningKeys
+) -> tuple[list[Solution], TuningRecord | None]:
     """Installs and returns the state that did best on the samples kept for checking, which may be the first."""
-    stream = replay.streams[0]
-    assert stream.resident is not None
-    training, checking = (_examples(replay, use) for use in TUNING_USES)
-    world = replay.world
+    world, (training, checking) = replay.world, (_examples(replay, use) for use in TUNING_USES)
     if not all(any(world.all_gather(bool(examples))) for examples in (training, checking)):
-        return solutions
-    best, findings.tuning[stream.path(stream.resident)] = _tune(solutions, training, checking, keys, world)
-    for solution in best:
-        install(solution)
-    return best
+        return solutions, None
 
-
-def _tune(
-    solutions: list[Solution], training: list[_Example], checking: list[_Example], keys: TuningKeys, world: ProcessGroup
-) -> tuple[list[Solution], TuningRecord]:
     def check() -> float:
-        return sum(world.all_gather(sum(float(each.loss()) * each.waiting.batch.size for each in checking))) / size
+        losses = (float(each.loss(replay.block_output(each.waiting))) * each.waiting.batch.size for each in checking)
+        return sum(world.all_gather(sum(losses))) / size
 
     size = sum(world.all_gather(sum(each.waiting.batch.size for each in checking)))
     best, best_step, has_diverged = solutions, 0, False
     lowest = before = check()
-    for step, state in _descend(solutions, training, keys, world) if 0 < before < math.inf else ():
+    for step, state in _descend(solutions, training, keys, replay) if 0 < before < math.inf else ():
         if has_diverged := not (loss := check()) < _DIVERGED * before:
             break
         if loss < lowest:
             best, best_step, lowest = state, step, loss
+    for solution in best:
+        solution.install()
     before, lowest = (figure(loss) if math.isfinite(loss) else 0.0 for loss in (before, lowest))
     return best, TuningRecord(before=before, after=lowest, best_step=best_step, diverged=has_diverged)
 
 
 def _descend(
-    solutions: list[Solution], examples: list[_Example], keys: TuningKeys, world: ProcessGroup
+    solutions: list[Solution], examples: list[_Example], keys: TuningKeys, replay: Replay
 ) -> Iterator[tuple[int, list[Solution]]]:
-    """Yields a few of the states that it passes through, installed. A team takes the steps that one would."""
+    """Yields a few of the states that it passes through, installed. Workers take the steps that one would."""
     tunables = [_tunable(solution) for solution in solutions]
     weights = [solution.module.get_parameter("weight") for solution in solutions]
     rate = 2 * keys.learning_rate / keys.steps  # it falls to zero in a straight line
@@ -102,12 +85,14 @@ def _descend(
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / keys.steps)
     shuffler = random.Random(0)
     own = {example.waiting.batch.number: example for example in examples}
-    numbers = world.sorted_union(own)
+    numbers = replay.world.sorted_union(own)
     order = itertools.chain.from_iterable(shuffler.sample(numbers, len(numbers)) for _ in itertools.count())
     for step, number in zip(range(1, keys.steps + 1), order, strict=False):
-        gradients = _gradients(own[number], weights) if number in own else map(torch.zeros_like, weights)
+        gradients: Iterable[Tensor] = map(torch.zeros_like, weights)
+        if example := own.get(number):
+            gradients = replay.block_gradients(example.waiting, example.loss, weights)
         for tunable, solution, gradient in zip(tunables, solutions, gradients, strict=True):
-            world.all_reduce(gradient := gradient.contiguous())
+            replay.world.all_reduce(gradient := gradient.contiguous())
             tunable.take_gradient(gradient.movedim(solution.layer.output_axis, 0).flatten(1).T)
         optimizer.step()
         schedule.step()
@@ -115,23 +100,9 @@ def _descend(
             tunable.update()
         state = [replace(each, rounded=tunable.current) for each, tunable in zip(solutions, tunables, strict=True)]
         for solution in state:
-            install(solution)
+            solution.install()
         if step * _CHECKS // keys.steps > (step - 1) * _CHECKS // keys.steps:
             yield step, state
-
-
-def _gradients(example: _Example, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    try:
-        for weight in weights:
-            weight.requires_grad_(True)
-        with torch.enable_grad(), blaming("The model's backward pass"):
-            loss = example.loss()
-            if not loss.requires_grad:
-                return tuple(map(torch.zeros_like, weights))
-            return torch.autograd.grad(loss, weights, materialize_grads=True)
-    finally:
-        for weight in weights:
-            weight.requires_grad_(False)
 
 
 def _tunable(solution: Solution) -> Tunable:
@@ -147,14 +118,8 @@ def _examples(replay: Replay, use: str) -> list[_Example]:
     stream, original = replay.streams
     records = record_original(replay, original, replay.waiting(original, [use]), {}, {}, with_output=True)
     return [
-        _Example(replay, each, wanted)
+        _Example(each, wanted)
         for each in replay.waiting(stream, [use])
         if each.call and each.call.module is stream.resident
         if (wanted := records.get(each.batch.number, {}).get(OUTPUT)) is not None and wanted.is_floating_point()
     ]
-
-
-def tuning_notes(findings: Findings) -> list[str]:
-    if not (diverged := [name or "the model" for name, record in findings.tuning.items() if record.diverged]):
-        return []
-    return [f"Tuning diverged in {listing(diverged)}, where the best state was kept. Lower tuning.learning_rate."]

@@ -75,9 +75,9 @@ def evaluate(
         layers = LayerErrors(original, quantized, release.manifest)
         if per_layer:
             hooks.enter_context(layers.watching())
-        Replay([original, quantized], dataset.batches(), activation_memory).run(
-            progress, "Evaluating", on_outputs=comparison.add
-        )
+        replay = Replay([original, quantized], dataset.batches(), activation_memory)
+        for batch, outputs in replay.outputs(progress, "Evaluating"):
+            comparison.add(batch, outputs)
     figures = comparison.figures() | (layers.figures() if per_layer else {})
     return {**figures, "data": dataset.describe(), "notes": notes + dataset.notes}
 

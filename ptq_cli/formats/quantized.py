@@ -35,6 +35,13 @@ class Scales:
         return self.map(lambda array: array[rows])
 
 
+def converted(scales: Scales, function: Callable[[Array], Array]) -> Scales:
+    """Moves every part of the scales to another library or device."""
+    return Scales(
+        *(None if part is None else function(part) for part in (scales.values, scales.zero_points, scales.outer))
+    )
+
+
 def joined(parts: Sequence[Scales], axis: int) -> Scales:
     if len(parts) == 1:
         return parts[0]

@@ -167,6 +167,10 @@ class StreamedModel:
         except AttributeError:
             return None
 
+    def modules_of(self, paths: Mapping[str, str]) -> dict[str, nn.Module]:
+        """`paths` with each value turned into its module, and without those that the model lacks."""
+        return {name: module for name, path in paths.items() if (module := self.module(path)) is not None}
+
     @property
     def aliases(self) -> dict[str, nn.Module]:
         """The experts' modules, by their names in the source."""
@@ -175,9 +179,11 @@ class StreamedModel:
     def is_streamed(self, block: nn.Module) -> bool:
         return not self.is_whole and block not in self._pinned
 
-    def reload(self, module: nn.Module, name: str) -> None:
-        """Reads one parameter again, after what `weights` gives for it has changed."""
-        module.get_parameter(name).data = self._placed(self.weights.read(self.source_of(module, name) or ""))
+    def reload(self, names: Iterable[str]) -> None:
+        """Reads those source tensors again, after what `weights` gives for them has changed."""
+        keys = {name: key for key, name in self.sources.items()}
+        for name in names:
+            self.model.get_parameter(keys[name]).data = self._placed(self.weights.read(name))
 
     @contextlib.contextmanager
     def holding(self, block: nn.Module) -> Iterator[None]:

@@ -1,40 +1,72 @@
 """What follows from the observers of a layer's input: its record, its columns' importance and any static scale."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
 import numpy as np
+import torch
 
 from ptq_cli.base.arrays import to_numpy
-from ptq_cli.formats.quantized import Scales
-from ptq_cli.formats.static import input_stem, store_static
+from ptq_cli.base.errors import InputError
+from ptq_cli.models.graph import expert_place
 from ptq_cli.observers.ranges import observers_for, static_scales
 from ptq_cli.observers.recorder import ObserverFactories, ObserverSet
 from ptq_cli.observers.statistics import SecondMoment
 from ptq_cli.plan.plan import Layer
+from ptq_cli.recipe.model import ActivationKeys
 from ptq_cli.release.figures import figure, outliers
-from ptq_cli.release.findings import Findings
 from ptq_cli.release.manifest import InputRecord
+from ptq_cli.release.results import InputStats
 
 # A column that calibration found silent may not be silent in use.
 _IMPORTANCE_FLOOR = 0.01
 _MOST_OUTLIERS = 8
+_FEWEST_TOKENS = 32
+_NOTHING = InputRecord(minimum=0, maximum=0, median_peak=0, positions=0, outlier_count=0, outlier_channels=[])
 
 
 def observers_of(layer: Layer) -> ObserverFactories:
     return {SecondMoment: SecondMoment, **(observers_for(layer.settings.activations) if layer.is_static else {})}
 
 
-def conclude_input(layer: Layer, observed: ObserverSet, findings: Findings) -> Scales | None:
-    """Adds to `findings`, and returns the static scale if there is one."""
-    findings.inputs[layer.name] = record = input_record(observed)
-    if (importance := _importance(observed, layer)) is not None:
-        findings.importance[layer.name] = importance
-    if not layer.is_static or (scheme := layer.scheme.activations) is None:
-        return None
-    scales = static_scales(observed, scheme, layer.settings.activations, layer.scale_dtype)
-    findings.scale_tensors |= store_static(input_stem(layer.name), scales, layer.scale_dtype)
-    findings.inputs[layer.name] = record.model_copy(
-        update={"strategy": layer.settings.activations.strategy, "scale": scales.values.item()}
+def input_stats(layer: Layer, observed: ObserverSet) -> InputStats:
+    """The record of a layer's input, the importance of its columns, and any static scale."""
+    stats = InputStats(_record(observed), _importance(observed, layer))
+    return _with_static_scale(stats, layer, observed, layer.settings.activations) if layer.is_static else stats
+
+
+def is_starved(name: str, observed: ObserverSet | None) -> bool:
+    """Whether the layer is an expert that the router picked too seldom for its statistics to mean anything."""
+    return expert_place(name) is not None and not (
+        observed and observed.is_live and _tokens(observed) >= _FEWEST_TOKENS
     )
-    return scales
+
+
+def starved_stats(layer: Layer, observed: ObserverSet | None, others: Mapping[str, InputStats]) -> InputStats:
+    """A starved expert gets no importance, and a static scale that covers what it and the `others` beside it saw."""
+    tokens, own = _tokens(observed), expert_place(layer.name)
+    record = _record(observed) if observed and observed.is_live else _NOTHING.model_copy(update={"positions": tokens})
+    stats = InputStats(record, fallback=f"nearest rounding, without importance: its expert saw {tokens} tokens")
+    if not layer.is_static or own is None:
+        return stats
+    places = {name: expert_place(name) for name in others if name.startswith(own.layer)}
+    records = [others[name].record for name, place in places.items() if place and place.leaf == own.leaf]
+    if not any(ends := [end for each in (*records, record) if each for end in (each.minimum, each.maximum)]):
+        raise InputError(f"No expert beside {layer.name} saw any input. A static scale needs one; use other data.")
+    pooled = ObserverSet(layer.name)
+    pooled.update(torch.tensor(ends)[:, None], 1)
+    return _with_static_scale(stats, layer, pooled, ActivationKeys(strategy="minmax"))
+
+
+def _with_static_scale(stats: InputStats, layer: Layer, observed: ObserverSet, keys: ActivationKeys) -> InputStats:
+    assert layer.scheme.activations is not None and stats.record is not None
+    scales = static_scales(observed, layer.scheme.activations, keys, layer.scale_dtype)
+    record = stats.record.model_copy(update={"strategy": keys.strategy, "scale": scales.values.item()})
+    return replace(stats, record=record, static_scale=scales)
+
+
+def _tokens(observed: ObserverSet | None) -> int:
+    return observed.get(SecondMoment, SecondMoment).count if observed else 0
 
 
 def _importance(observed: ObserverSet, layer: Layer) -> np.ndarray | None:
@@ -46,14 +78,14 @@ def _importance(observed: ObserverSet, layer: Layer) -> np.ndarray | None:
     return np.repeat((squares + floor) / squares.mean(), layer.shape[1] // len(squares)).astype(np.float32)
 
 
-def input_record(observed: ObserverSet) -> InputRecord:
+def _record(observed: ObserverSet) -> InputRecord:
     peaks = to_numpy(observed.range.peaks)
     channels = sorted(outliers(peaks), key=lambda channel: -peaks[channel])
     return InputRecord(
         minimum=figure(float(observed.range.low.min())),
         maximum=figure(float(observed.range.high.max())),
         median_peak=figure(np.median(peaks.astype(np.float64))),
-        positions=observed.get(SecondMoment, SecondMoment).count,
+        positions=_tokens(observed),
         outlier_count=len(channels),
         outlier_channels=channels[:_MOST_OUTLIERS],
     )

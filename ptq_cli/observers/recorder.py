@@ -81,7 +81,7 @@ class InputRecorder:
         self.ignored: set[str] = set()
 
     @contextlib.contextmanager
-    def watching(
+    def attached(
         self,
         layers: Mapping[str, tuple[nn.Module, ObserverFactories]],
         attentions: Mapping[str, nn.Module] | None = None,
@@ -93,7 +93,7 @@ class InputRecorder:
                 hooks.enter_context(tap_cache(module, partial(self._see_cache, name)))
             yield
 
-    def pool(self, world: ProcessGroup) -> None:
+    def merge_workers(self, world: ProcessGroup) -> None:
         """Takes in what the other members saw."""
         if world.size == 1:
             return

@@ -1,38 +1,29 @@
-"""The whole job: source, plan, execution, gates."""
+"""The whole job: plan it, run its stages through one writing loop, and check the gates."""
 
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ptq_cli.adapters.open import open_source
-from ptq_cli.base.devices import default_threads, device_failures
-from ptq_cli.base.errors import CheckError, InputError, MachineError
+from ptq_cli.base.devices import device_failures
+from ptq_cli.base.errors import CheckError, MachineError
 from ptq_cli.base.progress import Progress
-from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES, format_size
-from ptq_cli.checkpoint.companions import companion_files
+from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
 from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES
-from ptq_cli.distributed.process_group import SINGLE_PROCESS, CheckedProgress, ProcessGroup
-from ptq_cli.kernel.choose import choose_backend, on_threads
+from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.models.usage import loading_lines
-from ptq_cli.pipeline.execute import Execution
-from ptq_cli.plan.make import make_plan
-from ptq_cli.plan.plan import Plan
-from ptq_cli.plan.resources import Resources, Workload
+from ptq_cli.pipeline.job import Job, plan_job
+from ptq_cli.pipeline.units import quantize_units
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.release.destination import Staging, check_destination
-from ptq_cli.release.resume import fingerprint, identity
-from ptq_cli.release.shared_folder import staged_together
+from ptq_cli.release.hashes import Hasher
+from ptq_cli.release.results import KeptTensor, Result
+from ptq_cli.release.shared_staging import staged_together
+from ptq_cli.release.writer import ReleaseWriter
 from ptq_cli.report.documents import plan_document, release_document
-
-# Beyond a few Python threads the interpreter's lock is the limit, so further threads go to the kernel.
-_MOST_AT_ONCE = 4
-_GPU_AT_ONCE = 3
-_OWN_TO_A_WORKER: dict[str, Any] = {"budget": {"sensitivity"}, "calibration": {"data"}, "gates": True}
+from ptq_cli.transforms.hadamard import rotated
 
 
 def quantize(
@@ -59,137 +50,75 @@ def quantize(
     Recipe, a YAML file or a preset's name. `model_factory` is a function that builds the module, or
     "file.py:name". Sizes are in bytes. If the recipe's gates fail, it raises CheckError and writes no `output`.
     """
-    world, progress = _world, CheckedProgress(progress or Progress(), _world)
-    # A dry run plans for workers that it does not start.
-    workers, local_workers = max(world.size, _workers), max(world.local_size, _workers)
-    threads = max(1, default_threads() // local_workers) if threads is None else threads
-    if threads < 1 or max_shard_size < 1:
-        raise InputError("The number of threads and the shard size must be at least 1.")
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else Recipe.load(recipe)
-    fallbacks: list[str] = []
-    backend = choose_backend(_own_device(device, world), threads, fallbacks.append, world.local_rank)
-    world.use_device(backend.device)
-    # Only the leader is heard, and any worker's GPU may be the one that falls back.
-    for fallback in world.merge_dicts(dict.fromkeys(fallbacks)):
-        progress.warn(fallback)
+    worker = Worker.of(_world, _workers, device, threads, activation_memory, max_memory, progress or Progress())
     code = ModelCode.of(model_factory, trust_remote_code)
-    checkpoint, generated = open_source(source), None
-    plan = None if recipe.budget else make_plan(checkpoint, recipe, code)
-    label = plan.recipe.scheme if plan else _budget_label(recipe)
-    folder = Path(f"{checkpoint.name}-{label}") if output is None else Path(output).expanduser()
-    if world.is_leader:
-        check_destination(folder, checkpoint, force)
-    if recipe.gates and world.is_leader:
-        from ptq_cli.verification.gates import check_gate_data
-
-        check_gate_data(recipe.gates, checkpoint, code)
-    # Before any exchange that only some members would make.
-    world.require_same(lambda: {"the recipe": recipe.budget and recipe.model_dump(exclude=_OWN_TO_A_WORKER)})
-    if plan is None:
-        from ptq_cli.budget.run import Budgeting
-
-        named = recipe.budget and recipe.budget.sensitivity
-        if named and Path(named).expanduser().resolve().is_relative_to(folder.resolve()):
-            raise InputError(f"{named} is inside the output folder, which must stay empty. Keep it elsewhere.")
-        budgeting = Budgeting(checkpoint, code, backend, threads, activation_memory, max_memory, progress)
-        plan, generated = budgeting.plan(recipe, max_shard_size, world), budgeting.generated
-    # On a GPU, one thread reads or writes while another computes.
-    at_once = max(count for count in range(1, _MOST_AT_ONCE + 1) if threads % count == 0)
-    load = Workload(
-        backend.device, at_once if backend.device == "cpu" else _GPU_AT_ONCE, activation_memory, workers > 1
-    )
-    calibrator = data = None
-    if plan.recipe.has_data:
-        from ptq_cli.calibration.run import Calibrator
-
-        calibrator = Calibrator(plan, code, backend.device, world, generated)
-        data = calibrator.describe(calibrator.dataset)
-        load = replace(load, tokens=calibrator.tokens // workers, itemsize=calibrator.dtype.itemsize)
-    world.require_same(
-        lambda: (
-            identity(plan, code, fingerprint(plan.source), data, max_shard_size)
-            | {
-                "the kind of device": backend.device.partition(":")[0],
-                "the output": folder.resolve().name,
-                "--dry-run": dry_run,
-            }
-        )
-    )
-    companions = companion_files(plan.source)
-    needs = Resources.of(plan, sum((plan.source.folder / path).stat().st_size for path in companions), load, max_memory)
-    shortfall = needs.shortfall(Staging.towards(folder).folder, local_workers)
+    job = plan_job(source, output, recipe, code, worker, max_shard_size, force=force, dry_run=dry_run)
     if dry_run:
-        document = plan_document(plan, folder, data)
-        return document | {"needs": asdict(needs), "notes": plan.notes + ([shortfall] if shortfall else [])}
-    if shortfall:
-        raise MachineError(shortfall)
-    backend = on_threads(backend, threads // needs.units_at_once)
-    execution = Execution(
-        plan,
-        code,
-        calibrator,
-        companions,
-        backend,
-        threads,
-        max_shard_size,
-        needs.activation_bytes,
-        progress,
-        world,
-        needs.overflows_cache(plan),
-    )
-    del calibrator
-    # Once it has freed a block this large, glibc reuses smaller ones instead of faulting in new pages.
-    np.empty(30_000_000, np.uint8)
-    pool = ThreadPoolExecutor(needs.units_at_once)
-    with staged_together(folder, plan.source, force, world) as work, device_failures():
+        return plan_document(job.plan, job.output, job.samples, job.resources, job.shortfall)
+    if job.shortfall:
+        raise MachineError(job.shortfall)
+
+    plan, at_once = job.plan, job.resources.units_at_once
+    with staged_together(job.output, plan.source, force, _world) as staging, device_failures():
+        pool = ThreadPoolExecutor(at_once)
         try:
-            manifest = execution.run(work, pool)
+            hasher = Hasher(pool, _world, job.resources.overflows_cache(plan))
+            writer = ReleaseWriter(
+                plan, staging, max_shard_size, job.companions, job.identity, hasher, at_once, worker.progress
+            )
+            for result in _stages(job, writer, pool) if writer.start() else ():
+                writer.add(result)
+            manifest = writer.finish()
         finally:
             pool.shutdown(cancel_futures=True)
         if manifest is None:
             return {}
-        document = {"output": str(folder), "backend": backend.name, **release_document(manifest, plan.source.config)}
-        document["load_with"] = loading_lines(work.new, str(folder), trusts_remote=code.trusts_remote)
-        if plan.recipe.gates:
-            document["verification"] = _verified(plan, source, work, folder, execution)
-    return document
+        document = {"output": str(job.output), "backend": worker.backend.name}
+        lines = loading_lines(staging.new, str(job.output), trusts_remote=trust_remote_code)
+        gates = {"verification": _check_gates(job, source, staging.new)} if plan.recipe.gates else {}
+        return document | release_document(manifest, plan.source.config) | {"load_with": lines} | gates
 
 
-def _budget_label(recipe: Recipe) -> str:
-    assert recipe.budget is not None
-    if recipe.budget.fit:
-        return format_size(recipe.budget.fit).replace(" ", "")
-    return f"{recipe.budget.bits_per_weight or 0:g}bpw"
+def _stages(job: Job, writer: ReleaseWriter, pool: ThreadPoolExecutor) -> Iterator[Result]:
+    """Yields this worker's share of all that is still to be written."""
+    plan, world = job.plan, job.worker.world
+    source, inputs = rotated(plan.source, plan.rotations), None
+    if job.data:
+        from ptq_cli.calibration.run import Calibration
+
+        calibration = Calibration(plan, job.data, source, writer.resumed_blocks, writer.shards.read)
+        calibrated = yield from calibration.run(job.worker)
+        yield calibrated
+        source, inputs = calibrated.source, calibrated.inputs
+    for name in world.partition(list(plan.kept), lambda name: source.tensors[name].nbytes * (name not in writer.tied)):
+        yield KeptTensor(name, source)
+    yield from quantize_units(job, source, inputs or {}, set(writer.written), pool)
 
 
-def _own_device(device: str, world: ProcessGroup) -> str:
-    if world.local_size > 1 and device.startswith("cuda:"):
-        raise InputError(f"Workers cannot share {device}. With --device cuda, each takes a GPU of its own.")
-    return device
-
-
-def _verified(
-    plan: Plan, source: str | os.PathLike[str], work: Staging, folder: Path, job: Execution
-) -> dict[str, Any]:
+def _check_gates(job: Job, source: str | os.PathLike[str], release: Path) -> dict[str, Any]:
+    """Verifies the staged `release`, which stays where it is if a gate fails."""
     from ptq_cli.verification.run import verify
 
-    gates = plan.recipe.gates
-    assert gates is not None
+    recipe, worker = job.plan.recipe, job.worker
+    assert recipe.gates is not None
     try:
         document = verify(
-            work.new,
-            against=source if gates.needs_data else None,
-            target=None if plan.recipe.target in ("auto", "ptq") else plan.recipe.target,
-            gates=gates.given(),
+            release,
+            against=source if recipe.gates.needs_data else None,
+            target=None if recipe.target in ("auto", "ptq") else recipe.target,
+            gates=recipe.gates.given(),
             model_factory=job.code.factory,
             trust_remote_code=job.code.trusts_remote,
-            device=job.backend.device,
-            threads=job.threads,
-            activation_memory=job.activation_bytes,
-            progress=job.progress,
+            device=worker.backend.device,
+            threads=worker.threads,
+            activation_memory=worker.activation_bytes,
+            progress=worker.progress,
         )
     except CheckError as error:
-        kept = f" Nothing was put at {folder}. The result is kept in {work.new}, and a run with other gates reuses it."
-        raise CheckError(f"{error}{kept}", error.document | {"kept_in": str(work.new)}) from None
-    return document | {"path": str(folder)}
+        kept = (
+            f" Nothing was put at {job.output}. The result is kept in {release}, and a run with other gates reuses it."
+        )
+        raise CheckError(f"{error}{kept}", error.document | {"kept_in": str(release)}) from None
+    return document | {"path": str(job.output)}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
 from ptq_cli.checkpoint.checkpoint import Checkpoint
@@ -11,7 +12,7 @@ from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.static import KV_CACHE, input_stem, static_slots
 from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph, Role, module_of
 from ptq_cli.plan.rotation import Rotation
-from ptq_cli.recipe.model import Recipe
+from ptq_cli.recipe.model import Recipe, Transform
 from ptq_cli.recipe.settings import LayerSettings
 
 LayoutName = Literal["compressed-tensors", "ptq"]
@@ -53,6 +54,11 @@ class Layer:
         """Whether calibration has to find a scale for its input."""
         return self.scheme.activations is not None and self.scheme.activations.needs_calibration
 
+    @property
+    def uses_hessian(self) -> bool:
+        """Whether it is rounded with error feedback."""
+        return self.settings.rounding.method.solver is not None
+
     def with_scheme(self, **changes: Any) -> "Layer":
         return replace(self, settings=replace(self.settings, scheme=replace(self.scheme, **changes)))
 
@@ -87,10 +93,24 @@ class Plan:
     def layers(self) -> list[Layer]:
         return [layer for unit in self.units for layer in unit]
 
+    @cached_property
+    def by_name(self) -> dict[str, Layer]:
+        return {layer.name: layer for layer in self.layers}
+
+    @property
+    def rescalings(self) -> list[Transform]:
+        """The recipe's transforms that need data."""
+        return [step for step in self.recipe.transforms if step.kind != "hadamard"]
+
+    @property
+    def needs_original(self) -> bool:
+        """Whether calibration also runs the original model, for the quantized one to aim at."""
+        return self.recipe.tuning is not None or any(each.settings.rounding.method.corrects for each in self.layers)
+
     @property
     def is_sequential(self) -> bool:
         """Whether layers are rounded during calibration, each on what the quantized ones before it give."""
-        return self.recipe.tuning is not None or any(each.settings.rounding.kind != "nearest" for each in self.layers)
+        return self.recipe.tuning is not None or any(each.uses_hessian for each in self.layers)
 
     @property
     def bits_per_weight(self) -> float:
@@ -108,10 +128,9 @@ class Plan:
 
     def slots(self, dropped: dict[str, str]) -> list[dict[str, Slot]]:
         """The output's tensors, in groups that stay in one file."""
-        layers = {layer.name: layer for layer in self.layers}
         stems = (f"{name}.{kind}" for name in self.attentions for kind in "kv")
         return [static_slots(stem, KV_CACHE, self.cache_dtype) for stem in stems] + [
-            layers[name].slots() if name in layers else {name: tensor}
+            self.by_name[name].slots() if name in self.by_name else {name: tensor}
             for name, tensor in self.source.tensors.items()
             if name not in dropped
         ]

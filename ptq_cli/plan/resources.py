@@ -9,7 +9,7 @@ from pathlib import Path
 from ptq_cli.base.devices import free_memory
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
-from ptq_cli.checkpoint.rows import SLICE
+from ptq_cli.formats.rows import SLICE
 from ptq_cli.models.graph import is_expert
 from ptq_cli.plan.plan import Layer, Plan, Unit
 
@@ -115,8 +115,8 @@ def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
         elif kind not in ("head", "unused"):
             blocks[match[0] if (match := re.match(r"(.*?\.)?\d+\.", name)) else ""] += tensor.size
     outside, block = blocks.pop("", 0) * load.itemsize, max(blocks.values(), default=0) * load.itemsize
-    solved = [layer for layer in plan.layers if layer.settings.rounding.kind != "nearest" and not load.measures]
-    streams = 1 + (plan.recipe.tuning is not None or any(each.settings.rounding.kind == "realign" for each in solved))
+    solved = [layer for layer in plan.layers if layer.uses_hessian and not load.measures]
+    streams = 1 + (plan.recipe.tuning is not None or any(each.settings.rounding.method.corrects for each in solved))
     solver = _FLOAT32 * max(
         (_HESSIAN_COPIES * each.shape[1] ** 2 + _LAYER_COPIES * each.tensor.size for each in solved), default=0
     )

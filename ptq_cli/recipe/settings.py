@@ -11,7 +11,6 @@ from ptq_cli.scales.registry import bind_strategy
 
 _DEFAULT_GROUP = 128
 _DEFAULT_TILE = (128, 128)
-_REFINEMENTS = 3
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def settings_for(keys: Recipe) -> LayerSettings:
     scheme, activations = _with_activations(scheme, keys.activations or ActivationKeys())
     rounding = keys.rounding or RoundingKeys()
     if rounding.refinements is None:
-        rounding = rounding.model_copy(update={"refinements": _REFINEMENTS if rounding.kind == "realign" else 0})
+        rounding = rounding.model_copy(update={"refinements": rounding.method.refinements})
     settings = LayerSettings(
         scheme, strategy, shaping, rounding, activations, scales.share, keys.bias_bits, picks_group_size
     )

@@ -1,4 +1,4 @@
-"""The manifest of a finished run, from its plan and its findings."""
+"""The manifest of a finished run, from its plan and what was written."""
 
 import json
 import statistics
@@ -13,24 +13,37 @@ from ptq_cli.models.graph import expert_place
 from ptq_cli.plan.plan import Plan
 from ptq_cli.release import records
 from ptq_cli.release.figures import figure, sqnr_db
-from ptq_cli.release.findings import Findings, WrittenLayer
-from ptq_cli.release.manifest import FORMAT_VERSION, BiasGrid, CalibrationRecord
+from ptq_cli.release.manifest import (
+    FORMAT_VERSION,
+    CalibrationRecord,
+    KeptRecord,
+    QuantizedRecord,
+    TransformRecord,
+)
+from ptq_cli.release.records import WrittenLayer
+from ptq_cli.release.results import Calibrated
 
 _POOR_DB = 6.0
+_POSITIONS_PER_COLUMN = 4
 
 
 def manifest_of(
-    plan: Plan, findings: Findings, dropped: dict[str, str], grids: dict[str, BiasGrid | None], nbytes: int
+    plan: Plan,
+    written: dict[str, WrittenLayer],
+    kept: dict[str, KeptRecord],
+    calibrated: Calibrated | None,
+    nbytes: int,
 ) -> dict[str, Any]:
-    """All of its keys but the hashes, which may still be on their way."""
-    outcomes = [findings.finished[layer.name] for layer in plan.layers]
-    sqnr = figure(sqnr_db(sum(each.signal for each in outcomes), sum(each.noise for each in outcomes)))
-    calibration = None if findings.record is None else CalibrationRecord(**findings.record)
-    tokens = _expert_tokens(outcomes) if calibration else {}
-    entries = {each.name: each.record.model_dump() for each in outcomes} | {
-        name: records.kept_record(plan, name, dropped.get(name), grids.get(name), name in findings.edits).model_dump()
-        for name in plan.kept
-    }
+    """All of the manifest's keys but the hashes, which may still be on their way."""
+    layers = [written[layer.name] for layer in plan.layers]
+    quantized = {name: written[name].record for name in plan.by_name}
+    sqnr = figure(sqnr_db(sum(each.signal for each in layers), sum(each.noise for each in layers)))
+    calibration, tokens = calibrated.record if calibrated else None, _expert_tokens(quantized)
+    rotations = [
+        TransformRecord(kind="hadamard", space=each.space, layers=[name for name, _, _ in each.places])
+        for each in plan.rotations
+    ]
+    notes = [*calibrated.notes, *_thin_data(plan, quantized), *_divergence(calibrated)] if calibrated else []
     return {
         "format_version": FORMAT_VERSION,
         "ptq_version": __version__,
@@ -38,13 +51,13 @@ def manifest_of(
         "recipe": portable_recipe(plan, calibration),
         "budget": plan.budget,
         "calibration": calibration,
-        "transforms": findings.transforms,
-        "tuning": findings.tuning,
-        "kv_cache": findings.kv_cache,
+        "transforms": [*rotations, *(calibrated.transforms if calibrated else ())],
+        "tuning": calibrated.tuning if calibrated else {},
+        "kv_cache": calibrated.kv_cache if calibrated else {},
         "expert_tokens": tokens,
         "summary": records.summary(plan, nbytes, sqnr),
-        "notes": plan.notes + findings.notes + _routing(tokens) + _concerns(outcomes),
-        "tensors": records.by_source_name(plan.source, entries),
+        "notes": plan.notes + notes + _routing(tokens) + _concerns(quantized),
+        "tensors": records.by_source_name(plan.source, {n: r.model_dump() for n, r in (quantized | kept).items()}),
     }
 
 
@@ -59,18 +72,41 @@ def portable_recipe(plan: Plan, calibration: CalibrationRecord | None) -> dict[s
     return recipe | {"calibration": plan.recipe.calibration.model_copy(update=used).model_dump(exclude_none=True)}
 
 
-def recipe_text(plan: Plan, findings: Findings) -> str:
-    """Without the gates, which change no tensor."""
-    recipe = portable_recipe(plan, None if findings.record is None else CalibrationRecord(**findings.record))
+def recipe_text(plan: Plan, calibration: CalibrationRecord | None) -> str:
+    """The portable recipe as YAML, without the gates, which change no tensor."""
+    recipe = portable_recipe(plan, calibration)
     keys = json.loads(json.dumps({key: value for key, value in recipe.items() if key != "gates"}))
     keys["rules"] = [{"match": rule["match"]} | rule for rule in keys["rules"]]
     return yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, width=10_000)
 
 
-def _expert_tokens(outcomes: list[WrittenLayer]) -> dict[str, list[int]]:
+def _thin_data(plan: Plan, quantized: dict[str, QuantizedRecord]) -> list[str]:
+    solved = {
+        n: r.inputs.positions
+        for n, r in quantized.items()
+        if r.inputs and r.rounding and r.rounding.damping is not None
+    }
+    widths = {name: plan.by_name[name].shape[1] for name in solved}
+    if not (thin := [name for name, count in solved.items() if count < _POSITIONS_PER_COLUMN * widths[name]]):
+        return []
+    worst = min(thin, key=lambda name: solved[name] / widths[name])
+    return [
+        f"There is too little calibration data for {len(thin)} layers: {worst} has {widths[worst]:,} columns and saw "
+        f"{solved[worst]:,} positions, where {_POSITIONS_PER_COLUMN * widths[worst]:,} or more are advised. "
+        "Raise --samples or --seq-len."
+    ]
+
+
+def _divergence(calibrated: Calibrated) -> list[str]:
+    if not (diverged := [name or "the model" for name, record in calibrated.tuning.items() if record.diverged]):
+        return []
+    return [f"Tuning diverged in {listing(diverged)}, where the best state was kept. Lower tuning.learning_rate."]
+
+
+def _expert_tokens(quantized: dict[str, QuantizedRecord]) -> dict[str, list[int]]:
     layers: dict[str, dict[int, int]] = {}
-    for outcome in outcomes:
-        if (place := expert_place(outcome.name)) and (inputs := outcome.record.inputs):
+    for name, record in quantized.items():
+        if (place := expert_place(name)) and (inputs := record.inputs):
             layers.setdefault(place.layer, {}).setdefault(place.number, inputs.positions)
     return {name: [seen.get(number, 0) for number in range(max(seen) + 1)] for name, seen in layers.items()}
 
@@ -84,19 +120,19 @@ def _routing(tokens: dict[str, list[int]]) -> list[str]:
     ]
 
 
-def _concerns(outcomes: list[WrittenLayer]) -> list[str]:
+def _concerns(quantized: dict[str, QuantizedRecord]) -> list[str]:
     notes = []
     # Error feedback trades error in the weights for less in the outputs, so SQNR says little about it.
-    plain = [each for each in outcomes if each.record.rounding is None or each.record.rounding.kind == "nearest"]
-    if poor := [outcome.name for outcome in plain if outcome.record.sqnr_db < _POOR_DB]:
+    plain = [name for name, record in quantized.items() if record.rounding is None or record.rounding.kind == "nearest"]
+    if poor := [name for name in plain if quantized[name].sqnr_db < _POOR_DB]:
         notes.append(f"The model is probably unusable: SQNR is below {_POOR_DB:g} dB in {listing(poor)}.")
-    if swamped := {each.name: rows for each in outcomes if (rows := each.record.swamped_rows)}:
+    if swamped := {name: rows for name, record in quantized.items() if (rows := record.swamped_rows)}:
         names = sorted(swamped, key=lambda name: swamped[name].lowest_sqnr_db)
         notes.append(
             f"Outliers swamp the rows that share their scale in {listing(names)}: SQNR falls as low as "
             f"{swamped[names[0]].lowest_sqnr_db:z.1f} dB, in {sum(rows.count for rows in swamped.values()):,} rows. "
             "Give each row its own scale, as w8a16 and fp8-dynamic do with the method mse, or --ignore those layers."
         )
-    if fell_back := [outcome.name for outcome in outcomes if outcome.record.fallback]:
+    if fell_back := [name for name, record in quantized.items() if record.fallback]:
         notes.append(f"A fallback was taken in {listing(fell_back)}; the manifest says which.")
     return notes

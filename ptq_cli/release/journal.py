@@ -8,7 +8,7 @@ import json
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ptq_cli.base.errors import listing
 from ptq_cli.base.progress import Progress
@@ -21,43 +21,37 @@ class Journal:
     def __init__(self, path: Path, identify: Callable[[], dict[str, str]], progress: Progress) -> None:
         """`identify` gives a digest of each input, by what a person would call it. It may be slow."""
         self._path, self._identify = path, identify
-        self.entries: list[Entry] = []
+        self._entries: list[Entry] = []
         self.is_resumed = False
         changed: list[str] = []
         for before, *entries in filter(None, map(_read, (path, *self._others()))):
             if differing := [name for name, digest in identify().items() if before.get(name) != digest]:
                 changed = differing
             else:
-                self.entries, self.is_resumed = self.entries + entries, True
+                self._entries, self.is_resumed = self._entries + entries, True
         if changed and not self.is_resumed:
             progress.warn(f"Starting afresh: since the unfinished run, there is a change in {listing(changed, 6)}.")
         for file in () if self.is_resumed else (path, *self._others()):
             file.unlink(missing_ok=True)
 
-    @classmethod
-    def of_worker(cls, path: Path, rank: int, identify: Callable[[], dict[str, str]], entries: list[Entry]) -> Self:
-        """Each has a file of its own, which the leader of the next run takes in."""
-        journal = cls(path.with_name(f"{path.name}-{rank}"), identify, Progress())
-        journal.entries = entries
-        return journal
-
     def _others(self) -> list[Path]:
+        """The journals of the other workers, which the leader of the next run takes in."""
         return sorted(self._path.parent.glob(f"{self._path.name}-*"))
 
-    def keep_intact(self, writer: ShardWriter) -> None:
-        """Drops the pieces that the output no longer holds, and the blocks after such a block."""
+    def keep_intact(self, writer: ShardWriter) -> list[Entry]:
+        """Gives the entries that the output still holds, up to the first block that it does not, and drops the rest."""
         kept, is_broken = [], False
-        for entry in self.entries:
+        for entry in self._entries:
             is_intact = all(writer.holds(name, crc) for name, crc in entry["checksums"].items())
             is_broken |= "block" in entry and not is_intact
             kept += [entry] if is_intact and not is_broken else []
-        self.entries = kept
         if self.is_resumed:
             fresh = self._path.with_suffix(".new")
             fresh.write_bytes(b"".join(map(_line, [self._identify(), *kept])))
             fresh.replace(self._path)
             for file in self._others():
                 file.unlink()
+        return kept
 
     def add(self, entry: Entry) -> None:
         lines = _line(entry) if self._path.exists() else _line(self._identify()) + _line(entry)

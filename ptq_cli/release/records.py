@@ -1,11 +1,13 @@
 """The figures that the manifest keeps on each tensor and on the whole."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ptq_cli.adapters.views import Merged
 from ptq_cli.base.arrays import to_numpy
+from ptq_cli.base.errors import CheckError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, natural_order
 from ptq_cli.checkpoint.fp8 import Dequantized
 from ptq_cli.checkpoint.header import StoredTensor
@@ -14,28 +16,37 @@ from ptq_cli.formats.encode import SquaredErrors
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.release.figures import figure, scale_figures, sqnr_db
-from ptq_cli.release.findings import Findings
 from ptq_cli.release.manifest import BiasGrid, ChannelError, KeptRecord, QuantizedRecord, Storage, Summary, SwampedRows
+from ptq_cli.release.results import QuantizedLayer
+from ptq_cli.scales.grid import Shaping
 
 Document = dict[str, Any]
 
 _WORST_CHANNELS = 3
+# At 0 dB the quantized weight is as far from the original as all zeros would be.
+_RUINED_DB = 0.5
+_NEGLIGIBLE_POWER = 1e-60
 # An ordinary row is measured against this quantile of the rows' powers, which neither outliers nor dead rows move.
 _TYPICAL_QUANTILE = 0.9
 _DEAD_POWER = 0.01
 
 
-def quantized_record(
-    layer: Layer,
-    scales: Scales,
-    loss: SquaredErrors,
-    swamped: SwampedRows | None,
-    fallback: str | None,
-    findings: Findings,
-) -> QuantizedRecord:
-    channels = sqnr_db(loss.signal, loss.noise)
+@dataclass(frozen=True)
+class WrittenLayer:
+    """A layer's manifest record, with the sums of squares of its weights and of their errors."""
+
+    record: QuantizedRecord
+    signal: float
+    noise: float
+
+
+def written_layer(quantized: QuantizedLayer, errors: SquaredErrors) -> WrittenLayer:
+    """Raises CheckError if nothing is left of the weight."""
+    layer, scales, judged = quantized.layer, quantized.scales, quantized.nearest_errors or errors
+    refuse_ruin(layer, errors, judged)
+    signal, noise, channels = errors.signal.sum(), errors.noise.sum(), sqnr_db(errors.signal, errors.noise)
     worst = np.argsort(channels, kind="stable")[:_WORST_CHANNELS]
-    return QuantizedRecord(
+    record = QuantizedRecord(
         quantized=True,
         shape=list(layer.tensor.shape),
         dtype=layer.tensor.dtype,
@@ -43,27 +54,46 @@ def quantized_record(
         module=layer.role.module,
         scheme=layer.scheme.name,
         strategy=layer.settings.strategy.name,
-        rounding=findings.rounding.get(layer.name),
+        rounding=quantized.rounding,
         storage=Storage.of(layer.layout, layer.output_axis),
         bits_per_weight=figure(layer.layout.bits / layer.tensor.size),
         **scale_figures(to_numpy(scales.values)),
-        sqnr_db=figure(sqnr_db(loss.signal.sum(), loss.noise.sum())),
-        clipped=figure(loss.clipped / layer.tensor.size),
+        sqnr_db=figure(sqnr_db(signal, noise)),
+        clipped=figure(errors.clipped / layer.tensor.size),
         worst_channels=[ChannelError(channel=int(i), sqnr_db=figure(channels[i])) for i in worst],
-        swamped_rows=swamped,
-        transformed=layer.name in findings.edits,
-        inputs=findings.inputs.get(layer.name),
-        fallback="; ".join(filter(None, (fallback, findings.fallbacks.get(layer.name)))) or None,
+        swamped_rows=swamped_rows(layer, scales, judged),
+        transformed=quantized.is_transformed,
+        inputs=quantized.inputs.record,
+        fallback="; ".join(filter(None, (quantized.fallback, quantized.inputs.fallback))) or None,
     )
+    return WrittenLayer(record, float(signal), float(noise))
 
 
-def swamped_rows(layer: Layer, scales: Scales, loss: SquaredErrors) -> SwampedRows | None:
+def is_ruined(layer: Layer, errors: SquaredErrors) -> bool:
+    signal = errors.signal.sum()
+    return bool(sqnr_db(signal, errors.noise.sum()) < _RUINED_DB and signal > _NEGLIGIBLE_POWER * layer.tensor.size)
+
+
+def refuse_ruin(layer: Layer, errors: SquaredErrors, nearest_errors: SquaredErrors) -> None:
+    if is_ruined(layer, errors) and is_ruined(layer, nearest_errors):
+        sqnr = float(sqnr_db(nearest_errors.signal.sum(), nearest_errors.noise.sum()))
+        shaping = [
+            f"scales.{key}" for key, value in vars(layer.settings.shaping).items() if value != getattr(Shaping, key)
+        ]
+        advice = f"Check {listing(shaping)}" if shaping else "Use more bits or smaller blocks"
+        raise CheckError(
+            f"{layer.scheme.label} with the strategy {layer.settings.strategy.name!r} leaves nothing of "
+            f"{layer.name} (SQNR {sqnr:.1f} dB). {advice}, or another strategy."
+        )
+
+
+def swamped_rows(layer: Layer, scales: Scales, errors: SquaredErrors) -> SwampedRows | None:
     """An outlier owns its layer's SQNR, so what it does to the rows that share its scale shows only row by row."""
     has_shared_scales = layer.scheme.block.rows != 1 or scales.outer is not None
-    if not has_shared_scales or not loss.signal.any():
+    if not has_shared_scales or not errors.signal.any():
         return None
-    typical = np.quantile(loss.signal[loss.signal > 0], _TYPICAL_QUANTILE, method="lower")
-    ordinary = sqnr_db(loss.signal, loss.noise)[loss.signal >= _DEAD_POWER * typical]
+    typical = np.quantile(errors.signal[errors.signal > 0], _TYPICAL_QUANTILE, method="lower")
+    ordinary = sqnr_db(errors.signal, errors.noise)[errors.signal >= _DEAD_POWER * typical]
     # About half of what the element format gives a healthy row: 6 dB at 4 bits, and 18 dB at 8.
     floor_db = max(3 * (layer.scheme.element.bits - 2), 1)
     count = int(np.count_nonzero(ordinary < floor_db))
@@ -88,7 +118,7 @@ def kept_record(
 
 
 def stored_dtype(tensor: StoredTensor) -> str | None:
-    """Of a weight that is dequantized."""
+    """The FP8 dtype in which the source holds a weight that is dequantized as it is read."""
     tensor = tensor.stack if isinstance(tensor, ExpertMatrix) else tensor
     tensor = tensor.base if isinstance(tensor, Merged) else tensor
     return tensor.codes.dtype if isinstance(tensor, Dequantized) else None

@@ -14,23 +14,25 @@ from ptq_cli.base.files import sha256
 from ptq_cli.base.version import __version__
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.edits import Rescale
-from ptq_cli.checkpoint.shards import ShardWriter
 from ptq_cli.models.code import ModelCode
-from ptq_cli.plan.plan import Layer, Plan
-from ptq_cli.release.findings import Findings, WrittenLayer
-from ptq_cli.release.journal import Entry, Journal
+from ptq_cli.plan.plan import Plan
+from ptq_cli.release.journal import Entry
 from ptq_cli.release.manifest import QuantizedRecord, TransformRecord, TuningRecord
+from ptq_cli.release.records import WrittenLayer
+from ptq_cli.release.results import Rescaling, SolvedBlock
 from ptq_cli.scales.registry import BUILT_IN, STRATEGIES
 from ptq_cli.scales.searches import LOSSES
 
+_JOURNAL_FORMAT = 2
+
 
 def identity(plan: Plan, code: ModelCode, files: object, data: object, shard_bytes: int) -> dict[str, str]:
-    """Gates are left out, since they change no tensor."""
+    """A digest of each input of a run, by what a person would call it. Gates change no tensor, and are left out."""
     recipe = {key: value for key, value in plan.recipe.given().items() if key != "gates"}
     recipe["calibration"] = {key: value for key, value in recipe.get("calibration", {}).items() if key != "data"}
     plugins = [entry.function for name, entry in STRATEGIES.items() if name not in BUILT_IN]
     inputs = {
-        "the version of ptq": __version__,
+        "the version of ptq": [__version__, _JOURNAL_FORMAT],
         "the source": files,
         "the recipe": [recipe, plan.budget],
         "the calibration data": data,
@@ -60,46 +62,29 @@ def _code_hashes(functions: Iterable[Any]) -> Iterator[str]:
             yield sha256(Path(inspect.getfile(inspect.unwrap(function))))
 
 
-def layers_entry(layers: Iterable[Layer], outcomes: dict[str, WrittenLayer], writer: ShardWriter) -> Entry:
-    done = {layer.name: (layer, outcomes[layer.name]) for layer in layers}
-    return {
-        "layers": {
-            name: [each.record.model_dump(mode="json"), each.signal, each.noise] for name, (_, each) in done.items()
-        },
-        "checksums": {slot: writer.checksums[slot] for layer, _ in done.values() for slot in layer.slots()},
-    }
+def entry_of(layers: dict[str, WrittenLayer], checksums: dict[str, int], block: SolvedBlock | None = None) -> Entry:
+    """The journal's line for a finished unit or block."""
+    records = {name: [each.record.model_dump(mode="json"), each.signal, each.noise] for name, each in layers.items()}
+    entry: Entry = {"layers": records, "checksums": checksums}
+    if block:
+        entry |= {"block": block.path, "tuning": block.tuning and block.tuning.model_dump(mode="json")}
+        entry["rescalings"] = [
+            [each.record.model_dump(mode="json"), [[n, e.axis, e.factors.tolist(), e.offset] for n, e in each.edits]]
+            for each in block.rescalings
+        ]
+    return entry
 
 
-@contextlib.contextmanager
-def journaling_block(
-    block: str, plan: Plan, findings: Findings, writer: ShardWriter, journal: Journal
-) -> Iterator[None]:
-    """Makes an entry of all that is added to `findings` meanwhile."""
-    finished, transforms = set(findings.finished), len(findings.transforms)
-    edits = {name: len(each) for name, each in findings.edits.items()}
-    yield
-    layers = [layer for layer in plan.layers if layer.name in findings.finished and layer.name not in finished]
-    tuning = findings.tuning.get(block)
-    entry = layers_entry(layers, findings.finished, writer) | {
-        "block": block,
-        "tuning": tuning and tuning.model_dump(mode="json"),
-        "transforms": [record.model_dump(mode="json") for record in findings.transforms[transforms:]],
-        "edits": [
-            [name, edit.axis, edit.factors.tolist(), edit.offset]
-            for name, each in findings.edits.items()
-            for edit in each[edits.get(name, 0) :]
-            if isinstance(edit, Rescale)
-        ],
-    }
-    journal.add(entry)
+def layers_in(entry: Entry) -> dict[str, WrittenLayer]:
+    return {n: WrittenLayer(QuantizedRecord(**record), *sums) for n, (record, *sums) in entry["layers"].items()}
 
 
-def restore(entries: Iterable[Entry], findings: Findings) -> None:
-    for entry in entries:
-        for name, (record, signal, noise) in entry["layers"].items():
-            findings.finished[name] = WrittenLayer(name, QuantizedRecord.model_validate(record), signal, noise)
-        if entry.get("tuning"):
-            findings.tuning[entry["block"]] = TuningRecord.model_validate(entry["tuning"])
-        findings.transforms += map(TransformRecord.model_validate, entry.get("transforms", ()))
-        for name, axis, factors, offset in entry.get("edits", ()):
-            findings.edits.setdefault(name, []).append(Rescale(axis, np.array(factors, np.float32), offset))
+def block_in(entry: Entry) -> SolvedBlock:
+    rescalings = [
+        Rescaling(
+            TransformRecord(**record), [(n, Rescale(axis, np.array(by, "f4"), plus)) for n, axis, by, plus in edits]
+        )
+        for record, edits in entry["rescalings"]
+    ]
+    tuning = entry["tuning"] and TuningRecord(**entry["tuning"])
+    return SolvedBlock(entry["block"], list(entry["layers"]), [], rescalings, tuning)

@@ -9,7 +9,7 @@ from torch.utils.hooks import RemovableHandle
 from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.errors import InputError
 from ptq_cli.formats.activations import simulate
-from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.quantized import Scales, converted
 from ptq_cli.formats.schemes import Activations
 from ptq_cli.formats.static import KV_CACHE, input_stem, restore_static, static_slots
 from ptq_cli.models.graph import is_expert, module_of
@@ -47,9 +47,7 @@ def attach_quantizers(
 
 
 def quantize_input(scheme: Activations, static: Scales | None, axis: int, inputs: Tensor) -> Tensor:
-    if static is not None:
-        parts = (static.values, static.zero_points, static.outer)
-        static = Scales(*(None if part is None else to_torch(part).to(inputs.device) for part in parts))
+    static = static and converted(static, lambda part: to_torch(part).to(inputs.device))
     return simulate(inputs.movedim(axis, -1), scheme, static).movedim(-1, axis)
 
 

@@ -6,9 +6,10 @@ memory. When all have paused, that block is loaded and they go on. A stream is o
 
 import contextlib
 import weakref
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import greenlet
@@ -21,6 +22,9 @@ from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.models.spill import Spill, allow_many_files, return_freed_memory, tensors_in
 from ptq_cli.models.streamed import StreamedModel
+from ptq_cli.replay.backward import GradientObserver, OutputGradient, backpropagate
+
+Outputs = tuple[Batch, list[Any]]
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Call:
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors_in((self.args, self.kwargs)))
 
     def run_aside(self) -> object:
-        """On a copy of the hidden state, which a block may change in place."""
+        """Calls the module on a copy of the hidden state, which a block may change in place."""
         args = [
             each.clone() if isinstance(each, Tensor) and not index else each for index, each in enumerate(self.args)
         ]
@@ -73,7 +77,7 @@ class Pass:
         self.call, self.output = (None, result) if self._coroutine.dead else (result, None)
 
     def pause(self, call: Call) -> None:
-        """From within the pass."""
+        """Hands control back to the replay. Call it from within the pass."""
         assert self._coroutine.parent is not None
         self._coroutine.parent.switch(call)
 
@@ -83,7 +87,7 @@ class Pass:
 
 
 def current_pass() -> Pass | None:
-    """The one that the calling hook runs in."""
+    """The pass that the calling hook runs in, if any."""
     coroutine = greenlet.getcurrent()
     return coroutine.owner() if isinstance(coroutine, _Coroutine) else None
 
@@ -93,7 +97,10 @@ def is_in_real_pass() -> bool:
 
 
 class Replay:
-    """Streams take turns on each batch, so a hook in one can compare with what the one before has just done."""
+    """Runs the same batches through one or more streams, forward by blocks, or backward by batches.
+
+    Streams take turns on each batch, so a hook in one can compare with what the one before has just done.
+    """
 
     def __init__(
         self,
@@ -102,24 +109,61 @@ class Replay:
         budget: int,
         world: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
-        """`batches` are this member's, and may be none. The team goes through the blocks together."""
-        self.world = world
-        self.streams, self._batches, self._budget = streams, batches, budget
-        own = {t for stream in streams for t in (*stream.model.parameters(), *stream.model.buffers()) if not t.is_meta}
-        self._passes = [[Pass(stream, batch, Spill(own)) for stream in streams] for batch in batches]
+        """`batches` are this worker's, and may be none. Activations past `budget` bytes wait on disk."""
+        self.streams, self.world, self._batches, self._budget = streams, world, batches, budget
+        self._passes: list[list[Pass]] = []
         self._held = self._reserved = 0
         self.batch: Batch
         """The one that is running."""
 
-    def run(
+    def blocks(self, progress: Progress, label: str) -> Iterator[nn.Module]:
+        """Yields each block of the first stream, loaded, while the batches wait before it. All workers go together."""
+        return (event for event in self._forward(progress, label) if isinstance(event, nn.Module))
+
+    def outputs(self, progress: Progress, label: str) -> Iterator[Outputs]:
+        """Yields each batch with what every stream returned for it."""
+        return (event for event in self._forward(progress, label) if not isinstance(event, nn.Module))
+
+    def backward(
         self,
         progress: Progress,
         label: str,
-        on_block: Callable[[nn.Module], None] | None = None,
-        on_outputs: Callable[[Batch, list[Any]], None] | None = None,
+        output_gradient: OutputGradient,
+        observers: Mapping[nn.Module, GradientObserver],
     ) -> None:
-        """`on_block` is called with each block of the first stream, loaded, before the batches go through it."""
+        """Runs each batch through the first stream and back, and shows `observers` the gradients at their modules."""
+        progress.start(label, len(self._batches))
+        for batch in self._batches:
+            with blaming("The model's backward pass"):
+                backpropagate(self.streams[0], batch, output_gradient, observers)
+            return_freed_memory()
+            progress.advance(1)
+
+    def block_output(self, waiting: Pass) -> Tensor:
+        """Runs the block that a pass waits for, and leaves the pass where it is."""
+        assert waiting.call is not None
+        waiting.spill.bring_back()
+        with blaming("The model's forward pass"):
+            output = next(tensors_in(waiting.call.run_aside()))
+        self.settle(waiting)
+        return output
+
+    def block_gradients(
+        self, waiting: Pass, loss_of: Callable[[Tensor], Tensor], weights: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """The gradient of a loss on `block_output` for each of `weights`, which are that block's."""
+        with contextlib.ExitStack() as undo, torch.enable_grad(), blaming("The model's backward pass"):
+            for weight in weights:
+                undo.callback(weight.requires_grad_(True).requires_grad_, False)
+            if not (loss := loss_of(self.block_output(waiting))).requires_grad:
+                return tuple(map(torch.zeros_like, weights))
+            return torch.autograd.grad(loss, weights, materialize_grads=True)
+
+    def _forward(self, progress: Progress, label: str) -> Iterator[nn.Module | Outputs]:
         allow_many_files()
+        models = [stream.model for stream in self.streams]
+        own = {tensor for model in models for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta}
+        self._passes = [[Pass(stream, batch, Spill(own)) for stream in self.streams] for batch in self._batches]
         progress.start(label, len(self.streams[0].blocks) * len(self._batches))
         with torch.no_grad(), contextlib.ExitStack() as stack:
             for stream in self.streams:
@@ -128,28 +172,26 @@ class Replay:
                         if module is block or any(True for _ in module.parameters(recurse=False)):
                             hook = partial(_pause, stream, block)
                             stack.enter_context(module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True))
+            for each in chain(*self._passes):
+                stack.callback(each.abandon)
             for passes in self._passes:
-                for each in passes:
-                    stack.callback(each.abandon)
-            for index in range(len(self._batches)):
-                self._advance(index, self._passes[index], on_outputs)
+                yield from self._advance(passes, passes)
             while (position := self.world.first_given(self._next_position())) is not None:
                 for stream in self.streams:
                     stream.release_pages()
                 return_freed_memory()
-                self._run_block(position, progress, on_block, on_outputs)
+                yield from self._through_block(position, progress)
 
     def _next_position(self) -> int | None:
-        waiting = (each for passes in self._passes for each in passes)
-        return next((each.stream.blocks.index(each.call.block) for each in waiting if each.call), None)
+        return next((each.stream.blocks.index(each.call.block) for each in chain(*self._passes) if each.call), None)
 
     def sample(self, block: nn.Module, most: int) -> list[int]:
-        """The numbers of batches from across those that wait to call `block`, in the whole team."""
+        """The numbers of at most `most` batches, evenly spaced among those of all workers that wait before `block`."""
         numbers = self.world.sorted_union(each.batch.number for each in self._before(block))
         return numbers[:: -(-len(numbers) // most) or 1]
 
     def calls(self, block: nn.Module, numbers: Container[int]) -> Iterator[Call]:
-        """This member's waiting calls of `block` in those batches, for running it aside."""
+        """This worker's waiting calls of `block` in the batches with those numbers, for running it aside."""
         for each in [each for each in self._before(block) if each.batch.number in numbers]:
             assert each.call is not None
             self.batch = each.batch
@@ -160,11 +202,11 @@ class Replay:
                 self.settle(each)
 
     def _before(self, block: nn.Module) -> list[Pass]:
-        return [each for passes in self._passes for each in passes if each.call and each.call.module is block]
+        return [each for each in chain(*self._passes) if each.call and each.call.module is block]
 
     def waiting(self, stream: StreamedModel, uses: Container[str]) -> list[Pass]:
-        """Its passes that have paused for the block that it holds."""
-        found = (each for passes in self._passes for each in passes if each.stream is stream and each.batch.use in uses)
+        """The stream's passes that wait for the block that it holds, in the batches with those `uses`."""
+        found = (each for each in chain(*self._passes) if each.stream is stream and each.batch.use in uses)
         return [each for each in found if each.call and each.call.block is stream.resident]
 
     def step(self, paused: Pass) -> None:
@@ -182,33 +224,27 @@ class Replay:
             self._reserved += nbytes
         return fits
 
-    def _run_block(
-        self,
-        position: int,
-        progress: Progress,
-        on_block: Callable[[nn.Module], None] | None,
-        on_outputs: Callable[[Batch, list[Any]], None] | None,
-    ) -> None:
+    def _through_block(self, position: int, progress: Progress) -> Iterator[nn.Module | Outputs]:
         with contextlib.ExitStack() as stack:
             for stream in self.streams:
                 stack.enter_context(stream.holding(stream.blocks[position]))
-            if on_block:
-                on_block(self.streams[0].blocks[position])
-                self._reserved = 0
-            for index, passes in enumerate(self._passes):
+            yield self.streams[0].blocks[position]
+            self._reserved = 0
+            for passes in self._passes:
                 if ready := [each for each in passes if each.call and each.call.block is each.stream.resident]:
-                    self._advance(index, ready, on_outputs)
+                    yield from self._advance(passes, ready)
                     progress.advance(1)
 
-    def _advance(self, index: int, ready: list[Pass], on_outputs: Callable[[Batch, list[Any]], None] | None) -> None:
-        passes = self._passes[index]
+    def _advance(self, passes: list[Pass], ready: list[Pass]) -> Iterator[Outputs]:
+        """Steps those of one batch's `passes` that are `ready`, and yields the outputs once all have ended."""
         for each in ready:
             self.step(each)
         if not any(each.call for each in passes):
-            if on_outputs:
-                on_outputs(self.batch, [each.output for each in passes])
+            outputs = [each.output for each in passes]
             for each in passes:
                 each.output = None
+            yield self.batch, outputs
+            outputs.clear()  # the loops above still refer to the list, and logits are large
 
     def settle(self, paused: Pass) -> None:
         """Counts a pass's arguments against the budget, or spills them."""

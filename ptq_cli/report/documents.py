@@ -1,16 +1,20 @@
 """The documents of `ptq quantize`: a plan, and a finished release."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ptq_cli.models.usage import architecture_of
 from ptq_cli.plan.plan import Plan
+from ptq_cli.plan.resources import Resources
 from ptq_cli.release import records
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import Manifest, Storage
 
 
-def plan_document(plan: Plan, output: Path, calibration: dict[str, Any] | None) -> dict[str, Any]:
+def plan_document(
+    plan: Plan, output: Path, calibration: dict[str, Any] | None, needs: Resources, shortfall: str | None
+) -> dict[str, Any]:
     tied = plan.graph.tied
     tensors = {name: records.kept_record(plan, name, tied.get(name)).model_dump(mode="json") for name in plan.kept}
     for layer in plan.layers:
@@ -35,9 +39,10 @@ def plan_document(plan: Plan, output: Path, calibration: dict[str, Any] | None) 
         "budget": plan.budget,
         "calibration": calibration,
         "summary": records.summary(plan, nbytes, None).model_dump(mode="json"),
-        "notes": plan.notes,
+        "notes": plan.notes + ([shortfall] if shortfall else []),
         "units": [[layer.name for layer in unit] for unit in plan.units],
         "tensors": records.by_source_name(plan.source, tensors),
+        "needs": asdict(needs),
     }
 
 

@@ -65,13 +65,8 @@ def fit(
     hessian, cross_term = main.hessian, main.cross_term
     if held_back is not None:
         hessian += held_back.hessian
-        cross_term = (
-            cross_term
-            if held_back.cross_term is None
-            else held_back.cross_term
-            if cross_term is None
-            else cross_term.add_(held_back.cross_term)
-        )
+        if held_back.cross_term is not None:
+            cross_term = held_back.cross_term if cross_term is None else cross_term.add_(held_back.cross_term)
     size = hessian.diagonal().mean()
     diagonal, correction = hessian.div_(size).diagonal().clone(), None
     if cross_term is not None and correction_damping < math.inf:

@@ -1,25 +1,48 @@
 """The rounding methods, and the recipe's keys for them."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
 from ptq_cli.base.validation import Section
 from ptq_cli.scales.choose import ScaleSettings
 
+
+@dataclass(frozen=True)
+class RoundingMethod:
+    solver: str | None = None
+    """A function like `solve.solve`, by name, since importing it imports torch. None rounds to nearest."""
+    corrects: bool = False
+    """The weights are first refitted to give the original model's output on the quantized model's input."""
+    refinements: int = 0
+
+
+METHODS = {
+    "nearest": RoundingMethod(),
+    "gptq": RoundingMethod("ptq_cli.rounding.solve:solve"),
+    "realign": RoundingMethod("ptq_cli.rounding.solve:solve", corrects=True, refinements=3),
+}
+if TYPE_CHECKING:
+    MethodName = str
+else:
+    MethodName = Literal[*METHODS]
 Damping = Annotated[float, Field(ge=0, le=1e6)] | Literal["auto"]
 
 
 class RoundingKeys(Section):
     """How codes are chosen once there is a scale."""
 
-    kind: Literal["nearest", "gptq", "realign"] = "nearest"
+    kind: MethodName = "nearest"
     damping: Damping = Field("auto", description="Added to the Hessian's diagonal, in units of that diagonal's mean.")
     correction_damping: Damping = Field("auto", description="The same, for realign's fit to the original's output.")
     refinements: int | None = Field(
         None, ge=0, le=100, description="Rounds of descent on codes and scales. The default is 3 for realign, else 0."
     )
+
+    @property
+    def method(self) -> RoundingMethod:
+        return METHODS[self.kind]
 
 
 @dataclass(frozen=True)

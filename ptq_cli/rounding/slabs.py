@@ -3,7 +3,8 @@
 The last bits of a product depend on its shape, so slabs follow from the layer alone, and never from the team's size.
 """
 
-from collections.abc import Sequence
+import pkgutil
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,7 +16,7 @@ from ptq_cli.formats.quantized import Scales, joined
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.rounding.feedback import FactoredHessian, Rounded, panels
 from ptq_cli.rounding.methods import WeightSettings
-from ptq_cli.rounding.solve import round_plainly, search_scales, solve
+from ptq_cli.rounding.solve import round_plainly, search_scales
 from ptq_cli.scales.choose import describe_fallback, outer_scales
 
 # A matrix has about this many slabs, unless they would be too small to keep a device busy, or outgrow its caches.
@@ -47,7 +48,8 @@ class Problem:
 
     def solve_slab(self, index: int) -> tuple[Rounded, int]:
         settings, dtype, target = self.settings, self.scale_dtype, self.target[:, self.slabs[index]].contiguous()
-        if self.factored:
+        if self.factored and (solver := settings.rounding.method.solver):
+            solve: Callable[..., tuple[Rounded, int]] = pkgutil.resolve_name(solver)
             return solve(target, self.factored, settings, dtype, self.backend, self.fixed, self._outer)
         if self.fixed:
             return round_plainly(target, self.fixed, settings), 0

@@ -1,12 +1,10 @@
 """Scales and codes for one matrix, by the cost of their errors in the layer's output."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from ptq_cli.base.arrays import Array, to_torch
-from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.quantized import Scales, converted
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.rounding.feedback import FactoredHessian, Rounded, round_with_feedback, spread_over
 from ptq_cli.rounding.methods import WeightSettings
@@ -67,13 +65,14 @@ def search_scales(
     outer: Array | None = None,
 ) -> tuple[Scales, int]:
     """`choose_scales`, from and to torch tensors."""
+    weights = None if importance is None else placed(importance, backend)
+    scales, fallen = choose_scales(placed(target.T, backend), settings, dtype, backend, weights, outer)
+    return converted(scales, to_torch), fallen
 
-    def placed(tensor: Tensor) -> object:
-        return backend.place(tensor.numpy()) if tensor.is_cpu else tensor
 
-    weights = None if importance is None else placed(importance)
-    scales, fallen = choose_scales(placed(target.T.contiguous()), settings, dtype, backend, weights, outer)
-    return replace(scales.map(to_torch), outer=None if scales.outer is None else to_torch(scales.outer)), fallen
+def placed(tensor: Tensor, backend: Backend) -> Array:
+    """A contiguous copy or view in the array library of the back end."""
+    return backend.place(tensor.contiguous().numpy()) if tensor.is_cpu else tensor.contiguous()
 
 
 def round_plainly(target: Tensor, scales: Scales, settings: WeightSettings) -> Rounded:

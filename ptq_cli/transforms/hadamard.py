@@ -4,32 +4,26 @@ import numpy as np
 
 from ptq_cli.base.dtypes import widen
 from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.checkpoint.edits import Edit, Fill, Rescale, Rotate
 from ptq_cli.checkpoint.finite import read_finite
 from ptq_cli.plan.rotation import Rotation
-from ptq_cli.release.findings import Findings
-from ptq_cli.release.manifest import TransformRecord
 
 _LARGEST_FACTOR = 64
 
 
-def add_rotations(rotations: list[Rotation], source: Checkpoint, findings: Findings) -> None:
-    def add(name: str, edit: Edit) -> None:
-        findings.edits.setdefault(name, []).append(edit)
-
+def rotated(source: Checkpoint, rotations: list[Rotation]) -> EditedCheckpoint:
+    """The source with the rotations folded into its weights."""
+    edits: list[tuple[str, Edit]] = []
     for rotation in rotations:
         # A norm's weight would not commute with the rotation, so its readers take it over.
         for norm, readers in rotation.norms.items():
             gains = widen(read_finite(source.tensors[norm])) + np.float32(rotation.norm_offset)
-            add(norm, Fill(1 - rotation.norm_offset))
-            for reader in readers:
-                add(reader, Rescale(1, gains))
+            edits += [(norm, Fill(1 - rotation.norm_offset)), *((reader, Rescale(1, gains)) for reader in readers)]
         signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), rotation.size)
         factors = orthogonal_factors(rotation.size)
-        for name, axis, start in rotation.places:
-            add(name, Rotate(axis, signs, factors, start))
-        names = [name for name, _, _ in rotation.places]
-        findings.transforms.append(TransformRecord(kind="hadamard", space=rotation.space, layers=names))
+        edits += [(name, Rotate(axis, signs, factors, start)) for name, axis, start in rotation.places]
+    return EditedCheckpoint(source.tensors).with_edits(edits)
 
 
 def orthogonal_factors(size: int) -> tuple[np.ndarray, ...]:

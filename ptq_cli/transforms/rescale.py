@@ -4,7 +4,8 @@
 the columns with large inputs more of the weights' precision.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,6 @@ from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_numpy
 from ptq_cli.base.dtypes import LIMITS, narrow, widen
-from ptq_cli.checkpoint.edits import Edit
 from ptq_cli.formats.activations import simulate
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.scale_formats import Fp8Scales
@@ -24,8 +24,8 @@ from ptq_cli.observers.recorder import InputRecorder, ObserverFactories, Observe
 from ptq_cli.observers.statistics import Hessian, Rows, SecondMoment
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.recipe.model import Transform
-from ptq_cli.release.findings import Findings
 from ptq_cli.release.manifest import TransformRecord
+from ptq_cli.release.results import Rescaling
 from ptq_cli.replay.replay import Replay
 from ptq_cli.rounding.feedback import FactoredHessian
 from ptq_cli.scales.grid import Grid
@@ -39,81 +39,56 @@ _WIDEST_RATIO = 1000.0
 _DAMPING = 0.1
 
 
-@dataclass(frozen=True)
-class _Change:
-    record: TransformRecord
-    edits: list[tuple[str, str, Edit]]
-    """Each with the path of its module and the name of its parameter."""
+def rescalings_of(block: nn.Module, step: Transform, plan: Plan, replay: Replay) -> Iterator[Rescaling]:
+    """Yields the rescaling of each input in `block` that gains from one. Apply each before asking for the next."""
+    stream, world, inside = replay.streams[0], replay.world, set(block.modules())
+    # An expert's input is a selection of tokens, which no module makes, so nothing could take its factors.
+    linears = {each.name: each.role.module for each in plan.layers if "linear" in each.role.kind}
+    modules = {name: m for name, m in stream.modules_of(linears).items() if m in inside and not is_expert(name)}
+    if not modules:
+        return
+    search, recorder = _Search(plan, stream, step), InputRecorder(lambda: replay.batch.size)
+    numbers = replay.sample(block, _MOST_BATCHES)
+    with recorder.attached({n: (m, search.observers(plan.by_name[n], len(numbers))) for n, m in modules.items()}):
+        for call in replay.calls(block, numbers):
+            call.run_aside()
+    recorder.merge_workers(world)
+    found: list[Rescaling] = []
+    for call in replay.calls(block, numbers[:1]) if world.is_leader else ():
+        prober = Prober(call, stream.model)
+        for observed in {id(each): each for each in recorder.inputs.values()}.values():
+            fold = prober.find([modules[name] for name in observed.layers])
+            if fold and search.is_editable(fold):
+                if rescaling := search.best(fold, observed):
+                    found.append(rescaling)
+                    yield rescaling
+                prober = Prober(call, stream.model)
+    yield from world.broadcast(found)[len(found) :]
 
 
 @dataclass(frozen=True)
-class Rescaler:
+class _Search:
+    """Tries a few strengths for one input, and keeps the one with the least output error."""
+
     plan: Plan
-    replay: Replay
+    stream: StreamedModel
     step: Transform
-    findings: Findings
-    _done: set[nn.Module] = field(default_factory=set)
 
-    @property
-    def stream(self) -> StreamedModel:
-        return self.replay.streams[0]
-
-    def __call__(self, block: nn.Module) -> None:
-        """Runs waiting batches through `block` aside, and edits its weights before they really pass."""
-        members, world = set(block.modules()), self.replay.world
-        # An expert's input is a selection of tokens, which no module makes, so nothing could take its factors.
-        layers = {
-            layer.name: (layer, module)
-            for layer in self.plan.layers
-            if "linear" in layer.role.kind and not is_expert(layer.name)
-            if (module := self.stream.module(layer.role.module)) is not None and module in members
-        }
-        if not layers or block in self._done:
-            return
-        self._done.add(block)
-        recorder = InputRecorder(lambda: self.replay.batch.size)
-        numbers = self.replay.sample(block, _MOST_BATCHES)
-        factories = {name: (module, self._observers(layer, len(numbers))) for name, (layer, module) in layers.items()}
-        with recorder.watching(factories):
-            for call in self.replay.calls(block, numbers):
-                call.run_aside()
-        recorder.pool(world)
-        changes: list[_Change] = []
-        for call in self.replay.calls(block, numbers[:1]) if world.is_leader else ():
-            prober = Prober(call, self.stream.model)
-            for observed in {id(observed): observed for observed in recorder.inputs.values()}.values():
-                fold = prober.find([layers[name][1] for name in observed.layers])
-                if fold and self._is_editable(fold):
-                    if change := self._choose(fold, [layers[name][0] for name in observed.layers], observed):
-                        self._apply(change)
-                        changes.append(change)
-                    prober = Prober(call, self.stream.model)
-        for change in world.broadcast(changes):
-            if not world.is_leader:
-                self._apply(change)
-
-    def _apply(self, change: _Change) -> None:
-        for path, name, edit in change.edits:
-            module = self.stream.model.get_submodule(path)
-            self.findings.edits.setdefault(self.stream.source_of(module, name) or "", []).append(edit)
-            for stream in self.replay.streams:
-                stream.reload(stream.counterpart(module), name)
-        self.findings.transforms.append(change.record)
-
-    def _observers(self, layer: Layer, batches: int) -> ObserverFactories:
-        has_feedback = self.step.kind == "equalize" and layer.settings.rounding.kind != "nearest"
+    def observers(self, layer: Layer, batches: int) -> ObserverFactories:
+        has_feedback = self.step.kind == "equalize" and layer.uses_hessian
         rows = partial(Rows, _ROWS // max(batches, 1))
         return {Rows: rows, SecondMoment: SecondMoment, **({Hessian: Hessian} if has_feedback else {})}
 
-    def _is_editable(self, fold: Fold) -> bool:
-        """Its tensors are in the source, and serve no other module."""
+    def is_editable(self, fold: Fold) -> bool:
+        """Whether the fold's tensors are in the source, and serve no other module."""
         names = [
             self.stream.source_of(module, name) for module, name, _ in fold.edits(np.ones(len(fold.rows), np.float32))
         ]
         uses = list(self.stream.sources.values())
         return all(name and uses.count(name) == 1 and self.plan.source.tensors[name].dtype in LIMITS for name in names)
 
-    def _choose(self, fold: Fold, layers: list[Layer], observed: ObserverSet) -> _Change | None:
+    def best(self, fold: Fold, observed: ObserverSet) -> Rescaling | None:
+        layers = [self.plan.by_name[name] for name in observed.layers]
         weights, pivots = [matrix_of(module) for module in fold.consumers], _pivots(observed)
         strengths = _STRENGTHS[self.step.kind] if self.step.strength == "auto" else (self.step.strength,)
         options: dict[float | None, np.ndarray] = {
@@ -143,9 +118,9 @@ class Rescaler:
         if (best := min(options, key=error) if len(options) > 1 else strengths[0]) is None:
             return None
         producer = self.stream.source_of(fold.producer, "weight") or ""
-        return _Change(
+        return Rescaling(
             TransformRecord(kind=self.step.kind, strength=best, producer=producer, layers=observed.layers),
-            [(self.stream.path(module), name, edit) for module, name, edit in fold.edits(options[best])],
+            [(self.stream.source_of(module, name) or "", edit) for module, name, edit in fold.edits(options[best])],
         )
 
     def _factors(

@@ -9,22 +9,21 @@ from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.files import sha256
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.checkpoint.fp8 import dequantized
 from ptq_cli.checkpoint.header import StoredTensor
-from ptq_cli.checkpoint.rows import read_edited
 from ptq_cli.checkpoint.stacks import unstacked
 from ptq_cli.formats.encode import row_energy
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.models.code import ModelCode
-from ptq_cli.plan.rotation import plan_rotations
+from ptq_cli.plan.rotation import Rotation, plan_rotations
 from ptq_cli.plan.survey import roles_in
 from ptq_cli.recipe.model import Transform
 from ptq_cli.release.figures import figure, sqnr_db
-from ptq_cli.release.findings import Findings
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import as_planned
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.transforms.hadamard import add_rotations
+from ptq_cli.transforms.hadamard import rotated
 
 _EXACT_DB = 0.05
 _TRANSFORMED_DB = 0.5
@@ -49,15 +48,16 @@ def measure(
     progress: Progress,
 ) -> Measured:
     """`kept` has the release's other tensors, by their names in the source."""
-    measured, findings = Measured(), Findings()
+    measured = Measured()
     if manifest:
         known = {record.sha256 for record in manifest.source.files.values()}
         changed = (path.name for path in source.defining_files if sha256(path) not in known)
         measured.source_problems += [f"{name} of {source.name} is not the file that was quantized." for name in changed]
-        source = _rotated(as_planned(source, manifest), manifest, findings)
+        rotations, source = _rotations(as_planned(source, manifest), manifest)
     else:
-        source = dequantized(source)
+        rotations, source = [], dequantized(source)
         source = unstacked(source, source.tensors.keys() - kept.keys())
+    edited = rotated(source, rotations)
     names = {*kept, *(layer.name for layer in layers)}
     is_tied = manifest is None and (source.config or {}).get("tie_word_embeddings") is not False
     for name in sorted(names ^ source.tensors.keys()):
@@ -75,7 +75,7 @@ def measure(
         record = manifest.stored[name] if manifest else None
         if kept[name].shape != source.tensors[name].shape:
             measured.source_problems.append(f"{name} has another shape in {source.name}.")
-        elif name not in by_rows and not _is_kept(kept[name], source.tensors[name], record, findings):
+        elif name not in by_rows and not _is_kept(kept[name], edited, name, record):
             moved.append(name)
     # Another tool's norms and biases differ where it has rescaled the layers beside them, and it leaves no record.
     excused = [] if manifest else [name for name in moved if len(kept[name].shape) == 1]
@@ -92,7 +92,7 @@ def measure(
         if tensor.dtype not in WEIGHT_DTYPES or tensor.shape != (tuple(record.shape) if record else layer.shape):
             measured.source_problems.append(f"{layer.name} has another shape, or is not float, in {source.name}.")
             continue
-        original = widen(as_matrix(read_edited(tensor, findings.edits.get(layer.name, [])), layer.output_axis))
+        original = widen(as_matrix(edited.read(layer.name), layer.output_axis))
         restored = layer.quantized().dequantize("F32")
         axes = [axis for axis, rescaled in enumerate((by_columns, by_rows)) if is_unrecorded or layer.name in rescaled]
         found = measured.sqnr_db[layer.name] = _sqnr(_fitted(original, restored, axes), restored)
@@ -113,29 +113,29 @@ def measure(
     return measured
 
 
-def _rotated(source: Checkpoint, manifest: Manifest, findings: Findings) -> Checkpoint:
-    """Rotations depend on no data, so they are made again."""
+def _rotations(source: Checkpoint, manifest: Manifest) -> tuple[list[Rotation], Checkpoint]:
+    """Plans the release's rotations again, since they depend on no data. They may untie the source's head."""
     if not (spaces := {record.space for record in manifest.transforms if record.kind == "hadamard"}):
-        return source
+        return [], source
     step = Transform(kind="hadamard", residual="residual" in spaces)
     try:
         rotations, untied, _ = plan_rotations(step, source, roles_in(source, ModelCode(), []), [])
     except InputError:
-        return source  # it is another model, as its tensors will show
-    add_rotations(rotations, untied, findings)
-    return untied
+        return [], source  # it is another model, as its tensors will show
+    return rotations, untied
 
 
-def _is_kept(stored: StoredTensor, original: StoredTensor, record: object, findings: Findings) -> bool:
-    if stored.equals(original) and original.name not in findings.edits:
+def _is_kept(stored: StoredTensor, source: EditedCheckpoint, name: str, record: object) -> bool:
+    original = source.tensors[name]
+    if stored.equals(original) and name not in source.edits:
         return True
     if stored.dtype not in WEIGHT_DTYPES or original.dtype not in WEIGHT_DTYPES or not stored.size:
         return False
-    if isinstance(record, KeptRecord) and not (record.grid or original.name in findings.edits):
+    if isinstance(record, KeptRecord) and not (record.grid or name in source.edits):
         return False
     expected, found = (
         np.atleast_2d(widen(each)).reshape(-1, each.shape[-1] if each.ndim else 1)
-        for each in (read_edited(original, findings.edits.get(original.name, [])), stored.read())
+        for each in (source.read(name), stored.read())
     )
     if isinstance(record, KeptRecord) and record.grid:
         return bool(np.abs(found - expected).max() <= record.grid.scale / 2 + np.abs(expected).max() / 128)

@@ -103,7 +103,7 @@ def test_other_back_ends_do_as_well(monkeypatch, tmp_path, tiny, quantized, data
     keys = {"scheme": "w4a16", "calibration": data(), "transforms": [{"kind": "equalize"}], "tuning": {"steps": 3}}
     expected = error(ptq_cli.load(quantized(tiny(), **keys)))
     if name == "torch":
-        monkeypatch.setattr("ptq_cli.pipeline.quantize.choose_backend", lambda *_: TorchBackend())
+        monkeypatch.setattr("ptq_cli.distributed.worker.choose_backend", lambda *_: TorchBackend())
     assert ptq_cli.quantize(tiny(), tmp_path / "out", Recipe(**keys), device="cuda")["backend"] == name
     assert error(ptq_cli.load(tmp_path / "out")) == pytest.approx(expected, rel=0.15)
 
@@ -299,7 +299,7 @@ def test_computing_in_bf16_does_as_well(monkeypatch, tiny, quantized, data):
     unseen = torch.randint(4, 96, (256, 24), generator=torch.Generator().manual_seed(0))
     errors, expected = [], tiny_model()(unseen).logits
     for dtype in (torch.float32, torch.bfloat16):
-        monkeypatch.setattr("ptq_cli.calibration.run.compute_dtype", lambda *_, dtype=dtype: dtype)
+        monkeypatch.setattr("ptq_cli.calibration.data.compute_dtype", lambda *_, dtype=dtype: dtype)
         model = load_in_transformers(folder := quantized(source, **keys))
         errors.append(relative_error(model(unseen).logits, expected))
         assert any(record["rounding"]["residual"] for record in layers_of(folder).values())

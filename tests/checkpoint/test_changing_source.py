@@ -104,11 +104,11 @@ def test_a_change_stops_an_export(tmp_path, tiny, quantized):
 def test_a_change_stops_all_workers(tmp_path):
     source = save(tmp_path / "bare.safetensors", {"a.weight": randn(8, 8), "b.weight": randn(8, 8)})
     (tmp_path / "writer.py").write_text(
-        "from ptq_cli.pipeline import execute\n"
-        "def touch_first(unit, *rest, then=execute.quantize_unit):\n"
+        "from ptq_cli.pipeline import units\n"
+        "def touch_first(unit, *rest, then=units.quantize_unit):\n"
         "    unit[0].tensor.path.touch()\n"
         "    return then(unit, *rest)\n"
-        "execute.quantize_unit = touch_first\n"
+        "units.quantize_unit = touch_first\n"
     )
     command = [sys.executable, "-m", "ptq_cli", "quantize", source, "-o", "out", "--workers", "2"]
     ended = subprocess.run([*command, "--plugin", "writer.py"], cwd=tmp_path, capture_output=True, text=True)

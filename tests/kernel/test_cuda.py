@@ -149,7 +149,7 @@ def test_the_job_on_torch_tensors_matches_the_one_on_numpy(monkeypatch, tmp_path
     source = tiny(dtype=torch.bfloat16, num_hidden_layers=1)
     expected = weights_of(quantized(source, **keys))
     if name == "torch":
-        monkeypatch.setattr("ptq_cli.pipeline.quantize.choose_backend", lambda *_: TorchBackend())
+        monkeypatch.setattr("ptq_cli.distributed.worker.choose_backend", lambda *_: TorchBackend())
     assert ptq_cli.quantize(source, tmp_path / "out", ptq_cli.Recipe(**keys), device="cuda")["backend"] == name
     original = weights_of(quantized(source, scheme="w8a16"))
     for key, weight in weights_of(tmp_path / "out").items():

@@ -121,7 +121,7 @@ def test_layers_share_an_observer_only_where_they_share_the_tensor_and_hooks_go(
     recorder, inputs = InputRecorder(lambda: 1), randn(3, 4)
     with (
         pytest.raises(InputError, match="The input of other holds NaN"),
-        recorder.watching({name: (layer, {SecondMoment: SecondMoment}) for name, layer in layers.items()}),
+        recorder.attached({name: (layer, {SecondMoment: SecondMoment}) for name, layer in layers.items()}),
     ):
         for _ in range(2):
             layers["other"](inputs.clone()), layers["q"](inputs), layers["k"](input=inputs)

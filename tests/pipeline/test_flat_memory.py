@@ -26,7 +26,7 @@ import ptq_cli
 def test_slices_give_the_same_bytes(monkeypatch, tiny, quantized, keys):
     monkeypatch.setattr("ptq_cli.formats.quantized._CPU_SLICE", 1500)
     whole = quantized(tiny(dtype=torch.bfloat16), **keys)
-    for module in ("checkpoint.rows", "calibration.unit"):
+    for module in ("checkpoint.edited", "release.results"):
         monkeypatch.setattr(f"ptq_cli.{module}.SLICE", 5000)
     sliced = quantized(tiny(dtype=torch.bfloat16), **keys)
     assert (whole / "model.safetensors").read_bytes() == (sliced / "model.safetensors").read_bytes()

@@ -78,8 +78,8 @@ def test_an_unwritable_destination(ptq, tiny):
 
 
 def test_sigterm_before_any_work_is_done_leaves_nothing(tmp_path, tiny):
-    slow = "import time, ptq_cli.cli as c, ptq_cli.calibration.unit as u; "
-    slow += "u.read_edited = lambda *_: time.sleep(0.5); c.main()"
+    slow = "import time, ptq_cli.cli as c, ptq_cli.pipeline.units as u; "
+    slow += "u.quantize_unit = lambda *_: time.sleep(0.5); c.main()"
     command = [sys.executable, "-c", slow, "quantize", tiny(), "-o", tmp_path / "out"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr.readline().startswith("Quantizing")

@@ -18,6 +18,7 @@ from support import save, save_inputs, tiny_model
 import ptq_cli
 from ptq_cli import InputError, MachineError, Recipe
 from ptq_cli.base.progress import Progress
+from ptq_cli.release import writer
 from ptq_cli.release.journal import Journal
 
 FULL = OSError(errno.ENOSPC, "No space left on device")
@@ -96,10 +97,8 @@ def test_a_run_carries_on_from_its_last_piece(tmp_path, tiny, job, calibration, 
 def test_finished_layers_are_not_done_again(monkeypatch, tiny, job, calibration):
     job(tiny(), keys := {"calibration": calibration}, stop=1)
     solved = []
-    write = ptq_cli.calibration.written.write_solution
-    monkeypatch.setattr(
-        "ptq_cli.calibration.written.write_solution", lambda *a: (solved.append(a[0].layer.name), write(*a))
-    )
+    write = writer.write_layer
+    monkeypatch.setattr(writer, "write_layer", lambda *a: solved.append(a[0].layer.name) or write(*a))
     job(tiny(), keys)
     assert [name.split(".")[2] for name in solved] == ["1"] * 7
 

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from support import logits, model_inputs, randn, save, tiny_model
+from support import logits, model_inputs, randn, relative_error, save, tiny_model
 from torch import nn
 
 import ptq_cli
 from ptq_cli import InputError
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import open_checkpoint
-from ptq_cli.data.samples import Dataset, Sample
+from ptq_cli.data.samples import Batch, Dataset, Sample
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 from ptq_cli.replay.replay import Replay
@@ -24,10 +24,11 @@ def stream_of(source, factory=None):
 
 def replayed(streams, inputs, budget=1 << 30, on_block=None):
     samples = [Sample(dict(zip(inputs, row, strict=True))) for row in zip(*inputs.values(), strict=True)]
-    batches, outputs = Dataset("test", samples, None).batches(1), {}
+    batches = Dataset("test", samples, None).batches(1)
     replay = Replay(streams, batches, budget)
-    hook = on_block and (lambda block: on_block(replay, block))
-    replay.run(Progress(), "", hook, lambda batch, found: outputs.update({id(batch): found}))
+    for block in replay.blocks(Progress(), "") if on_block else ():
+        on_block(replay, block)
+    outputs = {id(batch): list(found) for batch, found in replay.outputs(Progress(), "")}
     return [outputs[id(batch)] for batch in batches]
 
 
@@ -50,6 +51,24 @@ def test_two_streams_give_the_whole_models_logits(monkeypatch, tiny, family, bud
     for index in range(2):
         found = torch.cat([pair[index].logits for pair in outputs])
         torch.testing.assert_close(found, logits(model), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_the_backward_pass_gives_autograds_gradients_with_one_block_in_memory(tiny, family):
+    model, stream, found = tiny_model(family), stream_of(tiny(family)), []
+    path = next(name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+    logits_of = model(**(inputs := model_inputs(model))).logits
+    [expected] = torch.autograd.grad(logits_of.square().sum(), model.get_submodule(path).weight)
+
+    def observe(layer_inputs, gradients):
+        assert sum(not next(block.parameters()).is_meta for block in stream.blocks) <= 1
+        found.append(gradients.flatten(0, 1).T @ layer_inputs.flatten(0, 1))
+
+    replay = Replay([stream], [Batch(inputs, None, 2)], 1 << 30)
+    replay.backward(
+        Progress(), "", lambda output: (output.logits, 2 * output.logits.detach()), {stream.module(path): observe}
+    )
+    assert relative_error(sum(found), expected) < 1e-4
 
 
 class Wandering(nn.Module):

@@ -10,8 +10,7 @@ from support import load_in_transformers, logits, randn, read_json, relative_err
 import ptq_cli
 from ptq_cli import InputError
 from ptq_cli.checkpoint.edits import Rotate
-from ptq_cli.checkpoint.rows import read_edited
-from ptq_cli.pipeline.execute import Execution
+from ptq_cli.pipeline.units import quantize_units
 from ptq_cli.transforms.hadamard import orthogonal_factors
 
 HADAMARD = {"kind": "hadamard"}
@@ -27,18 +26,13 @@ def unrounded(monkeypatch, tmp_path, quantized):
             if parameter.ndim == 1:
                 parameter.data += 0.3 * randn(len(parameter), seed=index)
         model.save_pretrained(source)
-        changed, execute = {}, Execution._write_tensors
+        changed = {}
 
-        def recording(job, findings, *others):
-            changed.update(
-                {
-                    name: torch.tensor(read_edited(t, findings.edits.get(name, [])))
-                    for name, t in job.plan.source.tensors.items()
-                }
-            )
-            return execute(job, findings, *others)
+        def recording(job, edited, *others):
+            changed.update({name: torch.tensor(edited.read(name)) for name in edited.tensors})
+            return quantize_units(job, edited, *others)
 
-        monkeypatch.setattr(Execution, "_write_tensors", recording)
+        monkeypatch.setattr("ptq_cli.pipeline.quantize.quantize_units", recording)
         data = None if steps == [HADAMARD] else {"data": str(save_inputs(tmp_path / "inputs.safetensors", model))}
         folder = quantized(source, scheme="w8a8", calibration=data, transforms=steps)
         original = load_file(source / "model.safetensors")

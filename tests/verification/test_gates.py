@@ -8,7 +8,7 @@ import pytest
 from support import randn, read_json, words
 
 import ptq_cli
-import ptq_cli.pipeline.execute
+import ptq_cli.pipeline.units
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_a_failed_gate_keeps_the_work_out_of_place_and_another_limit_reuses_it(
 
     (tmp_path / "r.yaml").write_text(recipe % "1")
     with monkeypatch.context() as patch:
-        patch.setattr(ptq_cli.pipeline.execute, "quantize_unit", None)
+        patch.setattr(ptq_cli.pipeline.units, "quantize_unit", None)
         assert ptq(*command).json["verification"]["passed"]
     assert ElementTree.parse("j.xml").find("testsuite").get("failures") == "0"
     assert not list(tmp_path.glob(".ptq*"))

@@ -1,17 +1,10 @@
-"""Reading a tensor under its edits, whole or a few rows at a time."""
+"""Matrices that are read a few rows at a time, so that memory does not follow their size."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from ptq_cli.base.arrays import Array, as_float32, namespace
-from ptq_cli.base.dtypes import widen
-from ptq_cli.checkpoint.edits import Edit
-from ptq_cli.checkpoint.finite import read_finite
-from ptq_cli.checkpoint.header import StoredTensor
-from ptq_cli.formats.quantized import row_slices
 
 SLICE = 1 << 22
 """The values that are handled at once. It is fixed, so that no limit on memory changes a result."""
@@ -29,27 +22,8 @@ class LazyRows:
         return self.read(rows)
 
 
-def read_edited(tensor: StoredTensor, edits: Sequence[Edit], rows: slice | None = None) -> np.ndarray:
-    values = read_finite(tensor, rows)
-    for edit in edits:
-        values = edit.apply(widen(values))
-    return values
-
-
-def is_worth_slicing(tensor: StoredTensor, edits: Sequence[Edit]) -> bool:
-    return tensor.size > SLICE and tensor.is_row_major and all(edit.axis > 0 for edit in edits)
-
-
-def edited_slices(tensor: StoredTensor, edits: Sequence[Edit]) -> Iterator[np.ndarray]:
-    if not is_worth_slicing(tensor, edits):
-        yield read_edited(tensor, edits)
-        return
-    for rows in row_slices((tensor.shape[0], tensor.size // tensor.shape[0]), SLICE):
-        yield read_edited(tensor, edits, rows)
-
-
 def stacked(matrices: list[Array]) -> Array:
-    """Layers that share a scale, as one matrix. Their widths differ only where that scale is the only one."""
+    """Joins matrices that share a scale into one. Their widths may differ only under a per-tensor scale."""
     if len(matrices) == 1:
         return matrices[0]
     width = math.gcd(*(matrix.shape[1] for matrix in matrices))

@@ -1,0 +1,109 @@
+"""Everything that is settled before a weight is read, so that bad input shows before the slow part."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ptq_cli.adapters.open import open_source
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.files import sha256
+from ptq_cli.base.sizes import format_size
+from ptq_cli.checkpoint.companions import companion_files
+from ptq_cli.distributed.worker import Worker
+from ptq_cli.models.code import ModelCode
+from ptq_cli.plan.make import make_plan
+from ptq_cli.plan.plan import Plan
+from ptq_cli.plan.resources import Resources, Workload
+from ptq_cli.recipe.model import BudgetKeys, Recipe
+from ptq_cli.release import resume
+from ptq_cli.release.destination import Staging, check_destination
+
+if TYPE_CHECKING:
+    from ptq_cli.calibration.data import CalibrationData
+
+# Beyond a few Python threads the interpreter's lock is the limit, so further threads go to the kernel.
+_MOST_AT_ONCE = 4
+# On a GPU, one thread reads or writes while another computes.
+_GPU_AT_ONCE = 3
+_OWN_TO_A_WORKER: dict[str, set[str] | bool] = {"budget": {"sensitivity"}, "calibration": {"data"}, "gates": True}
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    code: ModelCode
+    data: "CalibrationData | None"
+    samples: dict[str, Any] | None
+    """The description of the data."""
+    output: Path
+    shard_bytes: int
+    companions: list[Path]
+    worker: Worker
+    resources: Resources
+    shortfall: str | None
+    """A sentence on the disk or memory that this machine lacks."""
+
+    def identity(self, hashes: dict[str, str]) -> dict[str, str]:
+        """A digest of each input that a tensor depends on, given the SHA-256 of the source's files."""
+        source = self.plan.source
+        with source.unchanged():  # or the journal would file old work under the new hashes
+            # Other files, such as a log that keeps growing, change no tensor unless they change the samples.
+            code = (path for path in self.companions if path.suffix == ".py" and self.code.trusts_remote)
+            files = [source.name, hashes | {path.as_posix(): sha256(source.folder / path) for path in code}]
+        return resume.identity(self.plan, self.code, files, self.samples, self.shard_bytes)
+
+
+def plan_job(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None,
+    recipe: Recipe,
+    code: ModelCode,
+    worker: Worker,
+    shard_bytes: int,
+    *,
+    force: bool,
+    dry_run: bool,
+) -> Job:
+    """Makes the plan, reads the data, and checks the destination and that all workers were given the same."""
+    if shard_bytes < 1:
+        raise InputError("The number of threads and the shard size must be at least 1.")
+    checkpoint, world, device = open_source(source), worker.world, worker.backend.device
+    plan = None if recipe.budget else make_plan(checkpoint, recipe, code)
+    label = plan.recipe.scheme if plan else _budget_label(recipe.budget or BudgetKeys())
+    folder = Path(f"{checkpoint.name}-{label}") if output is None else Path(output).expanduser()
+    if world.is_leader:
+        check_destination(folder, checkpoint, force)
+    if recipe.gates and world.is_leader:
+        from ptq_cli.verification.gates import check_gate_data
+
+        check_gate_data(recipe.gates, checkpoint, code)
+    # Before any exchange that only some workers would make.
+    world.require_same(lambda: {"the recipe": recipe.budget and recipe.model_dump(exclude=_OWN_TO_A_WORKER)})
+    data = generated = None
+    if plan is None:
+        from ptq_cli.budget.run import plan_within_budget
+
+        plan, generated = plan_within_budget(checkpoint, recipe, code, worker, folder, shard_bytes)
+    at_once = max(count for count in range(1, _MOST_AT_ONCE + 1) if worker.threads % count == 0)
+    load = Workload(device, at_once if device == "cpu" else _GPU_AT_ONCE, worker.activation_bytes, worker.count > 1)
+    if plan.recipe.has_data:
+        from ptq_cli.calibration.data import CalibrationData
+
+        data = replace(CalibrationData.read(plan, code, device), generated=generated)
+        load = replace(load, tokens=data.tokens // worker.count, itemsize=data.dtype.itemsize)
+    others = {"the kind of device": device.partition(":")[0], "the output": folder.resolve().name, "--dry-run": dry_run}
+    samples = data.describe() if data else None
+    world.require_same(
+        lambda: resume.identity(plan, code, resume.fingerprint(plan.source), samples, shard_bytes) | others
+    )
+    companions = companion_files(plan.source)
+    other_bytes = sum((plan.source.folder / path).stat().st_size for path in companions)
+    resources = Resources.of(plan, other_bytes, load, worker.max_memory)
+    shortfall = resources.shortfall(Staging.towards(folder).folder, worker.local_count)
+    worker = replace(worker, activation_bytes=resources.activation_bytes)
+    return Job(plan, code, data, samples, folder, shard_bytes, companions, worker, resources, shortfall)
+
+
+def _budget_label(budget: BudgetKeys) -> str:
+    return format_size(budget.fit).replace(" ", "") if budget.fit else f"{budget.bits_per_weight or 0:g}bpw"

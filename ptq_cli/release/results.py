@@ -1,0 +1,118 @@
+"""The frozen values that stages return, and that the release writer takes."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptq_cli.base.arrays import Array
+from ptq_cli.base.dtypes import LIMITS
+from ptq_cli.checkpoint.edited import EditedCheckpoint
+from ptq_cli.checkpoint.edits import Rescale
+from ptq_cli.formats.encode import SquaredErrors, round_to_nearest
+from ptq_cli.formats.quantized import Scales, row_slices, slice_size
+from ptq_cli.formats.rows import SLICE
+from ptq_cli.plan.plan import Layer
+from ptq_cli.release.manifest import (
+    CacheRecord,
+    CalibrationRecord,
+    InputRecord,
+    RoundingRecord,
+    TransformRecord,
+    TuningRecord,
+)
+
+CodeSlice = tuple[np.ndarray, SquaredErrors]
+"""The codes of a run of rows as they are stored, and the errors of those rows."""
+
+
+@dataclass(frozen=True)
+class InputStats:
+    """What observers learned about one layer's input. Without data it is empty."""
+
+    record: InputRecord | None = None
+    importance: np.ndarray | None = None
+    """How much an error counts in each column of the weight."""
+    static_scale: Scales | None = None
+    fallback: str | None = None
+    """Why the data could not be used as the recipe asks."""
+
+
+@dataclass(frozen=True)
+class QuantizedLayer:
+    """All that the files and the manifest hold of one layer."""
+
+    layer: Layer
+    scales: Scales
+    codes: Iterable[CodeSlice]
+    """They may be computed as they are written, so that a large layer is never in memory."""
+    inputs: InputStats
+    is_transformed: bool
+    fallback: str | None = None
+    rounding: RoundingRecord | None = None
+    nearest_errors: SquaredErrors | None = None
+    """Error feedback moves weights on purpose. Where its errors look wrong, these show whether the scales are."""
+
+
+@dataclass(frozen=True)
+class QuantizedUnit:
+    """Layers that share a scale, or usually a single one. One worker quantizes and writes it."""
+
+    layers: Sequence[QuantizedLayer]
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """One smoothing or equalization of an input: its manifest record, and its edit to each source tensor."""
+
+    record: TransformRecord
+    edits: Sequence[tuple[str, Rescale]]
+
+
+@dataclass(frozen=True)
+class SolvedBlock:
+    """A block that all workers have solved together. Each has the codes of its own share of the layers."""
+
+    path: str
+    names: Sequence[str]
+    own_layers: Sequence[QuantizedLayer]
+    rescalings: Sequence[Rescaling]
+    tuning: TuningRecord | None
+
+
+@dataclass(frozen=True)
+class KeptTensor:
+    """A tensor that stays in its dtype."""
+
+    name: str
+    source: EditedCheckpoint
+
+
+@dataclass(frozen=True)
+class Calibrated:
+    """What is known once all samples have passed through the model."""
+
+    record: CalibrationRecord
+    source: EditedCheckpoint
+    inputs: Mapping[str, InputStats]
+    """For the layers that no block has solved."""
+    transforms: Sequence[TransformRecord]
+    tuning: Mapping[str, TuningRecord]
+    kv_cache: Mapping[str, CacheRecord]
+    kv_scales: Mapping[str, np.ndarray]
+    """As they are stored, by their names in the release."""
+    notes: Sequence[str]
+
+
+Result = QuantizedUnit | SolvedBlock | KeptTensor | Calibrated
+
+
+def code_slices(layer: Layer, weight: Array, scales: Scales, levels: Array | None = None) -> Iterator[CodeSlice]:
+    """Encodes and packs `levels`, or without them the level nearest to each weight, a run of rows at a time."""
+    limit = min(LIMITS[layer.tensor.dtype].largest, LIMITS[layer.scale_dtype].largest)
+    layout, height = layer.layout, layer.scheme.block.rows
+    for rows in row_slices(layer.shape, max(SLICE, slice_size(weight)), height or 1):
+        own = scales.take(slice(rows.start // height, -(-rows.stop // height))) if height else scales
+        chosen = None if levels is None else levels[rows]
+        quantized, errors = round_to_nearest(weight[rows], own, layer.scheme, limit, chosen)
+        yield layout.store_codes(quantized.codes), errors

@@ -1,0 +1,195 @@
+"""The one place where results become files: it writes them, journals them, and ends with the manifest."""
+
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ptq_cli.base.errors import InputError, MachineError, listing
+from ptq_cli.base.files import copy_files, file_size, sync
+from ptq_cli.base.progress import Progress
+from ptq_cli.checkpoint.checkpoint import CONFIG, INDEX, MANIFEST, RECIPE
+from ptq_cli.checkpoint.shards import ShardWriter, write_json
+from ptq_cli.distributed.process_group import SINGLE_PROCESS
+from ptq_cli.plan.config import release_config
+from ptq_cli.plan.plan import Plan
+from ptq_cli.release import resume
+from ptq_cli.release.assemble import manifest_of, portable_recipe, recipe_text
+from ptq_cli.release.destination import Staging, clear
+from ptq_cli.release.hashes import Hasher
+from ptq_cli.release.journal import Journal
+from ptq_cli.release.manifest import KeptRecord, Manifest, SourceRecord
+from ptq_cli.release.reader import read_manifest
+from ptq_cli.release.records import WrittenLayer, kept_record
+from ptq_cli.release.results import Calibrated, KeptTensor, QuantizedUnit, Result, SolvedBlock
+from ptq_cli.release.tensors import write_kept, write_layer
+
+
+class ReleaseWriter:
+    """Fills a staging folder. Call `start`, then `add` for each result, then `finish`; every worker does the same."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        staging: Staging,
+        shard_bytes: int,
+        companions: list[Path],
+        identify: Callable[[dict[str, str]], dict[str, str]],
+        hasher: Hasher,
+        at_once: int,
+        progress: Progress,
+    ) -> None:
+        """`identify` turns the source's hashes into a digest of each input. `at_once` writes run on the pool."""
+        self._plan, self._staging, self._shard_bytes, self._companions = plan, staging, shard_bytes, companions
+        self._hasher, self._world, self._at_once, self._progress = hasher, hasher.world, at_once, progress
+        self._source_files = hasher.records(plan.source.files)
+        self._identify = cache(lambda: identify({name: each.sha256 for name, each in self._source_files().items()}))
+        self._pending: dict[Future[Any], Callable[[Any], None]] = {}
+        self._kept: dict[str, KeptRecord] = {}
+        self._calibrated: Calibrated | None = None
+        self.written: dict[str, WrittenLayer] = {}
+        self.resumed_blocks: list[SolvedBlock] = []
+
+    def start(self) -> bool:
+        """Takes over what an earlier run with the same inputs has left. False if nothing remains to be added."""
+        plan, world, folder = self._plan, self._world, self._staging.new
+        journal = Journal(self._staging.journal, self._identify, self._progress) if world.is_leader else None
+        self._reused = self._earlier_manifest() if journal and journal.is_resumed else None
+        self._is_complete = world.broadcast(self._reused is not None)
+        if self._is_complete:
+            self._progress.warn("Resuming: an earlier run has written everything.")
+            return False
+        if journal:
+            clear(folder, but=list(folder.glob("*.safetensors")) if journal.is_resumed else [])
+        self.tied = world.broadcast(plan.equal_ties() if world.is_leader else {})
+        options = {"creates": world.is_leader, "releases_pages": self._hasher.releases_pages}
+        self.shards = ShardWriter(folder, plan.slots(self.tied), self._shard_bytes, MANIFEST, **options)
+        entries = world.broadcast(journal.keep_intact(self.shards) if journal else [])
+        self._journal = journal or Journal(Path(f"{self._staging.journal}-{world.rank}"), self._identify, Progress())
+        for entry in entries:
+            self.shards.checksums |= entry["checksums"]
+            self.written |= resume.layers_in(entry)
+            self.resumed_blocks += [resume.block_in(entry)] if "block" in entry else []
+        if self._journal.is_resumed:
+            self._progress.warn(
+                f"Resuming: an earlier run has written {len(self.written)} of {len(plan.layers)} layers."
+            )
+        return True
+
+    def add(self, result: Result) -> None:
+        """Only a block is sure to be in the files when this returns, since calibration may read it back."""
+        pool = self._hasher.pool
+        match result:
+            case SolvedBlock():
+                self._add_block(result)
+            case Calibrated():
+                self._calibrated = result
+                for name, values in result.kv_scales.items() if self._world.is_leader else ():
+                    self.shards.write(name, values)
+            case KeptTensor():
+                self._pending[pool.submit(self._write_kept, result)] = self._kept.update
+            case QuantizedUnit():
+                self._pending[pool.submit(self._write_unit, result)] = self._journal_unit
+        self._await_writes(leaving=self._at_once)
+
+    def finish(self) -> Manifest | None:
+        """Writes the other files, and last the manifest, which only the leader gets."""
+        manifest = self._reused if self._is_complete else self._new_manifest()
+        if manifest:
+            partial = self._staging.folder / f"{MANIFEST}.partial"
+            partial.write_bytes(manifest.model_dump_json(indent=2).encode() + b"\n")
+            partial.replace(self._staging.new / MANIFEST)
+        return manifest
+
+    def _add_block(self, block: SolvedBlock) -> None:
+        own = {each.layer.name: write_layer(each, self.shards) for each in block.own_layers}
+        written = self._world.merge_dicts(own)
+        checksums = self._world.merge_dicts(self._checksums(own))
+        self.written |= written
+        self.shards.checksums |= checksums
+        if self._world.is_leader:
+            self._journal.add(resume.entry_of(written, checksums, block))
+
+    def _write_unit(self, unit: QuantizedUnit) -> dict[str, WrittenLayer]:
+        written = {each.layer.name: write_layer(each, self.shards) for each in unit.layers}
+        for each in unit.layers if self._hasher.releases_pages else ():
+            each.layer.tensor.release_flat(0, each.layer.tensor.size)
+        return written
+
+    def _journal_unit(self, written: dict[str, WrittenLayer]) -> None:
+        self.written |= written
+        self._journal.add(resume.entry_of(written, self._checksums(written)))
+        self._progress.advance(sum(self._plan.by_name[name].tensor.size for name in written))
+
+    def _write_kept(self, kept: KeptTensor) -> dict[str, KeptRecord]:
+        name, tied_to = kept.name, self.tied.get(kept.name)
+        grid = None if tied_to else write_kept(kept, self._plan.rounded_biases.get(name), self.shards)
+        return {name: kept_record(self._plan, name, tied_to, grid, name in kept.source.edits)}
+
+    def _checksums(self, layers: dict[str, WrittenLayer]) -> dict[str, int]:
+        return {slot: self.shards.checksums[slot] for name in layers for slot in self._plan.by_name[name].slots()}
+
+    def _await_writes(self, leaving: int) -> None:
+        while len(self._pending) > leaving:
+            for done in wait(self._pending, return_when=FIRST_COMPLETED).done:
+                self._pending.pop(done)(done.result())
+
+    def _new_manifest(self) -> Manifest | None:
+        plan, world, folder, files = self._plan, self._world, self._staging.new, self.shards.files
+        self._await_writes(leaving=0)
+        written, kept = world.merge_dicts(self.written), world.merge_dicts(self._kept)
+        if world.local_size < world.size:
+            self._check_shared_files()
+        if world.is_leader:
+            # Only now, so that no runtime could load a half-written folder.
+            copy_files(self._companions, plan.source.folder, folder)
+            write_json(folder / CONFIG, release_config(plan))
+            if plan.budget:
+                text = recipe_text(plan, self._calibrated.record if self._calibrated else None)
+                (folder / RECIPE).write_text(text, encoding="utf-8", newline="\n")
+        syncing = [self._hasher.pool.submit(sync, path) for path in world.partition(files, file_size)]
+        hashes = self._hasher.all_records(folder)
+        nbytes = sum(map(file_size, files))
+        document = manifest_of(plan, written, kept, self._calibrated, nbytes) if world.is_leader else None
+        records = hashes()
+        for job in syncing:
+            job.result()  # a failed write is reported only once
+        world.all_gather("synced")
+        if document is None:
+            return None
+        return Manifest(
+            **document, source=SourceRecord(name=plan.source.name, files=self._source_files()), files=records
+        )
+
+    def _check_shared_files(self) -> None:
+        """A network file system may lose one of two machines' writes to the same page."""
+        for path in self.shards.files:
+            sync(path)
+        checksums = self._world.merge_dicts(self.shards.checksums)
+        names = sorted(checksums)[self._world.rank :: self._world.size]
+        if lost := [name for name in names if not self.shards.holds(name, checksums[name])]:
+            raise MachineError(
+                f"The file system has lost what was written to {listing(lost)}. The same command will redo it."
+            )
+        self._world.all_gather("checked")
+
+    def _earlier_manifest(self) -> Manifest | None:
+        """Brings up to date a whole result that never got to its place, such as one that failed a gate."""
+        folder, hasher = self._staging.new, replace(self._hasher, world=SINGLE_PROCESS)
+        try:
+            manifest = read_manifest(folder / MANIFEST)
+        except InputError:
+            return None
+        (folder / MANIFEST).unlink()
+        if (files := hasher.all_records(folder)()) != manifest.files:
+            return None
+        own = [
+            each for each in folder.iterdir() if each.name in (CONFIG, INDEX, RECIPE) or each.suffix == ".safetensors"
+        ]
+        clear(folder, but=own)
+        copy_files(self._companions, self._plan.source.folder, folder)
+        copies = hasher.records({path.as_posix(): folder / path for path in self._companions})()
+        files = dict(sorted((copies | {path.name: files[path.name] for path in own}).items()))
+        return manifest.model_copy(update={"recipe": portable_recipe(self._plan, manifest.calibration), "files": files})
