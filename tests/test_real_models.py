@@ -1,5 +1,7 @@
 """Small public models, by their Hugging Face ids."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -11,17 +13,47 @@ from ptq_cli.checkpoint.checkpoint import open_checkpoint
 
 pytestmark = pytest.mark.hub
 TEXT = "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote the weather in his book."
+STORY = f"""{TEXT} In winter the supply boat came only once a month, so he counted his candles and his tins of soup
+with care. His daughter, who taught mathematics in the city, sent him puzzles in her letters, and he worked on them
+while the wind shook the windows. One night he saw a small fishing boat drifting toward the rocks. He rang the bell,
+ran down to the shore with a rope, and pulled two frightened brothers out of the water. They stayed for three days,
+mended his roof, and promised to come back in the spring with fresh bread and a new radio."""
 
 
-@torch.no_grad()
-def test_the_default_job_barely_moves_smollm(ptq, tmp_path):
+@pytest.fixture
+def divergence():
+    """The mean KL from SmolLM2's predictions on a text to those of a model."""
+    folder = open_checkpoint(SMOL).folder
+    original = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+
+    @torch.no_grad()
+    def of(model, text):
+        p, q = (each(**tokenizer(text, return_tensors="pt")).logits.log_softmax(-1) for each in (original, model))
+        return float((p.exp() * (p - q)).sum(-1).mean())
+
+    return of
+
+
+def test_the_default_job_barely_moves_smollm(ptq, tmp_path, divergence):
     assert ptq("quantize", SMOL).code == 0
     folder = tmp_path / "SmolLM2-135M-Instruct-w8a16"
-    tokens = transformers.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt")
-    original = transformers.AutoModelForCausalLM.from_pretrained(open_checkpoint(SMOL).folder, dtype=torch.float32)
-    quantized = load_in_transformers(folder, dtype=torch.float32)
-    p, q = (model(**tokens).logits.log_softmax(-1) for model in (original, quantized))
-    assert 0 < (p.exp() * (p - q)).sum(-1).mean() < 0.01
+    assert transformers.AutoTokenizer.from_pretrained(folder).tokenize("The lamp") == ["The", "\u0120lamp"]
+    assert 0 < divergence(load_in_transformers(folder, dtype=torch.float32), TEXT) < 0.01
+
+
+def test_realign_beats_the_data_free_result_on_other_text_and_smollm_still_answers(quantized, divergence):
+    keys = {"scheme": "w3a16", "ignore": [r"re:model\.layers\.([2-9]|\d\d)\..*"]}  # two blocks, to be quick
+    calibration = {"data": str(Path(__file__).parents[1] / "LICENSE"), "samples": 8, "seq_len": 128}
+    folder = quantized(SMOL, method="realign", calibration=calibration, **keys)
+    records = [record for record in ptq_cli.inspect(folder)["tensors"].values() if record["quantized"]]
+    assert [record["rounding"]["kind"] for record in records] == ["realign"] * 14
+    realigned, data_free = (load_in_transformers(f, dtype=torch.float32) for f in (folder, quantized(SMOL, **keys)))
+    assert 0 < divergence(realigned, STORY) < 0.7 * divergence(data_free, STORY)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer("The capital of France is", return_tensors="pt")
+    assert "Paris" in tokenizer.decode(realigned.generate(**prompt, max_new_tokens=3, do_sample=False)[0])
 
 
 @pytest.mark.parametrize(("name", "layers"), [("distilbert/distilgpt2", 24), ("timm/resnet18.a1_in1k", 20)])
