@@ -29,9 +29,11 @@ class Build:
 
 
 BUILDS = {
-    "neon-qemu": Build("aarch64-linux-gnu-g++", "neon.cpp", ("-DPTQ_BODY=kNeonBody", "-static"), ("qemu-aarch64",)),
+    "neon-qemu": Build(
+        "aarch64-linux-gnu-g++", "neon.cpp", ("-DPTQ_BODY=kNeonBody", "-O1", "-static"), ("qemu-aarch64",)
+    ),
     # Plain float lanes: the portable body of compilers without generic vectors.
-    "scalar": Build("c++", "portable.cpp", ("-DPTQ_BODY=kPortableBody", "-DPTQ_SCALAR_LANES")),
+    "scalar": Build("c++", "portable.cpp", ("-DPTQ_BODY=kPortableBody", "-DPTQ_SCALAR_LANES", "-O0")),
 }
 
 
@@ -93,7 +95,7 @@ def driver_command(require_tools, tmp_path_factory):
         if not program.exists():
             sources = [Path(__file__).with_name("driver.cpp"), KERNELS / "quantize_error.cpp"]
             sources.append(KERNELS / "bodies" / build.source)
-            flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-pthread", f"-I{KERNELS}", *build.flags]
+            flags = ["-std=c++17", "-ffp-contract=off", "-pthread", f"-I{KERNELS}", *build.flags]
             subprocess.run([build.compiler, *flags, *sources, "-o", program], check=True)
         return [*build.emulator, program]
 
