@@ -172,6 +172,7 @@ def test_an_fp8_base(tmp_path, tiny, adapter, quantized):
 
 
 def test_a_relative_base_and_one_on_the_hub(tmp_path, tiny, adapter, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # from which the path leads nowhere
     shutil.copytree(tiny(), tmp_path / "base")
     edit(adapter / "adapter_config.json", base_model_name_or_path="../base")
     assert open_source(adapter).files["model.safetensors"].resolve() == tmp_path / "base" / "model.safetensors"

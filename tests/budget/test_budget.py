@@ -132,11 +132,12 @@ def test_the_saved_recipe_gives_the_same_tensors(ptq, tmp_path, tiny, calibratio
     assert re.search(r"budget of 3.7 bits per weight, by .*w3a16", ptq("inspect", first).out, re.DOTALL)
 
 
-@pytest.mark.parametrize(("target", "allowed"), [("sglang", {"w4a16", "w8a16"}), ("vllm", None)])
+@pytest.mark.parametrize(("target", "allowed"), [("sglang", (4, 8)), ("vllm", range(2, 9))])
 def test_fused_sets_move_together_within_what_the_target_runs(lopsided, quantized, calibration, target, allowed):
     folder = quantized(lopsided, method="mse", budget={"bits_per_weight": 5.5}, target=target, calibration=calibration)
     chosen = schemes(ptq_cli.inspect(folder))
-    assert len(used := {scheme for scheme, _ in chosen.values()}) > 1 and used <= (allowed or used)
+    assert len(used := {scheme for scheme, _ in chosen.values()}) > 1
+    assert used <= {f"w{bits}a16" for bits in allowed}
     for block in ("model.layers.0", "model.layers.1"):
         assert len({chosen[f"{block}.self_attn.{each}_proj"] for each in "qkv"}) == 1
         assert len({chosen[f"{block}.mlp.{each}"] for each in MLP}) == 1
@@ -155,7 +156,9 @@ def test_other_families(tmp_path, tiny, quantized, family):
     manifest = read_json(folder / "ptq_manifest.json")
     assert 5 < manifest["summary"]["bits_per_weight"] <= 5.5
     assert not any("did not reach" in note for note in manifest["notes"])
-    assert len({scheme for name, scheme in schemes(manifest).items() if "experts" in name}) <= 1
+    assert len({scheme for name, scheme in schemes(manifest).items() if "experts" in name}) == (
+        family in ("mixtral", "qwen3_moe")
+    )
     if manifest["layout"] != "ptq":
         assert relative_error(logits(load_in_transformers(folder)), logits(ptq_cli.load(folder))) < 1e-5
 

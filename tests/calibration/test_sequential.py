@@ -67,27 +67,37 @@ def test_each_method_beats_the_one_before_and_realign_is_the_default(tiny, quant
 
 @pytest.mark.parametrize("method", ["gptq", "tune"])
 @pytest.mark.parametrize(
-    "keys",
+    ("keys", "shared"),
     [
-        {"scheme": "w4a16", "asymmetric": True},
-        *({"scheme": name} for name in ("w8a8", "w8a8-static", "fp8", "fp8-block", "nvfp4", "mxfp4a16")),
-        {"scheme": "w4a16", "granularity": "tensor", "scales": {"share": "all"}},
+        ({"scheme": "w4a16", "asymmetric": True}, []),
+        *(({"scheme": name}, []) for name in ("w8a8", "fp8-block", "mxfp4a16")),
+        ({"scheme": "w8a8-static"}, ["input_scale"]),
+        ({"scheme": "fp8"}, ["input_scale", "weight_scale"]),
+        ({"scheme": "nvfp4"}, ["input_global_scale", "weight_global_scale"]),
+        ({"scheme": "w4a16", "granularity": "tensor", "scales": {"share": "all"}}, ["weight_scale"]),
     ],
     ids=str,
 )
-def test_the_layout_is_the_portable_one(tiny, quantized, data, method, keys):
+def test_the_layout_is_the_portable_one(tiny, quantized, data, method, keys, shared):
     source = tiny(dtype=torch.bfloat16, num_hidden_layers=1)
     tuning = {"steps": 3} if method == "tune" else None
     folder = quantized(source, method=method, tuning=tuning, calibration=data(samples=16), **keys)
     logits(theirs := load_in_transformers(folder))  # the first pass decodes the weights
     ours = ptq_cli.load(folder).state_dict()
-    layers = layers_of(folder)
+    assert len(layers := layers_of(folder)) == 7
     assert all(relative_error(theirs.state_dict()[name], ours[name]) < 4e-3 for name in layers)
     assert all(record["rounding"]["kind"] != "nearest" and record["sqnr_db"] > 8 for record in layers.values())
     stored = load_file(folder / "model.safetensors")
-    for suffix in ("weight_global_scale", "input_global_scale", "input_scale", "weight_scale"):
-        shared = [stored.get(f"model.layers.0.self_attn.{name}_proj.{suffix}") for name in "qkv"]
-        assert shared[0] is None or shared[0].ndim > 1 or shared[0] == shared[1] == shared[2]
+    q, k, v = (
+        {
+            key.rpartition(".")[2]: each.item()
+            for key, each in stored.items()
+            if name in key and each.shape in ((), (1,))
+        }
+        for name in ("q_proj", "k_proj", "v_proj")
+    )
+    assert sorted(q) == shared
+    assert q == k == v
 
 
 @pytest.mark.parametrize("keys", [{"scheme": "w8a8-static", "kv_cache": "fp8"}, {"tuning": {"steps": 3}}], ids=str)
@@ -106,6 +116,16 @@ def test_other_back_ends_do_as_well(monkeypatch, tmp_path, tiny, quantized, data
         monkeypatch.setattr("ptq_cli.distributed.worker.choose_backend", lambda *_: TorchBackend())
     assert ptq_cli.quantize(tiny(), tmp_path / "out", Recipe(**keys), device="cuda")["backend"] == name
     assert error(ptq_cli.load(tmp_path / "out")) == pytest.approx(expected, rel=0.15)
+
+
+def test_several_threads_do_as_well_as_one(tmp_path, tiny, quantized, data):
+    source, keys = tiny(num_hidden_layers=1), {"scheme": "w4a16", "calibration": data()}
+    ptq_cli.quantize(source, tmp_path / "out", Recipe(**keys), device="cpu", threads=2)
+    expected = logits(tiny_model(num_hidden_layers=1))
+    one, two = (
+        relative_error(logits(ptq_cli.load(f)), expected) for f in (quantized(source, **keys), tmp_path / "out")
+    )
+    assert two == pytest.approx(one, rel=0.15)
 
 
 def test_rules_mix_roundings_in_one_block(tiny, quantized, data):

@@ -144,7 +144,7 @@ def test_a_dead_worker_fails_the_job_and_the_rerun_resumes(tmp_path, tiny, quant
     code, _, err = finish(running[1 - victim])
     assert (code, "A worker has died" in err) == (3, True), err
     done = sum(len(path.read_text().splitlines()) for path in tmp_path.glob(".ptq*/journal*"))
-    assert done < 20, "the survivor went on through its 70 layers"
+    assert 0 < done < 20, "the survivor went on through its 70 layers"
     assert not (tmp_path / "out").exists()
 
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]

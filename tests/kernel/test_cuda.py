@@ -109,7 +109,7 @@ def test_a_job_with_gates_says_it_once(ptq, monkeypatch, tmp_path, tiny, calibra
 
 def test_the_leader_says_once_what_other_workers_fell_back_to(tmp_path, tiny):
     class Three(ProcessGroup):
-        def gather(self, value):
+        def all_gather(self, value):
             return [value, *[{"No kernels.": None}] * 2] if value == {} else [value]
 
     class Heard(Progress):

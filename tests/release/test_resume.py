@@ -146,12 +146,16 @@ def test_a_log_beside_the_source_is_no_change(tmp_path, tiny, job):
 
 
 def test_a_second_run_at_the_same_folder_is_refused_and_harms_nothing(tmp_path, tiny, job):
+    refusals = []
+
     class Meddling(Progress):
         def advance(self, steps):
-            with pytest.raises(InputError, match="Another ptq run is writing"):
+            with pytest.raises(InputError, match="Another ptq run is writing") as refusal:
                 job(tiny(), {"scheme": "w2a16"})
+            refusals.append(refusal)
 
     ptq_cli.quantize(tiny(), tmp_path / "out", progress=Meddling())
+    assert refusals
     job(tiny(), {}, output="unbroken")
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 

@@ -134,9 +134,7 @@ def test_diff_finds_the_layer_that_changed(ptq, tiny, quantized):
     ):
         assert (ptq("diff", old, new, limit).code, ptq("diff", new, old, limit).code) == codes
     result = ptq("diff", old, new, "--max-sqnr-drop", "1", "--markdown", "d.md")
-    assert all(
-        "1.mlp.up_proj" in text or "up_proj" in text for text in (result.out, result.err, Path("d.md").read_text())
-    )
+    assert all("1.mlp.up_proj" in text for text in (result.out, result.err, Path("d.md").read_text().replace("\\", "")))
 
 
 def test_diff_shows_another_source_and_does_not_pass_a_lost_tensor(ptq, quantized):

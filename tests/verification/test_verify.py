@@ -197,7 +197,7 @@ def test_each_damage_is_named(ptq, tmp_path, good, damage):
 def test_the_good_release_passes_and_a_model_card_may_be_added(ptq, tmp_path, good):
     (shutil.copytree(good[0], tmp_path / "release") / "README.md").write_text("A model card")
     result = ptq("verify", "release", "--against", good[1], "--target", "transformers")
-    assert (result.code, result.out.count("passed "), "skipped" in result.out) == (0, 9, False)
+    assert (result.code, result.out.count("passed "), "skipped" in result.out) == (0, 10, False)
 
 
 @pytest.mark.parametrize(
