@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from ptq_cli.adapters.config import AdapterConfig
 from ptq_cli.base.errors import InputError
@@ -29,16 +29,16 @@ class Host:
     """Whether a linear layer's weight, by its key, is [inputs, outputs]."""
     new_class: str | None = None
     """Set where the adapter puts another head on the base."""
-    keys: frozenset[str] = field(default_factory=frozenset)
-    """All that the new class has."""
-    lacking: frozenset[str] = field(default_factory=frozenset)
+    keys: frozenset[str] = frozenset()
+    """The keys of the new class's state dict."""
+    lacking: frozenset[str] = frozenset()
     """Those of `keys` that the base does not supply."""
-    unused: frozenset[str] = field(default_factory=frozenset)
+    unused: frozenset[str] = frozenset()
     """The base's tensors that the new class has no place for."""
 
 
 def find_host(base: Checkpoint, adapter: AdapterConfig) -> Host:
-    """Imports transformers only for a new head, or for a model outside the table of families."""
+    """The model that `adapter` was trained in. Only a new head or an unknown family imports transformers."""
     config = base.config or {}
     new_class = _new_class(base, adapter)
     if new_class or ("model_type" in config and str(config["model_type"]) not in FAMILIES):
@@ -94,7 +94,7 @@ def _ask_transformers(base: Checkpoint, new_class: str | None) -> Host:
     transposed = {f"{name}.weight" for name, module in model.named_modules() if isinstance(module, Conv1D)}
 
     def key_of(name: str) -> str:
-        """A tensor that loading reshapes, such as one expert's matrix, is not the model's tensor of any key."""
+        """The state dict's key for `name`. A tensor that loading reshapes, such as an expert's, keeps its name."""
         key, is_reshaped = loaded.get(name) or rename(name)
         return name if is_reshaped else key
 

@@ -39,8 +39,8 @@ def merge(base: Checkpoint, adapter: AdapterConfig, tensors: dict[str, StoredTen
         merger.replace_tensor(name, tensor, is_copy)
     for module, parts in lora.items():
         merger.add_lora(module, parts)
-    merger.require_whole()
-    merger.settle_ties()
+    merger.require_complete()
+    merger.untie_if_changed()
     saved = f", and it replaces {listing(sorted({name for _, name, _ in whole}))}" if whole else ""
     summary = f"The {'DoRA' if adapter.use_dora else 'LoRA'} adapter is merged into {len(lora)} layers{saved}."
     return replace(
@@ -74,7 +74,7 @@ class _Merger:
             self.notes.append(f"The adapter makes the model a {host.new_class}{left_out}.")
 
     def replace_tensor(self, name: str, saved: StoredTensor, is_copy: bool) -> None:
-        """Unless `saved` is of a copy of its module, it also replaces the tensors that are tied to `name`."""
+        """Puts `saved` in the place of `name`, and of the tensors tied to it unless peft trained a copy."""
         key = self._host.key_of(name)
         if (old := self._tensors.get(key)) is None and key not in self._host.keys:
             raise self._no_place(saved)
@@ -83,7 +83,7 @@ class _Merger:
         if _LABEL_HEAD.fullmatch(key) and len(saved.shape) == 2:
             self._set_labels(saved.shape[0])
         if old and old.shape != saved.shape:
-            self._accept_new_height(key, old, saved)
+            self._resize(key, old, saved)
         dtype = old.dtype if old else self._usual_dtype()
         if saved.dtype in WEIGHT_DTYPES and dtype in WEIGHT_DTYPES:
             view: StoredTensor = WeightedSum(dtype, saved.shape, key, saved.path, -1, ((1.0, saved),))
@@ -143,7 +143,7 @@ class _Merger:
             raise self._misfit(shift, bias)
         self._set(key, WeightedSum(bias.dtype, bias.shape, key, shift.path, -1, ((1.0, bias), (scaling, shift))), shift)
 
-    def require_whole(self) -> None:
+    def require_complete(self) -> None:
         if lacking := sorted(self._host.lacking - self._changed):
             raise InputError(
                 f"The adapter makes {self._base.name} a {self._host.new_class}, but neither holds {listing(lacking)}. "
@@ -157,7 +157,7 @@ class _Merger:
                     "Save it with save_embedding_layers=True."
                 )
 
-    def settle_ties(self) -> None:
+    def untie_if_changed(self) -> None:
         """Unties the head where the adapter makes it differ from the embedding."""
         ties, tensors = self._host.ties, self._tensors
         touched = [pair for pair in ties.items() if self._changed.intersection(pair) and set(pair) <= tensors.keys()]
@@ -190,8 +190,8 @@ class _Merger:
             label = f"base_model.model.{tensor.name.removeprefix('base_model.model.')}"
             self.absorbed[label] = (tensor, f"part of the adapter, merged into {self._names.get(key, key)}")
 
-    def _accept_new_height(self, key: str, old: StoredTensor, saved: StoredTensor) -> None:
-        """Only the vocabulary and the labels may grow or shrink."""
+    def _resize(self, key: str, old: StoredTensor, saved: StoredTensor) -> None:
+        """Records a new number of rows in the config. Only the vocabulary and the labels may change in size."""
         if not old.shape or len(old.shape) != len(saved.shape) or old.shape[1:] != saved.shape[1:]:
             raise self._misfit(saved, old)
         if EMBEDDING.fullmatch(key) or _VOCABULARY_HEAD.fullmatch(key):

@@ -100,7 +100,7 @@ def _merged(path: Path, folder: Path, name: str | None) -> Checkpoint:
 
 
 def _named_base(folder: Path, named: str | None, revision: str | None) -> Checkpoint:
-    """A relative path is tried from the current folder, as in peft, and then from the adapter's."""
+    """Opens an adapter's base. A relative path is tried from the current folder, as in peft, then from `folder`."""
     way_out = f"Set base_model_name_or_path in {folder / ADAPTER_CONFIG} to the base's folder or Hugging Face id."
     if not named:
         raise InputError(f"{folder} holds an adapter that names no base. {way_out}")

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ptq_cli.base.dtypes import narrow, widen
+from ptq_cli.base.dtypes import narrow_keeping_nan, widen
 from ptq_cli.checkpoint.header import StoredTensor
 
 _BAND = 1 << 18
@@ -13,7 +13,7 @@ _BAND = 1 << 18
 
 @dataclass(frozen=True)
 class WeightedSum(StoredTensor):
-    """Of tensors of its shape. With one term, that tensor under another name and dtype."""
+    """The sum of factor * tensor over `terms`. With one term, that tensor under another name and dtype."""
 
     terms: tuple[tuple[float, StoredTensor], ...]
 
@@ -23,7 +23,7 @@ class WeightedSum(StoredTensor):
             total = factor * widen(first.read_flat(start, count))
             for factor, tensor in others:
                 total += factor * widen(tensor.read_flat(start, count))
-            return _rounded(total, self.dtype)
+            return narrow_keeping_nan(total, self.dtype)
 
     def release_flat(self, start: int, count: int) -> None:
         for _, tensor in self.terms:
@@ -57,7 +57,7 @@ class Merged(StoredTensor):
                 elif self.magnitude:
                     rows *= (widen(self.magnitude.read_flat(first, len(rows))) / np.linalg.norm(rows, axis=1))[:, None]
                 pieces.append(rows.astype(np.float32).ravel())
-            return _rounded(np.concatenate(pieces)[start % band_size :][:count], self.dtype)
+            return narrow_keeping_nan(np.concatenate(pieces)[start % band_size :][:count], self.dtype)
 
     def release_flat(self, start: int, count: int) -> None:
         self.base.release_flat(start, count)
@@ -71,7 +71,7 @@ class Merged(StoredTensor):
         return max(1, _BAND // self._width)
 
     def _right_factor(self) -> np.ndarray:
-        """[rank, width], with the scaling."""
+        """The right factor of the low-rank update, times the scaling, as [rank, width]."""
         factor = widen(self.lora_b.read()).T if self.is_transposed else widen(self.lora_a.read())
         return self.scaling * factor.reshape(-1, self._width).astype(np.float64)
 
@@ -93,8 +93,3 @@ class Merged(StoredTensor):
         energy = sum(np.square(self._band(first, right)).sum(axis=0) for first in firsts)
         gains: np.ndarray = widen(self.magnitude.read()).ravel() / np.sqrt(energy)
         return gains
-
-
-def _rounded(values: np.ndarray, dtype: str) -> np.ndarray:
-    values[np.isnan(values)] = np.nan  # one with other bits could round to a number
-    return narrow(values, dtype)

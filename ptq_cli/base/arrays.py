@@ -48,7 +48,7 @@ def row_ranges(matrix: Array) -> tuple[Array, Array]:
 
 
 def kth_smallest(matrix: Array, rank: int) -> Array:
-    """Of each row, as [rows, 1]. The smallest has rank 1."""
+    """Each row's `rank`-th smallest value, as [rows, 1]. The minimum has rank 1."""
     if not isinstance(matrix, np.ndarray):
         return matrix.kthvalue(rank, dim=1, keepdim=True).values
     if rank in (1, matrix.shape[1]):
@@ -61,7 +61,7 @@ def sorted_rows(matrix: Array) -> Array:
 
 
 def row_sums(matrix: Array) -> Array:
-    """As [rows, 1]. On short rows, einsum is several times as fast as NumPy's sum."""
+    """The sum of each row, as [rows, 1]. On short rows, einsum is several times as fast as NumPy's sum."""
     if isinstance(matrix, np.ndarray) and matrix.shape[1] <= 4096:
         return np.einsum("ij->i", matrix)[:, None]
     return matrix.sum(1)[:, None]

@@ -1,8 +1,9 @@
 """Where ptq keeps what it could make again."""
 
-import os
 from pathlib import Path
+
+import platformdirs
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "ptq")
+    return platformdirs.user_cache_path("ptq", appauthor=False)

@@ -1,4 +1,7 @@
-"""The machine: its cores, its free memory and its GPUs."""
+"""The machine: its cores, its free memory and its GPUs.
+
+Not psutil: it adds 20 ms to the start of every run, and does not know a container's limits.
+"""
 
 import contextlib
 import ctypes
@@ -9,7 +12,7 @@ import runpy
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ptq_cli.base.errors import InputError, MachineError, is_device_failure
+from ptq_cli.base.errors import InputError, MachineError, is_device_failure, message_of
 
 # What ROCm opens on Linux, and under WSL.
 _AMD_DEVICE_FILES = ("/dev/kfd", "/dev/dxg")
@@ -53,7 +56,7 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 def free_memory() -> int:
-    """Within a container's limit. Where the system does not say, there is no bound."""
+    """The bytes available, within a container's limit. Where the system does not say, a bound that is never reached."""
     bounds = [1 << 62]
     for file, start, unit in (("/proc/meminfo", "MemAvailable:", 1024), ("/sys/fs/cgroup/memory.max", "", 1)):
         lines = Path(file).read_text().splitlines() if Path(file).is_file() else []
@@ -64,7 +67,7 @@ def free_memory() -> int:
 
 
 def has_cuda_driver() -> bool:
-    """Far quicker than importing torch to ask."""
+    """Whether NVIDIA's driver loads, which is far quicker to find out than importing torch."""
     try:
         ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
     except OSError:
@@ -81,7 +84,7 @@ def has_rocm() -> bool:
 
 
 def why_no_gpu(index: int) -> str | None:
-    """None if torch can use that GPU. ROCm's GPUs go by the name of CUDA too."""
+    """The reason why torch cannot use GPU `index`, or None if it can. ROCm's GPUs go by the name of CUDA too."""
     import torch
 
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -103,5 +106,5 @@ def device_failures() -> Iterator[None]:
     except Exception as error:
         if not is_device_failure(error):
             raise
-        reason = str(error).partition("\n")[0] or "out of memory"
+        reason = message_of(error) or "out of memory"
         raise MachineError(f"The machine failed: {reason}. Try --max-memory, or less --activation-memory.") from error

@@ -54,7 +54,7 @@ WEIGHT_DTYPES = tuple(LIMITS)
 
 
 def widen(values: np.ndarray) -> np.ndarray:
-    """As float32, without a copy if they already are."""
+    """`values` as float32, without a copy if they already are."""
     if values.dtype != BFLOAT16:
         return values.astype(np.float32, copy=False)
     bits = values.view(np.uint16).astype(np.uint32)
@@ -63,8 +63,14 @@ def widen(values: np.ndarray) -> np.ndarray:
 
 
 def narrow(values: np.ndarray, dtype: str) -> np.ndarray:
-    """Finite float32s as one of WEIGHT_DTYPES; ties go to even."""
+    """Finite float32 `values` rounded to `dtype`, one of WEIGHT_DTYPES. Ties go to even."""
     if dtype != "BF16":
         return values.astype(DTYPES[dtype], copy=False)
     bits = values.view(np.uint32)
     return np.asarray((bits + (0x7FFF + ((bits >> 16) & 1))) >> 16, np.uint16).view(BFLOAT16)
+
+
+def narrow_keeping_nan(values: np.ndarray, dtype: str) -> np.ndarray:
+    """`narrow` for float32 `values` that may hold NaN, which it overwrites."""
+    values[np.isnan(values)] = np.nan  # a NaN with other bits could round to a number
+    return narrow(values, dtype)

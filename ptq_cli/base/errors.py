@@ -40,20 +40,25 @@ class MachineError(PtqError):
 
 
 def is_device_failure(error: BaseException) -> bool:
-    """Torch's errors are told by name, since torch may not be imported."""
+    """Whether memory ran out or a GPU failed. Torch's errors are told by name, since torch may not be imported."""
     is_torchs = type(error).__name__ in ("OutOfMemoryError", "AcceleratorError") or any(
         sign in str(error) for sign in ("can't allocate", "CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS")
     )
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_torchs)
 
 
+def message_of(error: BaseException) -> str:
+    """The first line of another library's error, with no full stop, to go inside a sentence of ours."""
+    return str(error).strip().partition("\n")[0].rstrip(".")
+
+
 def first_line(error: BaseException) -> str:
-    """Another library's error in a few words, to go inside a sentence of ours."""
-    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0].rstrip(".")
+    """`message_of(error)`, after the name of the error's type."""
+    return f"{type(error).__name__}: {message_of(error)}"
 
 
 def require_fit(model: str, checkpoint: object, problems: dict[str, list[str]]) -> None:
-    """`problems` has, for each thing that the model does wrong, such as "needs", the tensors concerned."""
+    """Raises InputError if any of `problems`, which maps a verb such as "needs" to tensor names, has a name."""
     if details := "; it ".join(f"{verb} {listing(names)}" for verb, names in problems.items() if names):
         raise InputError(f"{model} does not fit {checkpoint}: it {details}.")
 

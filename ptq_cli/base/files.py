@@ -1,9 +1,11 @@
-"""Carrying a model's other files over, and hashing and syncing files."""
+"""Reading, copying, syncing and hashing files."""
 
+import contextlib
 import errno
 import hashlib
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from ptq_cli.base.errors import InputError
@@ -13,13 +15,20 @@ _HASHED_AT_ONCE = 1 << 18
 _TURNS_PER_RELEASE = 128
 
 
+@contextlib.contextmanager
+def reading(path: Path | str) -> Iterator[None]:
+    """Raises an OSError in the block as InputError: a file that cannot be read is bad input."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+
+
 def copy_files(names: list[Path], origin: Path, folder: Path) -> None:
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with reading(origin / name):
             source = (origin / name).open("rb")
-        except OSError as error:
-            raise InputError(f"Cannot read {origin / name}: {error.strerror}.") from error
         with source, (folder / name).open("wb") as copy:
             shutil.copyfileobj(source, copy)
 

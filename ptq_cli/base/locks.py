@@ -1,4 +1,7 @@
-"""A lock that the system frees when its process dies, however it dies."""
+"""A lock that the system frees when its process dies, however it dies.
+
+Not filelock: it adds 20 ms to the start of every run, and fails on network file systems that have no locks.
+"""
 
 import contextlib
 import errno

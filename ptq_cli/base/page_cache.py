@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def release_pages(path: Path, offset: int, length: int) -> None:
-    """It is advice, and a system that does not take it loses nothing."""
+    """Advises Linux to drop a range of a file from its page cache. Elsewhere, or if it fails, nothing happens."""
     if sys.platform == "linux" and length:  # a length of 0 would mean the rest of the file
         with contextlib.suppress(OSError), path.open("rb") as file:
             os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)

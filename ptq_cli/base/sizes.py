@@ -11,7 +11,8 @@ _PREFIXES = " kmgt"
 
 
 def parse_size(text: str) -> int:
-    """GB is 10^9 bytes and GiB is 2^30."""
+    """Bytes from text such as 5GB (10^9) or 2GiB (2^30)."""
+    # Not pydantic's ByteSize, which reads "1,5GB" as 1 byte and "5.GB" as 5, with no error.
     found = re.fullmatch(r"\s*(\d{1,20}(?:\.\d*)?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", text.lower())
     if found is None:
         raise InputError(f"{text!r} is not a size. Write it like 500MB, 5GB or 2GiB.")

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ptq_cli.base.errors import InputError
 
+# Neither the csv module nor pyarrow chooses an encoding by its byte order mark.
 _BYTE_ORDER_MARKS = (
     *((mark, "utf-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
     *((mark, "utf-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
@@ -12,7 +13,7 @@ _BYTE_ORDER_MARKS = (
 
 
 def decoded(raw: bytes, path: Path | str) -> str:
-    """With plain newlines and no byte order mark."""
+    """A file's bytes as text, with plain newlines and no byte order mark. Errors name `path`."""
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
     try:
         text = raw.decode(encoding)
@@ -26,10 +27,10 @@ def decoded(raw: bytes, path: Path | str) -> str:
 
 
 def folded(name: str) -> str:
-    """The same for any letter case, and for `-`, `_` or a space between words."""
+    """`name` in lower case, with `_` for each `-` or run of spaces, so that its spellings compare equal."""
     return "_".join(name.lower().replace("-", "_").split())
 
 
 def printable(text: str) -> str:
-    """With control codes, and all else that a terminal or XML would not show as it is, as escapes."""
+    """`text` with escapes for control codes, and for all else that a terminal or XML would not show as it is."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

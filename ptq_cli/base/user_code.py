@@ -13,7 +13,7 @@ from ptq_cli.base.errors import InputError, PtqError, is_device_failure
 
 @contextlib.contextmanager
 def blaming(what: str) -> Iterator[None]:
-    """A failure in the user's code is bad input, not a bug of ours."""
+    """Raises a failure of the user's code, called `what`, as InputError: it is bad input, not a bug of ours."""
     try:
         yield
     except (Exception, SystemExit) as error:

@@ -30,16 +30,15 @@ class Section(BaseModel):
             name = key if key in cls.model_fields else names.get(folded(str(key)), folded(str(key)) if is_free else key)
             if name in keys:
                 raise ValueError(f"{name!r} is given twice")
-            keys[name] = _as_meant(value, cls.model_fields[name].annotation) if name in cls.model_fields else value
+            keys[name] = _coerced(value, cls.model_fields[name].annotation) if name in cls.model_fields else value
         return keys
 
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_booleans_as_numbers(cls, value: object, info: ValidationInfo) -> object:
         """YAML reads `yes` and `on` as true, which pydantic would take for 1."""
-        if isinstance(value, bool) and re.search(
-            r"\b(int|float)\b", str(cls.model_fields[info.field_name or ""].annotation)
-        ):
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and re.search(r"\b(int|float)\b", str(annotation)):
             raise ValueError("it should be a number")
         return value
 
@@ -48,8 +47,8 @@ class Section(BaseModel):
         return self.model_dump(mode="json", exclude_none=True, exclude_unset=True)
 
 
-def _as_meant(value: object, annotation: object) -> object:
-    """Text as the choice, the number or the list of one that it stands for."""
+def _coerced(value: object, annotation: object) -> object:
+    """A string as what the field's type calls for: one of its choices, a number or a list of one."""
     if not isinstance(value, str):
         return value
     if get_origin(annotation) is list:
@@ -75,7 +74,7 @@ def _alternatives(annotation: object) -> Iterator[object]:
 def explain(
     error: ValidationError, model: type[BaseModel], within: Sequence[str] = (), beside: Sequence[str] = ()
 ) -> InputError:
-    """`within` is the path of the model's keys in a larger document, and `beside` the other keys there."""
+    """The error as a sentence. `within` is the model's path in a larger document, and `beside` the other keys there."""
     problems = error.errors()
     # A misspelt key also shows up as a missing one, and the spelling is the cause.
     problem = next((found for found in problems if found["type"] == "extra_forbidden"), problems[0])

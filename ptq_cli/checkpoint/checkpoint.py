@@ -13,6 +13,7 @@ import numpy as np
 
 from ptq_cli.base import limits
 from ptq_cli.base.errors import InputError, listing
+from ptq_cli.base.files import reading
 from ptq_cli.checkpoint import hub
 from ptq_cli.checkpoint.header import PICKLE_ADVICE, StoredTensor, read_header
 from ptq_cli.checkpoint.stamps import Stamp
@@ -62,7 +63,7 @@ class Checkpoint:
     notes: tuple[str, ...] = ()
     """How `tensors` differ from what the files hold."""
     scratch: object = None
-    """Keeps `folder` in being where that is a temporary one."""
+    """The TemporaryDirectory behind `folder`, if any, which lasts as long as this reference."""
 
     @property
     def nbytes(self) -> int:
@@ -70,7 +71,7 @@ class Checkpoint:
 
     @property
     def defining_files(self) -> list[Path]:
-        """Those that decide the values of the tensors."""
+        """The weight files and any adapter's config: all that decides the values of the tensors."""
         return [path for name, path in self.files.items() if name != CONFIG]
 
     @contextlib.contextmanager
@@ -105,7 +106,7 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
 
 
 def read_checkpoint(path: Path, name: str | None, given: str, owns_folder: bool = False) -> Checkpoint:
-    """`given` is what errors call `path`. With `owns_folder`, even a lone file takes its folder's name and files."""
+    """Reads the headers at `path`, which errors call `given`. `owns_folder` makes a lone file's folder its own."""
     entry = _entry_in_folder(path, given) if path.is_dir() else _entry_for_file(path)
     folder = entry.parent
     stamps = [Stamp.of(entry), Stamp.of(folder / CONFIG)]
@@ -138,12 +139,12 @@ def natural_order(name: str) -> list[str]:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    try:
+    with reading(path):
         if path.stat().st_size > limits.JSON_BYTES or not path.is_file():
             raise InputError(f"{path} is not a regular file, or is over the limit of {limits.JSON_BYTES:,} bytes.")
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+        raw = path.read_bytes()
+    try:
+        content = json.loads(raw)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}.") from error
     if not isinstance(content, dict):
@@ -173,7 +174,7 @@ def _entry_in_folder(folder: Path, given: str) -> Path:
 
 
 def _entry_for_file(path: Path) -> Path:
-    """One shard stands for its whole model: quantizing it alone would lose the rest in silence."""
+    """The index that lists a shard, or else the file. A shard quantized alone would lose the rest in silence."""
     if not path.is_file():
         raise InputError(f"{path} is not a regular file.")
     for index in sorted(path.parent.glob("*.safetensors.index.json")):

@@ -9,7 +9,7 @@ from ptq_cli.checkpoint.hub import OTHER_WEIGHTS
 
 # hf_quant_config.json is where ModelOpt says that a model is FP8, and serving runtimes believe it.
 # With an adapter's config, transformers would apply the adapter a second time.
-_OF_THE_SOURCE_ALONE = (CONFIG, MANIFEST, RECIPE, ADAPTER_CONFIG, ".git", "hf_quant_config.json")
+_NEVER_COPIED = (CONFIG, MANIFEST, RECIPE, ADAPTER_CONFIG, ".git", "hf_quant_config.json")
 
 
 def companion_files(checkpoint: Checkpoint) -> list[Path]:
@@ -19,7 +19,7 @@ def companion_files(checkpoint: Checkpoint) -> list[Path]:
     found = []
     visited = {checkpoint.folder.resolve()}
     for parent, folders, files in os.walk(checkpoint.folder, followlinks=True):
-        folders[:] = [name for name in sorted(folders) if _belongs(Path(parent, name), visited)]
+        folders[:] = [name for name in sorted(folders) if _is_part_of_model(Path(parent, name), visited)]
         for path in (Path(parent, name) for name in files):
             relative = path.relative_to(checkpoint.folder)
             if path.is_file() and path not in checkpoint.weight_files and not _is_left_behind(relative):
@@ -27,8 +27,8 @@ def companion_files(checkpoint: Checkpoint) -> list[Path]:
     return sorted(found)
 
 
-def _belongs(folder: Path, visited: set[Path]) -> bool:
-    """Hidden folders, virtual environments and other models, such as earlier results, do not."""
+def _is_part_of_model(folder: Path, visited: set[Path]) -> bool:
+    """False for hidden folders, virtual environments, link cycles and other models, such as earlier results."""
     if folder.name.startswith(".") or folder.name == "__pycache__":
         return False
     target = folder.resolve()
@@ -44,4 +44,4 @@ def _is_left_behind(relative: Path) -> bool:
         return True
     # Deeper safetensors are parts of the model, such as sentence-transformers' 2_Dense.
     at_top = len(relative.parts) == 1
-    return at_top and (name in _OF_THE_SOURCE_ALONE or name.endswith((".safetensors", ".index.json")))
+    return at_top and (name in _NEVER_COPIED or name.endswith((".safetensors", ".index.json")))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ptq_cli.base.dtypes import WEIGHT_DTYPES, narrow, widen
+from ptq_cli.base.dtypes import WEIGHT_DTYPES, narrow_keeping_nan, widen
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, config_dtype
 from ptq_cli.checkpoint.header import StoredTensor
@@ -39,28 +39,26 @@ class Dequantized(StoredTensor):
         bands = (experts * down + rows // self.tile[0]) % (self.scales.size // across)
         low = int(bands.min())
         stored = self.scales.read_flat(low * across, (int(bands.max()) + 1 - low) * across)
-        scales = (widen(stored) if self.scales.dtype in WEIGHT_DTYPES else _E8M0[stored.view(np.uint8)]).reshape(
-            -1, across
-        )
+        flat = widen(stored) if self.scales.dtype in WEIGHT_DTYPES else _E8M0[stored.view(np.uint8)]
+        scales = flat.reshape(-1, across)
         with np.errstate(all="ignore"):
             values *= (scales if across == 1 else scales.repeat(self.tile[1], axis=1)[:, :width])[bands - low]
-            values[np.isnan(values)] = np.nan  # one with other bits could round to a number
-            return narrow(values, self.dtype).reshape(-1)[start - first * width :][:count]
+            return narrow_keeping_nan(values, self.dtype).reshape(-1)[start - first * width :][:count]
 
     def release_flat(self, start: int, count: int) -> None:
         self.codes.release_flat(start, count)
 
 
 def dequantized(checkpoint: Checkpoint) -> Checkpoint:
-    """Any other checkpoint comes back as it is."""
+    """`checkpoint` with its FP8 weights as float views, and without their scales. Any other comes back as it is."""
     tensors, config = checkpoint.tensors, checkpoint.config
     weights = [each for each in tensors.values() if each.dtype in FP8_DTYPES and _is_weight(each)]
     if not weights or any(name.endswith(("_packed", "_scale_2", "qweight")) for name in tensors):
         return checkpoint
     if re.search(r"'location': '(input|output|k_cache|q_attn)'", str(config)):
         raise InputError(f"{checkpoint.name} rotates its activations at run time. Give its float original.")
-    found = {weight.name: _scales_of(weight.name, tensors) for weight in weights}
-    if unscaled := [name for name, scales in found.items() if scales is None]:
+    found = {weight.name: scales for weight in weights if (scales := _scales_of(weight.name, tensors))}
+    if unscaled := [weight.name for weight in weights if weight.name not in found]:
         raise InputError(
             f"{checkpoint.name} holds FP8 weights with no scales beside them: {listing(unscaled)}. "
             "Give a checkpoint that has each weight's weight_scale or weight_scale_inv, or the float original."
@@ -69,7 +67,6 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
     views, absorbed = {}, {}
     for weight in weights:
         scales = found[weight.name]
-        assert scales is not None
         tile = _tile(weight, scales, tiles)
         views[weight.name] = Dequantized(dtype, weight.shape, weight.name, weight.path, -1, weight, scales, tile)
         absorbed[scales.name] = f"FP8 scale, applied to {weight.name}"
@@ -118,7 +115,7 @@ def _stated_tiles(section: object) -> Iterator[tuple[int, int]]:
 
 
 def _tile(weight: StoredTensor, scales: StoredTensor, stated: list[tuple[int, int]]) -> tuple[int, int]:
-    """Tiles may be partial at the edges, so the shapes alone do not tell their size."""
+    """The rows and columns that share a scale. Edge tiles may be partial, so the config's `stated` sizes decide."""
     *experts, height, width = weight.shape
     own = scales.shape[len(experts) :]
     is_usable = scales.dtype in (*WEIGHT_DTYPES, "F8_E8M0", "U8") and len(experts) <= 1

@@ -12,6 +12,7 @@ import numpy as np
 from ptq_cli.base import limits
 from ptq_cli.base.dtypes import DTYPES
 from ptq_cli.base.errors import InputError
+from ptq_cli.base.files import reading
 from ptq_cli.base.page_cache import release_pages
 from ptq_cli.checkpoint.stamps import Stamp
 from ptq_cli.formats.layout import Slot
@@ -38,7 +39,7 @@ class StoredTensor(Slot):
     path: Path
     offset: int
     stamp: Stamp | None = field(default=None, kw_only=True)
-    """Of the file when its header was read. A view of other tensors has none."""
+    """The file's state when its header was read. A view of other tensors has none."""
 
     @property
     def is_row_major(self) -> bool:
@@ -57,7 +58,7 @@ class StoredTensor(Slot):
             yield self.read_flat(start, min(_PIECE, self.size - start))
 
     def equals(self, other: "StoredTensor") -> bool:
-        """Bit for bit."""
+        """Whether the two have the same dtype, shape and bits."""
         return (self.dtype, self.shape) == (other.dtype, other.shape) and all(
             ours.tobytes() == theirs.tobytes() for ours, theirs in zip(self.pieces(), other.pieces(), strict=True)
         )
@@ -77,14 +78,14 @@ class StoredTensor(Slot):
         return data.view(dtype)
 
     def release_flat(self, start: int, count: int) -> None:
-        """Says that these values will not be read again."""
+        """Drops these values from the page cache, since they will not be read again."""
         itemsize = DTYPES[self.dtype].itemsize
         release_pages(self.path, self.offset + start * itemsize, count * itemsize)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
     stamp = Stamp.of(path)
-    try:
+    with reading(path):
         size = path.stat().st_size
         if not path.is_file():
             raise InputError(f"{path} is not a regular file.")
@@ -93,16 +94,12 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             length = int.from_bytes(start[:8], "little")
             if start[8:9] != b"{":
                 raise InputError(_diagnose(path, start))
-            if length > limits.HEADER_BYTES:
-                raise InputError(
-                    f"{path} claims a header of {length:,} bytes, and the limit is {limits.HEADER_BYTES:,}."
-                )
+            if length > (most := limits.HEADER_BYTES):
+                raise InputError(f"{path} claims a header of {length:,} bytes, and the limit is {most:,}.")
             if 8 + length > size:
                 raise InputError(_truncated(path, size, 8 + length))
             file.seek(8)
             text = file.read(length)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     if text.count(b'"data_offsets"') > limits.TENSORS:
         raise InputError(f"{path} lists more than {limits.TENSORS:,} tensors, which is the limit.")
     try:
@@ -120,7 +117,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
 
 
 def read_metadata(path: Path) -> dict[str, Any]:
-    """Of a file whose header is known to be valid."""
+    """The `__metadata__` of a file whose header is known to be valid."""
     with path.open("rb") as file:
         metadata = json.loads(file.read(int.from_bytes(file.read(8), "little"))).get("__metadata__")
     return metadata if isinstance(metadata, dict) else {}

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from ptq_cli.base.errors import InputError, MachineError, PtqError
+from ptq_cli.base.errors import InputError, MachineError, PtqError, message_of
 
 # The same weights in other formats, which are neither downloaded nor carried over.
 OTHER_WEIGHTS = (
@@ -36,14 +36,13 @@ def download_model(model_id: str) -> Path:
 
     repository, _, revision = model_id.partition("@")
     try:
-        folder = snapshot_download(repository, revision=revision or None, ignore_patterns=list(OTHER_WEIGHTS))
+        return Path(snapshot_download(repository, revision=revision or None, ignore_patterns=list(OTHER_WEIGHTS)))
     except Exception as error:
         raise download_error(model_id, error) from error
-    return Path(folder)
 
 
 def download_error(repository: str, error: Exception) -> PtqError:
-    """A refusal is the user's to mend; anything else is the network's fault."""
+    """A failed download as InputError if the Hub refused it, and otherwise as MachineError."""
     cause: BaseException | None = error
     while cause is not None:
         status = getattr(getattr(cause, "response", None), "status_code", None)
@@ -53,5 +52,4 @@ def download_error(repository: str, error: Exception) -> PtqError:
                 "Check the name; for a private or gated one, set HF_TOKEN."
             )
         cause = cause.__cause__
-    reason = str(error).partition("\n")[0]
-    return MachineError(f"{repository} is not a local path, and downloading it failed: {reason}")
+    return MachineError(f"{repository} is not a local path, and downloading it failed: {message_of(error)}.")

@@ -20,7 +20,7 @@ _NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 
 @dataclass(frozen=True)
 class ExpertMatrix(StoredTensor):
-    """[outputs, inputs], whichever way its stack holds it."""
+    """One expert's weight as [outputs, inputs], whichever way its stack holds it."""
 
     stack: StoredTensor
     expert: int
@@ -52,7 +52,7 @@ def is_stack(tensor: StoredTensor) -> bool:
 
 
 def unstacked(checkpoint: Checkpoint, names: Container[str]) -> Checkpoint:
-    """With those of `names` that are stacks replaced by their matrices."""
+    """`checkpoint` with each stack among `names` replaced by its experts' matrices."""
     tensors, stacks = {}, {}
     for name, tensor in checkpoint.tensors.items():
         if name not in names or not is_stack(tensor):

@@ -14,7 +14,7 @@ class Stamp:
 
     @classmethod
     def of(cls, path: Path) -> Self:
-        """Take it before reading the file."""
+        """The file's present state. Take it before reading the file."""
         try:
             status = path.stat()
         except OSError:

@@ -19,17 +19,17 @@ _SAMPLES_AT_ONCE = 32
 
 
 def check_generation(request: Request, reader: Reader, device: str, dtype: torch.dtype) -> None:
-    """Generating is the one step that holds the whole model, and a cache, in memory."""
+    """Raises unless the model is causal, and fits in memory whole with its KV cache, as generating needs."""
     if not reader.is_causal:
         raise InputError("--calib self needs a causal language model. Give this one a file of data.")
     config, seq_len = reader.config.get_text_config(), reader.seq_len(request.seq_len)
     heads = getattr(config, "num_attention_heads", 1)
-    cache_width = (
-        2 * getattr(config, "hidden_size", 0) * (getattr(config, "num_key_value_heads", None) or heads) // heads
-    )
+    kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    cache_width = 2 * getattr(config, "hidden_size", 0) * kv_heads // heads
     cache = min(request.samples, _SAMPLES_AT_ONCE) * seq_len * getattr(config, "num_hidden_layers", 0) * cache_width
     needed = dtype.itemsize * (sum(parameter.numel() for parameter in reader.model.parameters()) + cache)
-    if needed > (free := _free_bytes(device)):
+    free = free_memory() if device == "cpu" else torch.cuda.mem_get_info(device)[0]
+    if needed > free:
         raise MachineError(
             f"--calib self holds the whole model in memory: it needs {format_size(needed)}, and {format_size(free)} "
             "is free. Give a text file, which needs one block at a time."
@@ -37,7 +37,7 @@ def check_generation(request: Request, reader: Reader, device: str, dtype: torch
 
 
 def generated_dataset(model: Any, request: Request, reader: Reader, progress: Progress) -> Dataset:
-    """Each sample starts from another word, and goes on by sampling from the model's whole distribution."""
+    """Samples that `model` writes: each starts from a random word, and goes on at temperature 1."""
     seq_len, config = reader.seq_len(request.seq_len), reader.config.get_text_config()
     before = [] if getattr(config, "bos_token_id", None) is None else reader.tokenizer("").input_ids[:1]
     pool = range(min(config.vocab_size, len(reader.tokenizer), 20_000))
@@ -54,7 +54,3 @@ def generated_dataset(model: Any, request: Request, reader: Reader, progress: Pr
             samples += [Sample({"input_ids": tokens}) for tokens in written.cpu()]
             progress.advance(len(prompts))
     return Dataset(SELF, samples, None, seq_len)
-
-
-def _free_bytes(device: str) -> int:
-    return free_memory() if device == "cpu" else torch.cuda.mem_get_info(device)[0]

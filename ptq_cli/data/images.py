@@ -37,11 +37,10 @@ def image_dataset(folder: Path, request: Request, reader: Reader) -> Dataset:
 
 
 def _pixels(path: Path, reader: Reader) -> dict[str, Tensor]:
+    mode = "L" if getattr(reader.config, "num_channels", 3) == 1 else "RGB"
     try:
         with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file).convert(
-                "L" if getattr(reader.config, "num_channels", 3) == 1 else "RGB"
-            )
+            image = ImageOps.exif_transpose(file).convert(mode)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"{path} is not a readable image ({error}). Remove or replace it.") from None
     return {key: tensor[0] for key, tensor in reader.image_processor(image, return_tensors="pt").items()}

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ptq_cli.base.errors import InputError, listing
-from ptq_cli.base.files import sha256
+from ptq_cli.base.files import reading, sha256
 from ptq_cli.checkpoint.hub import is_dataset_id
 from ptq_cli.data.hub import download_dataset
 from ptq_cli.data.images import image_dataset
@@ -19,10 +19,8 @@ _TEXT_SUFFIXES = (".txt", ".md", "")
 
 
 def load_dataset(request: Request, reader: Reader) -> Dataset:
-    try:
+    with reading(request.data):
         dataset = _load(request, reader)
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename or request.data}: {error.strerror}.") from error
     if request.seed is None and reader.is_causal:
         # One token alone leaves nothing to predict.
         dataset = replace(dataset, samples=[sample for sample in dataset.samples if sample.tokens != 1])

@@ -27,7 +27,7 @@ class Request:
     column: str | None = None
 
     def draw(self, items: Sequence[Item], count: int | None = None) -> list[Item]:
-        """From across all of `items`, in their order."""
+        """`count` of `items`, by default `samples`, from across all of them and in their order."""
         count = min(count or self.samples, len(items))
         if self.seed is None:
             return [items[i * len(items) // count] for i in range(count)]
@@ -70,7 +70,7 @@ class Dataset:
     name: str
     samples: list[Sample]
     data_sha256: str | None
-    """Of what was read, before any of it was drawn."""
+    """The hash of the input, before samples were drawn from it."""
     seq_len: int | None = None
     tokens_dropped: int = 0
     notes: list[str] = field(default_factory=list)
@@ -92,7 +92,7 @@ class Dataset:
         }
 
     def batches(self, size: int | None = None, uses: Sequence[str] | None = None) -> list[Batch]:
-        """`uses` has one label for each sample, and a batch never mixes them."""
+        """The samples in batches of `size`. `uses` has one label for each sample, and a batch never mixes them."""
         shapes: dict[tuple[str, object], list[Sample]] = {}
         for sample, use in zip(self.samples, uses or ["fit"] * len(self.samples), strict=True):
             shapes.setdefault((use, tuple((key, t.shape) for key, t in sample.inputs.items())), []).append(sample)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ptq_cli.base.errors import InputError, listing
+from ptq_cli.base.errors import InputError, listing, message_of
 from ptq_cli.base.text import decoded, folded
 
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
@@ -137,28 +137,22 @@ def _delimited_rows(path: Path, text: str, wanted: Sequence[str], is_tsv: bool) 
 
 
 def _find_header(lines: list[str], wanted: Sequence[str], is_tsv: bool) -> tuple[int, str]:
-    """Its line and its delimiter. Before it, a spreadsheet may have put titles and `sep=;`."""
+    """The header's line number and delimiter. Before it, a spreadsheet may have put titles and `sep=;`."""
+    # Not csv.Sniffer, which fails on a table of one column, and pyarrow skips only a known number of titles.
     filled = (index for index, line in enumerate(lines) if line.strip(f'{_DELIMITERS}" \n'))
     starts = list(itertools.islice(filled, _MOST_TITLE_ROWS + 1)) or [0]
-
-    def cells(index: int, delimiter: str) -> list[str]:
-        return [
-            folded(cell)
-            for cell in next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True))
-            if cell.strip()
-        ]
-
-    for start in starts:
+    for count, start in enumerate(starts):
         delimiter = max("\t" + _DELIMITERS if is_tsv else _DELIMITERS, key=lines[start].count)
+        rows = [next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True)) for index in starts]
+        *titles, header = ([folded(cell) for cell in row if cell.strip()] for row in rows[: count + 1])
         # A word in a row of data could pass for a column's name, so the lines before have to look like titles.
-        titles = [index for index in starts if index < start]
-        if set(cells(start, delimiter)) & set(wanted) and all(len(cells(index, delimiter)) < 2 for index in titles):
+        if set(header) & set(wanted) and all(len(title) < 2 for title in titles):
             return start, delimiter
     return starts[0], "\t" if is_tsv else max(_DELIMITERS, key=lines[starts[0]].count)
 
 
 def _row(header: list[str], cells: list[str]) -> Row:
-    """Spreadsheets add and drop empty fields at the end of a line."""
+    """A line's cells by column name. Spreadsheets add and drop empty fields at the end of a line."""
     if any(cell.strip() for cell in cells[len(header) :]) or any(name.strip() for name in header[len(cells) :]):
         raise csv.Error("it has more or fewer fields than the header")
     return dict(zip(header, cells, strict=False))
@@ -170,5 +164,5 @@ def _parquet_rows(path: Path) -> list[Row]:
     try:
         rows: list[Row] = pyarrow.parquet.read_table(path).to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
-        raise InputError(f"{path} is not a readable Parquet file: {str(error).splitlines()[0]}") from None
+        raise InputError(f"{path} is not a readable Parquet file: {message_of(error)}.") from None
     return rows

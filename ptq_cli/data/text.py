@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ class _Window:
 
 
 def documents_of(text: str, request: Request, reader: Reader) -> list[Document]:
-    """A text file is running text, except that a model such as a classifier is scored on its lines."""
+    """A text file's documents: running text, except that a model such as a classifier is scored on its lines."""
     if request.seed is None and not reader.is_language_model:
         return [Document(line) for line in text.split("\n") if line.strip()]
     step = len(text) if len(text) <= _MOST_CHARACTERS else _PIECE_CHARACTERS
@@ -36,7 +37,7 @@ def documents_of(text: str, request: Request, reader: Reader) -> list[Document]:
 def text_dataset(
     named: Dataset, documents: list[Document], is_plain: bool, request: Request, reader: Reader
 ) -> Dataset:
-    """Fills `named` with samples."""
+    """`named` with samples drawn from the tokenized `documents`. `is_plain` says that they came from a text file."""
     seq_len, notes = reader.seq_len(request.seq_len), []
     size = sum(len(str(document.content)) for document in documents)
     if size > (budget := max(_MOST_CHARACTERS, 16 * request.samples * seq_len)):
@@ -67,21 +68,17 @@ def text_dataset(
 
 def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     """What the tokenizer puts before and after any text."""
-    bare, dressed = (tokenizer("a", add_special_tokens=flag).input_ids for flag in (False, True))
-    start = next((i for i in range(len(dressed)) if dressed[i : i + len(bare)] == bare), 0)
-    return dressed[:start], dressed[start + len(bare) :]
+    bare, wrapped = (tokenizer("a", add_special_tokens=flag).input_ids for flag in (False, True))
+    start = next((i for i in range(len(wrapped)) if wrapped[i : i + len(bare)] == bare), 0)
+    return wrapped[:start], wrapped[start + len(bare) :]
 
 
 def _tokenize(documents: list[Document], tokenizer: Any) -> list[list[int]]:
     if not tokenizer.chat_template and not all(isinstance(document.content, str) for document in documents):
         raise InputError("The data holds chat messages, and the model has no chat template. Give plain text.")
+    render = partial(tokenizer.apply_chat_template, tokenize=False)
     with blaming("The chat template"):
-        texts = [
-            each.content
-            if isinstance(each.content, str)
-            else tokenizer.apply_chat_template(each.content, tokenize=False)
-            for each in documents
-        ]
+        texts = [each.content if isinstance(each.content, str) else render(each.content) for each in documents]
     tokens: list[list[int]] = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
     return tokens
 

@@ -1,4 +1,4 @@
-"""What the pipeline asks of a team, as a team of one answers it."""
+"""The collective operations of a process group. This class is the group of one worker."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ Key = TypeVar("Key")
 
 @dataclass
 class ProcessGroup:
-    """Every member has to make the same calls of `gather` and `add_up`, and of what uses them, in the same order."""
+    """Every worker must call `all_gather` and `all_reduce`, and the methods built on them, in the same order."""
 
     rank: int = 0
     size: int = 1
@@ -24,43 +24,43 @@ class ProcessGroup:
     local_size: int = 1
 
     def all_gather(self, value: Item) -> list[Item]:
-        """Each member's value, by rank."""
+        """Each worker's value, by rank."""
         return [value]
 
     def all_reduce(self, tensor: "Tensor") -> None:
-        """Replaces a contiguous tensor by the sum of every member's."""
+        """Replaces a contiguous tensor by the sum of every worker's."""
 
     def check(self) -> None:
-        """Raises if another member has failed."""
+        """Raises if another worker has failed."""
 
     def use_device(self, device: str) -> None:
-        """Says where this member's tensors are."""
+        """Says where this worker's tensors are."""
 
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
 
     def broadcast(self, value: Item) -> Item:
-        first = self.all_gather([value] if self.is_leader else [])[0]
-        return first[0]
+        """The leader's `value`."""
+        return self.all_gather([value] if self.is_leader else [])[0][0]
 
     def first_given(self, value: Item | None) -> Item | None:
-        """That of the first member that has one."""
+        """The `value` of the lowest rank that has one, or None."""
         return next((each for each in self.all_gather(value) if each is not None), None)
 
     def merge_dicts(self, own: Mapping[Key, Item]) -> dict[Key, Item]:
         return {key: value for each in self.all_gather(own) for key, value in each.items()}
 
     def sorted_union(self, own: Iterable[int]) -> list[int]:
-        """Every member's, once each and in order."""
+        """The numbers of all workers, once each and in order."""
         return sorted(self.merge_dicts(dict.fromkeys(own)))
 
     def shard(self, count: int) -> slice:
-        """This member's run of `count` things. The leader's is never empty."""
+        """This worker's contiguous slice of `count` items. The leader's is never empty."""
         return slice(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
 
     def partition(self, items: Sequence[Item], cost: Callable[[Item], float]) -> list[Item]:
-        """This member's, in their order, when each of the dearest in turn goes to whoever has the least."""
+        """This worker's share of `items`, in their order. The costliest go first, each to the least loaded worker."""
         loads, own = [0.0] * self.size, []
         for index in sorted(range(len(items)), key=lambda index: -cost(items[index])):
             loads[rank := loads.index(min(loads))] += cost(items[index])
@@ -68,7 +68,7 @@ class ProcessGroup:
         return [items[index] for index in sorted(own)]
 
     def require_same(self, describe: Callable[[], Mapping[str, object]]) -> None:
-        """`describe` gives each input by what a person would call it."""
+        """Raises InputError if the workers' inputs differ. `describe` gives each under a name for the message."""
         first, *others = self.all_gather(describe()) if self.size > 1 else [{}]
         for rank, other in enumerate(others, start=1):
             if differing := [name for name in first if first[name] != other.get(name)]:
@@ -81,7 +81,7 @@ SINGLE_PROCESS = ProcessGroup()
 
 
 class CheckedProgress(Progress):
-    """Each step of the work is a chance to notice that another member has failed."""
+    """Forwards progress, and at each step raises if another worker has failed."""
 
     def __init__(self, progress: Progress, world: ProcessGroup) -> None:
         self._progress, self._world = progress, world

@@ -1,7 +1,7 @@
-"""A team on torch.distributed: gloo for objects and CPU tensors, and NCCL for tensors on GPUs.
+"""A process group on torch.distributed: gloo for objects and CPU tensors, and NCCL for tensors on GPUs.
 
-A member may compute for hours between two exchanges, so those have no time limit. Instead a thread of each member
-trades a pulse with the others, which also carries any error. Silence, or a closed connection, is a death.
+A worker may compute for hours between two exchanges, so those have no time limit. Instead a thread of each worker
+trades a heartbeat with the others, which also carries any error. Silence, or a closed connection, is a death.
 """
 
 import contextlib
@@ -18,10 +18,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ptq_cli.base.errors import CheckError, InputError, MachineError, PtqError
+from ptq_cli.base.errors import CheckError, InputError, MachineError, PtqError, message_of
 from ptq_cli.distributed.process_group import Item, ProcessGroup
 
-_PULSE_SECONDS = 0.25
+_HEARTBEAT_SECONDS = 0.25
 _SILENCE = timedelta(seconds=60)
 _JOINING_SECONDS = 300
 _DONE = "done"
@@ -29,8 +29,8 @@ _LOST = "A worker has died, perhaps for lack of memory, or cannot be reached. Th
 
 
 class TorchProcessGroup(ProcessGroup):
-    def __init__(self, place: ProcessGroup) -> None:
-        super().__init__(**vars(place))
+    def __init__(self, ranks: ProcessGroup) -> None:
+        super().__init__(**vars(ranks))
         self._device = "cpu"
         self._status: PtqError | str | None = None
         self._failure: PtqError | None = None
@@ -44,14 +44,14 @@ class TorchProcessGroup(ProcessGroup):
             raise self._failure
 
     def all_gather(self, value: Item) -> list[Item]:
-        def here(storage: Any, location: str) -> Any:
+        def to_own_device(storage: Any, location: str) -> Any:
             return storage if location == "cpu" else storage.to(device=torch.device(self._device))
 
         torch.save(value, buffer := io.BytesIO())
         gathered: list[Any] = [None] * self.size
         self._exchange(lambda: dist.all_gather_object(gathered, buffer.getvalue()))
         return [
-            value if rank == self.rank else torch.load(io.BytesIO(data), here, weights_only=False)
+            value if rank == self.rank else torch.load(io.BytesIO(data), to_own_device, weights_only=False)
             for rank, data in enumerate(gathered)
         ]
 
@@ -68,14 +68,14 @@ class TorchProcessGroup(ProcessGroup):
         try:
             _interruptibly(action, self.check)
         except RuntimeError as error:
-            self._pulse.join(4 * _PULSE_SECONDS)  # it may bring the cause
-            raise self._failure or MachineError(f"{_LOST} ({_first_line(error)})") from error
+            self._heartbeat.join(4 * _HEARTBEAT_SECONDS)  # it may bring the cause
+            raise self._failure or MachineError(f"{_LOST} ({message_of(error):.300})") from error
 
     @contextlib.contextmanager
-    def beating(self, group: Any) -> Iterator[None]:
-        """All members leave this together, or all with an error."""
-        self._pulse = threading.Thread(target=self._beat, args=(group,), daemon=True)
-        self._pulse.start()
+    def heartbeats(self, group: Any) -> Iterator[None]:
+        """Trades heartbeats over `group` while the block runs. All workers leave it together, or all with an error."""
+        self._heartbeat = threading.Thread(target=self._beat, args=(group,), daemon=True)
+        self._heartbeat.start()
         try:
             yield
             self._status = _DONE
@@ -84,7 +84,7 @@ class TorchProcessGroup(ProcessGroup):
             raise
         finally:
             self._wake.set()
-            self._pulse.join(None if self._status == _DONE else 20 * _PULSE_SECONDS)
+            self._heartbeat.join(None if self._status == _DONE else 20 * _HEARTBEAT_SECONDS)
         if not self.is_leader:  # whose result is in place by now
             self.check()
         if self._failure is None:
@@ -93,7 +93,7 @@ class TorchProcessGroup(ProcessGroup):
     def _beat(self, group: Any) -> None:
         statuses: list[Any] = [None] * self.size
         while self._failure is None and statuses != [_DONE] * self.size:
-            self._wake.wait(_PULSE_SECONDS)
+            self._wake.wait(_HEARTBEAT_SECONDS)
             self._wake.clear()
             try:
                 dist.all_gather_object(statuses, self._status, group)
@@ -104,17 +104,17 @@ class TorchProcessGroup(ProcessGroup):
 
 @contextlib.contextmanager
 def joined(
-    place: ProcessGroup, meeting_file: str | None, check: Callable[[], None] = lambda: None
+    ranks: ProcessGroup, rendezvous_file: str | None, check: Callable[[], None] = lambda: None
 ) -> Iterator[ProcessGroup]:
-    """Members meet through a file, or without one as torchrun has arranged. `check` raises if one never will."""
+    """Joins the group through a file, or without one as torchrun arranged. `check` raises if a worker has ended."""
     deadline = time.monotonic() + _JOINING_SECONDS
 
     def meet() -> Any:
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo",
-            init_method=f"file://{meeting_file}" if meeting_file else "env://",
-            rank=place.rank,
-            world_size=place.size,
+            init_method=f"file://{rendezvous_file}" if rendezvous_file else "env://",
+            rank=ranks.rank,
+            world_size=ranks.size,
             timeout=timedelta(days=20),
         )
         return dist.new_group(backend="gloo", timeout=_SILENCE)
@@ -128,16 +128,16 @@ def joined(
         group = _interruptibly(meet, check_time)
     except (RuntimeError, ValueError, OSError) as error:
         raise MachineError(
-            f"The {place.size} workers cannot meet: {_first_line(error)}. "
+            f"The {ranks.size} workers cannot meet: {message_of(error):.300}. "
             "GLOO_SOCKET_IFNAME names the network interface that they use."
         ) from error
-    world = TorchProcessGroup(place)
-    with world.beating(group):
+    world = TorchProcessGroup(ranks)
+    with world.heartbeats(group):
         yield world
 
 
 def _interruptibly(action: Callable[[], Item], check: Callable[[], None]) -> Item:
-    """torch.distributed cannot be stopped while it waits, so it waits in a thread that can be left behind."""
+    """The result of `action`, run in a thread that is left behind if `check` raises: torch cannot stop a wait."""
     future: Future[Item] = Future()
 
     def run() -> None:
@@ -147,7 +147,7 @@ def _interruptibly(action: Callable[[], Item], check: Callable[[], None]) -> Ite
             future.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    while not wait([future], _PULSE_SECONDS).done:
+    while not wait([future], _HEARTBEAT_SECONDS).done:
         check()
     return future.result()
 
@@ -158,13 +158,9 @@ def _for_others(error: BaseException, rank: int) -> PtqError:
     if isinstance(error, KeyboardInterrupt):
         return MachineError(f"Worker {rank} was interrupted. The same command will carry on from here.")
     if isinstance(error, OSError | MemoryError):
-        return MachineError(f"Worker {rank} failed: {_first_line(error) or 'out of memory'}.")
+        return MachineError(f"Worker {rank} failed: {message_of(error) or 'out of memory'}.")
     bug = PtqError(
         f"This is a bug in ptq, in worker {rank}: {type(error).__name__}: {error}. --debug shows the traceback."
     )
     bug.add_note("".join(traceback.format_exception(error)))
     return bug
-
-
-def _first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0].rstrip(".")[:300]

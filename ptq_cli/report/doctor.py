@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ptq_cli.base.devices import why_no_gpu
-from ptq_cli.base.errors import MachineError
+from ptq_cli.base.errors import MachineError, message_of
 from ptq_cli.base.version import __version__
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.cuda import checked_cuda_backend
@@ -25,7 +25,7 @@ def examine() -> dict[str, Any]:
 
 
 def _gpu_verdicts(index: int) -> list[dict[str, str]]:
-    """Of the CUDA body; and if that cannot run, of the torch body that a job on this GPU would use."""
+    """One GPU's rows: the CUDA back end's, and if that cannot run, also that of the torch one that replaces it."""
     device = f"cuda:{index}"
     try:
         checked_cuda_backend(index)
@@ -36,7 +36,7 @@ def _gpu_verdicts(index: int) -> list[dict[str, str]]:
     try:
         problem = mismatch(TorchBackend(device), TorchBackend())
     except RuntimeError as error:
-        problem = str(error).strip().partition("\n")[0] or type(error).__name__
+        problem = message_of(error) or type(error).__name__
     return [cause, _verdict(f"torch:{index}", problem)]
 
 
