@@ -28,11 +28,8 @@ def main() -> NoReturn:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     gc.set_threshold(100_000)  # imports make many objects and little garbage
     code = run(sys.argv[1:])
-    if (
-        (distributed := sys.modules.get("torch.distributed"))
-        and distributed.is_available()
-        and distributed.is_initialized()
-    ):
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
         # After a worker's death, an ordinary exit would wait for it.
         os._exit(code)
     gc.freeze()  # or the exit would collect them all

@@ -1,12 +1,9 @@
 """What the terminal shows about activations and outputs: `inspect --activations`, and `eval`."""
 
-from typing import Any
-
 from ptq_cli.base.errors import InputError
 from ptq_cli.cli.tables import print_table, short_names
 from ptq_cli.cli.terminal import print_lines
-
-Document = dict[str, Any]
+from ptq_cli.report.formats import Document
 
 _WORST_LAYERS = 15
 

@@ -1,10 +1,10 @@
 """Showing and saving what `verify`, `diff` and a recipe's gates found."""
 
+import contextlib
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from rich.text import Text
 
@@ -14,8 +14,7 @@ from ptq_cli.cli.report_files import require_writable, save
 from ptq_cli.cli.tables import print_table, short_names
 from ptq_cli.cli.terminal import console, print_json, print_lines, tell
 from ptq_cli.report import formats
-
-Document = dict[str, Any]
+from ptq_cli.report.formats import Document
 
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "dim"}
 
@@ -34,41 +33,34 @@ class Reports:
             if path:
                 save(path, render(self.title, document))
 
-    def run(self, checking: Callable[[], Document], show: Callable[[Document], None], as_json: bool) -> None:
-        """With --json, a failure's document is printed with its error."""
-        try:
-            document = checking()
-        except CheckError as error:
-            self.failed(error, show, as_json)
-            raise
+    def on_success(self, document: Document, show: Callable[[Document], None], as_json: bool) -> None:
         self.save(document)
         for note in document.get("notes", ()):
             tell("warning", note)
         (print_json if as_json else show)(document)
 
-    def failed(self, error: CheckError, show: Callable[[Document], None], as_json: bool) -> None:
-        if error.document:
-            self.save(error.document)
-        if error.document and not as_json:
-            show(error.document)
+    @contextlib.contextmanager
+    def on_failure(self, show: Callable[[Document], None], as_json: bool) -> Iterator[None]:
+        """Saves and shows the checks of a CheckError in the block. With --json, they are printed with the error."""
+        try:
+            yield
+        except CheckError as error:
+            if error.document:
+                self.save(error.document)
+                if not as_json:
+                    show(error.document)
+            raise
 
 
 def show_checks(document: Document) -> None:
     out = console()
     indent = max((len(check["name"]) for check in document["checks"]), default=0) + 2
+    wrapper = textwrap.TextWrapper(max(out.width - indent - 9, 30), break_long_words=False, break_on_hyphens=False)
     for check in document["checks"]:
-        lines = [
-            piece
-            for line in (check["message"], *formats.other_kinds(check))
-            for piece in textwrap.wrap(
-                printable(line), max(out.width - indent - 9, 30), break_long_words=False, break_on_hyphens=False
-            )
-        ]
-        status = check["status"].replace("failed", "FAILED")
-        text = Text.assemble(
-            (f"{status:9}", _STYLES[check["status"]]), f"{check['name']:{indent}}", f"\n{'':{indent + 9}}".join(lines)
-        )
-        out.print(text, soft_wrap=True)
+        findings = map(printable, (check["message"], *formats.other_kinds(check)))
+        status = check["status"].replace("failed", "FAILED").ljust(9), _STYLES[check["status"]]
+        text = f"\n{'':{indent + 9}}".join(line for finding in findings for line in wrapper.wrap(finding))
+        out.print(Text.assemble(status, check["name"].ljust(indent), text), soft_wrap=True)
 
 
 def show_diff(document: Document, top: int) -> None:

@@ -1,10 +1,13 @@
 """Flags that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Context, Option
 
+from ptq_cli.base.sizes import parse_size
+
+Release = Annotated[str, Argument(metavar="DIR", help="A folder that `ptq quantize` wrote.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
 Force = Annotated[bool, Option("--force", help="Replace a folder that holds a ptq manifest.")]
@@ -24,5 +27,20 @@ Junit = Annotated[Path | None, Option(metavar="FILE", help="Write the checks as 
 Markdown = Annotated[Path | None, Option(metavar="FILE", help="Write them for a job summary or a model card.")]
 
 
-def given(**keys: object) -> dict[str, object]:
-    return {key: value for key, value in keys.items() if value is not None}
+def run_plugins(paths: list[Path] | None) -> None:
+    from ptq_cli.base.user_code import run_file
+
+    for path in paths or ():
+        run_file(path)
+
+
+def given(context: Context, *names: str) -> dict[str, Any]:
+    """The values of those of a command's parameters that the command line sets."""
+    values = {name: context.params[name] for name in names}
+    return {name: value for name, value in values.items() if value is not None and value != ()}
+
+
+def model_arguments(context: Context) -> dict[str, Any]:
+    """The flags that say how to build and run a model, as `quantize`, `evaluate` and `verify` take them."""
+    memory = parse_size(context.params["activation_memory"])
+    return given(context, "model_factory", "trust_remote_code", "device", "threads") | {"activation_memory": memory}

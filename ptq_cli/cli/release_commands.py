@@ -1,18 +1,97 @@
-"""The commands that check releases: `verify` and `diff`."""
+"""The commands that read a release: `inspect`, `eval`, `verify`, `diff` and `export`."""
 
 import math
 from functools import partial
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import ptq_cli
-from ptq_cli.base.sizes import parse_size
 from ptq_cli.cli import options
 from ptq_cli.cli.progress import reporting
+from ptq_cli.cli.terminal import print_json, print_lines, tell
+from ptq_cli.export import registry
+
+_FORMATS = " ".join(f"{name}: {exporter.help}." for name, exporter in registry.EXPORTERS.items())
+_FILE_FORMATS = " or ".join(name for name, exporter in registry.EXPORTERS.items() if exporter.writes_file)
+
+
+def inspect(
+    path: Annotated[str, Argument(help="A quantized folder, or a float checkpoint in any form.")],
+    tensor: Annotated[str | None, Option(metavar="NAME", help="Show each channel of this tensor.")] = None,
+    filter: Annotated[
+        str | None, Option(metavar="PATTERN", help="Only names that contain this, or match the glob or re:REGEX.")
+    ] = None,
+    sort: Annotated[
+        Literal["name", "sqnr", "clipped", "scale", "spread", "size"],
+        Option(help="Worst or largest first. Spread is max over median."),
+    ] = "name",
+    top: Annotated[int | None, Option(min=1, metavar="N", help="Only the first N rows.")] = None,
+    activations: Annotated[bool, Option("--activations", help="Show input ranges and outlier channels.")] = False,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained report.")] = None,
+    csv: Annotated[Path | None, Option(metavar="FILE", help="Write the table for a spreadsheet.")] = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Show scale ranges and errors, or a float model's weight ranges."""
+    from ptq_cli.cli import tables
+    from ptq_cli.cli.activations import show_inputs
+    from ptq_cli.cli.report_files import require_writable, save
+    from ptq_cli.report.formats import spreadsheet
+    from ptq_cli.report.inspection import Inspector
+
+    require_writable(html, csv)
+    inspector = Inspector(path)
+    document = tables.arranged(inspector.document(tensor, filter), sort, top)
+    if html:
+        from ptq_cli.report.page import html_page
+
+        save(html, html_page(inspector.name, document, inspector.channel_ranges))
+    if csv:
+        save(csv, spreadsheet(document))
+    if json:
+        print_json(document)
+    elif html or csv:
+        print_lines(*(f"Wrote {file}" for file in (html, csv) if file))
+    elif tensor:
+        tables.show_channels(document, sort, top)
+    elif activations:
+        show_inputs(document)
+    else:
+        tables.show_tensors(document)
+
+
+def evaluate(
+    context: Context,
+    path: options.Release,
+    against: Annotated[str, Option(metavar="SOURCE", help="The model that it was made from.")],
+    data: Annotated[str, Option("--data", metavar="DATA", help="As for --calib, but other data than that.")],
+    samples: options.Samples = None,
+    seq_len: options.SeqLen = None,
+    column: options.Column = None,
+    per_layer: Annotated[bool, Option("--per-layer", help="Show where error enters.")] = False,
+    model_factory: options.ModelFactory = None,
+    trust_remote_code: options.Trust = False,
+    activation_memory: options.ActivationMemory = "4GB",
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Measure how far the outputs moved."""
+    from ptq_cli.cli.activations import show_evaluation
+
+    keys = options.given(context, "samples", "seq_len", "column", "per_layer") | options.model_arguments(context)
+    with reporting() as progress:
+        document = ptq_cli.evaluate(path, against, data, **keys, progress=progress)
+    for note in document["notes"]:
+        tell("warning", note)
+    (print_json if json else show_evaluation)(document)
 
 
 def verify(
+    context: Context,
     path: Annotated[str, Argument(metavar="DIR", help="A release, or another tool's compressed-tensors folder.")],
     against: Annotated[
         str | None, Option(metavar="SOURCE", help="Measure errors from the files, against this.")
@@ -27,7 +106,7 @@ def verify(
     min_coverage: Annotated[
         str | None, Option(metavar="SHARE", help="Gate: of all weights that are quantized, as 0.9 or 90%.")
     ] = None,
-    no_fallbacks: Annotated[bool, Option("--no-fallbacks", help="Gate: no layer took a fallback.")] = False,
+    no_fallbacks: Annotated[bool | None, Option("--no-fallbacks", help="Gate: no layer took a fallback.")] = None,
     config: Annotated[
         str | None, Option(metavar="FILE", help="Take a recipe's gates and target; flags override.")
     ] = None,
@@ -49,39 +128,24 @@ def verify(
     from ptq_cli.cli.checks import Reports, show_checks
 
     recipe = ptq_cli.Recipe.load(config) if config is not None else ptq_cli.Recipe()
-    gates = recipe.given().get("gates", {}) | options.given(
-        min_sqnr=min_sqnr,
-        max_kl=max_kl,
-        max_perplexity_increase=max_perplexity_increase,
-        max_size=max_size,
-        min_coverage=min_coverage,
-        no_fallbacks=no_fallbacks or None,
-        data=data,
-        samples=samples,
-        seq_len=seq_len,
-        column=column,
-    )
+    gates = recipe.given().get("gates", {}) | options.given(context, "data", "samples", "seq_len", "column")
+    gates |= options.given(context, "min_sqnr", "max_kl", "max_perplexity_increase")
+    gates |= options.given(context, "max_size", "min_coverage", "no_fallbacks")
     if data is not None and not gates.keys() & {"max_kl", "max_perplexity_increase"}:
         raise ptq_cli.InputError("--data is for --max-kl and --max-perplexity-increase. Give one, or use `ptq eval`.")
-
-    def checking() -> dict[str, object]:
-        with reporting() as progress:
-            return ptq_cli.verify(
-                path,
-                against=against,
-                target=target if target is not None or recipe.target in ("auto", "ptq") else recipe.target,
-                run=run,
-                tensor_parallel=tensor_parallel or recipe.tensor_parallel,
-                gates=gates,
-                model_factory=model_factory,
-                trust_remote_code=trust_remote_code,
-                activation_memory=parse_size(activation_memory),
-                device=device,
-                threads=threads,
-                progress=progress,
-            )
-
-    Reports(f"ptq verify {path}", junit, markdown).run(checking, show_checks, json)
+    reports = Reports(f"ptq verify {path}", junit, markdown)
+    with reports.on_failure(show_checks, json), reporting() as progress:
+        document = ptq_cli.verify(
+            path,
+            against=against,
+            target=target if target is not None or recipe.target in ("auto", "ptq") else recipe.target,
+            run=run,
+            tensor_parallel=tensor_parallel or recipe.tensor_parallel,
+            gates=gates,
+            **options.model_arguments(context),
+            progress=progress,
+        )
+    reports.on_success(document, show_checks, json)
 
 
 def diff(
@@ -103,5 +167,28 @@ def diff(
     limits = (max_sqnr_drop, max_scale_change, max_size_increase)
     if not all(limit is None or math.isfinite(limit) for limit in limits):
         raise ptq_cli.InputError("A limit has to be a finite number.")
-    reports = Reports(f"ptq diff {old} {new}", junit, markdown)
-    reports.run(partial(compare, old, new, *limits), partial(show_diff, top=top), json)
+    reports, show = Reports(f"ptq diff {old} {new}", junit, markdown), partial(show_diff, top=top)
+    with reports.on_failure(show, json):
+        document = compare(old, new, *limits)
+    reports.on_success(document, show, json)
+
+
+def export(
+    context: Context,
+    path: options.Release,
+    to: Annotated[Literal[tuple(registry.EXPORTERS)], Option(help=_FORMATS)],  # type: ignore[valid-type]
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="PATH", help=f"A new folder, or for {_FILE_FORMATS} a new file.")
+    ],
+    embeddings: Annotated[
+        Literal["q8_0", "float"] | None, Option(help="How gguf stores the embeddings and the head. Default: q8_0.")
+    ] = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Write a quantized model in another format."""
+    from ptq_cli.cli import summaries
+
+    with reporting() as progress:
+        document = registry.export(path, to, output.expanduser(), progress, **options.given(context, "embeddings"))
+    (print_json if json else summaries.show_export)(document)

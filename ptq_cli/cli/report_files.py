@@ -11,16 +11,11 @@ from ptq_cli.base.errors import InputError, MachineError, PtqError
 
 
 def require_writable(*paths: Path | None) -> None:
-    """Before the slow part. A report never takes the place of a model's own file."""
+    """Refuses, before the slow part, a report that would take the place of a folder or of a model's own file."""
     from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST
 
     for path in filter(None, paths):
-        if (
-            path.is_dir()
-            or path.suffix == ".safetensors"
-            or path.name in (CONFIG, MANIFEST)
-            or path.name.endswith(".index.json")
-        ):
+        if path.is_dir() or path.name in (CONFIG, MANIFEST) or path.name.endswith((".safetensors", ".index.json")):
             raise InputError(
                 f"{path} is a folder, or is named like a part of a model. Give another file for the report."
             )
@@ -70,7 +65,7 @@ class ReportFiles:
         self._write(kind, message, only_replace=False)
 
     def _write(self, kind: str, message: str, only_replace: bool) -> None:
-        """It never raises, since the run's own outcome comes first. A report that cannot be replaced is removed."""
+        """Writes an error as the reports, and removes one that cannot be replaced. It never raises."""
         if not self._files:
             return
         from ptq_cli.distributed.launch import is_follower

@@ -3,7 +3,6 @@
 import re
 import shlex
 from collections import Counter
-from typing import Any
 
 from rich.table import Table
 
@@ -13,9 +12,7 @@ from ptq_cli.cli.activations import data_line
 from ptq_cli.cli.checks import show_checks
 from ptq_cli.cli.tables import kept_line
 from ptq_cli.cli.terminal import console, print_lines
-from ptq_cli.report.formats import budget_lines, scheme_label, totals_line
-
-Document = dict[str, Any]
+from ptq_cli.report.formats import Document, budget_lines, scheme_label, totals_line
 
 _SERVERS = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server --model-path"}
 

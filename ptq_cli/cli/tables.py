@@ -5,7 +5,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import Any
 
 import numpy as np
 from rich.text import Text
@@ -14,9 +13,7 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
 from ptq_cli.base.text import printable
 from ptq_cli.cli.terminal import console
-from ptq_cli.report.formats import budget_lines, scheme_label, totals_line
-
-Document = dict[str, Any]
+from ptq_cli.report.formats import Document, budget_lines, scheme_label, totals_line
 
 _BARS, _PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 _NARROWEST_NAME = 14
@@ -40,9 +37,8 @@ def arranged(document: Document, sort: str, top: int | None) -> Document:
         "size": lambda record: -math.prod(record["shape"]),
     }
     tensors = document["tensors"]
-    measured = sorted(
-        (name for name in tensors if f"{stem}_max" in tensors[name]), key=lambda n: orders[sort](tensors[n])
-    )
+    measured = [name for name in tensors if f"{stem}_max" in tensors[name]]
+    measured.sort(key=lambda name: orders[sort](tensors[name]))
     names = measured[:top] if top else list(dict.fromkeys([*measured, *tensors]))
     return document | {"tensors": {name: tensors[name] for name in names}}
 
@@ -52,34 +48,29 @@ def show_tensors(document: Document) -> None:
     stem, summary = "peak" if is_float else "scale", document["summary"]
     shown = {name: record for name, record in document["tensors"].items() if f"{stem}_max" in record}
     heading, names = short_names(list(shown))
-    columns = {"tensor": names}
+    columns, records = {"tensor": names}, shown.values()
     lines = [f"{format_size(summary['bytes'])}, {summary['weights']:,} weights" if is_float else totals_line(summary)]
     lines += budget_lines(document)
     if not is_float:
-        labels = [scheme_label(record) for record in shown.values()]
+        labels = [scheme_label(record) for record in records]
         if len(set(labels)) == 1:
             lines.append(f"Scheme: {labels[0]}")
         else:
             columns["scheme"] = list(map(printable, labels))
-    columns["shape"] = ["x".join(map(str, record["shape"])) for record in shown.values()]
+    columns["shape"] = ["x".join(map(str, record["shape"])) for record in records]
     for end in ("min", "median", "max"):
-        columns[end] = [_number(record[f"{stem}_{end}"]) for record in shown.values()]
-    columns[f"{stem}s"] = [_sparkline(record[f"{stem}_histogram"]) for record in shown.values()]
+        columns[end] = [_number(record[f"{stem}_{end}"]) for record in records]
+    columns[f"{stem}s"] = [_sparkline(record[f"{stem}_histogram"]) for record in records]
+    legend = "min, median, max and the histogram are of |scale|."
     if is_float:
         columns["outliers"] = [
-            "NaN/Inf" if r["non_finite_channels"] else str(len(r["outliers"]) or "") for r in shown.values()
+            "NaN/Inf" if r["non_finite_channels"] else str(len(r["outliers"]) or "") for r in records
         ]
         legend = "A peak is a channel's largest |weight|; an outlier's is 4x the median or more."
-    elif document["recipe"] is None:
-        legend = "min, median, max and the histogram are of |scale|."
-    else:
-        columns["SQNR"] = [
-            f"{record['sqnr_db']:.1f}" + ("!" if record["fallback"] else "") for record in shown.values()
-        ]
-        columns["clip%"] = [f"{100 * record['clipped']:.2f}" for record in shown.values()]
-        legend = "min, median, max and the histogram are of |scale|. SQNR is in dB."
-    if not is_float and document["calibration"]:
-        legend += " --activations shows what calibration saw."
+    elif document["recipe"] is not None:
+        columns["SQNR"] = [f"{record['sqnr_db']:.1f}" + ("!" if record["fallback"] else "") for record in records]
+        columns["clip%"] = [f"{100 * record['clipped']:.2f}" for record in records]
+        legend += " SQNR is in dB." + (" --activations shows what calibration saw." if document["calibration"] else "")
     print_table(lines + heading, columns)
     footer = [legend, *([] if is_float else [kept_line(document["tensors"]), *document["notes"]])]
     console().print("\n".join(printable(line) for line in footer if line), style="dim")
@@ -144,9 +135,8 @@ def print_table(heading: list[str], columns: dict[str, list[str]]) -> None:
 
     def line(cells: Sequence[str]) -> str:
         first = cells[0].ljust(widths[0]) if len(cells[0]) <= widths[0] else f"{cells[0]}\n{'':{widths[0]}}"
-        return gap.join(
-            [first, *(cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=True))]
-        ).rstrip()
+        others = (cell.rjust(width) for cell, width in zip(cells[1:], widths[1:], strict=True))
+        return gap.join([first, *others]).rstrip()
 
     text = Text("".join(f"{printable(entry)}\n" for entry in heading))
     if next(iter(columns.values())):

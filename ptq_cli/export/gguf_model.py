@@ -1,6 +1,7 @@
 """A transformers config as llama.cpp wants it: the architecture, its settings and its tensors' names."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import gguf
@@ -33,7 +34,7 @@ _ROPE_DEFAULTS = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "
 
 @dataclass(frozen=True)
 class Expected:
-    """A tensor of the model."""
+    """A tensor that the architecture has: its name in the file, and its shape."""
 
     gguf_name: str
     shape: tuple[int, ...]
@@ -42,7 +43,7 @@ class Expected:
 
 
 class GgufModel:
-    """Making one refuses whatever llama.cpp would compute differently from transformers."""
+    """A model's architecture in GGUF's terms. It refuses whatever llama.cpp would compute unlike transformers."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         keys = checkpoint.config or {}
@@ -80,9 +81,9 @@ class GgufModel:
             )
 
     def tensors(self) -> dict[str, Expected]:
-        """By transformers' own names and shapes. The head is among them even if it is tied."""
+        """The architecture's tensors, by their names in transformers. The head is among them even if it is tied."""
         names = gguf.get_tensor_name_map(self._architecture, self.config.num_hidden_layers)
-        rotated = ("q_proj", "k_proj") if self._architecture == gguf.MODEL_ARCH.LLAMA else ()
+        rotated = ("q_proj", "k_proj") if self.name == "llama" else ()
         return {
             name: Expected(
                 str(names.get_name(name, try_suffixes=(".weight", ".bias"))),
@@ -92,8 +93,9 @@ class GgufModel:
             for name, tensor in self._skeleton.state_dict().items()
         }
 
+    @cached_property
     def constants(self) -> dict[str, np.ndarray]:
-        """Tensors that only the file has."""
+        """The tensors that the file has and the model lacks: Llama 3's factors for the rope's frequencies."""
         if self._rope["rope_type"] != "llama3":
             return {}
         scaled = ROPE_INIT_FUNCTIONS["llama3"](self.config)[0].double().numpy()
@@ -124,19 +126,16 @@ class GgufModel:
         config, kind = self.config, self._rope["rope_type"]
         if config.hidden_act not in ("silu", "swish"):
             return f"the activation {config.hidden_act}, only for silu"
-        kinds = [each for each in _ROPE_KEYS if each != "llama3" or self._architecture == gguf.MODEL_ARCH.LLAMA]
+        kinds = [each for each in _ROPE_KEYS if each != "llama3" or self.name == "llama"]
         if kind not in kinds:
             return f"rope of type {kind}, only for {', '.join(kinds)}"
         for key in sorted(self._rope.keys() - _ROPE_KEYS[kind] - _ANY_ROPE):
             if self._rope[key] not in (None, _ROPE_DEFAULTS.get(key)):
                 return f"rope with {key} {self._rope[key]}"
-        if (
-            self._architecture == gguf.MODEL_ARCH.QWEN2
-            and self._head * config.num_attention_heads != config.hidden_size
-        ):
+        if self.name == "qwen2" and self._head * config.num_attention_heads != config.hidden_size:
             return "heads that do not add up to the hidden size"
         if "factor" in _ROPE_KEYS[kind] and not self._rope.get("factor"):
             return "scaled rope that states no factor"
-        if self._architecture == gguf.MODEL_ARCH.QWEN3 and config.attention_bias:
+        if self.name == "qwen3" and config.attention_bias:
             return "biases in attention"
         return None

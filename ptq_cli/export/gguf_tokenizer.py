@@ -47,7 +47,7 @@ _WHAT_WORKS = (
 
 
 class GgufTokenizer:
-    """Making one refuses a tokenizer that llama.cpp would not match."""
+    """A folder's tokenizer in GGUF's terms. It refuses one that llama.cpp would not match."""
 
     def __init__(self, folder: Path, config: Any) -> None:
         if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
@@ -60,9 +60,8 @@ class GgufTokenizer:
         spec = json.loads(loaded.backend_tokenizer.to_str())
         # transformers replaces some of the steps that a model was trained with by those of the tokenizer's class.
         trained = _optional_json(folder / "tokenizer.json") or spec
-        self._splitter, steps = self._splitter_of(trained), _steps(trained)
-        stated = _optional_json(folder / "tokenizer_config.json").get("add_prefix_space")
-        self._has_prefix = stated if isinstance(stated, bool) else "a space first" in steps
+        self._splitter, steps = self._pre_tokenizer_of(trained), _steps(trained)
+        self._has_prefix = self._adds_prefix_space("a space first" in steps)
         if not self._splitter:
             steps = ("a space first",) * self._has_prefix + ("spaces marked",)
         self._merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in spec["model"]["merges"]]
@@ -112,12 +111,15 @@ class GgufTokenizer:
             raise self._refusal(f"is of type {TrainerSpec.ModelType.Name(model.trainer_spec.model_type).title()}")
         if model.normalizer_spec.precompiled_charsmap or model.normalizer_spec.remove_extra_whitespaces:
             raise self._refusal("normalizes characters or spaces, which llama.cpp does not")
-        stated = _optional_json(self._folder / "tokenizer_config.json").get("add_prefix_space")
-        has_prefix = stated if isinstance(stated, bool) else model.normalizer_spec.add_dummy_prefix
+        has_prefix = self._adds_prefix_space(model.normalizer_spec.add_dummy_prefix)
         return from_folder(LlamaTokenizer, "tokenizer", self._folder, trusts_remote=False, add_prefix_space=has_prefix)
 
-    def _splitter_of(self, spec: Spec) -> str | None:
-        """None for the SentencePiece kind."""
+    def _adds_prefix_space(self, default: bool) -> bool:
+        stated = _optional_json(self._folder / "tokenizer_config.json").get("add_prefix_space")
+        return stated if isinstance(stated, bool) else default
+
+    def _pre_tokenizer_of(self, spec: Spec) -> str | None:
+        """llama.cpp's name for a byte-level pre-tokenizer, or None for SentencePiece."""
         model, steps = spec["model"], _steps(spec)
         if (kind := model.get("type", "BPE")) != "BPE":
             raise self._refusal(f"is of type {kind}")
@@ -132,7 +134,7 @@ class GgufTokenizer:
         return None
 
     def _vocabulary(self, spec: Spec) -> tuple[list[str], list[TokenType]]:
-        """Padded to the rows of the embeddings."""
+        """The text and the type of each token id, padded to the rows of the embeddings."""
         size, byte_tokens = self._config.vocab_size, set() if self._splitter else set(_BYTES)
         entries = {index: (text, TokenType.NORMAL) for text, index in spec["model"]["vocab"].items()}
         # llama.cpp aborts if two ids have one text.
@@ -178,7 +180,7 @@ class GgufTokenizer:
             self.notes.append(f"The file leaves out added tokens that lie {where}: {listing(beyond.values())}.")
 
     def _special_ids(self) -> tuple[dict[str, int], tuple[bool, bool]]:
-        """By their keys; and whether each text gets a token before it, and one after."""
+        """The special tokens' ids by their GGUF keys, and whether each text gets a BOS and an EOS token."""
         loaded, config = self._loaded, self._config
         encoded = loaded("a", return_special_tokens_mask=True)
         marks = "".join(map(str, encoded.special_tokens_mask))

@@ -40,5 +40,4 @@ def export_float(path: str | os.PathLike[str], output: Path, progress: Progress)
         copy_files(companions, checkpoint.folder, folder)
         if config := {key: value for key, value in (checkpoint.config or {}).items() if key != "quantization_config"}:
             write_json(folder / CONFIG, config)
-        nbytes = sum(file.stat().st_size for file in writer.files)
-    return {"output": str(output), "to": "float", "bytes": nbytes}
+        return {"bytes": sum(file.stat().st_size for file in writer.files)}

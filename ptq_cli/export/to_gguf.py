@@ -1,13 +1,13 @@
 """Writing a release as one GGUF file for llama.cpp, a few rows at a time."""
 
+import contextlib
 import math
-import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import gguf
 import numpy as np
@@ -52,9 +52,8 @@ class _Tensor:
         return self.size // weights * nbytes
 
 
-def export_gguf(
-    path: str | os.PathLike[str], output: Path, embeddings: Embeddings, progress: Progress
-) -> dict[str, Any]:
+def export_gguf(path: str, output: Path, progress: Progress, embeddings: Embeddings = "q8_0") -> dict[str, Any]:
+    """Writes the release's own codes as GGUF blocks. `embeddings` is the type of the embeddings and the head."""
     release = open_release(path)
     check_absent(output)
     model = GgufModel(release.checkpoint)
@@ -63,17 +62,15 @@ def export_gguf(
     release.require_intact()
     drifts = {tensor.name: Drift() for tensor in tensors}
     with staged_file(output) as partial, release.checkpoint.unchanged():
-        constants = model.constants()
-        _write_header(partial, release, model, tokenizer, tensors, constants)
+        _write_header(partial, release.manifest.source.name, model, tokenizer, tensors)
         progress.start("Exporting", sum(tensor.size for tensor in tensors))
-        contents = [*([values] for values in constants.values()), *(_rows(t, drifts[t.name]) for t in tensors)]
-        sizes = [0] * len(constants) + [tensor.size for tensor in tensors]
         with partial.open("ab") as file:
-            for pieces, size in zip(contents, sizes, strict=True):
-                file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-                file.writelines(piece.tobytes() for piece in pieces)
-                progress.advance(size)
-            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+            _append(file, [])
+            for values in model.constants.values():
+                _append(file, [values])
+            for tensor in tensors:
+                _append(file, _rows(tensor, drifts[tensor.name]))
+                progress.advance(tensor.size)
     inexact = {name: drift for name, drift in drifts.items() if drift.inexact}
     notes = release.warnings + model.notes + tokenizer.notes + _drift_notes(inexact)
     if release.quantizes_activations:
@@ -81,8 +78,6 @@ def export_gguf(
     for note in notes:
         progress.warn(note)
     return {
-        "output": str(output),
-        "to": "gguf",
         "bytes": output.stat().st_size,
         "architecture": model.name,
         "types": dict(Counter(tensor.type.name for tensor in tensors).most_common()),
@@ -143,18 +138,17 @@ def _plan(release: Release, model: GgufModel, embeddings: Embeddings) -> list[_T
     return tensors
 
 
-def _write_header(
-    path: Path,
-    release: Release,
-    model: GgufModel,
-    tokenizer: GgufTokenizer,
-    tensors: list[_Tensor],
-    constants: dict[str, np.ndarray],
-) -> None:
+def _append(file: BinaryIO, pieces: Iterable[np.ndarray]) -> None:
+    """Writes a tensor's data, and pads the file to where the next one starts."""
+    file.writelines(piece.tobytes() for piece in pieces)
+    file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+
+
+def _write_header(path: Path, title: str, model: GgufModel, tokenizer: GgufTokenizer, tensors: list[_Tensor]) -> None:
     writer = gguf.GGUFWriter(path, model.name)
     writer.add_type(gguf.GGUFType.MODEL)
     # llama.cpp changes the tokenizer of any model with such a name, and fails if it lacks that model's tokens.
-    writer.add_name(re.sub(r"(?i)(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", " ", release.manifest.source.name))
+    writer.add_name(re.sub(r"(?i)(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", " ", title))
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     weights: Counter[str] = Counter()
     for tensor in tensors:
@@ -163,16 +157,14 @@ def _write_header(
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{commonest}"])
     model.add_to(writer)
     tokenizer.add_to(writer)
-    for name, values in constants.items():
+    for name, values in model.constants.items():
         writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
     for each in tensors:
         writer.add_tensor_info(each.expected.gguf_name, each.expected.shape, np.dtype("f4"), each.nbytes, each.type)
-    try:
+    with contextlib.closing(writer):
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-    finally:
-        writer.close()
 
 
 def _rows(tensor: _Tensor, drift: Drift) -> Iterator[np.ndarray]:

@@ -2,16 +2,15 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from itertools import zip_longest
 
 import numpy as np
 
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import KeptRecord, QuantizedRecord
 from ptq_cli.release.reader import Release, open_release
+from ptq_cli.report.formats import Document
 from ptq_cli.verification.result import Check, concluded, gated
-
-Document = dict[str, Any]
 
 _FLOAT_DB = 150.0
 
@@ -23,7 +22,7 @@ def diff(
     max_scale_change: float | None = None,
     max_size_increase: float | None = None,
 ) -> Document:
-    """The limits are in dB, percent and percent. Raises CheckError, with the document, if one is passed."""
+    """Compares two releases. The limits are in dB, percent and percent; past one, CheckError has the document."""
     releases = open_release(old), open_release(new)
     for release in releases:
         release.require_intact()
@@ -68,28 +67,16 @@ def _flattened(value: object, path: str = "") -> Iterator[tuple[str, object]]:
 
 
 def _tensor_change(name: str, old: Release, new: Release) -> Document | None:
-    sides = [_side(name, release) for release in (old, new)]
-    if sides[0] is None or sides[1] is None:
-        return {
-            "status": "removed" if sides[0] else "added",
-            "old": sides[0],
-            "new": sides[1],
-            "sqnr_drop": None,
-            "scale_change": None,
-        }
+    """A tensor's entry in the document, or None if its record and its bytes are the same in both releases."""
+    before, after = _side(name, old), _side(name, new)
+    change = {"status": "changed", "old": before, "new": after, "sqnr_drop": None, "scale_change": None}
+    if before is None or after is None:
+        return change | {"status": "removed" if before else "added"}
     parts = [[release.checkpoint.tensors.get(part) for part in _parts(name, release)] for release in (old, new)]
-    is_equal = len(parts[0]) == len(parts[1]) and all(a and b and a.equals(b) for a, b in zip(*parts, strict=True))
-    if is_equal and sides[0] == sides[1]:
+    if before == after and all(a and b and a.equals(b) for a, b in zip_longest(*parts)):
         return None
-    levels = [_FLOAT_DB if side is None or side["sqnr_db"] is None else side["sqnr_db"] for side in sides]
-    drop = figure(levels[0] - levels[1])
-    return {
-        "status": "changed",
-        "old": sides[0],
-        "new": sides[1],
-        "sqnr_drop": drop,
-        "scale_change": _scale_change(name, old, new),
-    }
+    levels = [_FLOAT_DB if side["sqnr_db"] is None else side["sqnr_db"] for side in (before, after)]
+    return change | {"sqnr_drop": figure(levels[0] - levels[1]), "scale_change": _scale_change(name, old, new)}
 
 
 def _side(name: str, release: Release) -> Document | None:
@@ -110,15 +97,11 @@ def _scale_change(name: str, old: Release, new: Release) -> float | None:
     before, after = old.manifest.stored[name], new.manifest.stored[name]
     if not (isinstance(before, QuantizedRecord) and isinstance(after, QuantizedRecord)):
         return None
-    scales = [
-        np.abs(release.scales(name, record).values).astype(np.float64)
-        for release, record in ((old, before), (new, after))
-    ]
-    if scales[0].shape != scales[1].shape:
-        scales = [np.median(each, keepdims=True) for each in scales]
-    return figure(
-        np.nan_to_num(100 * np.linalg.norm(scales[1] - scales[0]) / max(float(np.linalg.norm(scales[0])), 1e-45))
-    )
+    first = np.abs(old.scales(name, before).values).astype(np.float64)
+    second = np.abs(new.scales(name, after).values).astype(np.float64)
+    if first.shape != second.shape:
+        first, second = np.median(first, keepdims=True), np.median(second, keepdims=True)
+    return figure(np.nan_to_num(100 * np.linalg.norm(second - first) / max(float(np.linalg.norm(first)), 1e-45)))
 
 
 def _layer_gates(tensors: Document, key: str, limit: float | None, what: str, unit: str) -> Iterator[Check]:

@@ -1,4 +1,4 @@
-"""The documents of `ptq quantize`: a plan, and a finished release."""
+"""The documents of a plan and of a finished release."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -47,8 +47,5 @@ def plan_document(
 
 
 def release_document(manifest: Manifest, config: dict[str, Any] | None) -> dict[str, Any]:
-    document = manifest.model_dump(
-        mode="json",
-        exclude={"format_version", "ptq_version", "source", "files", *(manifest.model_extra or ())},
-    )
-    return {"architecture": architecture_of(config), **document}
+    left_out = {"format_version", "ptq_version", "source", "files", *(manifest.model_extra or ())}
+    return {"architecture": architecture_of(config), **manifest.model_dump(mode="json", exclude=left_out)}

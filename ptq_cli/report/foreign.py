@@ -1,18 +1,16 @@
 """What `ptq inspect` can tell of another tool's compressed-tensors checkpoint, which records no errors."""
 
-from typing import Any
-
 import numpy as np
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.checkpoint.checkpoint import Checkpoint, natural_order
+from ptq_cli.formats.quantized import Scales
 from ptq_cli.models.graph import REASONS
 from ptq_cli.release.contents import Contents
 from ptq_cli.release.figures import figure, scale_figures
 from ptq_cli.release.manifest import Storage
 from ptq_cli.release.stored import StoredLayer
-
-Document = dict[str, Any]
+from ptq_cli.report.formats import Document
 
 
 def foreign_document(checkpoint: Checkpoint, contents: Contents) -> Document:
@@ -41,11 +39,18 @@ def foreign_document(checkpoint: Checkpoint, contents: Contents) -> Document:
     }
 
 
-def _record(layer: StoredLayer) -> Document:
+def intact_scales(layer: StoredLayer) -> Scales:
+    """A layer's scales. Raises InputError if its tensors have the wrong shapes, or the scales are not finite."""
+    problems = layer.misfits()
     with np.errstate(all="ignore"):
-        scales = layer.scales().values
-    if not np.isfinite(scales).all():
-        raise InputError(f"The scales of {layer.name} hold NaN or Inf. `ptq verify` lists all that is wrong.")
+        if problems or not np.isfinite((scales := layer.scales()).values).all():
+            problem = problems[0] if problems else f"The scales of {layer.name} hold NaN or Inf."
+            raise InputError(f"{problem} `ptq verify` lists all that is wrong.")
+    return scales
+
+
+def _record(layer: StoredLayer) -> Document:
+    scales = intact_scales(layer).values
     storage = Storage.of(layer.layout, 0).model_dump(mode="json") | {"signed_scales": bool((scales < 0).any())}
     return {
         "shape": list(layer.shape),

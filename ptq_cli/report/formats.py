@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 from xml.etree import ElementTree
@@ -15,6 +16,7 @@ Document = dict[str, Any]
 
 _MOST_ROWS = 20
 _MOST_KINDS = 5
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#@!{}]|(?<![^\W_])_|_(?![^\W_])|:(?!\s)|(?<=www)\.", re.I)
 _QUANTIZED_COLUMNS = ("bits_per_weight", "scale_min", "scale_median", "scale_max", "sqnr_db", "clipped", "fallback")
 _INPUT_COLUMNS = ("minimum", "maximum", "median_peak", "outlier_count", "scale")
 _FLOAT_COLUMNS = ("role", "weight_min", "weight_max", "peak_min", "peak_median", "peak_max")
@@ -40,25 +42,18 @@ def budget_lines(document: Document) -> list[str]:
         return []
     size = format_size(budget["fit"]) if budget["fit"] else f"{budget['bits_per_weight'] or 0:g} bits per weight"
     basis = "measured sensitivity" if budget["basis"] == "calibration" else "weight error"
-    schemes: dict[str, float] = {}
+    schemes: defaultdict[str, float] = defaultdict(float)
     for label, share in budget["shares"].items():
-        name = label.partition(" ")[0]
-        schemes[name] = schemes.get(name, 0) + share
+        schemes[label.partition(" ")[0]] += share
     shares = ", ".join(f"{name} {share:.1%}" for name, share in schemes.items())
     return [f"For a budget of {size}, by {basis}: {shares}"]
 
 
 def setting_changes(document: Document) -> list[list[str]]:
-    """Of a diff, as rows of a key and its two values."""
+    """A diff's changed settings, as rows of a key, its old value and its new one. Hashes are shortened."""
 
     def shown(value: object) -> str:
-        return (
-            "-"
-            if value is None
-            else value[:12]
-            if isinstance(value, str) and re.fullmatch("[0-9a-f]{64}", value)
-            else str(value)
-        )
+        return "-" if value is None else re.sub(r"\A([0-9a-f]{12})[0-9a-f]{52}\Z", r"\1", str(value))
 
     return [
         [f"{section}.{key}", shown(change["old"]), shown(change["new"])]
@@ -68,13 +63,11 @@ def setting_changes(document: Document) -> list[list[str]]:
 
 
 def tensor_changes(document: Document) -> list[list[str]]:
-    """Of a diff, the largest drop in SQNR first, as rows of a name, a scheme, an SQNR, its change and the scales'."""
+    """A diff's rows, the largest drop first: name, scheme, SQNR, change in SQNR and change in scales."""
 
     def pair(change: Document, key: str, form: str) -> str:
-        ends = [
-            "-" if (value := (change[side] or {}).get(key)) is None else format(value, form) for side in ("old", "new")
-        ]
-        return " -> ".join(dict.fromkeys(ends))
+        values = ((change[side] or {}).get(key) for side in ("old", "new"))
+        return " -> ".join(dict.fromkeys("-" if value is None else format(value, form) for value in values))
 
     changes = sorted(
         document["tensors"].items(), key=lambda item: -1e9 if item[1]["sqnr_drop"] is None else -item[1]["sqnr_drop"]
@@ -118,9 +111,8 @@ def junit(title: str, document: Document) -> str:
     for check in checks:
         case = ElementTree.SubElement(suite, "testcase", classname="ptq", name=check["name"])
         tag = {"failed": "failure", "error": "error", "skipped": "skipped", "passed": "system-out"}[check["status"]]
-        inner = ElementTree.SubElement(
-            case, tag, {} if tag == "system-out" else {"message": printable(check["message"])}
-        )
+        attributes = {} if tag == "system-out" else {"message": printable(check["message"])}
+        inner = ElementTree.SubElement(case, tag, attributes)
         inner.text = "\n".join(map(printable, [check["message"], *check["details"]]))
     ElementTree.indent(root)
     return ElementTree.tostring(root, encoding="unicode", xml_declaration=False) + "\n"
@@ -149,17 +141,12 @@ def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def _escaped(text: str) -> str:
-    """Markup, tables, HTML, mathematics, emoji, mentions and the starts of bare links."""
-    return re.sub(
-        r"[\\`*\[\]<>|~&$#@!{}]|(?<![^\W_])_|_(?![^\W_])|:(?!\s)|(?<=www)\.",
-        lambda m: "\\" + m[0],
-        printable(text),
-        flags=re.I,
-    )
+    """`text` with all escaped that Markdown could read as markup, HTML, mathematics, emoji, a mention or a link."""
+    return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
 def spreadsheet(document: Document) -> str:
-    """Of `inspect`: a row for each tensor, or for each channel of the chosen one."""
+    """The CSV of `inspect`: a row for each tensor, or for each channel of the chosen one."""
     text = io.StringIO()
     # The byte order mark makes Excel read UTF-8.
     text.write("\ufeff")
@@ -172,10 +159,8 @@ def _rows(document: Document) -> Iterable[Sequence[object]]:
         return [("channel", "lowest", "highest"), *((index, *ends) for index, ends in enumerate(document["ranges"]))]
     if "scales" in document:
         rows = [each if isinstance(each, list) else [each] for each in document["scales"]]
-        return [
-            ("channel", *(f"scale_{index}" for index in range(len(rows[0])))),
-            *((i, *row) for i, row in enumerate(rows)),
-        ]
+        header = ("channel", *(f"scale_{index}" for index in range(len(rows[0]))))
+        return [header, *((channel, *row) for channel, row in enumerate(rows))]
     is_float = document["kind"] == "float"
     columns = _FLOAT_COLUMNS if is_float else ("quantized", "reason", "scheme", *_QUANTIZED_COLUMNS)
     inputs = _INPUT_COLUMNS if document.get("calibration") else ()
@@ -188,7 +173,7 @@ def _rows(document: Document) -> Iterable[Sequence[object]]:
 
 
 def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+    """`value` with a quote before any text that a spreadsheet would run as a formula."""
     if not isinstance(value, str):
         return value
     return re.sub(r"(^|;)(?=\s*[=+\-@])", r"\1'", printable(value))

@@ -3,7 +3,6 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from ptq_cli.checkpoint.checkpoint import Checkpoint, Stack
 from ptq_cli.checkpoint.fp8 import dequantized
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import as_matrix
-from ptq_cli.formats.quantized import Scales, row_slices, slice_size
+from ptq_cli.formats.quantized import row_slices, slice_size
 from ptq_cli.models.families import known_graph
 from ptq_cli.models.graph import OUTPUT_AXES, Role, guess_graph, module_of
 from ptq_cli.recipe.patterns import checked_pattern, matches, nearest_names
@@ -24,9 +23,8 @@ from ptq_cli.release.manifest import QuantizedRecord
 from ptq_cli.release.reader import Release, open_model
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.report.documents import release_document
-from ptq_cli.report.foreign import foreign_document
-
-Document = dict[str, Any]
+from ptq_cli.report.foreign import foreign_document, intact_scales
+from ptq_cli.report.formats import Document
 
 _READERS = 2
 
@@ -40,7 +38,7 @@ def inspect(path: str | os.PathLike[str], *, tensor: str | None = None, filter: 
 
 
 class Inspector:
-    """For a release, another tool's compressed-tensors checkpoint or a float one."""
+    """Reads scales or ranges from a release, another tool's compressed-tensors checkpoint or a float one."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         model = open_model(path)
@@ -84,8 +82,8 @@ class Inspector:
 
     def channel_ranges(self, name: str) -> np.ndarray:
         """The least and greatest scale of each channel, or of a float tensor each channel's peak, twice."""
-        if not (parts := [np.abs(_intact_scales(layer).values) for layer in self._layers_in(name)]):
-            ranges = _channel_ranges(self._checkpoint.tensors[name], OUTPUT_AXES.get(self._roles[name].kind, 0))
+        if not (parts := [np.abs(intact_scales(layer).values) for layer in self._layers_in(name)]):
+            ranges = _channel_ranges(self._checkpoint.tensors[name], self._roles[name])
             parts = [np.abs(ranges).max(axis=1, keepdims=True)]
         return np.concatenate([np.stack([part.min(axis=1), part.max(axis=1)], axis=1) for part in parts])
 
@@ -121,22 +119,13 @@ def _filtered(pattern: str, names: list[str]) -> list[str]:
     raise InputError(f"The filter {pattern!r} matches nothing. {nearest_names(pattern, list(map(module_of, names)))}")
 
 
-def _intact_scales(layer: StoredLayer) -> Scales:
-    problems = layer.misfits()
-    with np.errstate(all="ignore"):
-        if problems or not np.isfinite((scales := layer.scales()).values).all():
-            problem = problems[0] if problems else f"The scales of {layer.name} hold NaN or Inf."
-            raise InputError(f"{problem} `ptq verify` lists all that is wrong.")
-    return scales
-
-
 def _channel_scales(name: str, layers: list[StoredLayer]) -> Document:
-    """The channels of a stack run on from one expert to the next."""
+    """The scales, zero points and outliers by channel. A stack's channels run on from one expert to the next."""
     document: Document = {"tensor": name, "scales": [], "zero_points": []}
     peaks = []
     for layer in layers:
         block = layer.scheme.block
-        scales = _intact_scales(layer).take(np.arange(layer.shape[0]) // block.size(layer.shape)[0])
+        scales = intact_scales(layer).take(np.arange(layer.shape[0]) // block.size(layer.shape)[0])
         for key, values in (("scales", scales.values), ("zero_points", scales.zero_points)):
             document[key] += [] if values is None else (values if block.columns else values[:, 0]).tolist()
         peaks.append(np.abs(scales.values).max(axis=1))
@@ -147,17 +136,12 @@ def _channel_scales(name: str, layers: list[StoredLayer]) -> Document:
 
 def _float_document(checkpoint: Checkpoint, roles: dict[str, Role], names: list[str], chosen: str | None) -> Document:
     tensors = checkpoint.tensors
-    document: Document = {
-        "kind": "float",
-        "summary": {"bytes": checkpoint.nbytes, "weights": sum(tensor.size for tensor in tensors.values())},
-        "tensors": {},
-    }
-    measurable = [name for name in names if _has_channels(tensors[name], is_chosen=bool(chosen))]
+    summary = {"bytes": checkpoint.nbytes, "weights": sum(tensor.size for tensor in tensors.values())}
+    document: Document = {"kind": "float", "summary": summary, "tensors": {}}
+    floats = [name for name in names if tensors[name].dtype in WEIGHT_DTYPES and tensors[name].size]
+    measurable = [name for name in floats if len(tensors[name].shape) > 1 or chosen]
     with ThreadPoolExecutor(_READERS) as pool:
-        jobs = {
-            name: pool.submit(_channel_ranges, tensors[name], OUTPUT_AXES.get(roles[name].kind, 0))
-            for name in measurable
-        }
+        jobs = {name: pool.submit(_channel_ranges, tensors[name], roles[name]) for name in measurable}
     for name in names:
         tensor, kind = tensors[name], roles[name].kind
         record: Document = {"shape": list(tensor.shape), "dtype": tensor.dtype, "quantized": False, "role": kind}
@@ -173,13 +157,9 @@ def _float_document(checkpoint: Checkpoint, roles: dict[str, Role], names: list[
     return document
 
 
-def _has_channels(tensor: StoredTensor, is_chosen: bool) -> bool:
-    return tensor.dtype in WEIGHT_DTYPES and tensor.size > 0 and (len(tensor.shape) > 1 or is_chosen)
-
-
-def _channel_ranges(tensor: StoredTensor, output_axis: int) -> np.ndarray:
+def _channel_ranges(tensor: StoredTensor, role: Role) -> np.ndarray:
     """The lowest and highest weight of each output channel, as [channels, 2]."""
-    matrix = as_matrix(np.atleast_1d(tensor.read()), output_axis)
+    matrix = as_matrix(np.atleast_1d(tensor.read()), OUTPUT_AXES.get(role.kind, 0))
     bands = (row_ranges(widen(matrix[rows])) for rows in row_slices(matrix.shape, slice_size(matrix)))
     with np.errstate(invalid="ignore"):
         return np.concatenate([np.stack(band, axis=1) for band in bands]).astype(np.float64)

@@ -2,10 +2,9 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import jinja2
 import numpy as np
@@ -13,9 +12,7 @@ import numpy as np
 from ptq_cli.base.sizes import format_size
 from ptq_cli.base.text import printable
 from ptq_cli.checkpoint.checkpoint import natural_order
-from ptq_cli.report.formats import scheme_label
-
-Document = dict[str, Any]
+from ptq_cli.report.formats import Document, scheme_label
 
 _SHADES = 8
 _BUCKETS, _STRIP_HEIGHT = 96, 30
@@ -62,9 +59,9 @@ def html_page(title: str, document: Document, channel_ranges: Callable[[str], np
         stem=stem,
         tiles=_tiles(document, records),
         notes=document.get("notes", []),
-        error=_maps(error, anchors),
+        error=_heat_maps(error, anchors),
         worst=[_row(name, records[name], stem, anchors) for name in worst[:_MOST_LISTED]],
-        outlying=_maps(outlying, anchors) if inputs else None,
+        outlying=_heat_maps(outlying, anchors) if inputs else None,
         inputs=[
             {"name": name, "anchor": anchors.get(name), "ratio": _times(ratios[name]), **inputs[name]}
             for name in sorted(inputs, key=ratios.__getitem__, reverse=True)[:_MOST_LISTED]
@@ -85,9 +82,8 @@ def _times(logarithm: float) -> str:
 
 def _error(records: Document, stem: str) -> _Measure:
     if all(record.get("sqnr_db") is not None for record in records.values()):
-        return _Measure(
-            "SQNR", {name: -each["sqnr_db"] for name, each in records.items()}, lambda bad: f"{-bad:.1f} dB"
-        )
+        errors = {name: -each["sqnr_db"] for name, each in records.items()}
+        return _Measure("SQNR", errors, lambda error: f"{-error:.1f} dB")
     spreads = {name: _ratio(each[f"{stem}_max"], each[f"{stem}_median"]) for name, each in records.items()}
     return _Measure(f"the largest {stem} over the median", spreads, _times)
 
@@ -117,7 +113,7 @@ def _place(name: str) -> tuple[str, str, str]:
     return match[1] or "", match[2], re.sub(r"(?<=experts\.)[0-9]+", "*", match[3]).removesuffix(".weight")
 
 
-def _maps(measure: _Measure, anchors: dict[str, str]) -> Document:
+def _heat_maps(measure: _Measure, anchors: dict[str, str]) -> Document:
     """A grid for each list of blocks. A cell shows the worst of its tensors."""
     ends = np.percentile(list(measure.badness.values()) or [0.0], [2, 100])
     grids: dict[str, dict[str, dict[str, Document]]] = {}
@@ -127,17 +123,13 @@ def _maps(measure: _Measure, anchors: dict[str, str]) -> Document:
         cell = {"shade": shade, "anchor": anchors.get(name), "tip": f"{name}: {measure.label(measure.badness[name])}"}
         grids.setdefault(family, {}).setdefault(projection, {})[index] = cell
     maps = []
-    for family in _in_order(grids):
-        rows = {projection: grids[family][projection] for projection in _in_order(grids[family])}
-        indices = _in_order({index for row in rows.values() for index in row})
+    for family in sorted(grids, key=natural_order):
+        rows = {projection: grids[family][projection] for projection in sorted(grids[family], key=natural_order)}
+        indices = sorted({index for row in rows.values() for index in row}, key=natural_order)
         for start in range(0, len(indices), _MOST_COLUMNS):
             shown = indices[start : start + _MOST_COLUMNS]
             maps.append({"family": family, "rows": rows, "indices": shown, "every": 1 if len(shown) <= 32 else 5})
     return {"title": measure.title, "maps": maps, "best": measure.label(ends[0]), "worst": measure.label(ends[1])}
-
-
-def _in_order(names: Iterable[str]) -> list[str]:
-    return sorted(names, key=natural_order)
 
 
 def _row(name: str, record: Document, stem: str, anchors: dict[str, str]) -> Document:

@@ -52,16 +52,12 @@ def weight_gates(
         count = f" {len(below)} of {len(sqnr)} layers are below it." if below else ""
         yield gated("min_sqnr", lowest, limit, not below, message + count, _by_sqnr(below))
     if (most := gates.max_size) is not None:
-        sizes = {name: tensor.nbytes for name, tensor in floats.items()} | {
-            each.name: each.layout.bits // 8 for each in layers
-        }
+        sizes = {name: tensor.nbytes for name, tensor in floats.items()}
+        sizes |= {layer.name: layer.layout.bits // 8 for layer in layers}
         size = checkpoint.nbytes
-        message = (
-            f"The weights take {format_size(size)} ({size:,} bytes), and the limit is {format_size(most)} ({most:,})."
-        )
-        largest = [
-            f"{name} ({format_size(sizes[name])})" for name in sorted(sizes, key=sizes.__getitem__, reverse=True)
-        ]
+        taken = f"The weights take {format_size(size)} ({size:,} bytes)"
+        message = f"{taken}, and the limit is {format_size(most)} ({most:,})."
+        largest = [f"{name} ({format_size(sizes[name])})" for name in sorted(sizes, key=lambda name: -sizes[name])]
         yield gated("max_size", size, most, size <= most, message, largest)
     if (limit := gates.min_coverage) is not None:
         quantized = sum(layer.shape[0] * layer.shape[1] for layer in layers)
@@ -71,14 +67,13 @@ def weight_gates(
         yield gated("min_coverage", figure(share), limit, share >= limit, message, largest)
     if gates.no_fallbacks and manifest:
         records = manifest.stored.items()
-        taken = [f"{name} ({r.fallback})" for name, r in records if isinstance(r, QuantizedRecord) and r.fallback]
-        yield gated(
-            "no_fallbacks", len(taken), 0, not taken, f"{len(taken)} layers took a fallback, and the limit is 0.", taken
-        )
+        fallen = [f"{name} ({r.fallback})" for name, r in records if isinstance(r, QuantizedRecord) and r.fallback]
+        message = f"{len(fallen)} layers took a fallback, and the limit is 0."
+        yield gated("no_fallbacks", len(fallen), 0, not fallen, message, fallen)
 
 
 def output_gates(gates: GateKeys, figures: dict[str, Any], sqnr: dict[str, float]) -> Iterator[Check]:
-    """`figures` are those of `ptq eval`."""
+    """The checks of KL and perplexity, from the `figures` of `ptq eval`."""
     if (limit := gates.max_kl) is not None:
         if (kl := figures.get("kl")) is None:
             raise InputError("The model's outputs are not logits, so it has no KL. Use min_sqnr.")

@@ -11,34 +11,31 @@ _MOST_DETAILS = 50
 
 
 def judged(name: str, problems: Iterable[str], if_none: str) -> Check:
+    """A check that fails with the first of `problems`, or passes with the message `if_none`."""
     found = list(dict.fromkeys(problems))
     if not found:
-        return {"name": name, "status": "passed", "message": if_none, "details": []}
+        return _check(name, "passed", if_none, [])
     more = f" There are {len(found) - 1} more." if len(found) > 2 else " There is 1 more." if found[1:] else ""
-    return {"name": name, "status": "failed", "message": found[0] + more, "details": found[1:_MOST_DETAILS]}
+    return _check(name, "failed", found[0] + more, found[1:_MOST_DETAILS])
 
 
 def skipped(name: str, reason: str) -> Check:
-    return {"name": name, "status": "skipped", "message": reason, "details": []}
+    return _check(name, "skipped", reason, [])
 
 
 def gated(name: str, value: float, limit: float, passes: bool, message: str, worst: list[str]) -> Check:
-    """`worst` has a line for each of the layers that are most to blame."""
-    blame = f" Worst: {'; '.join(worst[:3])}." if worst and not passes else ""
-    details = [] if passes else worst[3:10]
-    status = "passed" if passes else "failed"
-    return {
-        "name": name,
-        "status": status,
-        "message": message + blame,
-        "details": details,
-        "value": value,
-        "limit": limit,
-    }
+    """The check of a `value` against a user's `limit`. `worst` has a line for each layer to blame, worst first."""
+    blame = f" Worst: {'; '.join(worst[:3])}." if worst else ""
+    check = _check(name, "passed", message, []) if passes else _check(name, "failed", message + blame, worst[3:10])
+    return check | {"value": value, "limit": limit}
+
+
+def _check(name: str, status: str, message: str, details: list[str]) -> Check:
+    return {"name": name, "status": status, "message": message, "details": details}
 
 
 def concluded(document: dict[str, Any], checks: list[Check]) -> dict[str, Any]:
-    """Raises CheckError, with the document, if a check failed."""
+    """`document` with the checks and the verdict. If a check failed, it raises CheckError with that instead."""
     failed = [check for check in checks if check["status"] == "failed"]
     document = document | {"passed": not failed, "checks": checks}
     if failed:

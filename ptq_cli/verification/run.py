@@ -66,29 +66,21 @@ def verify(
     code = ModelCode.of(model_factory, trust_remote_code)
     if source:
         check_gate_data(limits, source, code)
-    found = _Found()
+    found = _Parsed()
     notes: list[str] = []
     with np.errstate(all="ignore"):
-        checks = list(_structure(folder, found, max(threads, 1)))
+        checks = list(_structure_checks(folder, found, max(threads, 1)))
         is_whole = all(check["status"] != "failed" for check in checks)
-        checks += _runtime(found, target, tensor_parallel or 1)
+        checks += _runtime_checks(found, target, tensor_parallel or 1)
         if target == "transformers" and found.checkpoint and found.declared:
             checks.append(loader_check(found.checkpoint, found.kept if found.manifest else (), code, notes))
-        sqnr = {
-            name: r.sqnr_db
-            for name, r in (found.manifest.stored if found.manifest else {}).items()
-            if isinstance(r, QuantizedRecord)
-        }
+        records = found.manifest.stored if found.manifest else {}
+        sqnr = {name: record.sqnr_db for name, record in records.items() if isinstance(record, QuantizedRecord)}
         if source and found.is_readable:
             measured = measure(source, found.layers, found.kept, found.manifest, progress)
             checks.append(judged("source", measured.source_problems, f"It has every tensor of {source.name}."))
-            checks.append(
-                judged(
-                    "errors",
-                    measured.error_problems,
-                    f"The errors of {len(measured.sqnr_db)} layers were measured from the files.",
-                )
-            )
+            message = f"The errors of {len(measured.sqnr_db)} layers were measured from the files."
+            checks.append(judged("errors", measured.error_problems, message))
             notes += measured.notes
             sqnr, is_whole = measured.sqnr_db, is_whole and not measured.source_problems
         elif source:
@@ -104,9 +96,8 @@ def verify(
     if not is_whole or found.checkpoint is None:
         checks += [skipped(name, _AFTER_FAILURE) for name in asked(limits)]
     else:
-        if found.manifest is None and (
-            limits.needs_data or limits.no_fallbacks or (limits.min_sqnr is not None and not sqnr)
-        ):
+        lacks_sqnr = limits.min_sqnr is not None and not sqnr
+        if found.manifest is None and (limits.needs_data or limits.no_fallbacks or lacks_sqnr):
             raise InputError(
                 f"{folder} has no ptq manifest. It takes --max-size, --min-coverage, and --min-sqnr with --against."
             )
@@ -119,9 +110,7 @@ def verify(
                     folder,
                     against,
                     limits.data,
-                    samples=limits.samples,
-                    seq_len=limits.seq_len,
-                    column=limits.column,
+                    **limits.model_dump(include={"samples", "seq_len", "column"}),
                     model_factory=code.factory,
                     trust_remote_code=trust_remote_code,
                     device=device,
@@ -138,7 +127,7 @@ def verify(
 
 
 @dataclass
-class _Found:
+class _Parsed:
     """As much of a release as could be read."""
 
     checkpoint: Checkpoint | None = None
@@ -151,7 +140,7 @@ class _Found:
 
 
 def _folder(path: str | os.PathLike[str]) -> Path:
-    """Refuses what never was a release, as against one that is damaged."""
+    """The release's folder. What never was a release is bad input, while a damaged one goes on to fail a check."""
     given = Path(path).expanduser()
     if os.fspath(path) and os.path.lexists(given / MANIFEST):
         return given
@@ -160,14 +149,13 @@ def _folder(path: str | os.PathLike[str]) -> Path:
     is_folder = os.path.isfile(given / CONFIG)  # noqa: PTH113 - Path.is_file raises on a name that is too long
     folder = given if is_folder else open_checkpoint(path).folder
     section = read_json_object(folder / CONFIG).get("quantization_config") if (folder / CONFIG).exists() else None
-    if not (folder / MANIFEST).exists() and not (
-        isinstance(section, dict) and section.get("quant_method") == "compressed-tensors"
-    ):
+    is_compressed_tensors = isinstance(section, dict) and section.get("quant_method") == "compressed-tensors"
+    if not (is_compressed_tensors or (folder / MANIFEST).exists()):
         raise InputError(f"{os.fspath(path)} is neither a ptq release nor a compressed-tensors checkpoint.")
     return folder
 
 
-def _structure(folder: Path, found: _Found, threads: int) -> Iterator[Check]:
+def _structure_checks(folder: Path, found: _Parsed, threads: int) -> Iterator[Check]:
     unreadable, lost = [], []
     try:
         found.checkpoint = open_checkpoint(folder)
@@ -184,8 +172,8 @@ def _structure(folder: Path, found: _Found, threads: int) -> Iterator[Check]:
         lost.append(str(error))
     checkpoint, manifest = found.checkpoint, found.manifest
     if manifest or lost:
-        problems = ledger.file_problems(folder, manifest, threads) if manifest else lost
-        yield judged("hashes", problems, "The files match the manifest.")
+        mismatches = ledger.file_problems(folder, manifest, threads) if manifest else lost
+        yield judged("hashes", mismatches, "The files match the manifest.")
     else:
         yield skipped("hashes", "There is no ptq manifest.")
     yield judged("files", unreadable, "The config, the headers and any index are readable and agree.")
@@ -204,13 +192,12 @@ def _structure(folder: Path, found: _Found, threads: int) -> Iterator[Check]:
     misdeclared = _config_problems(checkpoint, found)
     yield judged("config", misdeclared, "The config and the tensors agree, both ways.")
     found.is_readable = not (unaccounted if manifest else misdeclared)
-    yield judged(
-        "values", values.value_problems(checkpoint, found.layers, manifest), "All scales and floats are finite."
-    )
+    problems = values.value_problems(checkpoint, found.layers, manifest)
+    yield judged("values", problems, "All scales and floats are finite.")
     yield judged("fused", values.fused_problems(found.layers, manifest is not None), "Fused layers share their scales.")
 
 
-def _config_problems(checkpoint: Checkpoint, found: _Found) -> list[str]:
+def _config_problems(checkpoint: Checkpoint, found: _Parsed) -> list[str]:
     manifest = found.manifest
     if manifest and manifest.layout == "ptq":
         is_guarded = (checkpoint.config or {}).get("quantization_config") == PTQ_LAYOUT
@@ -219,10 +206,8 @@ def _config_problems(checkpoint: Checkpoint, found: _Found) -> list[str]:
         found.declared = Declared.of(checkpoint.config)
     except InputError as error:
         return [str(error)]
-    records = manifest.stored.items() if manifest else ()
-    embeddings = frozenset(
-        name for name, r in records if isinstance(r, KeptRecord) and r.reason == REASONS["embedding"]
-    )
+    reasons = {name: r.reason for name, r in manifest.stored.items() if isinstance(r, KeptRecord)} if manifest else {}
+    embeddings = frozenset(name for name, reason in reasons.items() if reason == REASONS["embedding"])
     found.contents = contents = read_contents(checkpoint, found.declared, embeddings)
     if manifest:
         return contents.problems + list(ledger.disagreements(found.layers, contents))
@@ -230,17 +215,16 @@ def _config_problems(checkpoint: Checkpoint, found: _Found) -> list[str]:
     return contents.problems or ([] if contents.layers else ["No layer is quantized."])
 
 
-def _runtime(found: _Found, target: str | None, ways: int) -> Iterator[Check]:
+def _runtime_checks(found: _Parsed, target: str | None, ways: int) -> Iterator[Check]:
     if target and found.manifest and found.manifest.layout == "ptq":
         yield judged("target", [f"{target} cannot read ptq's own layout."], "")
     elif target and found.declared and found.contents and not found.contents.problems:
-        yield judged(
-            "target", values.target_problems(target, found.declared, found.contents), f"It keeps the rules of {target}."
-        )
+        problems = values.target_problems(target, found.declared, found.contents)
+        yield judged("target", problems, f"It keeps the rules of {target}.")
     elif target:
         yield skipped("target", _AFTER_FAILURE)
     if ways > 1 and found.checkpoint and found.is_readable:
-        halves = split_objections(ways, found.layers, found.checkpoint.config or {}, target)
-        yield judged("tensor_parallel", (f"{half}." for half in halves), f"It can be split over {ways} GPUs.")
+        objections = split_objections(ways, found.layers, found.checkpoint.config or {}, target)
+        yield judged("tensor_parallel", (f"{each}." for each in objections), f"It can be split over {ways} GPUs.")
     elif ways > 1:
         yield skipped("tensor_parallel", _AFTER_FAILURE)

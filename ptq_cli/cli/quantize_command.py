@@ -1,0 +1,121 @@
+"""`ptq quantize`: from its flags to a recipe and a run."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Context, Option
+
+import ptq_cli
+from ptq_cli.base.sizes import parse_size
+from ptq_cli.cli import options
+from ptq_cli.cli.progress import reporting
+from ptq_cli.cli.terminal import print_json, tell
+
+
+def quantize(
+    context: Context,
+    source: Annotated[str, Argument(help="A .safetensors file, shard index, model folder or Hugging Face id.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="DIR", help="Default: <name>-<scheme>, here.")
+    ] = None,
+    method: Annotated[
+        str | None, Option(metavar="NAME", help="See `ptq methods`. Default: mse, or realign with --calib.")
+    ] = None,
+    scheme: Annotated[str | None, Option(metavar="NAME", help="See `ptq methods`. Default: w8a16.")] = None,
+    bits_per_weight: Annotated[
+        float | None, Option(metavar="X", help="Choose each layer's scheme, for at most this mean.")
+    ] = None,
+    fit: Annotated[str | None, Option(metavar="SIZE", help="The same, for weight files of at most this size.")] = None,
+    sensitivity: Annotated[
+        str | None, Option(metavar="FILE", help="Keep a budget's measurements here, and not in the cache.")
+    ] = None,
+    granularity: Annotated[
+        str | None, Option(metavar="NAME", help="What shares a scale: tensor, channel, group or tile.")
+    ] = None,
+    group_size: Annotated[
+        int | None, Option(min=1, metavar="N", help="Default: the largest of 128, 64, 32 that fits.")
+    ] = None,
+    asymmetric: Annotated[bool | None, Option("--asymmetric/--symmetric", help="Store zero points, or not.")] = None,
+    ignore: Annotated[
+        list[str] | None, Option(metavar="PATTERN", help="Keep layers in float: a glob or re:REGEX. Repeatable.")
+    ] = None,
+    quantize_vision: Annotated[
+        bool | None, Option("--quantize-vision", help="Take a language model's vision and audio towers too.")
+    ] = None,
+    config: Annotated[str | None, Option(metavar="FILE|PRESET", help="A recipe; flags override it.")] = None,
+    target: Annotated[
+        str | None, Option(metavar="NAME", help="The runtime: auto, transformers, vllm, sglang or ptq.")
+    ] = None,
+    tensor_parallel: options.TensorParallel = None,
+    data: Annotated[
+        str | None,
+        Option("--calib", metavar="DATA|self", help="Text, a table, images, tensors or a Hugging Face dataset id."),
+    ] = None,
+    samples: options.Samples = None,
+    seq_len: options.SeqLen = None,
+    column: options.Column = None,
+    seed: Annotated[int | None, Option(min=0, metavar="N", help="Draws the samples. Default: 0.")] = None,
+    model_factory: options.ModelFactory = None,
+    trust_remote_code: options.Trust = False,
+    activation_memory: options.ActivationMemory = "4GB",
+    plugin: options.Plugins = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    workers: Annotated[
+        int | None, Option(min=1, max=1024, metavar="N", help="Processes on this machine, such as one for each GPU.")
+    ] = None,
+    max_memory: Annotated[str | None, Option(metavar="SIZE", help="Keep each process under this.")] = None,
+    max_shard_size: Annotated[str, Option(metavar="SIZE", help="The size of the weight files.")] = "5GB",
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and write no model.")] = False,
+    force: options.Force = False,
+    junit: options.Junit = None,
+    markdown: options.Markdown = None,
+    json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Write a quantized checkpoint and its manifest."""
+    from ptq_cli.cli import summaries
+    from ptq_cli.cli.checks import Reports, show_checks
+    from ptq_cli.distributed.launch import process_group_for
+    from ptq_cli.recipe.merge import with_flags
+
+    options.run_plugins(plugin)
+    keys = options.given(context, "method", "scheme", "granularity", "group_size", "asymmetric", "ignore")
+    keys |= options.given(context, "quantize_vision", "target", "tensor_parallel")
+    sections = {
+        "calibration": options.given(context, "data", "samples", "seq_len", "column", "seed"),
+        "budget": options.given(context, "bits_per_weight", "fit", "sensitivity"),
+    }
+    recipe = ptq_cli.Recipe(**keys, **{name: section for name, section in sections.items() if section})
+    if config is not None:
+        recipe = with_flags(ptq_cli.Recipe.load(config), recipe)
+    if (samples or seq_len or column) and not recipe.has_data:
+        raise ptq_cli.InputError("--samples, --seq-len and --column describe calibration data. Give --calib too.")
+    reports = Reports(f"ptq quantize {source}", junit, markdown)
+    if (junit or markdown) and recipe.gates is None:
+        recipe = ptq_cli.Recipe(**recipe.given(), gates={})
+    with (
+        reports.on_failure(show_checks, json),
+        process_group_for(None if dry_run else workers, context.obj) as world,
+        reporting(world.is_leader) as progress,
+    ):
+        document = ptq_cli.quantize(
+            source,
+            output,
+            recipe,
+            **options.model_arguments(context),
+            max_shard_size=parse_size(max_shard_size),
+            max_memory=None if max_memory is None else parse_size(max_memory),
+            force=force,
+            dry_run=dry_run,
+            progress=progress,
+            _world=world,
+            _workers=workers or 1,
+        )
+    if not world.is_leader:
+        return
+    if "verification" in document:
+        reports.save(document["verification"])
+    for note in (*document["notes"], *document.get("verification", {}).get("notes", ())):
+        tell("note", note)
+    (print_json if json else summaries.show_plan if dry_run else summaries.show_result)(document)
