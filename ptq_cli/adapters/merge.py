@@ -43,9 +43,10 @@ def merge(base: Checkpoint, adapter: AdapterConfig, tensors: dict[str, StoredTen
     merger.untie_if_changed()
     saved = f", and it replaces {listing(sorted({name for _, name, _ in whole}))}" if whole else ""
     summary = f"The {'DoRA' if adapter.use_dora else 'LoRA'} adapter is merged into {len(lora)} layers{saved}."
+    stored = {name: replace(merger.tensors[key], name=name) for key, name in merger.names.items()}
     return replace(
         base,
-        tensors=dict(sorted(merger.stored().items(), key=lambda item: natural_order(item[0]))),
+        tensors={name: stored[name] for name in sorted(stored, key=natural_order)},
         config=base.config and merger.config,
         absorbed=base.absorbed | merger.absorbed,
         notes=(*base.notes, f"{summary} Errors are measured against the merged model.", *merger.notes),
@@ -59,15 +60,15 @@ class _Merger:
         self.config: dict[str, Any] = copy.deepcopy(base.config or {})
         self.notes: list[str] = []
         self.absorbed = {name: (base.tensors[name], f"not part of a {host.new_class}") for name in host.unused}
-        self._names = {host.key_of(name): name for name in base.tensors if name not in host.unused}
+        self.names = {host.key_of(name): name for name in base.tensors if name not in host.unused}
         """The name under which each key is stored. A tied copy may have none."""
-        self._tensors = {key: base.tensors[name] for key, name in self._names.items()}
+        self.tensors = {key: base.tensors[name] for key, name in self.names.items()}
         self._changed: set[str] = set()
         self._replaced: set[str] = set()
         self._old_vocabulary: int | None = None
         for tied, origin in host.ties.items():
-            if tensor := self._tensors.get(origin) or self._tensors.get(tied):
-                self._tensors = {tied: tensor, origin: tensor} | self._tensors
+            if tensor := self.tensors.get(origin) or self.tensors.get(tied):
+                self.tensors = {tied: tensor, origin: tensor} | self.tensors
         if host.new_class:
             self.config["architectures"] = [host.new_class]
             left_out = f", without {listing(sorted(host.unused))}" if host.unused else ""
@@ -76,10 +77,10 @@ class _Merger:
     def replace_tensor(self, name: str, saved: StoredTensor, is_copy: bool) -> None:
         """Puts `saved` in the place of `name`, and of the tensors tied to it unless peft trained a copy."""
         key = self._host.key_of(name)
-        if (old := self._tensors.get(key)) is None and key not in self._host.keys:
+        if (old := self.tensors.get(key)) is None and key not in self._host.keys:
             raise self._no_place(saved)
         if old is None:
-            self._names[key] = key
+            self.names[key] = key
         if _LABEL_HEAD.fullmatch(key) and len(saved.shape) == 2:
             self._set_labels(saved.shape[0])
         if old and old.shape != saved.shape:
@@ -108,7 +109,7 @@ class _Merger:
             )
         if not (adapter.targets(module) or (adapter.ensure_weight_tying and key in self._host.ties)):
             raise InputError(f"{first.path} holds {first.name}, but target_modules leaves it out. Make the two agree.")
-        if (weight := self._tensors.get(key)) is None:
+        if (weight := self.tensors.get(key)) is None:
             raise self._no_place(first)
         if weight.dtype not in WEIGHT_DTYPES or len(weight.shape) < 2 or not weight.size:
             raise self._misfit(first, weight)
@@ -135,7 +136,7 @@ class _Merger:
 
     def _shift_bias(self, module: str, shift: StoredTensor, scaling: float) -> None:
         key = self._host.key_of(f"{module}.bias")
-        if (bias := self._tensors.get(key)) is None:
+        if (bias := self.tensors.get(key)) is None:
             raise InputError(
                 f"{shift.path} adds a bias to {module}, which has none, so no weights equal it. {LOAD_ADVICE}"
             )
@@ -149,7 +150,7 @@ class _Merger:
                 f"The adapter makes {self._base.name} a {self._host.new_class}, but neither holds {listing(lacking)}. "
                 "Train it with those in modules_to_save."
             )
-        for key, tensor in self._tensors.items():
+        for key, tensor in self.tensors.items():
             is_of_old_size = self._old_vocabulary in tensor.shape and key not in self._replaced
             if is_of_old_size and (EMBEDDING.fullmatch(key) or _VOCABULARY_HEAD.fullmatch(key)):
                 raise InputError(
@@ -159,7 +160,7 @@ class _Merger:
 
     def untie_if_changed(self) -> None:
         """Unties the head where the adapter makes it differ from the embedding."""
-        ties, tensors = self._host.ties, self._tensors
+        ties, tensors = self._host.ties, self.tensors
         touched = [pair for pair in ties.items() if self._changed.intersection(pair) and set(pair) <= tensors.keys()]
         parted = [pair for pair in touched if not tensors[pair[0]].equals(tensors[pair[1]])]
         if not parted:
@@ -170,12 +171,9 @@ class _Merger:
             raise InputError(
                 f"The adapter makes {names} differ, and {self._base.name} cannot hold them apart. {LOAD_ADVICE}"
             )
-        self._names = {key: key for pair in ties.items() for key in pair if key in tensors} | self._names
+        self.names = {key: key for pair in ties.items() for key in pair if key in tensors} | self.names
         self.config["tie_word_embeddings"] = self._text_config["tie_word_embeddings"] = False
         self.notes.append(f"The adapter makes {names} differ, so they are no longer tied.")
-
-    def stored(self) -> dict[str, StoredTensor]:
-        return {name: replace(self._tensors[key], name=name) for key, name in self._names.items()}
 
     @property
     def _text_config(self) -> dict[str, Any]:
@@ -183,12 +181,12 @@ class _Merger:
         return inner if isinstance(inner, dict) else self.config
 
     def _set(self, key: str, view: StoredTensor, *used: StoredTensor) -> None:
-        self._tensors[key] = view
+        self.tensors[key] = view
         self._changed.add(key)
         for tensor in used:
             # Only an adapter that peft did not save can use one of the base's own names.
             label = f"base_model.model.{tensor.name.removeprefix('base_model.model.')}"
-            self.absorbed[label] = (tensor, f"part of the adapter, merged into {self._names.get(key, key)}")
+            self.absorbed[label] = (tensor, f"part of the adapter, merged into {self.names.get(key, key)}")
 
     def _resize(self, key: str, old: StoredTensor, saved: StoredTensor) -> None:
         """Records a new number of rows in the config. Only the vocabulary and the labels may change in size."""

@@ -90,13 +90,9 @@ def _merged(path: Path, folder: Path, name: str | None) -> Checkpoint:
         )
     if not is_beside:
         base = _with_adapters_files(base, folder, name)
+    weight_files = (*base.weight_files, files[ADAPTER_WEIGHTS])
     merged = merge(base, adapter, tensors)
-    return replace(
-        merged,
-        weight_files=(*base.weight_files, files[ADAPTER_WEIGHTS]),
-        files=base.files | files,
-        stamps=base.stamps + stamps,
-    )
+    return replace(merged, weight_files=weight_files, files=base.files | files, stamps=base.stamps + stamps)
 
 
 def _named_base(folder: Path, named: str | None, revision: str | None) -> Checkpoint:

@@ -1,7 +1,7 @@
 """Tensors that an adapter has changed, computed as they are read."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 
@@ -18,11 +18,8 @@ class WeightedSum(StoredTensor):
     terms: tuple[tuple[float, StoredTensor], ...]
 
     def read_flat(self, start: int, count: int) -> np.ndarray:
-        (factor, first), *others = self.terms
         with np.errstate(all="ignore"):
-            total = factor * widen(first.read_flat(start, count))
-            for factor, tensor in others:
-                total += factor * widen(tensor.read_flat(start, count))
+            total = reduce(np.add, (factor * widen(tensor.read_flat(start, count)) for factor, tensor in self.terms))
             return narrow_keeping_nan(total, self.dtype)
 
     def release_flat(self, start: int, count: int) -> None:

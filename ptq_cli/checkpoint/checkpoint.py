@@ -94,15 +94,14 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
     text = os.fspath(source)
     if not text:
         raise InputError("The path of the model is empty.")
-    path, name = Path(text).expanduser(), None
-    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises on a name that is too long
-        if not hub.is_model_id(text):
-            raise InputError(
-                f"{text} does not exist. Give a .safetensors file, a shard index, a model folder "
-                "or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct."
-            )
-        path, name = hub.download_model(text), hub.short_name(text)
-    return path, name
+    if os.path.exists(path := Path(text).expanduser()):  # noqa: PTH110 - Path.exists raises on a name that is too long
+        return path, None
+    if not hub.is_model_id(text):
+        raise InputError(
+            f"{text} does not exist. Give a .safetensors file, a shard index, a model folder "
+            "or a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    return hub.download_model(text), text.partition("@")[0].rpartition("/")[2]
 
 
 def read_checkpoint(path: Path, name: str | None, given: str, owns_folder: bool = False) -> Checkpoint:
@@ -203,9 +202,8 @@ def stays_inside(name: str) -> bool:
 def _read_shards(index: Path) -> dict[str, StoredTensor]:
     weight_map = _weight_map(index)
     files = sorted(set(weight_map.values()))
-    for file in files:
-        if not stays_inside(file):
-            raise InputError(f"{index} points outside its folder, at {file!r}. Shards must lie beside it.")
+    if outside := [file for file in files if not stays_inside(file)]:
+        raise InputError(f"{index} points outside its folder, at {outside[0]!r}. Shards must lie beside it.")
     if missing := [file for file in files if not os.path.isfile(index.parent / file)]:  # noqa: PTH113
         raise InputError(f"{index} lists shards that are missing: {listing(missing)}. Fetch them.")
     tensors: dict[str, StoredTensor] = {}

@@ -27,10 +27,6 @@ def is_dataset_id(text: str) -> bool:
     return is_model_id(text.partition(":")[0]) and "@" not in text and not text.lower().endswith(_DATA_SUFFIXES)
 
 
-def short_name(model_id: str) -> str:
-    return model_id.partition("@")[0].rpartition("/")[2]
-
-
 def download_model(model_id: str) -> Path:
     from huggingface_hub import snapshot_download
 

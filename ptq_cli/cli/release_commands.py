@@ -36,7 +36,6 @@ def inspect(
 ) -> None:
     """Show scale ranges and errors, or a float model's weight ranges."""
     from ptq_cli.cli import tables
-    from ptq_cli.cli.activations import show_inputs
     from ptq_cli.cli.report_files import require_writable, save
     from ptq_cli.report.formats import spreadsheet
     from ptq_cli.report.inspection import Inspector
@@ -57,7 +56,7 @@ def inspect(
     elif tensor:
         tables.show_channels(document, sort, top)
     elif activations:
-        show_inputs(document)
+        tables.show_inputs(document)
     else:
         tables.show_tensors(document)
 
@@ -80,7 +79,7 @@ def evaluate(
     debug: options.Debug = False,
 ) -> None:
     """Measure how far the outputs moved."""
-    from ptq_cli.cli.activations import show_evaluation
+    from ptq_cli.cli.summaries import show_evaluation
 
     keys = options.given(context, "samples", "seq_len", "column", "per_layer") | options.model_arguments(context)
     with reporting() as progress:

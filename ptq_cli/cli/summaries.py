@@ -1,4 +1,4 @@
-"""What the commands print, apart from `inspect` and `eval`."""
+"""The summaries that `quantize`, `eval`, `export`, `methods` and `doctor` print."""
 
 import re
 import shlex
@@ -8,12 +8,12 @@ from rich.table import Table
 
 from ptq_cli.base.sizes import format_size
 from ptq_cli.base.text import printable
-from ptq_cli.cli.activations import data_line
 from ptq_cli.cli.checks import show_checks
-from ptq_cli.cli.tables import kept_line
+from ptq_cli.cli.tables import kept_line, print_table
 from ptq_cli.cli.terminal import console, print_lines
-from ptq_cli.report.formats import Document, budget_lines, scheme_label, totals_line
+from ptq_cli.report.formats import Document, budget_lines, data_line, scheme_label, totals_line
 
+_WORST_LAYERS = 15
 _SERVERS = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server --model-path"}
 
 
@@ -21,6 +21,9 @@ def show_result(document: Document) -> None:
     quantized = {name: record for name, record in document["tensors"].items() if record["quantized"]}
     worst = sorted(quantized, key=lambda name: quantized[name]["sqnr_db"])[:3]
     schemes = "mixed" if document["budget"] else ", ".join(dict.fromkeys(map(scheme_label, quantized.values())))
+    how_to_load = ["Load it with:", *(f"  {line}" for line in document["load_with"])]
+    if (server := _SERVERS.get(document["recipe"].get("target"))) and document["architecture"]:
+        how_to_load = ["Serve it with:", f"  {server} {shlex.quote(document['output'])}"]
     if "verification" in document:
         show_checks(document["verification"])
     print_lines(
@@ -30,16 +33,9 @@ def show_result(document: Document) -> None:
         *([f"  {data_line(document['calibration'])}"] if document["calibration"] else []),
         "Worst layers, by SQNR:",
         *(f"  {quantized[name]['sqnr_db']:5.1f} dB  {name}" for name in worst),
-        *_how_to_load(document),
+        *how_to_load,
         f"See every layer with: ptq inspect {shlex.quote(document['output'])}",
     )
-
-
-def _how_to_load(document: Document) -> list[str]:
-    target = document["recipe"].get("target")
-    if target in _SERVERS and document["architecture"]:
-        return ["Serve it with:", f"  {_SERVERS[target]} {shlex.quote(document['output'])}"]
-    return ["Load it with:", *(f"  {line}" for line in document["load_with"])]
 
 
 def show_plan(document: Document) -> None:
@@ -64,6 +60,39 @@ def show_plan(document: Document) -> None:
         f"It needs {disk} of disk and about {memory} of memory.",
         f"{len(document['units'])} work units; layers found by {document['layers_found_by']}. No model was written.",
     )
+
+
+def show_evaluation(document: Document) -> None:
+    if "layers" in document:
+        _show_layers(document)
+    lines = [data_line(document["data"])]
+    if "kl" in document:
+        spread = "" if document["kl_standard_error"] is None else f" +- {document['kl_standard_error']:.2g}"
+        lines.append(f"KL               {document['kl']:.4g}{spread} (99th percentile {document['kl_p99']:.3g})")
+        lines.append(f"Top-1 agreement  {document['top1_agreement']:.2%}")
+    for key, form in (("perplexity", ".3f"), ("accuracy", ".2%")):
+        if key in document:
+            lines.append(f"{key.capitalize():17}{document[key]:{form}} (original {document[f'original_{key}']:{form}})")
+    if "cosine" in document:
+        lines.append(f"Output SQNR      {_decibels(document)} dB, cosine {document['cosine']:.5f}")
+    print_lines(*lines)
+
+
+def _show_layers(document: Document) -> None:
+    measured = {name: each for name, each in document["layers"].items() if each["sqnr_db"] is not None}
+    worst = dict(sorted(measured.items(), key=lambda item: item[1]["sqnr_db"])[:_WORST_LAYERS])
+    for title, heading, entries in (
+        ("layer", "The layers that add most error, each given the original's input:", worst),
+        ("block", "The error that has piled up after each block:", document["blocks"]),
+    ):
+        if entries:
+            names = [name.removesuffix(".weight") or "(the model)" for name in entries]
+            print_table([heading], {title: names, "SQNR dB": list(map(_decibels, entries.values()))})
+            print_lines("")
+
+
+def _decibels(figures: Document) -> str:
+    return "-" if figures["sqnr_db"] is None else f"{figures['sqnr_db']:.1f}"
 
 
 def show_export(document: Document) -> None:

@@ -12,8 +12,8 @@ from rich.text import Text
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
 from ptq_cli.base.text import printable
-from ptq_cli.cli.terminal import console
-from ptq_cli.report.formats import Document, budget_lines, scheme_label, totals_line
+from ptq_cli.cli.terminal import console, print_lines
+from ptq_cli.report.formats import Document, budget_lines, data_line, scheme_label, totals_line
 
 _BARS, _PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 _NARROWEST_NAME = 14
@@ -107,6 +107,25 @@ def show_channels(document: Document, sort: str, top: int | None) -> None:
         f"{block * math.ceil(24 * peaks[i] / longest):24} {'outlier' if i in marked else '':7}" for i in order
     ]
     print_table(lines, columns)
+
+
+def show_inputs(document: Document) -> None:
+    if document["kind"] == "float" or document["calibration"] is None:
+        raise InputError("Activations are recorded only in a release that was made with --calib.")
+    inputs = {name: record["inputs"] for name, record in document["tensors"].items() if record.get("inputs")}
+    heading, names = short_names(list(inputs))
+    columns = {
+        "input of": names,
+        "min": [f"{each['minimum']:.3g}" for each in inputs.values()],
+        "max": [f"{each['maximum']:.3g}" for each in inputs.values()],
+        "median": [f"{each['median_peak']:.3g}" for each in inputs.values()],
+    }
+    if any(each["scale"] for each in inputs.values()):
+        columns["scale"] = [f"{each['scale']:.2e}" if each["scale"] else "" for each in inputs.values()]
+    columns["outliers"] = [str(each["outlier_count"] or "") for each in inputs.values()]
+    columns["largest"] = [",".join(map(str, each["outlier_channels"][:3])) for each in inputs.values()]
+    print_table([data_line(document["calibration"]), *heading], columns)
+    print_lines("median is that of the channels' peaks; an outlier channel has 4x that or more.")
 
 
 def short_names(names: list[str]) -> tuple[list[str], list[str]]:

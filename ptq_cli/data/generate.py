@@ -22,7 +22,7 @@ def check_generation(request: Request, reader: Reader, device: str, dtype: torch
     """Raises unless the model is causal, and fits in memory whole with its KV cache, as generating needs."""
     if not reader.is_causal:
         raise InputError("--calib self needs a causal language model. Give this one a file of data.")
-    config, seq_len = reader.config.get_text_config(), reader.seq_len(request.seq_len)
+    config, seq_len = reader.text_config, reader.seq_len(request.seq_len)
     heads = getattr(config, "num_attention_heads", 1)
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     cache_width = 2 * getattr(config, "hidden_size", 0) * kv_heads // heads
@@ -38,7 +38,7 @@ def check_generation(request: Request, reader: Reader, device: str, dtype: torch
 
 def generated_dataset(model: Any, request: Request, reader: Reader, progress: Progress) -> Dataset:
     """Samples that `model` writes: each starts from a random word, and goes on at temperature 1."""
-    seq_len, config = reader.seq_len(request.seq_len), reader.config.get_text_config()
+    seq_len, config = reader.seq_len(request.seq_len), reader.text_config
     before = [] if getattr(config, "bos_token_id", None) is None else reader.tokenizer("").input_ids[:1]
     pool = range(min(config.vocab_size, len(reader.tokenizer), 20_000))
     words = [token for token in pool if reader.tokenizer.decode([token]).strip().isalpha()] or list(pool)

@@ -26,7 +26,7 @@ def load_dataset(request: Request, reader: Reader) -> Dataset:
         dataset = replace(dataset, samples=[sample for sample in dataset.samples if sample.tokens != 1])
     if not dataset.samples:
         raise InputError(f"{dataset.name} holds too few tokens to use.")
-    limit = reader.vocabulary_size
+    limit = getattr(reader.text_config, "vocab_size", None)
     for tokens in (sample.inputs["input_ids"] for sample in dataset.samples if "input_ids" in sample.inputs):
         if limit and tokens.numel() and not 0 <= tokens.min() <= tokens.max() < limit:
             raise InputError(f"{request.data} gives token ids outside the model's vocabulary of {limit}.")

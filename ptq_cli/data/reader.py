@@ -41,8 +41,8 @@ class Reader:
         return self.is_language_model and not self.is_encoder_decoder
 
     @property
-    def vocabulary_size(self) -> int | None:
-        return getattr(self.config.get_text_config(), "vocab_size", None) if self.config else None
+    def text_config(self) -> Any:
+        return self.config.get_text_config() if self.config else None
 
     @property
     def has_tokenizer(self) -> bool:
@@ -67,8 +67,8 @@ class Reader:
         return from_folder(AutoImageProcessor, "image processor", self.folder, self.trusts_remote)
 
     def seq_len(self, wanted: int | None) -> int:
-        config = self.config.get_text_config() if self.config else None
-        limit: int | None = next((getattr(config, key) for key in _LIMIT_KEYS if getattr(config, key, None)), None)
+        """The tokens in a sample: `wanted`, or the default, within the model's limit."""
+        limit: int | None = next(filter(None, (getattr(self.text_config, key, None) for key in _LIMIT_KEYS)), None)
         # RoBERTa and its kin count positions from past the padding index.
         embeddings = getattr(getattr(self.model, "base_model", None), "embeddings", None)
         padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)

@@ -38,17 +38,14 @@ def read_text(path: Path) -> str:
 
 def read_documents(path: Path, column: str | None) -> list[Document]:
     wanted = _TEXT_COLUMNS if column is None else (folded(column),)
-    rows = _rows(path, wanted)
-    if not rows:
+    if not (rows := _rows(path, wanted)):
         raise InputError(f"{path} is empty: it has no rows.")
     names = list(dict.fromkeys(name for row in rows for name in row))
     known = {folded(name) for name in names}
     chosen = next((name for name in wanted if name in known), None)
     if chosen is None:
-        lacking = f"column {column!r}" if column else "text column"
-        raise InputError(
-            f"{path} has no {lacking}. Its columns are {listing(map(repr, names), 12)}; name one with --column."
-        )
+        lacking, columns = f"column {column!r}" if column else "text column", listing(map(repr, names), 12)
+        raise InputError(f"{path} has no {lacking}. Its columns are {columns}; name one with --column.")
     spellings = [name for name in names if folded(name) == chosen]
     if any(sum(name in row for name in spellings) > 1 for row in rows):
         if column not in spellings:

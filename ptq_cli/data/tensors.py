@@ -22,9 +22,8 @@ _UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
 def tensor_dataset(named: Dataset, path: Path, request: Request, reader: Reader) -> Dataset:
     # Token dumps are often uint16, which torch can hardly compute with.
-    tensors = {
-        name: t.long() if name.endswith("_ids") or t.dtype in _UNSIGNED else t for name, t in _read(path).items()
-    }
+    tensors = _read(path)
+    tensors |= {name: t.long() for name, t in tensors.items() if name.endswith("_ids") or t.dtype in _UNSIGNED}
     if any(tensor.ndim < 2 for name, tensor in tensors.items() if name.endswith("input_ids")):
         raise InputError(f"The token ids in {path} must have the shape [samples, tokens].")
     counts = {len(tensor) if tensor.ndim else 0 for tensor in tensors.values()}

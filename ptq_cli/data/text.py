@@ -1,6 +1,5 @@
 """From documents to samples of tokens. A long document is split, and a short one is used as it is."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -54,7 +53,10 @@ def text_dataset(
     total = 0
     for document, tokens in zip(documents, _tokenize(documents, reader.tokenizer), strict=True):
         total += len(tokens)
-        windows += _windows(document, tokens, room, reader)
+        # A label belongs to the whole document, so a classifier reads only its start.
+        end = min(len(tokens), room) if document.label is not None and not reader.is_language_model else len(tokens)
+        is_chat = not isinstance(document.content, str)
+        windows += [_Window(tokens[start : start + room], is_chat, document.label) for start in range(0, end, room)]
     if is_plain and (reader.is_language_model or request.seed is not None):
         windows = [window for window in windows if len(window.tokens) == room] or windows
     drawn = request.draw(windows)
@@ -81,13 +83,6 @@ def _tokenize(documents: list[Document], tokenizer: Any) -> list[list[int]]:
         texts = [each.content if isinstance(each.content, str) else render(each.content) for each in documents]
     tokens: list[list[int]] = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
     return tokens
-
-
-def _windows(document: Document, tokens: list[int], room: int, reader: Reader) -> Iterator[_Window]:
-    # A label belongs to the whole document, so a classifier reads only its start.
-    end = min(len(tokens), room) if document.label is not None and not reader.is_language_model else len(tokens)
-    for start in range(0, end, room):
-        yield _Window(tokens[start : start + room], not isinstance(document.content, str), document.label)
 
 
 def _sample(window: _Window, before: list[int], after: list[int], reader: Reader) -> Sample:

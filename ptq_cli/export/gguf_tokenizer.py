@@ -103,7 +103,11 @@ class GgufTokenizer:
 
     def _load(self) -> Any:
         loaded = from_folder(AutoTokenizer, "tokenizer", self._folder, trusts_remote=False)
-        if type(loaded) is not PreTrainedTokenizerFast or not (model := _lone_sentencepiece_model(self._folder)):
+        if type(loaded) is not PreTrainedTokenizerFast or (self._folder / "tokenizer.json").exists():
+            return loaded
+        try:
+            model = ModelProto.FromString((self._folder / "tokenizer.model").read_bytes())
+        except (FileNotFoundError, DecodeError):  # there is none, or it is not SentencePiece's
             return loaded
         # For Mistral, transformers imitates SentencePiece with steps that llama.cpp has no name for. llama.cpp has
         # SentencePiece's BPE built in, and Llama's class reads the same file as just that.
@@ -207,16 +211,6 @@ class GgufTokenizer:
 
 def _optional_json(path: Path) -> Spec:
     return read_json_object(path) if path.exists() else {}
-
-
-def _lone_sentencepiece_model(folder: Path) -> Any:
-    """The parsed tokenizer.model, if it is SentencePiece's and there is no tokenizer.json. Otherwise None."""
-    if (folder / "tokenizer.json").exists():
-        return None
-    try:
-        return ModelProto.FromString((folder / "tokenizer.model").read_bytes())
-    except (FileNotFoundError, DecodeError):
-        return None
 
 
 def _steps(spec: Spec) -> tuple[str, ...]:

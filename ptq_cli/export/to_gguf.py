@@ -72,7 +72,12 @@ def export_gguf(path: str, output: Path, progress: Progress, embeddings: Embeddi
                 _append(file, _rows(tensor, drifts[tensor.name]))
                 progress.advance(tensor.size)
     inexact = {name: drift for name, drift in drifts.items() if drift.inexact}
-    notes = release.warnings + model.notes + tokenizer.notes + _drift_notes(inexact)
+    notes = release.warnings + model.notes + tokenizer.notes
+    if worst := max(inexact, key=lambda name: inexact[name].relative_error, default=None):
+        notes.append(
+            f"fp16 cannot hold {sum(each.inexact for each in inexact.values()):,} scales or offsets exactly, in "
+            f"{len(inexact)} layers. {worst} moved most, by {inexact[worst].relative_error:.1e} of its norm."
+        )
     if release.quantizes_activations:
         notes.append("A GGUF file holds the weights only. llama.cpp quantizes activations in its own way.")
     for note in notes:
@@ -190,13 +195,3 @@ def _converted(values: np.ndarray, tensor: _Tensor) -> np.ndarray:
         raise InputError(f"{tensor.name} has values beyond the range of Q8_0. Use --embeddings float.")
     with np.errstate(all="ignore"):  # the reciprocal of a vanishing scale
         return gguf.quantize(values, Type.Q8_0)
-
-
-def _drift_notes(inexact: dict[str, Drift]) -> list[str]:
-    if not inexact:
-        return []
-    worst = max(inexact, key=lambda name: inexact[name].relative_error)
-    return [
-        f"fp16 cannot hold {sum(each.inexact for each in inexact.values()):,} scales or offsets exactly, in "
-        f"{len(inexact)} layers. {worst} moved most, by {inexact[worst].relative_error:.1e} of its norm."
-    ]

@@ -29,10 +29,9 @@ def _gpu_verdicts(index: int) -> list[dict[str, str]]:
     device = f"cuda:{index}"
     try:
         checked_cuda_backend(index)
+        return [_verdict(device, None)]
     except MachineError as error:
         cause = {"name": device, "status": "unavailable" if torch.version.hip else "failed", "detail": str(error)}
-    else:
-        return [_verdict(device, None)]
     try:
         problem = mismatch(TorchBackend(device), TorchBackend())
     except RuntimeError as error:

@@ -49,6 +49,13 @@ def budget_lines(document: Document) -> list[str]:
     return [f"For a budget of {size}, by {basis}: {shares}"]
 
 
+def data_line(record: Document) -> str:
+    if "samples" not in record:
+        return f"Data: {record['data']}"
+    tokens = f"; {record['tokens_used']:,} tokens used, {record['tokens_dropped']:,} dropped"
+    return f"Data: {record['samples']} samples of {record['data']}{tokens if record['tokens_used'] else ''}"
+
+
 def setting_changes(document: Document) -> list[list[str]]:
     """A diff's changed settings, as rows of a key, its old value and its new one. Hashes are shortened."""
 
