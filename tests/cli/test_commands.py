@@ -19,7 +19,11 @@ def test_the_summary_ends_with_a_line_that_loads_the_result(ptq, tiny, keys):
     lines = ptq("quantize", tiny(), *keys).out.splitlines()
     assert "bits per weight" in lines[1]
     line = next(line for line in lines if ".load(" in line or ".from_pretrained(" in line)
-    assert logits(eval(line.strip(), {"transformers": transformers, "ptq_cli": ptq_cli})).isfinite().all()
+    assert (
+        logits(eval(line.strip().removeprefix("model = "), {"transformers": transformers, "ptq_cli": ptq_cli}))
+        .isfinite()
+        .all()
+    )
 
 
 def test_json_is_one_document_and_inspect_repeats_the_manifest(ptq, tmp_path, tiny):

@@ -30,7 +30,8 @@ def reported_error():
 
 def in_a_process(*arguments, **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    return subprocess.run([sys.executable, "-m", "ptq_cli", *arguments], **options)
+    # -B, since under no_room Python would leave its bytecode files cut short.
+    return subprocess.run([sys.executable, "-B", "-m", "ptq_cli", *arguments], **options)
 
 
 def no_room():
