@@ -79,7 +79,7 @@ def best_rates(runs: list[Callable[[], float]], rounds: int) -> list[float]:
 def run_probe(backend: CpuBackend, probe: _native.Probe) -> float:
     """Returns the number of operations, over all lanes and threads."""
     with ThreadPoolExecutor(backend.threads) as pool:
-        return sum(pool.map(lambda _: _native.probe(backend.body, probe, 4_000_000), range(backend.threads)))
+        return sum(pool.map(lambda _: _native.probe(backend.name, probe, 4_000_000), range(backend.threads)))
 
 
 def vector_limit(case: Case, peaks: dict[_native.Probe, float]) -> float:

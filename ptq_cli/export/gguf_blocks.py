@@ -48,7 +48,7 @@ def block_type(layout: WeightLayout) -> Type | None:
 
 
 def carried_rows(layer: StoredLayer, slices: list[slice], drift: Drift) -> Iterator[np.ndarray]:
-    """Each slice as [rows, bytes]."""
+    """The GGUF blocks of each slice of a layer's rows, as [rows, bytes]. `drift` gains the error of fp16 scales."""
     kind, scales, bits = block_type(layer.layout), layer.scales(), layer.scheme.element.bits
     height, width = layer.scheme.block.size(layer.shape)
     across = np.arange(0, layer.shape[1], BLOCK) // width

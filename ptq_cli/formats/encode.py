@@ -30,7 +30,7 @@ class SquaredErrors:
 def round_to_nearest(
     matrix: Array, scales: Scales, scheme: Scheme, limit: float, chosen: Array | None = None
 ) -> tuple[Quantized, SquaredErrors]:
-    """No weight dequantizes to a magnitude beyond `limit`, the largest that the model's dtype holds.
+    """A matrix's codes under `scales`, and their errors. No weight dequantizes to a magnitude beyond `limit`.
 
     Where the levels are already `chosen`, those are stored, and the loss is still against `matrix`.
     """

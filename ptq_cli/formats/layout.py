@@ -18,7 +18,7 @@ from ptq_cli.formats.schemes import TENSOR, Scheme
 
 @dataclass(frozen=True)
 class WeightLayout:
-    """`shape` is [outputs, inputs]. Unless `packed`, a code takes a byte."""
+    """How one matrix of `shape` [outputs, inputs] is stored. Unless `packed`, a code takes a byte."""
 
     scheme: Scheme
     shape: tuple[int, int]

@@ -27,7 +27,7 @@ class Scales:
     outer: Array | None = None
 
     def map(self, function: Callable[[Array], Array]) -> "Scales":
-        """The same change to the scales and to their zero points."""
+        """New scales, with `function` applied to the values and to the zero points."""
         zero_points = None if self.zero_points is None else function(self.zero_points)
         return Scales(function(self.values), zero_points, self.outer)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from ptq_cli.base.dtypes import narrow, widen
 from ptq_cli.formats.elements import E4M3
-from ptq_cli.formats.layout import Slot
+from ptq_cli.formats.packing import Slot
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.schemes import TENSOR, Activations
 
@@ -18,7 +18,7 @@ def input_stem(weight_name: str) -> str:
 
 
 def static_slots(stem: str, scheme: Activations | None, dtype: str) -> dict[str, Slot]:
-    """`stem` is a name such as "fc.input" or "self_attn.k"."""
+    """The tensors that hold the calibrated scale of `stem`, a name such as "fc.input" or "self_attn.k"."""
     if scheme is None or not scheme.needs_calibration:
         return {}
     if scheme.scale_format.has_global_scale:

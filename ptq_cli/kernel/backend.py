@@ -1,26 +1,45 @@
 """What every body of the kernels offers, and the argument checks that they share."""
 
 import math
-from typing import Protocol
+from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 
-from ptq_cli.base.arrays import Array, namespace
+from ptq_cli.base.arrays import Array, namespace, to_torch
 from ptq_cli.formats.elements import ElementFormat
 
 MOST_SWEEP_COLUMNS = 128
 
 
-class Backend(Protocol):
-    @property
-    def name(self) -> str: ...
+class ErrorInputs(NamedTuple):
+    """The tensors of `Backend.quantize_error`, in the order of the native bodies."""
 
-    @property
-    def device(self) -> str: ...
+    values: Array
+    scales: Array
+    zero_points: Array | None
+    importance: Array | None
+
+
+class SweepInputs(NamedTuple):
+    """The tensors of `Backend.sweep`, in the order of the native bodies."""
+
+    values: Array
+    anchors: Array
+    scales: Array
+    zero_points: Array | None
+    feedback: Array
+
+
+class Backend(ABC):
+    """Its two kernels raise ValueError for arguments that do not fit, before a body sees them."""
+
+    name: str
+    device: str
 
     def place(self, array: np.ndarray) -> Array:
         """`array` in the library and on the device that this back end computes with."""
-        ...
+        return to_torch(array).to(self.device)
 
     def quantize_error(
         self,
@@ -42,7 +61,16 @@ class Backend(Protocol):
         block b uses row b % R. `unit` keeps high powers of small errors from underflowing. A NaN weight
         makes every error of its block NaN.
         """
-        ...
+        self._check(inputs := ErrorInputs(values, scales, zero_points, importance), element)
+        blocks, width = values.shape
+        if scales.shape[0] != blocks:
+            raise ValueError(f"scales must have one row for each of {blocks} blocks, not {scales.shape[0]}.")
+        if importance is not None and (importance.shape[1] != width or (blocks and not importance.shape[0])):
+            raise ValueError(f"importance must be one or more rows of {width}, not {list(importance.shape)}.")
+        for name, number in (("norm", norm), ("unit", unit)):
+            if not 0 < number < math.inf:
+                raise ValueError(f"{name} must be positive and finite, not {number}.")
+        return self._quantize_error(inputs, element, norm, unit)
 
     def sweep(
         self,
@@ -63,67 +91,32 @@ class Backend(Protocol):
         Returns the levels and the errors. All tensors are finite float32, and [columns, rows] except for
         `feedback`, which is square. There are at most MOST_SWEEP_COLUMNS columns.
         """
-        ...
+        self._check(inputs := SweepInputs(values, anchors, scales, zero_points, feedback), element)
+        if (columns := len(values)) > MOST_SWEEP_COLUMNS:
+            raise ValueError(f"values must have at most {MOST_SWEEP_COLUMNS} columns, not {columns}.")
+        _check_shapes(values.shape, anchors=anchors, scales=scales)
+        _check_shapes((columns, columns), feedback=feedback)
+        return self._sweep(inputs, element)
+
+    @abstractmethod
+    def _quantize_error(self, inputs: ErrorInputs, element: ElementFormat, norm: float, unit: float) -> Array: ...
+
+    @abstractmethod
+    def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> tuple[Array, Array]: ...
+
+    def _check(self, inputs: ErrorInputs | SweepInputs, element: ElementFormat) -> None:
+        element.kernel_fields()  # the torch body refuses too, so that a format works on every device or on none
+        for name, tensor in inputs._asdict().items():
+            if tensor is not None and (tensor.dtype != namespace(tensor).float32 or tensor.ndim != 2):
+                raise ValueError(f"{name} must be a float32 matrix, not {tensor.dtype} {list(tensor.shape)}.")
+            if tensor is not None and str(tensor.device) != self.device:
+                raise ValueError(f"{name} must be on {self.device}, not on {tensor.device}.")
+        if inputs.zero_points is not None and not element.evenly_spaced:
+            raise ValueError(f"zero_points need an integer element, not {element.name}.")
+        _check_shapes(inputs.scales.shape, zero_points=inputs.zero_points)
 
 
-def check_arguments(
-    device: str,
-    values: Array,
-    scales: Array,
-    element: ElementFormat,
-    zero_points: Array | None,
-    importance: Array | None,
-    norm: float,
-    unit: float,
-) -> None:
-    """Raises ValueError unless the arguments fit `Backend.quantize_error`. Reads no tensor's contents."""
-    _check_matrices(device, values=values, scales=scales, zero_points=zero_points, importance=importance)
-    blocks, width = values.shape
-    if scales.shape[0] != blocks:
-        raise ValueError(f"scales must have one row for each of {blocks} blocks, not {scales.shape[0]}.")
-    _check_zero_points(zero_points, scales, element)
-    if importance is not None and (importance.shape[1] != width or (blocks and not importance.shape[0])):
-        raise ValueError(f"importance must be one or more rows of {width}, not {list(importance.shape)}.")
-    for name, number in (("norm", norm), ("unit", unit)):
-        if not 0 < number < math.inf:
-            raise ValueError(f"{name} must be positive and finite, not {number}.")
-
-
-def check_sweep(
-    device: str,
-    values: Array,
-    anchors: Array,
-    feedback: Array,
-    scales: Array,
-    element: ElementFormat,
-    zero_points: Array | None,
-) -> None:
-    """The same for `Backend.sweep`."""
-    _check_matrices(device, values=values, anchors=anchors, feedback=feedback, scales=scales, zero_points=zero_points)
-    if (columns := len(values)) > MOST_SWEEP_COLUMNS:
-        raise ValueError(f"values must have at most {MOST_SWEEP_COLUMNS} columns, not {columns}.")
-    shapes = {"anchors": (anchors, values.shape), "scales": (scales, values.shape)}
-    for name, (tensor, shape) in (shapes | {"feedback": (feedback, (columns, columns))}).items():
-        if tensor.shape != shape:
-            raise ValueError(f"{name} must be {list(shape)}, not {list(tensor.shape)}.")
-    _check_zero_points(zero_points, scales, element)
-
-
-def _check_matrices(device: str, **tensors: Array | None) -> None:
+def _check_shapes(shape: tuple[int, ...], **tensors: Array | None) -> None:
     for name, tensor in tensors.items():
-        if tensor is None:
-            continue
-        if tensor.dtype != namespace(tensor).float32 or tensor.ndim != 2:
-            raise ValueError(f"{name} must be a float32 matrix, not {tensor.dtype} {list(tensor.shape)}.")
-        if str(tensor.device) != device:
-            raise ValueError(f"{name} must be on {device}, not on {tensor.device}.")
-
-
-def _check_zero_points(zero_points: Array | None, scales: Array, element: ElementFormat) -> None:
-    element.kernel_fields()
-    if zero_points is None:
-        return
-    if not element.evenly_spaced:
-        raise ValueError(f"zero_points need an integer element, not {element.name}.")
-    if zero_points.shape != scales.shape:
-        raise ValueError(f"zero_points must be {list(scales.shape)}, not {list(zero_points.shape)}.")
+        if tensor is not None and tensor.shape != shape:
+            raise ValueError(f"{name} must be {list(shape)}, not {list(tensor.shape)}.")

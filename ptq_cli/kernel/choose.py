@@ -24,4 +24,4 @@ def choose_backend(device: str, threads: int, warn: Callable[[str], None], defau
 
 
 def on_threads(backend: Backend, count: int) -> Backend:
-    return CpuBackend(backend.body, max(count, 1)) if isinstance(backend, CpuBackend) else backend
+    return CpuBackend(backend.name, max(count, 1)) if isinstance(backend, CpuBackend) else backend

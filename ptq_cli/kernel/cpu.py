@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ptq_cli.base.arrays import Array, like, to_numpy
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.kernel import _native
-from ptq_cli.kernel.backend import check_arguments, check_sweep
+from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs
 from ptq_cli.kernel.selfcheck import mismatch
 
 _PORTABLE = "portable"
@@ -22,81 +21,31 @@ def cpu_bodies() -> list[str]:
 
 
 @dataclass(frozen=True)
-class CpuBackend:
+class CpuBackend(Backend):
     """One native body, for NumPy or torch arrays. A call releases the GIL, and several threads may call at once."""
 
-    body: str
+    name: str
     threads: int = 1
+    device = "cpu"
 
     def __post_init__(self) -> None:
-        if self.body not in cpu_bodies():
-            raise ValueError(f"This processor runs the bodies {cpu_bodies()}, not {self.body!r}.")
+        if self.name not in cpu_bodies():
+            raise ValueError(f"This processor runs the bodies {cpu_bodies()}, not {self.name!r}.")
         if self.threads < 1:
             raise ValueError(f"threads must be at least 1, not {self.threads}.")
-
-    @property
-    def name(self) -> str:
-        return self.body
-
-    @property
-    def device(self) -> str:
-        return "cpu"
 
     def place(self, array: np.ndarray) -> Array:
         return array
 
-    def quantize_error(
-        self,
-        values: Array,
-        scales: Array,
-        element: ElementFormat,
-        *,
-        zero_points: Array | None = None,
-        importance: Array | None = None,
-        norm: float = 2.0,
-        unit: float = 1.0,
-    ) -> Array:
-        check_arguments(self.device, values, scales, element, zero_points, importance, norm, unit)
-        errors = np.empty(scales.shape, np.float32)
-        _native.quantize_error(
-            self.body,
-            _dense(values),
-            _dense(scales),
-            None if zero_points is None else _dense(zero_points),
-            None if importance is None else _dense(importance),
-            errors,
-            *element.kernel_fields(),
-            norm,
-            unit,
-            self.threads,
-        )
-        return like(errors, values)
+    def _quantize_error(self, inputs: ErrorInputs, element: ElementFormat, norm: float, unit: float) -> Array:
+        errors, arrays = np.empty(inputs.scales.shape, np.float32), ErrorInputs(*map(_dense, inputs))
+        _native.quantize_error(self.name, *arrays, errors, *element.kernel_fields(), norm, unit, self.threads)
+        return like(errors, inputs.values)
 
-    def sweep(
-        self,
-        values: Array,
-        anchors: Array,
-        feedback: Array,
-        scales: Array,
-        element: ElementFormat,
-        *,
-        zero_points: Array | None = None,
-    ) -> tuple[Array, Array]:
-        check_sweep(self.device, values, anchors, feedback, scales, element, zero_points)
-        levels, errors = np.empty((2, *values.shape), np.float32)
-        _native.sweep(
-            self.body,
-            _dense(values),
-            _dense(anchors),
-            _dense(scales),
-            None if zero_points is None else _dense(zero_points),
-            _dense(feedback),
-            levels,
-            errors,
-            *element.kernel_fields(),
-            self.threads,
-        )
-        return like(levels, values), like(errors, values)
+    def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> tuple[Array, Array]:
+        (levels, errors), arrays = np.empty((2, *inputs.values.shape), np.float32), SweepInputs(*map(_dense, inputs))
+        _native.sweep(self.name, *arrays, levels, errors, *element.kernel_fields(), self.threads)
+        return like(levels, inputs.values), like(errors, inputs.values)
 
 
 def best_cpu_backend(threads: int, warn: Callable[[str], None]) -> CpuBackend:
@@ -115,5 +64,5 @@ def _self_check(body: str) -> str | None:
     return mismatch(CpuBackend(body), CpuBackend(_PORTABLE))
 
 
-def _dense(tensor: Array) -> NDArray[np.float32]:
-    return np.ascontiguousarray(to_numpy(tensor))
+def _dense(tensor: Array | None) -> Array | None:
+    return None if tensor is None else np.ascontiguousarray(to_numpy(tensor))

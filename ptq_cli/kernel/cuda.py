@@ -7,38 +7,29 @@ import math
 from collections.abc import Iterator
 from ctypes import c_double, c_float, c_int, c_size_t, c_uint, c_void_p
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from ptq_cli.base.arrays import to_torch
+from ptq_cli.base.arrays import Array
 from ptq_cli.base.errors import MachineError
 from ptq_cli.formats.elements import ElementFormat
-from ptq_cli.kernel.backend import check_arguments, check_sweep
-from ptq_cli.kernel.nvrtc import (
-    BUNDLE,
-    KERNELS,
-    SEGMENT,
-    SWEEP_THREADS,
-    THREADS,
-    architecture_for,
-    cached_image,
-    checked,
-)
+from ptq_cli.kernel import nvrtc
+from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs
+from ptq_cli.kernel.nvrtc import BUNDLE, KERNELS, SEGMENT, SWEEP_THREADS, THREADS, checked
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.kernel.selfcheck import mismatch
 
 _SHORTEST_STRAND = 8
 _MOST_TASKS = 1 << 31
+_ELEMENT = (("lowest", c_float), ("highest", c_float), ("mantissa_bits", c_int), ("min_exponent", c_int))
 
 
 class _Launch(ctypes.Structure):
     """`Launch` in kernels/cuda/quantize_error.cu, with its nested structs flattened."""
 
     _fields_ = (
-        *((name, c_void_p) for name in ("values", "scales", "zero_points", "importance")),
+        *((name, c_void_p) for name in ErrorInputs._fields),
         *((name, c_size_t) for name in ("blocks", "width", "candidates", "importance_rows")),
-        *(("lowest", c_float), ("highest", c_float), ("mantissa_bits", c_int), ("min_exponent", c_int)),
+        *_ELEMENT,
         *(("norm", c_double), ("unit", c_double), ("segments_per_block", c_size_t)),
         *((name, c_float) for name in ("input_factor", "sum_factor", "log2_sum_factor")),
         *(("sums", c_void_p), ("rows_per_tile", c_uint), ("strands", c_uint)),
@@ -49,13 +40,13 @@ class _Sweep(ctypes.Structure):
     """`Sweep` in kernels/sweep_job.h."""
 
     _fields_ = (
-        *((name, c_void_p) for name in ("values", "anchors", "scales", "zero_points", "feedback", "levels", "errors")),
+        *((name, c_void_p) for name in (*SweepInputs._fields, "levels", "errors")),
         *(("columns", c_size_t), ("rows", c_size_t)),
-        *(("lowest", c_float), ("highest", c_float), ("mantissa_bits", c_int), ("min_exponent", c_int)),
+        *_ELEMENT,
     )
 
 
-class CudaBackend:
+class CudaBackend(Backend):
     name = "cuda"
 
     def __init__(self, index: int) -> None:
@@ -71,37 +62,24 @@ class CudaBackend:
         # The primary context is the one that torch uses.
         self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
         with self._current():
-            module = checked(driver.cuModuleLoadData(cached_image(architecture_for(10 * major + minor))))
+            module = checked(driver.cuModuleLoadData(nvrtc.cached_image(nvrtc.architecture_for(10 * major + minor))))
             self._functions = {name: checked(driver.cuModuleGetFunction(module, name.encode())) for name in KERNELS}
-
-    def place(self, array: np.ndarray) -> Tensor:
-        return to_torch(array).to(self.device)
 
     def stream(self) -> int:
         return int(torch.cuda.current_stream(self.device).cuda_stream)
 
-    def quantize_error(
-        self,
-        values: Tensor,
-        scales: Tensor,
-        element: ElementFormat,
-        *,
-        zero_points: Tensor | None = None,
-        importance: Tensor | None = None,
-        norm: float = 2.0,
-        unit: float = 1.0,
-    ) -> Tensor:
-        check_arguments(self.device, values, scales, element, zero_points, importance, norm, unit)
+    def _quantize_error(self, inputs: ErrorInputs, element: ElementFormat, norm: float, unit: float) -> Array:
+        values, scales, _, importance = inputs
         (blocks, width), candidates = values.shape, scales.shape[1]
         if not (blocks and width and candidates):
             return scales.new_zeros(scales.shape)
         segments = -(-width // SEGMENT)
         rows_per_tile, strands = _tiling(blocks, width, candidates)
         # Torch reuses freed memory in stream order, so these may be dropped as soon as the launch is queued.
-        inputs = [None if each is None else each.contiguous() for each in (values, scales, zero_points, importance)]
+        tensors = [None if each is None else each.contiguous() for each in inputs]
         sums = scales.new_empty((blocks, segments, candidates))
         launch = _Launch(
-            *(None if each is None else each.data_ptr() for each in inputs),
+            *(None if each is None else each.data_ptr() for each in tensors),
             *(blocks, width, candidates, 0 if importance is None else len(importance)),
             *(*element.kernel_fields(), norm, unit, segments, *_unit_factors(norm, unit)),
             *(sums.data_ptr(), rows_per_tile, strands),
@@ -109,21 +87,11 @@ class CudaBackend:
         self._launch("quantize_error", launch, -(-blocks * segments // rows_per_tile), THREADS)
         return sums[:, 0] if segments == 1 else sums.sum(dim=1, dtype=torch.float64).float()
 
-    def sweep(
-        self,
-        values: Tensor,
-        anchors: Tensor,
-        feedback: Tensor,
-        scales: Tensor,
-        element: ElementFormat,
-        *,
-        zero_points: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        check_sweep(self.device, values, anchors, feedback, scales, element, zero_points)
+    def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> tuple[Array, Array]:
+        values = inputs.values
         levels, errors = values.new_empty(values.shape), values.new_empty(values.shape)
         if values.numel():
-            given = (values, anchors, scales, zero_points, feedback, levels, errors)
-            tensors = [None if each is None else each.contiguous() for each in given]
+            tensors = [None if each is None else each.contiguous() for each in (*inputs, levels, errors)]
             addresses = (None if each is None else each.data_ptr() for each in tensors)
             job = _Sweep(*addresses, *values.shape, *element.kernel_fields())
             self._launch("sweep", job, -(-values.shape[1] // SWEEP_THREADS), SWEEP_THREADS)

@@ -2,39 +2,21 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
-from torch import Tensor
 
-from ptq_cli.base.arrays import to_torch
+from ptq_cli.base.arrays import Array
 from ptq_cli.formats.elements import ElementFormat
-from ptq_cli.kernel.backend import check_arguments, check_sweep
+from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs
 
 
 @dataclass(frozen=True)
-class TorchBackend:
+class TorchBackend(Backend):
     device: str = "cpu"
-
-    @property
-    def name(self) -> str:
-        return "torch"
-
-    def place(self, array: np.ndarray) -> Tensor:
-        return to_torch(array).to(self.device)
+    name = "torch"
 
     @torch.no_grad()
-    def quantize_error(
-        self,
-        values: Tensor,
-        scales: Tensor,
-        element: ElementFormat,
-        *,
-        zero_points: Tensor | None = None,
-        importance: Tensor | None = None,
-        norm: float = 2.0,
-        unit: float = 1.0,
-    ) -> Tensor:
-        check_arguments(self.device, values, scales, element, zero_points, importance, norm, unit)
+    def _quantize_error(self, inputs: ErrorInputs, element: ElementFormat, norm: float, unit: float) -> Array:
+        values, scales, zero_points, importance = inputs
         values = values.contiguous()
         if importance is not None and len(importance) > 1:
             importance = importance[torch.arange(len(values), device=self.device) % len(importance)]
@@ -50,17 +32,8 @@ class TorchBackend:
         return errors
 
     @torch.no_grad()
-    def sweep(
-        self,
-        values: Tensor,
-        anchors: Tensor,
-        feedback: Tensor,
-        scales: Tensor,
-        element: ElementFormat,
-        *,
-        zero_points: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        check_sweep(self.device, values, anchors, feedback, scales, element, zero_points)
+    def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> tuple[Array, Array]:
+        values, anchors, scales, zero_points, feedback = inputs
         levels, errors = values.new_empty((2, *values.shape))
         for column, scale in enumerate(scales):
             zero_point = 0 if zero_points is None else zero_points[column]

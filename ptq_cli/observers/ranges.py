@@ -29,7 +29,7 @@ def observers_for(keys: ActivationKeys) -> ObserverFactories:
 
 
 def static_scales(observed: ObserverSet, scheme: Activations, keys: ActivationKeys, dtype: str) -> Scales:
-    """Scales as [1, 1], or for NVFP4 the outer divisor."""
+    """The static scale [1, 1] of an observed input, or for NVFP4 its outer divisor."""
     grid = Grid(scheme.element, FloatScales(dtype), "integer" if scheme.asymmetric else "none")
     low, high = min(float(observed.range.low.min()), 0.0), max(float(observed.range.high.max()), 0.0)
     if keys.strategy == "moving_average":
@@ -60,7 +60,7 @@ def _count_below(edges: np.ndarray, counts: np.ndarray, points: np.ndarray) -> n
 
 
 def _percentiles(edges: np.ndarray, counts: np.ndarray, percent: float, grid: Grid) -> np.ndarray:
-    """Of the magnitudes, or with a zero point of each tail. The result is a bin's outer edge."""
+    """The range at a percentile of the magnitudes, or with a zero point of each tail, widened to bin edges."""
     middle, rank = len(counts) // 2, counts.sum() * percent / 100
     if not grid.is_asymmetric:
         within = np.searchsorted(np.cumsum(counts[middle:] + counts[middle - 1 :: -1]), rank)
@@ -81,7 +81,7 @@ def _kl(edges: np.ndarray, counts: np.ndarray, grid: Grid) -> np.ndarray:
 
 
 def _least_error(edges: np.ndarray, counts: np.ndarray, grid: Grid, norm: float) -> Scales:
-    """The kernel scores each bin's values, weighted by their count. Each end moves in turn."""
+    """The scale of least error over the histogram's bins, weighted by their counts. Each end shrinks in turn."""
     used = np.flatnonzero(counts)
     # Wide bins span several steps of the grid, so each stands as a few points across it.
     points = edges[used, None] + np.diff(edges)[used, None] * np.array([0.07, 0.31, 0.59, 0.88, 1])

@@ -126,7 +126,7 @@ def _matrices(plan: Plan) -> list[str]:
 
 
 def _names_in_any_class(name: str, graph: ModuleGraph) -> list[str]:
-    """A checkpoint may be loaded with or without its head, which changes the names of the modules."""
+    """The names of a weight's module, whether the checkpoint is loaded with its head or without."""
     role, prefix = graph.roles[name], f"{graph.base_prefix}."
     names = module_names(name, role)
     if graph.base_prefix and role.kind != "head":

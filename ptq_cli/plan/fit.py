@@ -12,7 +12,7 @@ from ptq_cli.models.graph import ModuleGraph
 def checked_against_config(
     source: Checkpoint, graph: ModuleGraph, code: ModelCode, target: str | None, notes: list[str]
 ) -> ModuleGraph:
-    """Raises InputError if a tensor is missing or misshapen. Gives `anatomy` with any surplus ones marked unused."""
+    """Raises InputError if a tensor is missing or misshapen. Gives `graph` with any surplus ones marked unused."""
     config = source.config or {}
     is_listed = graph.basis == "family table"
     if code.factory or "model_type" not in config or (is_listed and fits_table(config, source.tensors)):

@@ -26,7 +26,7 @@ def fused_sets(names: Iterable[str]) -> list[list[str]]:
 
 
 def work_units(layers: list[Layer]) -> list[Unit]:
-    """A scale that spans a tensor spans its fused set, or the runtime would round a second time."""
+    """The layers in units that share a scale. A tensor's spans its fused set, or the runtime would round again."""
     by_name = {layer.name: layer for layer in layers}
     units: dict[object, list[Layer]] = {}
     for index, names in enumerate(fused_sets(by_name)):
@@ -43,7 +43,7 @@ def work_units(layers: list[Layer]) -> list[Unit]:
 
 
 def _as_one(layers: list[Layer]) -> Unit:
-    """The first layer's strategy chooses the shared scale."""
+    """The layers as one unit, all with the first one's strategy for their shared scale."""
     first = layers[0]
     if odd := [layer for layer in layers if (layer.scheme, layer.scale_dtype) != (first.scheme, first.scale_dtype)]:
         raise InputError(f"{first.name} and {odd[0].name} cannot share a scale: their schemes or dtypes differ.")

@@ -16,13 +16,7 @@ from ptq_cli.plan.select import select
 from ptq_cli.plan.served import without_float_only
 from ptq_cli.plan.steps import check_steps, plan_transforms
 from ptq_cli.plan.survey import survey
-from ptq_cli.plan.targets import (
-    SERVING,
-    fused_objections,
-    objections,
-    split_objections,
-    takes_negative_scales,
-)
+from ptq_cli.plan.targets import SERVING, fused_objections, objections, split_objections, takes_negative_scales
 from ptq_cli.recipe.merge import overruled_method, resolve
 from ptq_cli.recipe.model import Recipe, ScaleKeys
 from ptq_cli.recipe.settings import LayerSettings, settings_for
@@ -32,7 +26,7 @@ _MINOR_SHARE = 0.25
 
 
 def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: bool = False) -> Plan:
-    """A draft's schemes are still to be chosen, so they are not held against the target."""
+    """The plan for a checkpoint under a recipe. A draft's schemes are not yet chosen, so no target checks them."""
     recipe = resolve(requested)
     target = recipe.target or "auto"
     notes = [note] if requested.method and (note := overruled_method(recipe)) else []
@@ -48,9 +42,7 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: 
         narrow = [layer for layer in _unpackable(layers, graph) if layer.scheme.element.bits < 8]
         layers = _without_if_minor(layers, narrow, "transformers cannot load this layer packed", kept, notes)
     layers = settle_group_sizes(layers, notes)
-    layers = _with_positive_scales(layers, target, notes)
-    if target not in ("auto", "ptq"):
-        layers = _with_plain_scales(layers, target, notes)
+    layers = _with_scales_for(target, layers, notes)
     for layer in layers:
         layer.settings.check()
     check_steps(recipe, layers)
@@ -78,12 +70,9 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: 
 
 
 def under_settings(plan: Plan, layers: list[Layer], settings: LayerSettings) -> list[Layer]:
-    """Some layers as a plan would have them under another treatment, whose group size is settled."""
-    target = plan.recipe.target or "auto"
-    layers = _with_positive_scales(
-        [_layer(plan.source, plan.graph, each.name, settings) for each in layers], target, []
-    )
-    return layers if target in ("auto", "ptq") else _with_plain_scales(layers, target, [])
+    """The layers as the plan would have them under other settings, whose group size is already chosen."""
+    layers = [_layer(plan.source, plan.graph, each.name, settings) for each in layers]
+    return _with_scales_for(plan.recipe.target or "auto", layers, [])
 
 
 def _layer(source: Checkpoint, graph: ModuleGraph, name: str, settings: LayerSettings) -> Layer:
@@ -109,15 +98,14 @@ def _unpackable(layers: list[Layer], graph: ModuleGraph) -> list[Layer]:
     return [layer for layer in layers if layer.packed and layer.role.module in graph.unpackable]
 
 
-def _with_positive_scales(layers: list[Layer], target: str, notes: list[str]) -> list[Layer]:
+def _with_scales_for(target: str, layers: list[Layer], notes: list[str]) -> list[Layer]:
+    """The layers with the signs, scale formats and zero points that the target can load."""
     unsafe = {layer.name for layer in layers if layer.scheme.signed_scales and not takes_negative_scales(target, layer)}
     if unsafe:
         notes.append(f"Scales stay positive in {len(unsafe)} layers: {target} may pick a kernel that needs them so.")
-    return [layer.with_scheme(signed_scales=False) if layer.name in unsafe else layer for layer in layers]
-
-
-def _with_plain_scales(layers: list[Layer], target: str, notes: list[str]) -> list[Layer]:
-    """The layers with scales and zero points that the compressed-tensors layout can hold."""
+    layers = [layer.with_scheme(signed_scales=False) if layer.name in unsafe else layer for layer in layers]
+    if target in ("auto", "ptq"):
+        return layers
     own = {each.scheme.scale_format for each in layers if each.scheme.scale_format.config_keys is None}
     notes += sorted({f"{each.name.capitalize()} scales are written expanded, for {target}." for each in own})
     layers = [
@@ -164,7 +152,7 @@ def _choose_layout(target: str, layers: list[Layer], graph: ModuleGraph, notes: 
 
 
 def _tried_in_transformers(plan: Plan, target: str, code: ModelCode) -> Plan:
-    """The rules know the listed families. Of any other, the loader has the last word."""
+    """The plan, in ptq's layout if the model is outside the family table and transformers cannot load the result."""
     if plan.layout == "compressed-tensors" and plan.graph.basis == "meta device" and target not in SERVING:
         from ptq_cli.plan.trial import loading_fault
 
@@ -189,7 +177,7 @@ def _refuse_name_clashes(source: Checkpoint, layers: list[Layer]) -> None:
 
 
 def _spelt_out(recipe: Recipe) -> Recipe:
-    """With the strategy's defaults, so that the manifest's recipe outlives a change in them."""
+    """The recipe with its strategy's defaults filled in, so that the manifest's copy outlives a change in them."""
     shaping = {
         key: value for key, value in (recipe.scales or ScaleKeys()).given().items() if key in ScaleKeys.model_fields
     }

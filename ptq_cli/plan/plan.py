@@ -122,7 +122,7 @@ class Plan:
         return self.units[0][0].scale_dtype
 
     def equal_ties(self) -> dict[str, str]:
-        """The tied tensors that need no copy of their own. It reads them."""
+        """Each tied tensor that equals its original, with the original's name. It reads both."""
         tensors = self.source.tensors
         return {copy: name for copy, name in self.graph.tied.items() if tensors[copy].equals(tensors[name])}
 

@@ -29,7 +29,7 @@ _CACHED_SHARE = 0.75
 
 @dataclass(frozen=True)
 class Workload:
-    """Of one process. `tokens` are its share of the calibration data, and it computes with floats of `itemsize`."""
+    """What one process does. `tokens` are its share of the calibration data, in floats of `itemsize` bytes."""
 
     device: str
     units_at_once: int
@@ -106,7 +106,7 @@ def _unit_bytes(plan: Plan, unit: Unit, device: str) -> int:
 
 
 def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
-    """What the model and the solver hold, and what all activations would take."""
+    """The bytes that the model and the solver hold, and those that all activations would take."""
     blocks: Counter[str] = Counter()
     tables = [0]
     for name, tensor in plan.source.tensors.items():

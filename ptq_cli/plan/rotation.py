@@ -36,7 +36,7 @@ class Rotation:
 def plan_rotations(
     step: Transform, source: Checkpoint, graph: ModuleGraph, notes: list[str]
 ) -> tuple[list[Rotation], Checkpoint, ModuleGraph]:
-    """Also gives the source and anatomy as they are once a tied head has its own tensor."""
+    """The rotations, and the source and module graph as they are once a tied head has its own tensor."""
     config = source.config or {}
     family = FAMILIES.get(str(config.get("model_type")))
     blocks = [match[1] for name in source.tensors if (match := re.fullmatch(r"(.*)self_attn\.o_proj\.weight", name))]
@@ -79,7 +79,7 @@ def _untied(source: Checkpoint, embedding: str) -> tuple[Checkpoint, ModuleGraph
 
 
 def _of_values(block: str, source: Checkpoint) -> Rotation:
-    """Attention only mixes values across positions, so each head's may be in any basis."""
+    """The rotation of a block's values: attention only mixes positions, so a head's may be in any basis."""
     config, output = source.config or {}, block + "self_attn.o_proj.weight"
     heads, width = config.get("num_attention_heads"), source.tensors[output].shape[1]
     shared = config.get("num_key_value_heads") or heads

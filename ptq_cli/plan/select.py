@@ -1,4 +1,4 @@
-"""Which tensors a recipe quantizes, and with what treatment."""
+"""Which tensors a recipe quantizes, and with what settings."""
 
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.models.graph import OUTPUT_AXES, REASONS, ModuleGraph
@@ -21,7 +21,7 @@ def aliases_of(graph: ModuleGraph) -> dict[str, list[str]]:
 
 
 def select(graph: ModuleGraph, recipe: Recipe) -> tuple[dict[str, LayerSettings], dict[str, str]]:
-    """The treatment of each tensor to quantize, and the reason for keeping each of the others."""
+    """The settings of each tensor to quantize, and the reason for keeping each of the others."""
     aliases = aliases_of(graph)
     weights = [name for name, role in graph.roles.items() if role.kind in OUTPUT_AXES]
     kept = {name: REASONS[role.kind] for name, role in graph.roles.items() if role.kind not in OUTPUT_AXES}

@@ -25,7 +25,7 @@ _TOWER = re.compile(
 
 
 def survey(source: Checkpoint, recipe: Recipe, code: ModelCode, notes: list[str]) -> tuple[Checkpoint, ModuleGraph]:
-    """Also gives the source as the plan sees it: in float, and with a matrix for each expert."""
+    """The source as the plan sees it, in float and with a matrix for each expert, and its module graph."""
     source = dequantized(source)
     _refuse_quantized(source)
     notes += source.notes
@@ -49,7 +49,7 @@ def survey(source: Checkpoint, recipe: Recipe, code: ModelCode, notes: list[str]
 
 
 def roles_in(checkpoint: Checkpoint, code: ModelCode, notes: list[str]) -> ModuleGraph:
-    """From names, shapes and the config. No tensor is read."""
+    """The module graph of a checkpoint, from its names, shapes and config. No tensor is read."""
     config = checkpoint.config or {}
     if code.factory:
         from ptq_cli.models.meta import ask_factory
@@ -85,7 +85,7 @@ def _refuse_quantized(checkpoint: Checkpoint) -> None:
 
 
 def _with_towers_kept(source: Checkpoint, graph: ModuleGraph, notes: list[str]) -> ModuleGraph:
-    """They are a small share of a language model, and text does not calibrate them."""
+    """The graph with a language model's vision and audio towers kept in float: text does not calibrate them."""
     weights = [name for name, role in graph.roles.items() if role.kind in (*OUTPUT_AXES, "fused experts")]
     towers = [name for name in weights if _TOWER.search(name)]
     if not (0 < len(towers) < len(weights) and _GENERATES.search(str((source.config or {}).get("architectures")))):

@@ -56,7 +56,7 @@ def objections(target: str, layers: Sequence[Stored], graph: ModuleGraph) -> Ite
 
 
 def layer_objections(target: str, layers: Sequence[Stored]) -> Iterator[str]:
-    """Those that depend on no other layers than a fused set's."""
+    """The objections that depend on one layer or one fused set alone."""
     for layer in layers:
         problem = _inexpressible(layer) or (_unserved(layer, target) if target in SERVING else _unloaded(layer))
         if not problem and is_expert(layer.name) and not _suits_experts(layer.scheme, target):
@@ -68,7 +68,7 @@ def layer_objections(target: str, layers: Sequence[Stored]) -> Iterator[str]:
 
 
 def takes_negative_scales(target: str, layer: Stored) -> bool:
-    """SGLang runs dense integer layers on Marlin, which just multiplies by the scale. vLLM has a dozen kernels."""
+    """Whether the target's kernels all take them. SGLang runs dense integers on Marlin, which does; vLLM has many."""
     return target not in SERVING or (target == "sglang" and not is_expert(layer.name))
 
 
@@ -99,11 +99,8 @@ def split_objections(ways: int, layers: Sequence[Stored], config: dict[str, Any]
         leaf, (outputs, inputs), block = module_of(layer.name).rpartition(".")[2], layer.shape, layer.scheme.block
         if leaf in _CUT_BY_INPUTS:
             # A cut may not fall inside a group, nor inside a packed word.
-            word = (
-                _WORD_BITS // math.gcd(_WORD_BITS, layer.scheme.element.bits)
-                if layer.scheme.is_weight_only_integer
-                else 1
-            )
+            per_word = _WORD_BITS // math.gcd(_WORD_BITS, layer.scheme.element.bits)
+            word = per_word if layer.scheme.is_weight_only_integer else 1
             if inputs % (ways * (size := math.lcm(block.columns or 1, word))):
                 yield f"{inputs} columns cannot be split into {ways} parts that are multiples of {size} ({layer.name})"
         elif leaf in _CUT_BY_OUTPUTS or leaf in _CUT_BY_HEADS:
@@ -156,7 +153,7 @@ def _inexpressible(layer: Stored) -> str | None:
 
 
 def _unloaded(layer: Stored) -> str | None:
-    """What transformers cannot load or run."""
+    """Half a sentence on why transformers cannot load or run a layer, or None."""
     activations = layer.scheme.activations
     if activations and (size := activations.block.columns) and layer.shape[1] % size:
         return f"transformers needs widths that groups of {size} activations divide, and this is {layer.shape[1]}"

@@ -29,7 +29,7 @@ class LayerSettings(WeightSettings):
 
 
 def settings_for(keys: Recipe) -> LayerSettings:
-    """`keys` are resolved, so they name a scheme and a strategy."""
+    """The layer settings for a resolved recipe, which names a scheme and a strategy."""
     scales = keys.scales or ScaleKeys()
     named = named_scheme(keys.scheme or "")
     scheme = replace(named, block=_block(named, keys))

@@ -26,7 +26,7 @@ _CLASSES = {"linear": "Linear", "head": "Linear", "embedding": "Embedding"}
 class Contents:
     graph: ModuleGraph
     layers: list[StoredLayer] = field(default_factory=list)
-    """Those whose tensors agree with the config."""
+    """The quantized layers whose tensors agree with the config."""
     kept: dict[str, StoredTensor] = field(default_factory=dict)
     config: dict[str, Any] | None = None
     embeddings: frozenset[str] = frozenset()
@@ -34,7 +34,7 @@ class Contents:
 
 
 def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozenset[str] = frozenset()) -> Contents:
-    """`embeddings` are known to be such, whatever their names suggest."""
+    """A checkpoint's layers by its config, and where the two disagree. `embeddings` overrules tensors' names."""
     parts: dict[str, list[str]] = {}
     for name in checkpoint.tensors:
         if match := _PART.fullmatch(name):
@@ -138,7 +138,7 @@ def _unstored(graph: ModuleGraph, checkpoint: Checkpoint) -> list[str]:
 
 
 def foreign_contents(checkpoint: Checkpoint) -> Contents:
-    """Raises InputError unless the config and the tensors agree."""
+    """The contents of another tool's checkpoint. Raises InputError unless its config and tensors agree."""
     try:
         contents = read_contents(checkpoint, Declared.of(checkpoint.config))
     except InputError as error:

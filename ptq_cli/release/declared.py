@@ -126,7 +126,7 @@ class Targets:
         return not self._ignored.isdisjoint([*names, kind]) or _first_match(self._patterns[1], names) is not None
 
     def group_of(self, names: Sequence[str], kind: str | None) -> Group | None:
-        """`kind` is the name of the module's class."""
+        """The config group of a module with these names, whose class is called `kind`."""
         exact = next((name for name in names if name in self._groups), None)
         return self._groups.get(exact or _first_match(self._patterns[0], names) or kind or "")
 

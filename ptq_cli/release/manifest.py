@@ -89,20 +89,18 @@ class Storage(Record):
     @classmethod
     def of(cls, layout: WeightLayout, output_axis: int) -> Self:
         scheme = layout.scheme
-        return cls.model_validate(
-            {
-                "element": scheme.element.name,
-                "narrow": scheme.element.narrow,
-                "block": (scheme.block.rows, scheme.block.columns),
-                "output_axis": output_axis,
-                "packed": layout.packed,
-                "scales": scheme.scale_format.name,
-                "scale_dtype": layout.scale_dtype,
-                "scale_bits": scheme.scale_format.bits or None,
-                "signed_scales": scheme.signed_scales,
-                "zero_points": scheme.zero_points,
-                "asymmetric_inputs": bool(scheme.activations and scheme.activations.asymmetric),
-            }
+        return cls(
+            element=scheme.element.name,
+            narrow=scheme.element.narrow,
+            block=(scheme.block.rows, scheme.block.columns),
+            output_axis=output_axis,
+            packed=layout.packed,
+            scales=scheme.scale_format.name,
+            scale_dtype=layout.scale_dtype,
+            scale_bits=scheme.scale_format.bits or None,
+            signed_scales=scheme.signed_scales,
+            zero_points=scheme.zero_points,
+            asymmetric_inputs=bool(scheme.activations and scheme.activations.asymmetric),
         )
 
     def layout(self, scheme_name: str, shape: tuple[int, int]) -> WeightLayout:

@@ -95,7 +95,7 @@ class Release:
 
     @property
     def warnings(self) -> list[str]:
-        """For an export, which leaves the sign of the fault behind."""
+        """Faults of this release to tell the user of when exporting it, since the export will not show them."""
         lacks_adapter = ADAPTER_CONFIG in self.manifest.files
         return ["This release lacks its source's adapter. Quantize the source again."] if lacks_adapter else []
 

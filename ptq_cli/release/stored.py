@@ -66,6 +66,6 @@ class StoredLayer:
 
 
 def _fits(found: StoredTensor, slot: Slot) -> bool:
-    """Runtimes cast float scales, and take a lone one with or without an axis."""
+    """Whether a tensor can fill a slot. Runtimes cast float scales, and take a lone one with or without an axis."""
     is_cast = found.dtype in WEIGHT_DTYPES and slot.dtype in WEIGHT_DTYPES
     return (is_cast or found.dtype == slot.dtype) and (found.shape == slot.shape or found.size == slot.size == 1)

@@ -15,13 +15,13 @@ class Tunable:
     """Both parameters are in steps of the grid: how far each code has drifted, and each scale's largest weight."""
 
     def __init__(self, start: Rounded, offsets: Tensor, grid: Grid | None) -> None:
-        """Without a `grid` for them, the scales stay."""
+        """`offsets` are the weights' distances from their levels. Scales are tuned only if there is a `grid`."""
         self._start, self._grid, self.current = start, grid, start
         self.stretches = torch.zeros_like(start.scales.values)
-        self._offsets = spread_over(start.levels, start.scales, start.scheme).zero_points
+        self._zero_points = spread_over(start.levels, start.scales, start.scheme).zero_points
         element = start.scheme.element
         self._spacings = element.spacing(start.levels)
-        self._reach = element.highest / element.last_step
+        self._peak_steps = element.highest / element.last_step
         # Codes that were nearly a tie move first, and cost least.
         self.drifts = (offsets / self._spacings).nan_to_num().clamp(-_NEARLY_HALF, _NEARLY_HALF).contiguous()
 
@@ -38,12 +38,12 @@ class Tunable:
     def update(self) -> None:
         start = self._start
         ratios = start.levels + self.drifts * self._spacings
-        if self._offsets is None:
+        if self._zero_points is None:
             levels = start.scheme.element.nearest(ratios)
         else:
-            levels = start.scheme.element.nearest(ratios + self._offsets) - self._offsets
+            levels = start.scheme.element.nearest(ratios + self._zero_points) - self._zero_points
         scales = start.scales
         if self._grid:
-            stretched = scales.values * (self.stretches / self._reach).exp()
+            stretched = scales.values * (self.stretches / self._peak_steps).exp()
             scales = replace(scales, values=self._grid.store(stretched.reshape(-1, 1), "nearest").view_as(stretched))
         self.current = Rounded(start.scheme, levels, scales)

@@ -1,4 +1,4 @@
-"""What a strategy is given, and what it may answer."""
+"""The blocks of weights that a scale strategy is given, and the choices that it may return."""
 
 import math
 from dataclasses import dataclass

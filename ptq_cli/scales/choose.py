@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from operator import methodcaller
 
 from ptq_cli.base.arrays import Array, as_float32, namespace
 from ptq_cli.base.dtypes import LIMITS
@@ -45,10 +46,10 @@ def choose_scales(
     for band in _bands(matrix, scheme.block.size(matrix.shape), size):
         parts = []
         for (values, down, channels), columns in zip(band, weights, strict=False):
-            weighing = None if columns is None else _per_block(columns, values.shape[1], channels)
+            weighing = None if columns is None else _importance_rows(columns, values.shape[1], channels)
             blocks = Blocks.of(values, grid, backend, weighing, channels)
             scales, unusable = finish(blocks, strategy(blocks))
-            parts.append(_in_rows(scales, down))
+            parts.append(scales.map(methodcaller("reshape", down, -1)))
             fallen += unusable
             outer = outer if scales.outer is None else scales.outer
         bands.append(joined(parts, axis=1))
@@ -76,13 +77,9 @@ def finish(blocks: Blocks, choice: Choice) -> tuple[Scales, int]:
     return grid.starting_at(low, stored), int(xp.count_nonzero(unusable))
 
 
-def _per_block(importance: Array, size: int, channels: int) -> Array:
-    """One row for each block across a region, repeated for each channel that a block spans."""
+def _importance_rows(importance: Array, size: int, channels: int) -> Array:
+    """The columns' importance as one row for each block across, repeated for each channel that a block spans."""
     return namespace(importance).tile(importance.reshape(-1, size // channels), (1, channels))
-
-
-def _in_rows(scales: Scales, down: int) -> Scales:
-    return scales.map(lambda array: array.reshape(down, -1))
 
 
 def _bands(matrix: Array, block: tuple[int, int], size: int) -> Iterator[list[tuple[Array, int, int]]]:

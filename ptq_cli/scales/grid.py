@@ -33,7 +33,7 @@ class Shaping:
         return (self.rescale, self.shift) != (1, 0)
 
     def affine(self, scales: Array) -> Array:
-        """Acts on magnitudes, and keeps signs."""
+        """The scales with `rescale` and `shift` applied to their magnitudes."""
         if not self.is_affine:
             return scales
         xp = namespace(scales)

@@ -30,7 +30,7 @@ def kl(blocks: Blocks, *, bins: Bins = 1001) -> Choice:
 
 
 def level_count(grid: Grid, one_sided: bool) -> int:
-    """The grid's values that the histogram's span can use."""
+    """How many of the grid's levels fall within the histogram's span."""
     if grid.is_asymmetric:
         return int(grid.steps) + 1
     return int(grid.element.highest + 1 if one_sided else 2 * grid.element.highest + 1)
@@ -47,7 +47,7 @@ def share_to_keep(counts: np.ndarray, levels: int, one_sided: bool) -> float:
 
 
 def _divergences(counts: np.ndarray, starts: np.ndarray, stops: np.ndarray, levels: int) -> np.ndarray:
-    """Each row is one window, padded to the widest."""
+    """The KL divergence for each window of bins, between its clipped and its quantized histogram."""
     windows, widths = np.arange(len(starts)), (stops - starts)[:, None]
     offsets = np.arange(widths.max())
     inside = offsets < widths

@@ -24,7 +24,7 @@ def mse(blocks: Blocks, *, norm: Norm = 3.0, candidates: Candidates = 32) -> Sca
         return blocks.best(Scales(near), norm)
     signs = [1.0, -1.0] if grid.signed else [1.0]
     factors = _factors(blocks, norm, max(2, candidates // len(signs)))
-    tried = np.outer(signs, _with_deeper(blocks, factors)).ravel()
+    tried = np.outer(signs, _with_smaller(blocks, factors)).ravel()
     best = blocks.best(Scales(grid.multiples(start.values, tried)), norm)
     if (spacing := _spacing(factors)) > _COARSE_SPACING:
         best = blocks.best(Scales(grid.multiples(best.values, _between(spacing))), norm)
@@ -34,7 +34,7 @@ def mse(blocks: Blocks, *, norm: Norm = 3.0, candidates: Candidates = 32) -> Sca
 def _search_both_ends(blocks: Blocks, start: Scales, norm: float, candidates: int) -> Scales:
     """Tries each scale with the grid at the range's low end, its middle and its high end, then refines."""
     grid, factors = blocks.grid, _factors(blocks, norm, max(2, candidates // 3))
-    scales = grid.multiples(start.values, _with_deeper(blocks, factors))
+    scales = grid.multiples(start.values, _with_smaller(blocks, factors))
     at_low = grid.element.lowest - blocks.low / scales
     at_high = grid.element.highest - blocks.high / scales
     placed = [Scales(scales, grid.store_zero_points(z)) for z in (at_low, (at_low + at_high) / 2, at_high)]
@@ -63,8 +63,8 @@ def _spread_around_one(lowest: float, highest: float, count: int) -> np.ndarray:
     return np.concatenate([[1], np.delete(others, np.abs(np.log(others)).argmin())])
 
 
-def _with_deeper(blocks: Blocks, factors: np.ndarray) -> np.ndarray:
-    """A peak in a column that matters little is cheap to clip, so a weighted search also reaches further down."""
+def _with_smaller(blocks: Blocks, factors: np.ndarray) -> np.ndarray:
+    """The factors, and smaller ones for a weighted search: a peak in an unimportant column is cheap to clip."""
     if blocks.importance is None:
         return factors
     return np.concatenate([factors, factors.min() * _spacing(factors) ** (-1.5 * np.arange(1, 1 + len(factors) // 2))])

@@ -47,7 +47,7 @@ class Entry:
     function: Callable[..., Choice]
     needs: Needs = field(default_factory=dict)
     sees_whole_tensor: bool = False
-    """Otherwise it is given a few rows at a time."""
+    """Whether it is given all blocks at once, and not a few rows at a time."""
     defaults_with_data: Options = field(default_factory=dict)
 
 
@@ -130,7 +130,7 @@ def _options_model(function: Callable[..., Any]) -> type[Section]:
 
 
 def describe_strategy(name: str) -> tuple[str, dict[str, str]]:
-    """The first line of its docstring, and its options' defaults as YAML."""
+    """The first line of a strategy's docstring, and its options' defaults as YAML."""
     fields = _options_model(STRATEGIES[name].function).model_fields
     defaults = {
         key: "# required" if field.is_required() else json.dumps(field.default) for key, field in fields.items()

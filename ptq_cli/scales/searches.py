@@ -41,8 +41,7 @@ def grid(
     loss: LossName | None = None,
 ) -> Scales:
     """The best of evenly spaced multiples of the largest magnitude, from highest / points to highest."""
-    span = (lowest or highest / points, highest)
-    return _search(blocks, _on_a_grid, span, points, bipolar, _scorer(blocks, norm, loss))
+    return _search(blocks, _on_a_grid, (lowest, highest), points, bipolar, _scorer(blocks, norm, loss))
 
 
 def fibonacci(
@@ -56,15 +55,14 @@ def fibonacci(
     loss: LossName | None = None,
 ) -> Scales:
     """Narrows the same span as grid step by step, which assumes that the error has one minimum."""
-    span = (lowest or highest / points, highest)
-    return _search(blocks, _by_fibonacci, span, points, bipolar, _scorer(blocks, norm, loss))
+    return _search(blocks, _by_fibonacci, (lowest, highest), points, bipolar, _scorer(blocks, norm, loss))
 
 
 def _search(
-    blocks: Blocks, line_search: LineSearch, span: tuple[float, float], points: int, bipolar: bool, score: Score
+    blocks: Blocks, line_search: LineSearch, span: tuple[float | None, float], points: int, bipolar: bool, score: Score
 ) -> Scales:
     xp, grid = namespace(blocks.low), blocks.grid
-    left, right = (xp.full_like(blocks.low, end) for end in span)
+    left, right = (xp.full_like(blocks.low, end) for end in (span[0] or span[1] / points, span[1]))
 
     def best_of(place: Place, budget: int) -> Scales:
         return place(line_search(lambda factors: score(place(factors)), left, right, budget))

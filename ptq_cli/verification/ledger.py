@@ -103,14 +103,14 @@ def _summary_problems(release: Release, layers: list[StoredLayer]) -> Iterator[s
 
 
 def disagreements(layers: list[StoredLayer], contents: Contents) -> Iterator[str]:
-    """Between the manifest's layers and the config's."""
+    """A sentence for each layer whose scheme differs between the manifest and the config."""
     declared = {layer.name: layer.scheme for layer in contents.layers}
     for layer in layers:
-        if (theirs := declared.get(layer.name)) and _essence(theirs) != _essence(layer.scheme):
+        if (theirs := declared.get(layer.name)) and _declarable(theirs) != _declarable(layer.scheme):
             yield f"The config has {layer.name} as {theirs.label}, and the manifest as {layer.scheme.label}."
 
 
-def _essence(scheme: Scheme) -> object:
+def _declarable(scheme: Scheme) -> object:
     """The parts of a scheme that a compressed-tensors config can state."""
     element = replace(scheme.element, narrow=False)
     return element, scheme.block, scheme.scale_format, scheme.zero_points, scheme.activations

@@ -26,13 +26,10 @@ class ServedLookup:
         self._targets = _Entries(list(self._groups))
         self._ignore = _Entries([model.as_read(entry) for entry in declared.ignore or ()])
 
-    def ignores(self, module: ServedModule) -> bool:
+    def ignored_parts(self, module: ServedModule) -> set[bool]:
+        """Whether the config ignores each part of a module: {True} if all, and both values if only some."""
         members = module.members if module.leaf in self._ignored_by_members else ()
-        return self._is_ignored(module.name) or (bool(members) and all(map(self._is_ignored, members)))
-
-    def ignores_part_of(self, module: ServedModule) -> bool:
-        members = module.members if module.leaf in self._ignored_by_members else ()
-        return not self.ignores(module) and any(map(self._is_ignored, members))
+        return {True} if self._is_ignored(module.name) else set(map(self._is_ignored, members))
 
     def group_of(self, module: ServedModule, is_linear: bool = True) -> Group | None:
         members = module.members if module.leaf in self._targeted_by_members else ()
@@ -72,10 +69,11 @@ def served_lookup_problems(target: str, declared: Declared, contents: Contents) 
         if len(schemes) > 1:
             continue  # which the rule on fused layers reports
         is_linear = roles[module.weights[0]].kind not in _FOUND_ONLY_BY_NAME
-        is_ignored, scheme = lookup.ignores(module), schemes.pop()
+        ignored, scheme = lookup.ignored_parts(module), schemes.pop()
+        is_ignored = ignored == {True}
         group = None if is_ignored else lookup.group_of(module, is_linear)
         found = group.scheme() if group else None
-        if lookup.ignores_part_of(module):
+        if len(ignored) > 1:
             yield f"the config ignores only some parts of its module {module.name}"
         elif is_linear and model.runtime.refuses_unlisted and not (is_ignored or group):
             yield f"its module {module.name} has to be in {'targets' if scheme else 'the ignore list'}"
@@ -85,7 +83,7 @@ def served_lookup_problems(target: str, declared: Declared, contents: Contents) 
 
 
 def transformers_lookup_problems(declared: Declared, contents: Contents) -> Iterator[str]:
-    """The same for transformers, which knows a module only by the name that it has once loaded."""
+    """Half-sentences on the modules that transformers, going by loaded names, would build otherwise than stored."""
     targets, stored = Targets(declared), {layer.name: layer.scheme for layer in contents.layers}
     for name in _linear_weights(contents):
         role = contents.graph.roles[name]

@@ -66,7 +66,7 @@ def _scale_problems(layer: StoredLayer, record: QuantizedRecord | None) -> Itera
 
 
 def fused_problems(layers: list[StoredLayer], shares_tensor_scales: bool) -> Iterator[str]:
-    """Runtimes keep one of each such scale for a fused set. They redo FP8's for it, so only ptq promises equal ones."""
+    """Sentences on fused layers whose shared scales differ. Runtimes redo FP8's, so only ptq promises equal ones."""
     by_name = {layer.name: layer for layer in layers}
     for names in fused_sets(by_name):
         members = [by_name[name] for name in names]
@@ -86,7 +86,7 @@ def fused_problems(layers: list[StoredLayer], shares_tensor_scales: bool) -> Ite
 
 
 def target_problems(target: str, declared: Declared, contents: Contents) -> Iterator[str]:
-    """The planner's rules, and those that only a finished folder can break."""
+    """Sentences on why `target` cannot run a folder: the planner's rules, and those that only files can break."""
     halves = list(objections(target, contents.layers, contents.graph))
     for layer in contents.layers:
         is_nvfp4_served = target in SERVING and layer.scheme.scale_format.has_global_scale
