@@ -1,7 +1,6 @@
 """A small comparison of two kernel back ends, quick enough to run at first use."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -62,13 +61,13 @@ def _wrong(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
 def _cases() -> Iterator[dict[str, Any]]:
     """The keyword arguments of each call of `quantize_error`."""
     generator = np.random.default_rng(0)
-    uniform: Callable[..., np.ndarray] = partial(generator.random, dtype=np.float32)
     for layout, (width, candidates) in enumerate(_WIDTHS_AND_CANDIDATES):
-        values = 2 * uniform((_BLOCKS, width)) - 1
+        values = 2 * generator.random((_BLOCKS, width), np.float32) - 1
         values[0, 0], values[-1, -1] = 0.0, np.nan
-        ranges = 0.6 + uniform((_BLOCKS, candidates))
+        ranges = 0.6 + generator.random((_BLOCKS, candidates), np.float32)
         ranges[1] *= -1
-        zero_points, importance = 2 * uniform((_BLOCKS, candidates)) - 1, uniform((2, width))
+        zero_points = 2 * generator.random((_BLOCKS, candidates), np.float32) - 1
+        importance = generator.random((2, width), np.float32)
         grids = [(element, None) for element in _ELEMENTS] + [(IntFormat(3), zero_points)]
         for turn, (element, offsets) in enumerate(grids):
             case = {"values": values, "scales": ranges / element.highest, "element": element, "zero_points": offsets}

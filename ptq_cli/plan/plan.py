@@ -1,6 +1,5 @@
 """The plan as a value. The rest of the program executes it."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -18,8 +17,32 @@ from ptq_cli.recipe.settings import LayerSettings
 LayoutName = Literal["compressed-tensors", "ptq"]
 
 
+class Weight:
+    """A quantized weight, as it is planned or as it was found in a release."""
+
+    name: str
+    role: Role
+    layout: WeightLayout
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.layout.scheme
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.layout.shape
+
+    @property
+    def output_axis(self) -> int:
+        return OUTPUT_AXES.get(self.role.kind, 0)
+
+    def slots(self) -> dict[str, Slot]:
+        own = {self.name + suffix: slot for suffix, slot in self.layout.slots().items()}
+        return own | static_slots(input_stem(self.name), self.scheme.activations, self.layout.scale_dtype)
+
+
 @dataclass(frozen=True)
-class Layer:
+class Layer(Weight):
     """A weight to quantize."""
 
     tensor: StoredTensor
@@ -28,26 +51,14 @@ class Layer:
     scale_dtype: str
     packed: bool
 
-    @property
-    def name(self) -> str:
+    @cached_property
+    def name(self) -> str:  # type: ignore[override]  # frozen, so nothing assigns it
         return self.tensor.name
 
-    @property
-    def scheme(self) -> Scheme:
-        return self.settings.scheme
-
-    @property
-    def output_axis(self) -> int:
-        return OUTPUT_AXES[self.role.kind]
-
-    @property
-    def shape(self) -> tuple[int, int]:
+    @cached_property
+    def layout(self) -> WeightLayout:  # type: ignore[override]
         outputs = self.tensor.shape[self.output_axis]
-        return outputs, math.prod(self.tensor.shape) // outputs
-
-    @property
-    def layout(self) -> WeightLayout:
-        return WeightLayout(self.scheme, self.shape, self.scale_dtype, self.packed)
+        return WeightLayout(self.settings.scheme, (outputs, self.tensor.size // outputs), self.scale_dtype, self.packed)
 
     @property
     def is_static(self) -> bool:
@@ -61,10 +72,6 @@ class Layer:
 
     def with_scheme(self, **changes: Any) -> "Layer":
         return replace(self, settings=replace(self.settings, scheme=replace(self.scheme, **changes)))
-
-    def slots(self) -> dict[str, Slot]:
-        own = {self.name + suffix: slot for suffix, slot in self.layout.slots().items()}
-        return own | static_slots(input_stem(self.name), self.scheme.activations, self.scale_dtype)
 
 
 # Layers that are quantized together because they share a scale; usually just one.

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from ptq_cli.base.errors import listing
 from ptq_cli.formats.elements import E4M3
 from ptq_cli.formats.schemes import Scheme
-from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph, Role, is_expert, module_of
+from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph, is_expert, module_of
 from ptq_cli.plan.fused import fused_sets
+from ptq_cli.plan.plan import Weight
 from ptq_cli.plan.runtimes import RUNTIMES
 
 SERVING = tuple(RUNTIMES)
@@ -34,20 +35,7 @@ _MARLIN_TILE = 64
 _EXPERT_LEAVES = (".gate_proj.weight", ".up_proj.weight", ".down_proj.weight")
 
 
-class Stored(Protocol):
-    """A quantized weight, as it is planned or as it was found in a release."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def role(self) -> Role: ...
-    @property
-    def scheme(self) -> Scheme: ...
-    @property
-    def shape(self) -> tuple[int, int]: ...
-
-
-def objections(target: str, layers: Sequence[Stored], graph: ModuleGraph) -> Iterator[str]:
+def objections(target: str, layers: Sequence[Weight], graph: ModuleGraph) -> Iterator[str]:
     """Half-sentences on why `target` cannot run these layers from the compressed-tensors layout."""
     yield from layer_objections(target, layers)
     yield from _objections_to_all_experts(target, layers, graph)
@@ -55,7 +43,7 @@ def objections(target: str, layers: Sequence[Stored], graph: ModuleGraph) -> Ite
         yield from fused_objections(layers, graph)
 
 
-def layer_objections(target: str, layers: Sequence[Stored]) -> Iterator[str]:
+def layer_objections(target: str, layers: Sequence[Weight]) -> Iterator[str]:
     """The objections that depend on one layer or one fused set alone."""
     for layer in layers:
         problem = _inexpressible(layer) or (_unserved(layer, target) if target in SERVING else _unloaded(layer))
@@ -67,12 +55,12 @@ def layer_objections(target: str, layers: Sequence[Stored]) -> Iterator[str]:
         yield from _marlin_objections(layers)
 
 
-def takes_negative_scales(target: str, layer: Stored) -> bool:
+def takes_negative_scales(target: str, layer: Weight) -> bool:
     """Whether the target's kernels all take them. SGLang runs dense integers on Marlin, which does; vLLM has many."""
     return target not in SERVING or (target == "sglang" and not is_expert(layer.name))
 
 
-def fused_objections(layers: Sequence[Stored], graph: ModuleGraph) -> Iterator[str]:
+def fused_objections(layers: Sequence[Weight], graph: ModuleGraph) -> Iterator[str]:
     by_name = {layer.name: layer for layer in layers}
     for names in fused_sets(name for name, role in graph.roles.items() if role.kind in OUTPUT_AXES):
         schemes = [by_name[name].scheme if name in by_name else None for name in names]
@@ -86,7 +74,7 @@ def fused_objections(layers: Sequence[Stored], graph: ModuleGraph) -> Iterator[s
                     yield f"tiles of {height} rows would straddle the end of {name}, which is fused to the next"
 
 
-def split_objections(ways: int, layers: Sequence[Stored], config: dict[str, Any], target: str | None) -> Iterator[str]:
+def split_objections(ways: int, layers: Sequence[Weight], config: dict[str, Any], target: str | None) -> Iterator[str]:
     """Half-sentences on why vLLM and SGLang cannot split these layers over that many GPUs."""
     if ways == 1:
         return
@@ -115,7 +103,7 @@ def split_objections(ways: int, layers: Sequence[Stored], config: dict[str, Any]
         yield f"{shared} key and value heads can be neither split into {ways} parts nor repeated to fill them"
 
 
-def _marlin_objections(layers: Sequence[Stored], ways: int = 1, key_value_heads: int = 0) -> Iterator[str]:
+def _marlin_objections(layers: Sequence[Weight], ways: int = 1, key_value_heads: int = 0) -> Iterator[str]:
     """SGLang has one kernel for dense weight-only integers. It pads the rows to whole tiles, but not the columns."""
     dense = {each.name: each for each in layers if each.scheme.is_weight_only_integer and not is_expert(each.name)}
     for names in fused_sets(dense):
@@ -137,7 +125,7 @@ def _marlin_objections(layers: Sequence[Stored], ways: int = 1, key_value_heads:
             )
 
 
-def _inexpressible(layer: Stored) -> str | None:
+def _inexpressible(layer: Weight) -> str | None:
     if layer.role.kind != "linear":
         return f"the compressed-tensors layout has no {layer.role.kind} layers"
     if not layer.name.endswith(".weight"):
@@ -152,7 +140,7 @@ def _inexpressible(layer: Stored) -> str | None:
     return None
 
 
-def _unloaded(layer: Stored) -> str | None:
+def _unloaded(layer: Weight) -> str | None:
     """Half a sentence on why transformers cannot load or run a layer, or None."""
     activations = layer.scheme.activations
     if activations and (size := activations.block.columns) and layer.shape[1] % size:
@@ -160,7 +148,7 @@ def _unloaded(layer: Stored) -> str | None:
     return None
 
 
-def _unserved(layer: Stored, target: str) -> str | None:
+def _unserved(layer: Weight, target: str) -> str | None:
     scheme = layer.scheme
     granularity, bits = scheme.block.granularity, scheme.element.bits
     if scheme.is_weight_only_integer:
@@ -186,7 +174,7 @@ def _unserved(layer: Stored, target: str) -> str | None:
     return None
 
 
-def _objections_to_all_experts(target: str, layers: Sequence[Stored], graph: ModuleGraph) -> Iterator[str]:
+def _objections_to_all_experts(target: str, layers: Sequence[Weight], graph: ModuleGraph) -> Iterator[str]:
     experts = [name for name, role in graph.roles.items() if role.kind == "linear" and is_expert(name)]
     found = [layer for layer in layers if is_expert(layer.name)]
     if not found:

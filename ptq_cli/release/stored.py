@@ -9,33 +9,16 @@ from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import Slot, WeightLayout
 from ptq_cli.formats.quantized import Quantized, Scales
-from ptq_cli.formats.schemes import Scheme
-from ptq_cli.formats.static import input_stem, static_slots
-from ptq_cli.models.graph import OUTPUT_AXES, Role
+from ptq_cli.models.graph import Role
+from ptq_cli.plan.plan import Weight
 
 
 @dataclass(frozen=True)
-class StoredLayer:
+class StoredLayer(Weight):
     name: str
     role: Role
     layout: WeightLayout
     checkpoint: Checkpoint
-
-    @property
-    def scheme(self) -> Scheme:
-        return self.layout.scheme
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.layout.shape
-
-    @property
-    def output_axis(self) -> int:
-        return OUTPUT_AXES.get(self.role.kind, 0)
-
-    def slots(self) -> dict[str, Slot]:
-        own = {self.name + suffix: slot for suffix, slot in self.layout.slots().items()}
-        return own | static_slots(input_stem(self.name), self.scheme.activations, self.layout.scale_dtype)
 
     def misfits(self) -> list[str]:
         """A sentence for each tensor that is not as its scheme needs it."""

@@ -89,8 +89,8 @@ def target_problems(target: str, declared: Declared, contents: Contents) -> Iter
     """Sentences on why `target` cannot run a folder: the planner's rules, and those that only files can break."""
     halves = list(objections(target, contents.layers, contents.graph))
     for layer in contents.layers:
-        is_nvfp4_served = target in SERVING and layer.scheme.scale_format.has_global_scale
-        is_safe = takes_negative_scales(target, layer) and not is_nvfp4_served
+        serves_nvfp4 = target in SERVING and layer.scheme.scale_format.has_global_scale
+        is_safe = takes_negative_scales(target, layer) and not serves_nvfp4
         if not is_safe and (layer.scales().values < 0).any():
             halves.append(
                 f"it may pick a kernel that needs positive scales ({layer.name}); quantize with --target {target}"
