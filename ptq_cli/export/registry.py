@@ -3,7 +3,7 @@
 `ptq --help` reads the table, so a format's module is imported only when it runs.
 """
 
-import pkgutil
+import importlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,16 +12,17 @@ from ptq_cli.base.progress import Progress
 
 
 class Exporter(NamedTuple):
+    module: str
     function: str
-    """As module:name. It takes a release's path, the output, a Progress and `options`, and returns the document."""
+    """It takes a release's path, the output, a Progress and `options`, and returns the document."""
     help: str
     writes_file: bool = False
     options: tuple[str, ...] = ()
 
 
 EXPORTERS = {
-    "float": Exporter("to_float:export_float", "the source's names, shapes and dtypes"),
-    "gguf": Exporter("to_gguf:export_gguf", "for llama.cpp", writes_file=True, options=("embeddings",)),
+    "float": Exporter("to_float", "export_float", "the source's names, shapes and dtypes"),
+    "gguf": Exporter("to_gguf", "export_gguf", "for llama.cpp", writes_file=True, options=("embeddings",)),
 }
 
 
@@ -30,5 +31,5 @@ def export(path: str, to: str, output: Path, progress: Progress, **options: obje
     for option in options.keys() - EXPORTERS[to].options:
         takers = " or ".join(name for name, exporter in EXPORTERS.items() if option in exporter.options)
         raise InputError(f"--{option} applies only to --to {takers}.")
-    function = pkgutil.resolve_name(f"{__package__}.{EXPORTERS[to].function}")
+    function = getattr(importlib.import_module(f"{__package__}.{EXPORTERS[to].module}"), EXPORTERS[to].function)
     return {"output": str(output), "to": to, **function(path, output, progress, **options)}
