@@ -1,3 +1,4 @@
+import functools
 import gc
 import itertools
 import json
@@ -12,6 +13,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 import pytest
 import torch
+import typer
 from support import save, save_tokenizer, tiny_model, weights_of, words
 
 import ptq_cli
@@ -131,11 +133,16 @@ class Finished:
         return json.loads(self.out)
 
 
+# Building the parser takes longer than most commands do.
+parser_of = functools.cache(typer.main.get_command)
+
+
 @pytest.fixture
 def ptq(capsys, monkeypatch, tmp_path):
     """Runs the command line in this process, in an empty folder, at 80 columns."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(typer.main, "get_command", parser_of)
 
     def command(*arguments):
         capsys.readouterr()

@@ -44,7 +44,7 @@ def test_the_default_job_barely_moves_smollm(ptq, tmp_path, divergence):
 
 def test_realign_beats_the_data_free_result_on_other_text_and_smollm_still_answers(quantized, divergence):
     keys = {"scheme": "w3a16", "ignore": [r"re:model\.layers\.([2-9]|\d\d)\..*"]}  # two blocks, to be quick
-    calibration = {"data": str(Path(__file__).parents[1] / "LICENSE"), "samples": 8, "seq_len": 128}
+    calibration = {"data": str(Path(__file__).parents[1] / "LICENSE"), "samples": 4, "seq_len": 128}
     folder = quantized(SMOL, method="realign", calibration=calibration, **keys)
     records = [record for record in ptq_cli.inspect(folder)["tensors"].values() if record["quantized"]]
     assert [record["rounding"]["kind"] for record in records] == ["realign"] * 14

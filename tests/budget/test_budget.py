@@ -1,5 +1,6 @@
 """--bits-per-weight and --fit."""
 
+import functools
 import re
 
 import pytest
@@ -80,7 +81,7 @@ def test_bits_go_where_the_output_needs_them(lopsided, quantized, calibration):
 
 def test_sensitivity_predicts_the_divergence_that_noise_causes(tmp_path, lopsided, planned, calibration):
     budget = {"bits_per_weight": 4, "sensitivity": str(tmp_path / "s.bin")}
-    planned(lopsided, budget=budget, calibration=calibration | {"samples": 32})
+    planned(lopsided, budget=budget, granularity="channel", calibration=calibration | {"samples": 32})
     measured, original = Measurements.read(tmp_path / "s.bin").layers, load_in_transformers(lopsided)
     tokens = torch.randint(4, 96, (16, 32), generator=torch.manual_seed(1))
     for name in ("0.self_attn.k_proj", "0.mlp.down_proj", "1.mlp.up_proj"):
@@ -92,6 +93,7 @@ def test_sensitivity_predicts_the_divergence_that_noise_causes(tmp_path, lopside
 
 
 def test_measurements_serve_other_budgets_and_no_other_data(tiny, planned, calibration, cache, monkeypatch):
+    planned = functools.partial(planned, granularity="channel")  # which leaves few options to try
     first = planned(tiny(), budget={"bits_per_weight": 4}, calibration=calibration)
     (saved,) = cache.iterdir()
     with monkeypatch.context() as patch:
@@ -147,7 +149,8 @@ def test_fused_sets_move_together_within_what_the_target_runs(lopsided, quantize
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt2", "bert", "t5", "resnet", "vit", "gemma3"])
 def test_other_families(tmp_path, tiny, quantized, family):
     data = save_inputs(tmp_path / "inputs.safetensors", load_in_transformers(tiny(family)))
-    keys = {"method": "mse", "budget": {"bits_per_weight": 5.5}, "calibration": {"data": str(data)}}
+    keys = {"method": "mse", "budget": {"bits_per_weight": 5.5, "schemes": ["w4a16", "w6a16", "w8a16"]}}
+    keys |= {"asymmetric": False, "calibration": {"data": str(data)}}
     if family == "t5":
         with pytest.raises(ptq_cli.InputError, match="--target ptq"):
             quantized(tiny(family), **keys)

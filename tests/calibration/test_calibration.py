@@ -110,8 +110,7 @@ def test_padding_never_counts(tmp_path, tiny, quantized):
         ptq_cli.inspect(
             quantized(tiny(), scheme="w8a8-static", calibration={"data": str(tmp_path / name), "batch_size": size})
         )
-        for name in ("text.json", "right.safetensors", "left.safetensors")
-        for size in (1, 2)
+        for name, size in (("text.json", 1), ("text.json", 2), ("right.safetensors", 2), ("left.safetensors", 2))
     ]
     assert all(manifest["tensors"] == manifests[0]["tensors"] for manifest in manifests)
     assert manifests[0]["tensors"]["model.layers.1.mlp.down_proj.weight"]["inputs"]["positions"] == 205

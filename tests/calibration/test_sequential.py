@@ -13,6 +13,7 @@ from ptq_cli import InputError, Recipe
 from ptq_cli.kernel.reference import TorchBackend
 
 TOKENS = torch.randint(4, 96, (64, 24), generator=torch.Generator().manual_seed(1))
+ONE_BLOCK = {"num_hidden_layers": 1}
 
 
 @pytest.fixture
@@ -27,8 +28,8 @@ def data(tmp_path):
     return keys
 
 
-def error(model, family="llama"):
-    return relative_error(logits(model), logits(tiny_model(family)))
+def error(model, family="llama", **settings):
+    return relative_error(logits(model), logits(tiny_model(family, **settings)))
 
 
 def layers_of(folder):
@@ -79,7 +80,7 @@ def test_each_method_beats_the_one_before_and_realign_is_the_default(tiny, quant
     ids=str,
 )
 def test_the_layout_is_the_portable_one(tiny, quantized, data, method, keys, shared):
-    source = tiny(dtype=torch.bfloat16, num_hidden_layers=1)
+    source = tiny(dtype=torch.bfloat16, **ONE_BLOCK)
     tuning = {"steps": 3} if method == "tune" else None
     folder = quantized(source, method=method, tuning=tuning, calibration=data(samples=16), **keys)
     logits(theirs := load_in_transformers(folder))  # the first pass decodes the weights
@@ -111,17 +112,17 @@ def test_the_memory_budget_changes_no_byte(tmp_path, tiny, data, keys):
 @pytest.mark.parametrize("name", ["torch", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_other_back_ends_do_as_well(monkeypatch, tmp_path, tiny, quantized, data, name):
     keys = {"scheme": "w4a16", "calibration": data(), "transforms": [{"kind": "equalize"}], "tuning": {"steps": 3}}
-    expected = error(ptq_cli.load(quantized(tiny(), **keys)))
+    expected = error(ptq_cli.load(quantized(source := tiny(**ONE_BLOCK), **keys)), **ONE_BLOCK)
     if name == "torch":
         monkeypatch.setattr("ptq_cli.distributed.worker.choose_backend", lambda *_: TorchBackend())
-    assert ptq_cli.quantize(tiny(), tmp_path / "out", Recipe(**keys), device="cuda")["backend"] == name
-    assert error(ptq_cli.load(tmp_path / "out")) == pytest.approx(expected, rel=0.15)
+    assert ptq_cli.quantize(source, tmp_path / "out", Recipe(**keys), device="cuda")["backend"] == name
+    assert error(ptq_cli.load(tmp_path / "out"), **ONE_BLOCK) == pytest.approx(expected, rel=0.15)
 
 
 def test_several_threads_do_as_well_as_one(tmp_path, tiny, quantized, data):
-    source, keys = tiny(num_hidden_layers=1), {"scheme": "w4a16", "calibration": data()}
+    source, keys = tiny(**ONE_BLOCK), {"scheme": "w4a16", "calibration": data()}
     ptq_cli.quantize(source, tmp_path / "out", Recipe(**keys), device="cpu", threads=2)
-    expected = logits(tiny_model(num_hidden_layers=1))
+    expected = logits(tiny_model(**ONE_BLOCK))
     one, two = (
         relative_error(logits(ptq_cli.load(f)), expected) for f in (quantized(source, **keys), tmp_path / "out")
     )
@@ -282,7 +283,7 @@ def test_tuning_moves_codes_and_is_never_worse_than_its_start(tiny, quantized, d
 
 
 def test_a_diverging_tune_keeps_its_start_and_says_so(tiny, quantized, data):
-    keys = {"scheme": "w4a16", "calibration": data()}
+    keys = {"scheme": "w4a16", "calibration": data(samples=16)}
     wild, still = (quantized(tiny(), tuning={"steps": 3, "learning_rate": rate}, **keys) for rate in (1e4, 1e-12))
     assert (wild / "model.safetensors").read_bytes() == (still / "model.safetensors").read_bytes()
     assert "Tuning diverged in model.layers.0, model.layers.1" in str(ptq_cli.inspect(wild)["notes"])
@@ -328,7 +329,7 @@ def test_computing_in_bf16_does_as_well(monkeypatch, tiny, quantized, data):
 
 def test_running_a_block_again_fills_no_cache(tmp_path, tiny, data):
     # LLaVA's forward pass has no use_cache argument, and its text model caches by default.
-    recipe = Recipe(scheme="w4a16", calibration=data(), ignore=["*vision*", "*projector*"])
+    recipe = Recipe(scheme="w4a16", calibration=data(samples=16), ignore=["*vision*", "*projector*"])
     for budget in (1, 10**9):
         ptq_cli.quantize(tiny("llava"), tmp_path / str(budget), recipe, activation_memory=budget, device="cpu")
     assert len({path.read_bytes() for path in tmp_path.glob("*/model.safetensors")}) == 1

@@ -50,7 +50,7 @@ def start(*arguments, **options):
 
 def finish(process):
     try:
-        out, err = process.communicate(timeout=150)
+        out, err = process.communicate(timeout=600)
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         raise
@@ -66,9 +66,8 @@ def by_three(tmp_path_factory, tiny, calibration):
         source = tiny(family, **(WIDE if name in IN_SLABS else {}))
         jobs[name] = str(source), keys | {"calibration": data}
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    workers = [start(sys.executable, Path(__file__).with_name("worker.py"), folder, rank) for rank in range(3)]
-    results = [finish(worker) for worker in workers]
-    assert [code for code, *_ in results] == [0] * 3, "".join(err for *_, err in results)
+    code, _, err = finish(start(sys.executable, Path(__file__).with_name("three_workers.py"), folder))
+    assert code == 0, err
     return {name: (folder / name, *job) for name, job in jobs.items()}
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import io
 import itertools
 import json
@@ -69,15 +70,14 @@ def pieces(kind):
     return tokenizer
 
 
-def save_real_tokenizer(folder, kind):
+@functools.cache
+def real_tokenizer(kind):
     inner = pieces(kind) if kind.endswith("pieces") else byte_level(kind)
     inner.add_tokens([AddedToken("<think>", normalized=False)])
     if kind in ("llama-bpe", "tekken") or kind.endswith("pieces"):
         inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     special = dict(zip(("unk_token", "bos_token", "eos_token"), SPECIAL, strict=True))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=TEMPLATE, **special).save_pretrained(
-        folder
-    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=TEMPLATE, **special)
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def talker(tmp_path):
                 edit(model)
         model.to(dtype).save_pretrained(path)
         (path / "config.json").write_text(json.dumps(json.loads((path / "config.json").read_text()) | (config or {})))
-        save_real_tokenizer(path, tokenizer or USUAL.get(family, "gpt-2"))
+        real_tokenizer(tokenizer or USUAL.get(family, "gpt-2")).save_pretrained(path)
         return path
 
     return folder

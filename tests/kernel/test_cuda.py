@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import relative_error, weights_of
 
 import ptq_cli
@@ -146,12 +147,12 @@ def test_doctor_runs_every_body_and_fails_on_a_wrong_one(ptq, monkeypatch):
 @pytest.mark.parametrize("name", ["torch", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("keys", RECIPES, ids=str)
 def test_the_job_on_torch_tensors_matches_the_one_on_numpy(monkeypatch, tmp_path, tiny, quantized, name, keys):
-    source = tiny(dtype=torch.bfloat16, num_hidden_layers=1)
+    source = tiny(dtype=torch.bfloat16, num_hidden_layers=1, intermediate_size=128)
     expected = weights_of(quantized(source, **keys))
     if name == "torch":
         monkeypatch.setattr("ptq_cli.distributed.worker.choose_backend", lambda *_: TorchBackend())
     assert ptq_cli.quantize(source, tmp_path / "out", ptq_cli.Recipe(**keys), device="cuda")["backend"] == name
-    original = weights_of(quantized(source, scheme="w8a16"))
+    original = load_file(source / "model.safetensors")
     for key, weight in weights_of(tmp_path / "out").items():
         # Near ties may fall either way, so the errors are compared and not the codes.
         assert relative_error(weight, original[key]) == pytest.approx(

@@ -32,9 +32,15 @@ def exported(ptq, folder):
     return folder.with_name(f"{folder.name}-float")
 
 
-@pytest.mark.parametrize("calibrated", [False, True])
-@pytest.mark.parametrize("is_stacked", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "is_stacked", "calibrated"),
+    # Every pair of values meets.
+    [
+        (family, is_stacked, is_stacked != (family == "qwen3_moe"))
+        for family in FAMILIES
+        for is_stacked in (False, True)
+    ],
+)
 def test_transformers_gives_the_logits_of_the_dequantized_weights(
     ptq, tiny, stacked, quantized, calibration, family, is_stacked, calibrated
 ):
@@ -139,10 +145,10 @@ def test_an_expert_that_the_router_never_picks(tmp_path, tiny, quantized, calibr
     assert manifest["expert_tokens"]["model.layers.1.mlp.experts"][2] == 0
     assert "saw from 0 to" in str(manifest["notes"])
     ptq_cli.verify(folder, against=source)
-    if "scheme" not in keys:
+    if not keys.keys() & {"scheme", "tuning"}:
         ours, plain = (load_file(each / "model.safetensors") for each in (folder, quantized(source)))
         name = "model.layers.1.mlp.experts.2.up_proj.weight_packed"
-        assert "tuning" in keys or (ours[name] == plain[name]).float().mean() > 0.2
+        assert (ours[name] == plain[name]).float().mean() > 0.2
 
 
 def test_error_feedback_reaches_the_experts(tiny, quantized, calibration):

@@ -1,5 +1,6 @@
 """Kills a run at seeded random moments and reruns it. It forks, so that torch is imported only once."""
 
+import gc
 import json
 import os
 import random
@@ -40,7 +41,9 @@ def hashes(path):
     return (path / "ptq_manifest.json").read_bytes()
 
 
-quantize("warm", dry_run=True)
+gc.set_threshold(100_000)
+quantize("imports")
+gc.freeze()
 began = time.monotonic()
 assert finish(start("unbroken")) == 0
 seconds, expected = time.monotonic() - began, hashes(folder / "unbroken")

@@ -65,6 +65,7 @@ def job(monkeypatch, tmp_path):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_twenty_kills_at_random_moments(tmp_path, tiny, calibration):
     keys = {"scheme": "w8a8-static", "transforms": [{"kind": "smooth"}], "calibration": calibration}
+    keys |= {"rounding": {"refinements": 0}}
     source = tiny(num_hidden_layers=4, hidden_size=64, intermediate_size=64)
     command = [sys.executable, Path(__file__).with_name("killer.py"), source, tmp_path, json.dumps(keys), "20"]
     subprocess.run(command, check=True, timeout=300)
@@ -104,19 +105,24 @@ def test_finished_layers_are_not_done_again(monkeypatch, tiny, job, calibration)
 
 
 @pytest.mark.parametrize("calibrated", [False, True])
-@pytest.mark.parametrize("file", ["journal", "new/model-00001-of-00002.safetensors"])
-@pytest.mark.parametrize("damage", ["truncated", "lost", "overwritten"])
-def test_a_damaged_work_file_costs_only_time(tmp_path, tiny, job, calibration, calibrated, file, damage):
+def test_a_damaged_work_file_costs_only_time(tmp_path, tiny, job, calibration, calibrated):
     keys, options = {"calibration": calibration if calibrated else None}, {"max_shard_size": 250_000}
     job(tiny(), keys, output="unbroken", **options)
     job(tiny(), keys, stop=2 if calibrated else 9, **options)
-    (path,) = tmp_path.glob(f".ptq*/{file}")
-    content = path.read_bytes()
-    half = len(content) // 2
-    path.write_bytes(content[:half] + (b"x" * half if damage == "overwritten" else b""))
-    path.unlink() if damage == "lost" else None
-    job(tiny(), keys, **options)
-    assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
+    (work,) = tmp_path.glob(".ptq*")
+    undamaged = work.rename(tmp_path / "undamaged")
+    files = ["journal", "new/model-00001-of-00002.safetensors"]
+    for file, damage in [(None, None), *itertools.product(files, ["truncated", "lost", "overwritten"])]:
+        shutil.copytree(undamaged, work)
+        if damage == "lost":
+            (work / file).unlink()
+        elif damage:
+            half = len(content := (work / file).read_bytes()) // 2
+            (work / file).write_bytes(content[:half] + (b"x" * half if damage == "overwritten" else b""))
+        said = job(tiny(), keys, **options)
+        assert damage or "Resuming" in said, "a copy of the work has to serve as the work itself does"
+        assert contents(tmp_path / "out") == contents(tmp_path / "unbroken"), (file, damage)
+        shutil.rmtree(tmp_path / "out")
 
 
 @pytest.mark.parametrize("changed", ["the source", "the recipe", "the calibration data"])

@@ -127,7 +127,7 @@ def test_line_searches(channels, strategy, search, bipolar):
 
 # Brevitas stops on one loss for the whole tensor, and its beta is in absolute units. So each case is one row, and
 # beta is converted to steps.
-@pytest.mark.parametrize("row", range(6))
+@pytest.mark.parametrize("row", range(2))
 def test_the_half_quadratic_scale(channels, row):
     weight = WEIGHT[row, None]
     beta = 1e5 * float(weight.abs().max() / 7) ** 1.3

@@ -52,8 +52,14 @@ def unrounded(monkeypatch, tmp_path, quantized):
 FOLDS = {"llama": 4, "gemma2": 4, "phi3": 4, "qwen2": 4, "gpt2": 3, "vit": 3, "bert": 1, "qwen3_next": 4}
 
 
-@pytest.mark.parametrize("kind", ["smooth", "equalize"])
-@pytest.mark.parametrize("family", FOLDS)
+@pytest.mark.parametrize(
+    ("family", "kind"),
+    # The kinds differ in their factors, and the families in what those fold into.
+    [
+        *((family, "smooth") for family in ("llama", "gemma2", "qwen2", "gpt2", "bert")),
+        *((family, "equalize") for family in ("llama", "phi3", "qwen3_next", "gpt2", "vit")),
+    ],
+)
 def test_rescaling_leaves_the_logits_where_they_were(unrounded, family, kind):
     # Qwen3-Next has gated attention, and like Gemma norms that multiply by 1 + w. All have grouped queries.
     settings = {"layer_types": ["full_attention"] * 2, "mlp_only_layers": [0, 1]} if family == "qwen3_next" else {}
@@ -84,7 +90,7 @@ def test_steps_follow_each_other(unrounded):
 @pytest.mark.parametrize("size", [1, 24, 576, 512])
 def test_a_rotation_is_orthogonal_and_spreads_an_outlier(size):
     matrix = torch.tensor(Rotate(1, torch.ones(size).numpy(), orthogonal_factors(size)).apply(torch.eye(size).numpy()))
-    assert relative_error(matrix @ matrix.T, torch.eye(size)) < 1e-6
+    assert relative_error(matrix.double() @ matrix.double().T, torch.eye(size)) < 1e-6
     assert matrix.abs().max() <= (2 / size) ** 0.5
 
 

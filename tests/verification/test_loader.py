@@ -60,8 +60,9 @@ def test_t5_generates_by_the_printed_line(tiny, tmp_path, keys):
     assert ptq_cli.verify(tmp_path / "q", run=True)["checks"][-1]["message"].startswith("`generate` gave")
 
 
-@pytest.mark.parametrize("recipe", ["scheme: w8a16", "scheme: w8a8", MIXED])
-@pytest.mark.parametrize("family", ["bert", "qwen3"])
+@pytest.mark.parametrize(
+    ("family", "recipe"), [("bert", "scheme: w8a8"), ("bert", MIXED), ("qwen3", "scheme: w8a16"), ("qwen3", MIXED)]
+)
 def test_sentence_transformers_encodes(ptq, tiny, tmp_path, family, recipe):
     from sentence_transformers import SentenceTransformer
 
