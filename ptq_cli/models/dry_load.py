@@ -58,6 +58,8 @@ def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCod
     with quietly(), contextlib.ExitStack() as stack:
         if is_quantized:
             stack.enter_context(_without_loguru())
+            # Under several workers, compressed-tensors would share the layers out, and wait for the others forever.
+            stack.enter_context(mock.patch("torch.distributed.is_initialized", return_value=False))
             # Older transformers end a load under `dequantize` by unpacking the whole model, which needs its values.
             stack.enter_context(mock.patch("compressed_tensors.compressors.ModelCompressor.decompress_model"))
         cls, config = _named_or_usual_class(checkpoint, code)
