@@ -7,23 +7,17 @@ import sys
 
 import pytest
 import torch
-import transformers
 import yaml
-from support import logits, randn, read_json, save
+from support import as_printed, logits, randn, read_json, save
 
 import ptq_cli
 
 
 @pytest.mark.parametrize("keys", [("--scheme", "w4a16"), ("--scheme", "nvfp4a16"), ("--scheme", "fp8-e5m2")])
 def test_the_summary_ends_with_a_line_that_loads_the_result(ptq, tiny, keys):
-    lines = ptq("quantize", tiny(), *keys).out.splitlines()
-    assert "bits per weight" in lines[1]
-    line = next(line for line in lines if ".load(" in line or ".from_pretrained(" in line)
-    assert (
-        logits(eval(line.strip().removeprefix("model = "), {"transformers": transformers, "ptq_cli": ptq_cli}))
-        .isfinite()
-        .all()
-    )
+    printed = ptq("quantize", tiny(), *keys).out
+    assert "bits per weight" in printed.splitlines()[1]
+    assert logits(as_printed(printed)).isfinite().all()
 
 
 def test_json_is_one_document_and_inspect_repeats_the_manifest(ptq, tmp_path, tiny):

@@ -50,7 +50,7 @@ def start(*arguments, **options):
 
 def finish(process):
     try:
-        out, err = process.communicate(timeout=600)
+        out, err = process.communicate(timeout=150)
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         raise
