@@ -9,6 +9,7 @@ import sys
 import tempfile
 import traceback
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import families
@@ -31,6 +32,10 @@ def outcomes(family, folder):
     except families.Unbuildable:
         return ["Not tried: transformers cannot build it without further packages"] * 2
     model.save_pretrained(source := folder / "source")
+    try:
+        type(model).from_pretrained(source)
+    except OSError:
+        return ["Not tried: transformers cannot load what it saved"] * 2
     try:
         inputs = families.inputs(model)
     except ValueError:
@@ -101,8 +106,8 @@ def main(names):
     torch.set_num_threads(1)
     _in_child("bert")  # so that the forks start with everything imported
     table = defaultdict(list)
-    with multiprocessing.get_context("fork").Pool(maxtasksperchild=10) as pool:
-        for family, (plain, calibrated), failure in pool.imap(_in_child, names or sorted(families.CLASSES)):
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("fork")) as pool:
+        for family, (plain, calibrated), failure in pool.map(_in_child, names or sorted(families.CLASSES)):
             print(family, failure or [plain, calibrated], file=sys.stderr, flush=True)
             table[plain, "The same" if calibrated == plain else calibrated].append(family)
     print("| With no flags | At 4 bits, with data | Count | Families |\n|---|---|---|---|")

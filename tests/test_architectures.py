@@ -4,7 +4,7 @@ import pytest
 from sweep import PORTABLE, outcomes
 
 EXPECTED = {
-    **dict.fromkeys(("bart", "clip", "jamba", "llava", "nemotron_h", "whisper"), (PORTABLE, PORTABLE)),
+    **dict.fromkeys(("bart", "clip", "flaubert", "jamba", "llava", "marian"), (PORTABLE, PORTABLE)),
     "mamba": (PORTABLE, "ptq's layout: transformers fails on this architecture's packed layers"),
     "wav2vec2": ("ptq's layout: the compressed-tensors layout has no convolution",) * 2,
 }

@@ -59,7 +59,10 @@ class Calibration:
             dataset = self._data.given or world.first_given(own)
             assert dataset is not None
             replay = Replay(
-                self._streams(worker), self._data.own_batches(dataset, world), worker.activation_bytes, world
+                self._streams(worker, dataset.samples[0].inputs),
+                self._data.own_batches(dataset, world),
+                worker.activation_bytes,
+                world,
             )
             stream, recorder = replay.streams[0], InputRecorder(lambda: replay.batch.size, is_in_real_pass)
             modules = stream.modules_of({layer.name: layer.role.module for layer in plan.layers})
@@ -88,7 +91,7 @@ class Calibration:
             notes,
         )
 
-    def _streams(self, worker: Worker) -> list[StreamedModel]:
+    def _streams(self, worker: Worker, inputs: Iterable[str]) -> list[StreamedModel]:
         """The model that is being quantized, and where a layer or tuning aims at it, the original."""
         plan, paths = self._plan, [layer.role.module for layer in self._plan.layers]
         stream = StreamedModel(plan.source, self._data.code, replace(weights_of(plan.source), read=self._float_weight))
@@ -96,7 +99,7 @@ class Calibration:
             worker.progress.warn(
                 "transformers reshapes this model's tensors on loading, so it is held in memory whole."
             )
-        stream.prepare(worker.backend.device, self._data.dtype, paths)
+        stream.prepare(worker.backend.device, self._data.dtype, paths, inputs)
         if plan.is_sequential:
             stream.pause_at(filter(None, map(stream.module, paths)))
         streams = [stream, stream.twin()] if plan.needs_original else [stream]

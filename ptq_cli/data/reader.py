@@ -10,7 +10,7 @@ import transformers
 from torch import nn
 
 from ptq_cli.base.errors import InputError
-from ptq_cli.models.architecture import from_folder
+from ptq_cli.models.architecture import from_folder, text_config
 
 _DEFAULT_SEQ_LEN = 1024
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -42,7 +42,7 @@ class Reader:
 
     @property
     def text_config(self) -> Any:
-        return self.config.get_text_config() if self.config else None
+        return text_config(self.config) if self.config else None
 
     @property
     def has_tokenizer(self) -> bool:

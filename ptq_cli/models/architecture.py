@@ -85,6 +85,11 @@ def _shipped_class(auto_map: dict[str, str], settings: dict[str, Any], checkpoin
         return get_class_from_dynamic_module((named or models)[0], checkpoint.folder)
 
 
+def text_config(config: PreTrainedConfig) -> Any:
+    """The part of a config that describes the text which the model reads."""
+    return config.get_text_config(encoder=True) if "text_encoder" in config.sub_configs else config.get_text_config()
+
+
 def is_optional(key: str) -> bool:
     """Whether published models leave this parameter out: a bare encoder's pooler, or a mask used only in training."""
     return key.startswith("pooler.") or key.endswith(("masked_spec_embed", "mask_token"))
@@ -121,11 +126,16 @@ def whole_model(checkpoint: Checkpoint, code: ModelCode, state: dict[str, Tensor
             cls, config = model_class(checkpoint, code)
         except InputError as error:
             raise InputError(f"Cannot build the model of {checkpoint.name}: {error}. Supply the module.") from None
-        options = {"config": config, "state_dict": state, "dtype": dtype or "auto", "output_loading_info": True}
-        model, report = cls.from_pretrained(None, **options)
+        model, report = load_state(cls, config, state, dtype=dtype or "auto")
     if missing := sorted(key for key in report["missing_keys"] if not is_optional(key)):
         raise InputError(f"{cls.__name__} needs tensors that {checkpoint.name} lacks: {listing(missing)}.")
     return model
+
+
+def load_state(cls: Any, config: PreTrainedConfig, state: dict[str, Tensor], **options: Any) -> Any:
+    """The model and its loading report. A class's own `from_pretrained` is passed over, since it may fetch files."""
+    load = vars(PreTrainedModel)["from_pretrained"].__func__
+    return load(cls, None, config=config, state_dict=state, output_loading_info=True, **options)
 
 
 def key_renamer(model: nn.Module) -> Callable[[str], tuple[str, bool]]:

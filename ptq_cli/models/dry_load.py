@@ -16,7 +16,7 @@ from ptq_cli.base.dtypes import DTYPES
 from ptq_cli.base.errors import InputError, first_line, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.formats.layout import Slot
-from ptq_cli.models.architecture import UnknownModelError, is_optional, key_renamer, model_class, quietly
+from ptq_cli.models.architecture import UnknownModelError, is_optional, key_renamer, load_state, model_class, quietly
 from ptq_cli.models.code import ModelCode
 
 
@@ -64,18 +64,12 @@ def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCod
             stack.enter_context(mock.patch("compressed_tensors.compressors.ModelCompressor.decompress_model"))
         cls, config = _named_or_usual_class(checkpoint, code)
         try:
-            model, report = cls.from_pretrained(
-                None,
-                config=config,
-                state_dict=state,
-                device_map="meta",
-                use_kernels=False,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
+            options = {"device_map": "meta", "use_kernels": False, "ignore_mismatched_sizes": True}
+            model, report = load_state(cls, config, state, **options)
         except Exception as error:
-            # That error only points at a report in the log.
-            cause = "a tensor that it merges or splits" if "`CONVERSION`" in str(error) else first_line(error)
+            # Those errors only point at a report in the log, or list patterns.
+            is_conversion = re.search("`CONVERSION`|^source keys=", str(error))
+            cause = "it cannot merge or split the tensors of a quantized model" if is_conversion else first_line(error)
             raise InputError(f"{cls.__name__} fails to load it ({cause})") from error
     rename, own = key_renamer(model), model.state_dict()
     stored_as = {rename(name)[0]: name for name in tensors} if report["unexpected_keys"] else {}

@@ -109,7 +109,7 @@ def _is_head(model: nn.Module, path: str, module: nn.Module) -> bool:
     if model.base_model is not model and all(module is not inner for inner in model.base_model.modules()):
         # Some models keep a whole decoder beside the base model, and its layers are numbered.
         return not is_in_block(path)
-    is_named_so = not is_in_block(path) and {"lm_head", "classifier", "score"}.intersection(path.split("."))
+    is_named_so = not is_in_block(path) and re.search(r"(^|\.)((lm|ctc)_head|classifier|score)($|\.)", path)
     return module is model.get_output_embeddings() or bool(is_named_so)
 
 

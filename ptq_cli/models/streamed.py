@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import inspect
+import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -94,8 +96,8 @@ class StreamedModel:
         self._spill = Spill(())
         self._counterparts: dict[nn.Module, nn.Module] = {}
 
-    def prepare(self, device: str, dtype: torch.dtype, needed: Sequence[str] | None = None) -> None:
-        """Where only the modules `needed` matter, a head that holds none of them is left out."""
+    def prepare(self, device: str, dtype: torch.dtype, needed: Sequence[str] = (), inputs: Iterable[str] = ()) -> None:
+        """Loads all but the blocks. A head is left out if the base model takes `inputs` and has all `needed` paths."""
         self.device, self.dtype = device, dtype
         if self.is_whole:
             self.model = whole_model(self._checkpoint, self._code, self.weights.state(), dtype).to(device)
@@ -105,11 +107,9 @@ class StreamedModel:
                 config.use_cache = False
         self.entry = self.model
         base = getattr(self.model, "base_model", None) if needed and not self._code.factory else None
-        if base is not None:
-            beyond = set(dict(self.model.named_modules())) - set(self.paths_within(base))
-            self.entry = (
-                self.model if beyond.intersection(self._aliases.get(each, each) for each in needed or ()) else base
-            )
+        if base is not None and set(inputs) <= inspect.signature(base.forward).parameters.keys():
+            inside = set(base.modules())
+            self.entry = base if all(each in inside for each in map(self.module, needed) if each) else self.model
         self.blocks = list(_repeated_blocks(self.entry)) or [self.entry]
         self._paths: dict[nn.Module, str] = {module: path for path, module in self.model.named_modules()}
         if self.is_whole:
@@ -150,10 +150,6 @@ class StreamedModel:
     def counterpart(self, module: nn.Module) -> nn.Module:
         """In a twin, its own copy of a module."""
         return self._counterparts.get(module, module)
-
-    def paths_within(self, inner: nn.Module) -> Iterator[str]:
-        members = set(inner.modules())
-        return (path for path, module in self.model.named_modules() if module in members)
 
     def path(self, module: nn.Module) -> str:
         return self._paths[module]
@@ -211,13 +207,22 @@ class StreamedModel:
         self.sources = {key: stored[id(t)] for key, t in state.items() if id(t) in stored} | {
             key: name for key, name in self.sources.items() if key in state
         }
-        required = state if is_strict else [key for key, _ in self.model.named_parameters() if not is_optional(key)]
+        required = (
+            state
+            if is_strict
+            else [key for key, _ in self.model.named_parameters() if not (is_optional(key) or self._is_computed(key))]
+        )
         problems = {
             "needs": [key for key in required if key not in self.sources],
             "has no place for": unknown if is_strict else [],
             "has other shapes for": [k for k, name in self.sources.items() if self._shapes[name] != state[k].shape],
         }
         require_fit(type(self.model).__name__, self._checkpoint.name, problems)
+
+    def _is_computed(self, key: str) -> bool:
+        """Whether the model makes this table itself, as Marian does its sinusoids, so that no checkpoint holds it."""
+        patterns = getattr(self.model, "_keys_to_ignore_on_load_missing", None) or ()
+        return "embed_positions" in key and any(re.search(pattern, key) for pattern in patterns)
 
     def _placed(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
@@ -226,8 +231,10 @@ class StreamedModel:
         loaded: dict[str, nn.Parameter] = {}
         for module in modules:
             for name, empty in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                if (source := self.source_of(module, name)) is None:  # an optional one
+                if (source := self.source_of(module, name)) is None:
                     setattr(module, name, nn.Parameter(self._placed(torch.zeros(empty.shape)), requires_grad=False))
+                    if self._is_computed(f"{self.path(module)}.{name}"):
+                        self.model._init_weights(module)  # type: ignore[operator]
                     continue
                 if source not in loaded:
                     loaded[source] = nn.Parameter(self._placed(self.weights.joined(source)), requires_grad=False)

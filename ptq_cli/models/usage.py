@@ -7,7 +7,7 @@ from typing import Any
 from ptq_cli.checkpoint.checkpoint import CONFIG, read_json_object
 
 _AUTO_CLASSES = {
-    "ForCausalLM|LMHeadModel": "AutoModelForCausalLM",
+    "ForCausalLM|(?<!With)LMHeadModel": "AutoModelForCausalLM",
     "ForSequenceClassification": "AutoModelForSequenceClassification",
     "ForImageClassification": "AutoModelForImageClassification",
 }

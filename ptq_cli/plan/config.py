@@ -39,8 +39,8 @@ def release_config(plan: Plan) -> dict[str, Any]:
     return {**(plan.source.config or {}), "quantization_config": quantization_config(plan)}
 
 
-def is_expanded_on_loading(plan: Plan) -> bool:
-    """Whether the config asks transformers to dequantize at once, and not at the top module's first call.
+def wants_dequantize(plan: Plan) -> bool:
+    """Whether transformers should unpack the model as it loads, and not at the top module's first call.
 
     It would then decode every layer by the first scheme, and have no place for the scales of activations.
     """
@@ -77,7 +77,7 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
         "config_groups": {f"group_{i}": {"targets": targets[i], **group} for i, group in enumerate(groups)},
         "ignore": _float_linears(plan),
         **({"kv_cache_scheme": _activations(KV_CACHE)} if plan.attentions else {}),
-        **({"dequantize": True} if is_expanded_on_loading(plan) else {}),
+        **({"dequantize": True} if plan.dequantizes else {}),
     }
 
 

@@ -8,7 +8,7 @@ from ptq_cli.checkpoint.checkpoint import Checkpoint, config_dtype
 from ptq_cli.formats.schemes import FLOAT_SCALES
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import ModuleGraph, is_expert, module_of
-from ptq_cli.plan.config import is_expanded_on_loading
+from ptq_cli.plan.config import wants_dequantize
 from ptq_cli.plan.fused import work_units
 from ptq_cli.plan.groups import settle_group_sizes
 from ptq_cli.plan.plan import Layer, LayoutName, Plan
@@ -153,12 +153,15 @@ def _choose_layout(target: str, layers: list[Layer], graph: ModuleGraph, notes: 
 
 def _tried_in_transformers(plan: Plan, target: str, code: ModelCode) -> Plan:
     """The plan, in ptq's layout if the model is outside the family table and transformers cannot load the result."""
+    plan = replace(plan, dequantizes=wants_dequantize(plan))
     if plan.layout == "compressed-tensors" and plan.graph.basis == "meta device" and target not in SERVING:
         from ptq_cli.plan.trial import loading_fault
 
-        if problem := loading_fault(plan, code):
+        if (problem := loading_fault(plan, code)) and plan.dequantizes:
+            problem = loading_fault(plan := replace(plan, dequantizes=False), code)
+        if problem:
             return replace(plan, layout=_own_layout(target, problem, plan.notes))
-    if target not in SERVING and plan.layers[0].scheme.activations and is_expanded_on_loading(plan):
+    if target not in SERVING and plan.layers[0].scheme.activations and plan.dequantizes:
         plan.notes.append("transformers may leave this model's activations in float. ptq_cli.load quantizes them.")
     return plan
 

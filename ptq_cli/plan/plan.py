@@ -95,6 +95,8 @@ class Plan:
     notes: list[str]
     budget: dict[str, Any] | None = None
     """What the recipe's rules were chosen for, as the manifest has it."""
+    dequantizes: bool = False
+    """Whether the config asks transformers to unpack the model as it loads."""
 
     @property
     def layers(self) -> list[Layer]:

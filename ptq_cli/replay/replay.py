@@ -5,6 +5,8 @@ memory. When all have paused, that block is loaded and they go on. A stream is o
 """
 
 import contextlib
+import copy
+import operator
 import weakref
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from typing import Any
 import greenlet
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.user_code import blaming
@@ -25,6 +28,10 @@ from ptq_cli.models.streamed import StreamedModel
 from ptq_cli.replay.backward import GradientObserver, OutputGradient, backpropagate
 
 Outputs = tuple[Batch, list[Any]]
+
+# An error in torch records 64 frames of the C stack. Beyond a coroutine's own frames lie stale ones, which would
+# crash the process, so each coroutine starts with as many nested calls.
+_STACK_PADDING: list[Any] = [operator.call] * 64
 
 
 @dataclass(frozen=True)
@@ -41,11 +48,10 @@ class Call:
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors_in((self.args, self.kwargs)))
 
     def run_aside(self) -> object:
-        """Calls the module on a copy of the hidden state, which a block may change in place."""
-        args = [
-            each.clone() if isinstance(each, Tensor) and not index else each for index, each in enumerate(self.args)
-        ]
-        return self.module(*args, **self.kwargs)
+        """Calls the module on copies of the hidden state and of any cache, which a block may change in place."""
+        first = [each.clone() if isinstance(each, Tensor) else each for each in self.args[:1]]
+        kwargs = {key: copy.deepcopy(each) if isinstance(each, Cache) else each for key, each in self.kwargs.items()}
+        return self.module(*first, *self.args[1:], **kwargs)
 
 
 class _Coroutine(greenlet.greenlet):
@@ -63,7 +69,9 @@ class Pass:
         self.notes: dict[object, Tensor | None] = {}
         """For hooks to hand a tensor on to later ones."""
         whole = partial(batch.run, stream.entry, stream.device, stream.dtype)
-        self._coroutine = _Coroutine(whole if block_call is None else block_call.run_aside)
+        self._coroutine = _Coroutine(
+            partial(operator.call, *_STACK_PADDING, block_call.run_aside if block_call else whole)
+        )
         self._coroutine.owner = weakref.ref(self)
 
     def aside(self) -> "Pass":

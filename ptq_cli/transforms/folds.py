@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ptq_cli.checkpoint.edits import Rescale
+from ptq_cli.models.architecture import text_config
 from ptq_cli.models.matrices import output_axis
 from ptq_cli.models.spill import tensors_in
 from ptq_cli.replay.replay import Call
@@ -52,7 +53,7 @@ class Prober:
     """Runs one call of a block again and again."""
 
     def __init__(self, call: Call, model: nn.Module) -> None:
-        config: Any = model.config.get_text_config() if isinstance(model, PreTrainedModel) else None
+        config = text_config(model.config) if isinstance(model, PreTrainedModel) else None
         heads = getattr(config, "num_attention_heads", None), getattr(config, "num_key_value_heads", None)
         self._heads: tuple[Any, Any] = heads if all(isinstance(count, int) for count in heads) else (1, 1)
         self._call = call

@@ -1,5 +1,6 @@
 """Block-by-block replay gives the whole model's outputs, with one block in memory."""
 
+import families
 import pytest
 import torch
 from support import logits, model_inputs, randn, relative_error, save, tiny_model
@@ -71,6 +72,14 @@ def test_the_backward_pass_gives_autograds_gradients_with_one_block_in_memory(ti
     assert relative_error(sum(found), expected) < 1e-4
 
 
+def test_a_table_that_no_checkpoint_holds_is_computed_as_transformers_does(tmp_path):
+    (model := families.build("marian")).save_pretrained(tmp_path)
+    inputs = families.inputs(model)
+    found = torch.cat([each.logits for (each,) in replayed([stream_of(tmp_path)], inputs)])
+    assert not any("embed_positions" in name for name in open_checkpoint(tmp_path).tensors)
+    torch.testing.assert_close(found, model(**inputs).logits.detach())
+
+
 class Wandering(nn.Module):
     """Picks its blocks by the data, returns to one, and calls a part of one directly."""
 
@@ -93,6 +102,18 @@ def test_control_flow_is_the_models_own_and_a_failure_leaves_no_hook(tmp_path):
         replayed([stream], {"x": randn(2, 9)})
     assert not any(module._forward_pre_hooks for module in stream.model.modules())
     assert all(parameter.is_meta for parameter in stream.model.parameters())
+
+
+class FailingLate(Wandering):
+    def forward(self, x):
+        return self.blocks[1](self.blocks[0](x)).view(7)
+
+
+def test_an_error_in_torchs_own_code_is_reported_after_a_pass_was_resumed_from_elsewhere(tmp_path, ptq):
+    source = save(tmp_path / "m.safetensors", FailingLate().state_dict())
+    recipe = ptq_cli.Recipe(calibration={"data": str(save(tmp_path / "x.safetensors", {"x": randn(8, 8)}))})
+    with pytest.raises(InputError, match="forward pass failed: RuntimeError: shape"):
+        ptq_cli.quantize(source, "out", recipe, model_factory=FailingLate)
 
 
 @pytest.mark.parametrize("has_fast_bf16", [False, True])
