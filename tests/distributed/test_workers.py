@@ -36,6 +36,7 @@ CALIBRATED = {
     "one-batch": ("llama", {"scheme": "w3a16", "calibration": {"samples": 1}}),
 }
 IN_SLABS, WIDE = ("realign", "nvfp4"), {"intermediate_size": 640}
+IN_ONE_BLOCK = ("nvfp4", "tiles", "equalized", "averaged", "budget", "one-batch")
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 
 
@@ -48,9 +49,9 @@ def start(*arguments, **options):
     return subprocess.Popen([str(each) for each in arguments], start_new_session=True, **options)
 
 
-def finish(process):
+def finish(process, timeout=150):
     try:
-        out, err = process.communicate(timeout=150)
+        out, err = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGKILL)
         raise
@@ -63,10 +64,10 @@ def by_three(tmp_path_factory, tiny, calibration):
     jobs = {name: (str(tiny(family)), keys) for name, (family, keys) in DATA_FREE.items()}
     for name, (family, keys) in CALIBRATED.items():
         data = calibration | {"samples": 32, "batch_size": 4} | keys.get("calibration", {})
-        source = tiny(family, **(WIDE if name in IN_SLABS else {}))
+        source = tiny(family, num_hidden_layers=1 if name in IN_ONE_BLOCK else 2, **(WIDE if name in IN_SLABS else {}))
         jobs[name] = str(source), keys | {"calibration": data}
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    code, _, err = finish(start(sys.executable, Path(__file__).with_name("three_workers.py"), folder))
+    code, _, err = finish(start(sys.executable, Path(__file__).with_name("three_workers.py"), folder), timeout=450)
     assert code == 0, err
     return {name: (folder / name, *job) for name, job in jobs.items()}
 

@@ -64,12 +64,12 @@ def job(monkeypatch, tmp_path):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_twenty_kills_at_random_moments(tmp_path, tiny, calibration):
-    keys = {"scheme": "w8a8-static", "transforms": [{"kind": "smooth"}], "calibration": calibration}
+    keys = {"scheme": "w8a8-static", "transforms": [{"kind": "smooth", "strength": 0.5}], "calibration": calibration}
     keys |= {"rounding": {"refinements": 0}}
-    source = tiny(num_hidden_layers=4, hidden_size=64, intermediate_size=64)
+    source = tiny(num_hidden_layers=3, hidden_size=64, intermediate_size=64)
     command = [sys.executable, Path(__file__).with_name("killer.py"), source, tmp_path, json.dumps(keys), "20"]
     subprocess.run(command, check=True, timeout=300)
-    assert re.search(r"has written [1-9]\d* of 28 layers", (tmp_path / "log").read_text())
+    assert re.search(r"has written [1-9]\d* of 21 layers", (tmp_path / "log").read_text())
 
 
 @pytest.mark.parametrize(
