@@ -60,9 +60,8 @@ def free_memory() -> int:
     bounds = [1 << 62]
     for file, start, unit in (("/proc/meminfo", "MemAvailable:", 1024), ("/sys/fs/cgroup/memory.max", "", 1)):
         lines = Path(file).read_text().splitlines() if Path(file).is_file() else []
-        bounds += [
-            int(word) * unit for line in lines if line.startswith(start) for word in line.split() if word.isdigit()
-        ]
+        words = (word for line in lines if line.startswith(start) for word in line.split())
+        bounds += [int(word) * unit for word in words if word.isdigit()]
     return min(bounds)
 
 

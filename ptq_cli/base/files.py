@@ -1,4 +1,4 @@
-"""Reading, copying, syncing and hashing files."""
+"""Reading, copying, replacing, syncing and hashing files."""
 
 import contextlib
 import errno
@@ -31,6 +31,19 @@ def copy_files(names: list[Path], origin: Path, folder: Path) -> None:
             source = (origin / name).open("rb")
         with source, (folder / name).open("wb") as copy:
             shutil.copyfileobj(source, copy)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Writes a file in one step, so that a write that fails leaves the old one. It keeps the old permissions."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".ptq-{os.urandom(8).hex()}")
+    try:
+        partial.write_bytes(content)
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def sync(path: Path) -> None:

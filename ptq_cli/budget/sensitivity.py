@@ -1,6 +1,5 @@
 """How much an error in each weight costs the model's output, and the file that keeps those figures."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 from safetensors.numpy import save
 
 from ptq_cli.base.errors import InputError
+from ptq_cli.base.files import replace_file
 from ptq_cli.checkpoint.header import read_header, read_metadata
 from ptq_cli.plan.plan import Plan
 
@@ -35,13 +35,7 @@ class Measurements:
 
     def save(self, path: Path) -> None:
         arrays = {f"{name}/{part}": getattr(each, part) for name, each in self.layers.items() for part in _PARTS}
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(save(arrays, {"content": _FORMAT, "source": self.source, "data": self.data}))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        replace_file(path, save(arrays, {"content": _FORMAT, "source": self.source, "data": self.data}))
 
     @classmethod
     def read(cls, path: Path) -> "Measurements":

@@ -69,11 +69,6 @@ class Checkpoint:
     def nbytes(self) -> int:
         return sum(path.stat().st_size for path in self.weight_files)
 
-    @property
-    def defining_files(self) -> list[Path]:
-        """The weight files and any adapter's config: all that decides the values of the tensors."""
-        return [path for name, path in self.files.items() if name != CONFIG]
-
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
         """Raises InputError after the block, in place of any other error, if a file has changed since it was opened."""

@@ -11,17 +11,17 @@ from ptq_cli.base.arrays import Array, like
 class Edit(Protocol):
     @property
     def axis(self) -> int:
-        """Along every other one, it treats all entries alike."""
+        """The axis along which the edit varies. The tensor may be sliced along any other."""
         ...
 
     def apply(self, values: Array) -> Array:
-        """From float32 to new float32 values."""
+        """Returns the edited float32 `values` as a new array."""
         ...
 
 
 @dataclass(frozen=True)
 class Rescale:
-    """Multiplies a tensor plus `offset` by a vector along one axis. Gemma's norms have an offset of 1."""
+    """Computes (values + offset) * factors - offset along `axis`. Gemma's norms have an offset of 1."""
 
     axis: int
     factors: np.ndarray

@@ -25,17 +25,17 @@ class ShardWriter:
         folder: Path,
         groups: Iterable[dict[str, Slot]],
         shard_bytes: int,
-        mark: str | None = None,
+        manifest_name: str | None = None,
         *,
         creates: bool = True,
         releases_pages: bool = False,
     ) -> None:
         """Creates the files, or keeps the contents of those that exist. The tensors of one group stay in one file.
 
-        `mark` is the name of the manifest, which goes into each header so that its loss can be noticed.
+        `manifest_name` goes into each header, so that the loss of the manifest can be noticed.
         """
         self.checksums: dict[str, int] = {}
-        """Of what has been written."""
+        """The CRC-32 of each tensor that has been written."""
         self._releases_pages = releases_pages
         shards = _split(groups, shard_bytes)
         count = len(shards)
@@ -43,7 +43,7 @@ class ShardWriter:
         self.files = [folder / name for name in names]
         self._places: dict[str, StoredTensor] = {}
         for path, slots in zip(self.files, shards, strict=True):
-            self._places |= _lay_out(path, slots, mark, creates)
+            self._places |= _lay_out(path, slots, manifest_name, creates)
         if count > 1 and creates:
             total = sum(place.nbytes for place in self._places.values())
             weight_map = {name: place.path.name for name, place in self._places.items()}
@@ -52,9 +52,8 @@ class ShardWriter:
     def write(self, name: str, values: np.ndarray) -> None:
         place = self._places[name]
         if (values.dtype, values.shape) != (DTYPES[place.dtype], place.shape):
-            raise AssertionError(
-                f"{name} was planned as {place.dtype} {place.shape}, not {values.dtype} {values.shape}"
-            )
+            planned = f"{place.dtype} {place.shape}"
+            raise AssertionError(f"{name} was planned as {planned}, not {values.dtype} {values.shape}")
         self.write_pieces(name, [values])
 
     def write_pieces(self, name: str, pieces: Iterable[np.ndarray]) -> None:
@@ -74,6 +73,7 @@ class ShardWriter:
         self.checksums[name] = checksum
 
     def holds(self, name: str, checksum: int) -> bool:
+        """Whether the bytes in a tensor's place have this CRC-32."""
         found = 0
         for piece in self._places[name].pieces():
             found = zlib.crc32(_bytes_of(piece), found)
@@ -116,31 +116,31 @@ def _split(groups: Iterable[dict[str, Slot]], shard_bytes: int) -> list[dict[str
     return shards
 
 
-def files_bytes(groups: Iterable[dict[str, Slot]], shard_bytes: int, mark: str | None) -> int:
-    """Of the files that a writer would make."""
-    shards = _split(groups, shard_bytes)
-    return sum(8 + len(_header(slots, mark)[1]) + sum(slot.nbytes for slot in slots.values()) for slots in shards)
+def files_bytes(groups: Iterable[dict[str, Slot]], shard_bytes: int, manifest_name: str | None) -> int:
+    """The total size, with headers, of the files that a ShardWriter would make from the same arguments."""
+    headers = (_header(slots, manifest_name) for slots in _split(groups, shard_bytes))
+    return sum(len(start) + data_bytes for start, _, data_bytes in headers)
 
 
-def _header(slots: dict[str, Slot], mark: str | None) -> tuple[dict[str, Any], bytes]:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **({"manifest": mark} if mark else {})}}
-    end = 0
+def _header(slots: dict[str, Slot], manifest_name: str | None) -> tuple[bytes, dict[str, int], int]:
+    """The bytes that start a file, the offset of each tensor in the data after them, and the size of that data."""
+    marks = {"manifest": manifest_name} if manifest_name else {}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **marks}}
+    offsets, end = {}, 0
     # The format allows no gaps, so wider dtypes go first to keep every tensor aligned.
     for name, slot in sorted(slots.items(), key=lambda item: -DTYPES[item[1].dtype].itemsize):
-        header[name] = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": (end, end + slot.nbytes)}
-        end += slot.nbytes
+        offsets[name], end = end, end + slot.nbytes
+        header[name] = {"dtype": slot.dtype, "shape": slot.shape, "data_offsets": (offsets[name], end)}
     text = json.dumps(header, separators=(",", ":")).encode()
-    return header, text + b" " * (-len(text) % 8)
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, offsets, end
 
 
-def _lay_out(path: Path, slots: dict[str, Slot], mark: str | None, creates: bool) -> dict[str, StoredTensor]:
-    header, text = _header(slots, mark)
-    start, end = 8 + len(text), sum(slot.nbytes for slot in slots.values())
+def _lay_out(path: Path, slots: dict[str, Slot], manifest_name: str | None, creates: bool) -> dict[str, StoredTensor]:
+    """The place of each tensor in a file. If it `creates`, it also writes the header and sets the file's size."""
+    start, offsets, data_bytes = _header(slots, manifest_name)
     if creates:
         with path.open("r+b" if path.exists() else "wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            file.truncate(start + end)
-    return {
-        name: StoredTensor(slot.dtype, slot.shape, name, path, start + header[name]["data_offsets"][0])
-        for name, slot in slots.items()
-    }
+            file.write(start)
+            file.truncate(len(start) + data_bytes)
+    return {name: StoredTensor(s.dtype, s.shape, name, path, len(start) + offsets[name]) for name, s in slots.items()}

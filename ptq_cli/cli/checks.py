@@ -57,9 +57,9 @@ def show_checks(document: Document) -> None:
     indent = max((len(check["name"]) for check in document["checks"]), default=0) + 2
     wrapper = textwrap.TextWrapper(max(out.width - indent - 9, 30), break_long_words=False, break_on_hyphens=False)
     for check in document["checks"]:
-        findings = map(printable, (check["message"], *formats.other_kinds(check)))
+        messages = map(printable, (check["message"], *formats.other_kinds(check)))
         status = check["status"].replace("failed", "FAILED").ljust(9), _STYLES[check["status"]]
-        text = f"\n{'':{indent + 9}}".join(line for finding in findings for line in wrapper.wrap(finding))
+        text = f"\n{'':{indent + 9}}".join(line for message in messages for line in wrapper.wrap(message))
         out.print(Text.assemble(status, check["name"].ljust(indent), text), soft_wrap=True)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -22,22 +21,15 @@ def require_writable(*paths: Path | None) -> None:
 
 
 def save(path: Path, text: str) -> None:
-    """Replaces the file in one step, so that a write that fails leaves the old one."""
+    """Appends `text` to a stream, or replaces a file with it in one step."""
+    from ptq_cli.base.files import replace_file
+
     try:
         if _is_stream(path):
             with path.open("a", encoding="utf-8", newline="") as stream:
                 stream.write(text)
-            return
-        place = Path(os.path.realpath(path))
-        place.parent.mkdir(parents=True, exist_ok=True)
-        partial = place.with_name(f".ptq-report-{os.getpid()}")
-        try:
-            partial.write_text(text, encoding="utf-8", newline="")
-            if place.exists():
-                shutil.copymode(place, partial)
-            partial.replace(place)
-        finally:
-            partial.unlink(missing_ok=True)
+        else:
+            replace_file(Path(os.path.realpath(path)), text.encode())
     except OSError as error:
         raise MachineError(f"Cannot write {path}: {error.strerror}. Free some space, or give another file.") from error
 

@@ -10,7 +10,6 @@ from ptq_cli.adapters.open import open_source
 from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.devices import choose_device, default_threads, device_failures, torch_threads
 from ptq_cli.base.errors import InputError, listing
-from ptq_cli.base.files import sha256
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
 from ptq_cli.checkpoint.checkpoint import Checkpoint
@@ -86,7 +85,6 @@ def _check_pair(release: Release, source: Checkpoint) -> list[str]:
     release.require_intact()
     if differing := release.differences_from(source):
         raise InputError(f"{source.name} is not the source of this release: they differ in {listing(differing)}.")
-    known = {record.sha256 for record in release.manifest.source.files.values()}
-    if all(sha256(file) in known for file in source.defining_files):
+    if not release.manifest.source.changed_files(source):
         return []
     return [f"The files of {source.name} are not the ones that were quantized."]

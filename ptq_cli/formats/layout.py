@@ -43,9 +43,8 @@ class WeightLayout:
         """Whether the element, the scales and the zero points go together, as they may not in a damaged manifest."""
         scheme, element = self.scheme, self.scheme.element
         fits_element = element.evenly_spaced or (scheme.zero_points == "none" and not element.narrow)
-        return (
-            fits_element and element.can_be_stored(self.packed) and scheme.scale_format.can_be_stored(scheme.block.rows)
-        )
+        fits_scales = scheme.scale_format.can_be_stored(scheme.block.rows)
+        return fits_element and fits_scales and element.can_be_stored(self.packed)
 
     def store_codes(self, codes: Array) -> np.ndarray:
         """The stored form of the uint8 codes of some rows."""
@@ -116,9 +115,8 @@ class WeightLayout:
     def _store_zero_points(self, zero_points: np.ndarray) -> np.ndarray:
         if self._packs_zero_points:
             return pack_columns(self.scheme.element.encode(zero_points), self.scheme.element.bits)
-        return (
-            narrow(zero_points, self.scale_dtype) if self.scheme.zero_points == "real" else zero_points.astype(np.int8)
-        )
+        is_real = self.scheme.zero_points == "real"
+        return narrow(zero_points, self.scale_dtype) if is_real else zero_points.astype(np.int8)
 
 
 def as_matrix(weight: np.ndarray, output_axis: int) -> np.ndarray:

@@ -37,9 +37,8 @@ class Scales:
 
 def converted(scales: Scales, function: Callable[[Array], Array]) -> Scales:
     """Moves every part of the scales to another library or device."""
-    return Scales(
-        *(None if part is None else function(part) for part in (scales.values, scales.zero_points, scales.outer))
-    )
+    parts = scales.values, scales.zero_points, scales.outer
+    return Scales(*(None if part is None else function(part) for part in parts))
 
 
 def joined(parts: Sequence[Scales], axis: int) -> Scales:

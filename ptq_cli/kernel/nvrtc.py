@@ -2,12 +2,12 @@
 
 import contextlib
 import hashlib
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from ptq_cli.base.cache import cache_folder
 from ptq_cli.base.errors import MachineError
+from ptq_cli.base.files import replace_file
 
 KERNELS = ("quantize_error", "sweep")
 THREADS, SEGMENT, BUNDLE, SWEEP_THREADS = 256, 4096, 4, 32
@@ -79,8 +79,7 @@ def compile_kernel(architecture: str) -> tuple[bytes, str]:
 
 def cached_image(architecture: str) -> bytes:
     inputs = repr((nvrtc_version(), _options(architecture), [_source(name) for name in _HEADERS]))
-    folder = cache_folder()
-    path = folder / f"{architecture}-{hashlib.sha256(inputs.encode()).hexdigest()[:24]}.bin"
+    path = cache_folder() / f"{architecture}-{hashlib.sha256(inputs.encode()).hexdigest()[:24]}.bin"
     # The file starts with the hash of the rest, so that a damaged one is compiled again. So is an unwritable one.
     with contextlib.suppress(OSError):
         content = path.read_bytes()
@@ -88,10 +87,7 @@ def cached_image(architecture: str) -> bytes:
             return content[32:]
     image, _ = compile_kernel(architecture)
     with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
-            file.write(hashlib.sha256(image).digest() + image)
-        Path(file.name).replace(path)
+        replace_file(path, hashlib.sha256(image).digest() + image)
     return image
 
 

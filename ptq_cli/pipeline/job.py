@@ -35,7 +35,7 @@ class Job:
     code: ModelCode
     data: "CalibrationData | None"
     samples: dict[str, Any] | None
-    """The description of the data."""
+    """The calibration data's name, hashes and counts, as the manifest records them."""
     output: Path
     shard_bytes: int
     companions: list[Path]

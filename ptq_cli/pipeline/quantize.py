@@ -18,9 +18,9 @@ from ptq_cli.models.usage import loading_lines
 from ptq_cli.pipeline.job import Job, plan_job
 from ptq_cli.pipeline.units import quantize_units
 from ptq_cli.recipe.model import Recipe
+from ptq_cli.release.destination import staged_together
 from ptq_cli.release.hashes import Hasher
 from ptq_cli.release.results import KeptTensor, Result
-from ptq_cli.release.shared_staging import staged_together
 from ptq_cli.release.writer import ReleaseWriter
 from ptq_cli.report.documents import plan_document, release_document
 from ptq_cli.transforms.hadamard import rotated
@@ -82,7 +82,7 @@ def quantize(
 
 
 def _stages(job: Job, writer: ReleaseWriter, pool: ThreadPoolExecutor) -> Iterator[Result]:
-    """Yields this worker's share of all that is still to be written."""
+    """Yields this worker's results that are not yet written: solved blocks, kept tensors, then the other layers."""
     plan, world = job.plan, job.worker.world
     source, inputs = rotated(plan.source, plan.rotations), None
     if job.data:
@@ -98,7 +98,7 @@ def _stages(job: Job, writer: ReleaseWriter, pool: ThreadPoolExecutor) -> Iterat
 
 
 def _check_gates(job: Job, source: str | os.PathLike[str], release: Path) -> dict[str, Any]:
-    """Verifies the staged `release`, which stays where it is if a gate fails."""
+    """Returns `verify`'s document for the staged `release`, or raises CheckError and leaves it there."""
     from ptq_cli.verification.run import verify
 
     recipe, worker = job.plan.recipe, job.worker
@@ -117,8 +117,7 @@ def _check_gates(job: Job, source: str | os.PathLike[str], release: Path) -> dic
             progress=worker.progress,
         )
     except CheckError as error:
-        kept = (
-            f" Nothing was put at {job.output}. The result is kept in {release}, and a run with other gates reuses it."
-        )
-        raise CheckError(f"{error}{kept}", error.document | {"kept_in": str(release)}) from None
+        kept = f"The result is kept in {release}, and a run with other gates reuses it."
+        message = f"{error} Nothing was put at {job.output}. {kept}"
+        raise CheckError(message, error.document | {"kept_in": str(release)}) from None
     return document | {"path": str(job.output)}

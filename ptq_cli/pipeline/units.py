@@ -40,7 +40,7 @@ def quantize_units(
 def quantize_unit(
     unit: Unit, source: EditedCheckpoint, inputs: Mapping[str, InputStats], done: Container[str], backend: Backend
 ) -> QuantizedUnit:
-    """Chooses the unit's scales. Layers that are `done` count in a shared scale, but are left out of the result."""
+    """The unit's layers with their scales and lazy codes. Those `done` count in a shared scale, but are left out."""
     stats = [inputs.get(layer.name, InputStats()) for layer in unit]
     weights = [source.matrix(layer.name, layer.output_axis, backend) for layer in unit]
     # Layers that share a scale nearly always share their input too.
@@ -48,9 +48,8 @@ def quantize_unit(
     is_common = len(found) == len(unit) and all(np.array_equal(each, found[0]) for each in found)
     importance = backend.place(found[0]) if is_common else None
     scales, fallback = choose_together(weights, unit[0].settings, unit[0].scale_dtype, backend, importance)
-    layers = [
+    return tuple(
         QuantizedLayer(layer, own, code_slices(layer, weight, own), each, layer.name in source.edits, fallback)
         for layer, weight, own, each in zip(unit, weights, scales, stats, strict=True)
         if layer.name not in done
-    ]
-    return QuantizedUnit(layers)
+    )

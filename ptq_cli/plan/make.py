@@ -9,6 +9,7 @@ from ptq_cli.formats.schemes import FLOAT_SCALES
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import ModuleGraph, is_expert, module_of
 from ptq_cli.plan.config import wants_dequantize
+from ptq_cli.plan.fit import loading_fault
 from ptq_cli.plan.fused import work_units
 from ptq_cli.plan.groups import settle_group_sizes
 from ptq_cli.plan.plan import Layer, LayoutName, Plan
@@ -50,9 +51,7 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: 
     layout = _choose_layout(target, judged, graph, notes)
     if layout == "compressed-tensors" and _unpackable(layers, graph) and target not in SERVING:
         # transformers takes integer experts only packed.
-        layers = [
-            each if is_expert(each.name) else replace(each, packed=each.scheme.element.bits < 8) for each in layers
-        ]
+        layers = [one if is_expert(one.name) else replace(one, packed=one.scheme.element.bits < 8) for one in layers]
     split = split_objections(recipe.tensor_parallel or 1, [] if is_draft else layers, source.config or {}, target)
     if problem := next(split, None):
         raise InputError(f"The result could not be split {recipe.tensor_parallel} ways: {problem}. Change the recipe.")
@@ -108,9 +107,7 @@ def _with_scales_for(target: str, layers: list[Layer], notes: list[str]) -> list
         return layers
     own = {each.scheme.scale_format for each in layers if each.scheme.scale_format.config_keys is None}
     notes += sorted({f"{each.name.capitalize()} scales are written expanded, for {target}." for each in own})
-    layers = [
-        each.with_scheme(scale_format=FLOAT_SCALES) if each.scheme.scale_format in own else each for each in layers
-    ]
+    layers = [one.with_scheme(scale_format=FLOAT_SCALES) if one.scheme.scale_format in own else one for one in layers]
     if any(each.scheme.zero_points == "real" for each in layers):
         notes.append(f"Zero points are whole numbers, for {target}.")
     return [each.with_scheme(zero_points="integer") if each.scheme.zero_points == "real" else each for each in layers]
@@ -155,8 +152,6 @@ def _tried_in_transformers(plan: Plan, target: str, code: ModelCode) -> Plan:
     """The plan, in ptq's layout if the model is outside the family table and transformers cannot load the result."""
     plan = replace(plan, dequantizes=wants_dequantize(plan))
     if plan.layout == "compressed-tensors" and plan.graph.basis == "meta device" and target not in SERVING:
-        from ptq_cli.plan.trial import loading_fault
-
         if (problem := loading_fault(plan, code)) and plan.dequantizes:
             problem = loading_fault(plan := replace(plan, dequantizes=False), code)
         if problem:
@@ -181,9 +176,7 @@ def _refuse_name_clashes(source: Checkpoint, layers: list[Layer]) -> None:
 
 def _spelt_out(recipe: Recipe) -> Recipe:
     """The recipe with its strategy's defaults filled in, so that the manifest's copy outlives a change in them."""
-    shaping = {
-        key: value for key, value in (recipe.scales or ScaleKeys()).given().items() if key in ScaleKeys.model_fields
-    }
-    scales = shaping | settings_for(recipe).strategy.options
+    given = (recipe.scales or ScaleKeys()).given()
+    scales = {key: given[key] for key in given if key in ScaleKeys.model_fields} | settings_for(recipe).strategy.options
     tuning = {"tuning": recipe.tuning.model_dump()} if recipe.tuning else {}
     return Recipe(**recipe.given() | {"scales": scales} | tuning)

@@ -122,11 +122,6 @@ class Plan:
         return self.recipe.tuning is not None or any(each.uses_hessian for each in self.layers)
 
     @property
-    def bits_per_weight(self) -> float:
-        layers = self.layers
-        return sum(layer.layout.bits for layer in layers) / sum(layer.tensor.size for layer in layers)
-
-    @property
     def cache_dtype(self) -> str:
         return self.units[0][0].scale_dtype
 

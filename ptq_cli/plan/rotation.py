@@ -47,11 +47,9 @@ def plan_rotations(
     base = blocks[0].partition("layers.")[0]
     embedding, is_tied = base + "embed_tokens.weight", config.get("tie_word_embeddings", family.ties_by_default)
     is_causal = "CausalLM" in str(config.get("architectures")) and (is_tied or _HEAD in source.tensors)
-    obstacle = (
-        "it has norms after its attention and MLP"
-        if family.norms_outputs
-        else (None if is_causal else "it has no language-model head to rotate back in")
-    )
+    obstacle = None if is_causal else "it has no language-model head to rotate back in"
+    if family.norms_outputs:
+        obstacle = "it has norms after its attention and MLP"
     if obstacle and step.residual is True:
         raise InputError(f"The residual stream of {source.name} cannot be rotated: {obstacle}. Set residual: false.")
     if obstacle and step.residual == "auto":

@@ -31,9 +31,8 @@ class ServedModel:
         config = config or {}
         text = inner if isinstance(inner := config.get("text_config"), dict) else {}
         self.runtime = RUNTIMES[target]
-        self.naming, language = (
-            self.runtime.models.get(str(each.get("model_type")), Naming()) for each in (config, text)
-        )
+        self.naming = self.runtime.models.get(str(config.get("model_type")), Naming())
+        language = self.runtime.models.get(str(text.get("model_type")), Naming())
         self._renames = self.runtime.renames | self.naming.renames | language.renames
 
     def builds_in_float(self, weight: str) -> bool:

@@ -192,19 +192,11 @@ def _objections_to_all_experts(target: str, layers: Sequence[Weight], graph: Mod
 def _suits_experts(scheme: Scheme, target: str) -> bool:
     granularity = scheme.block.granularity
     if scheme.is_weight_only_integer:
-        return scheme.block.rows == 1 and (
-            scheme.zero_points == "none" or (target == "vllm" and scheme.element.bits == 4)
-        )
-    if scheme.name.startswith("mxfp4") or (
-        scheme.element == E4M3 and scheme.name != "fp8" and granularity == "channel"
-    ):
+        takes_zero_points = target == "vllm" and scheme.element.bits == 4
+        return scheme.block.rows == 1 and (scheme.zero_points == "none" or takes_zero_points)
+    is_channel_fp8 = scheme.element == E4M3 and scheme.name != "fp8" and granularity == "channel"
+    if scheme.name.startswith("mxfp4") or is_channel_fp8:
         return True
-    served = {
-        "fp8": "tensor",
-        "fp8-block": "tile",
-        "w8a8": "channel",
-        "nvfp4": "group",
-        "nvfp4a16": "group",
-        "mxfp8": "group",
-    }
+    served = {"fp8": "tensor", "fp8-block": "tile", "w8a8": "channel"}
+    served |= dict.fromkeys(("nvfp4", "nvfp4a16", "mxfp8"), "group")
     return target == "vllm" and served.get(scheme.name) == granularity

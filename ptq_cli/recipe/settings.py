@@ -37,9 +37,8 @@ def settings_for(keys: Recipe) -> LayerSettings:
     picks_group_size = scheme.block.granularity == "group" and is_free
     shaping = Shaping(**{key: value for key, value in scales.given().items() if key in Shaping.__annotations__})
     scheme = _with_scale_format(_with_grid(scheme, bool(keys.asymmetric), scales), shaping)
-    strategy = bind_strategy(
-        scales.strategy or "", scales.model_extra or {}, list(ScaleKeys.model_fields), keys.has_data
-    )
+    options = scales.model_extra or {}
+    strategy = bind_strategy(scales.strategy or "", options, list(ScaleKeys.model_fields), keys.has_data)
     if scales.share and scheme.block != TENSOR:
         raise InputError("scales.share needs one scale per tensor. Add 'granularity: tensor'.")
     scheme, activations = _with_activations(scheme, keys.activations or ActivationKeys())

@@ -1,1 +1,1 @@
-"""A quantized folder: its manifest, and reading it back."""
+"""A quantized folder: its manifest, writing it, and reading it back."""

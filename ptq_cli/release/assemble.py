@@ -13,13 +13,7 @@ from ptq_cli.models.graph import expert_place
 from ptq_cli.plan.plan import Plan
 from ptq_cli.release import records
 from ptq_cli.release.figures import figure, sqnr_db
-from ptq_cli.release.manifest import (
-    FORMAT_VERSION,
-    CalibrationRecord,
-    KeptRecord,
-    QuantizedRecord,
-    TransformRecord,
-)
+from ptq_cli.release.manifest import FORMAT_VERSION, CalibrationRecord, KeptRecord, QuantizedRecord, TransformRecord
 from ptq_cli.release.records import WrittenLayer
 from ptq_cli.release.results import Calibrated
 
@@ -34,7 +28,7 @@ def manifest_of(
     calibrated: Calibrated | None,
     nbytes: int,
 ) -> dict[str, Any]:
-    """All of the manifest's keys but the hashes, which may still be on their way."""
+    """The manifest's keys except `source` and `files`, whose hashes are still being computed."""
     layers = [written[layer.name] for layer in plan.layers]
     quantized = {name: written[name].record for name in plan.by_name}
     sqnr = figure(sqnr_db(sum(each.signal for each in layers), sum(each.noise for each in layers)))
@@ -43,7 +37,9 @@ def manifest_of(
         TransformRecord(kind="hadamard", space=each.space, layers=[name for name, _, _ in each.places])
         for each in plan.rotations
     ]
-    notes = [*calibrated.notes, *_thin_data(plan, quantized), *_divergence(calibrated)] if calibrated else []
+    notes = (
+        [*calibrated.notes, *_thin_data_notes(plan, quantized), *_divergence_notes(calibrated)] if calibrated else []
+    )
     return {
         "format_version": FORMAT_VERSION,
         "ptq_version": __version__,
@@ -56,7 +52,7 @@ def manifest_of(
         "kv_cache": calibrated.kv_cache if calibrated else {},
         "expert_tokens": tokens,
         "summary": records.summary(plan, nbytes, sqnr),
-        "notes": plan.notes + notes + _routing(tokens) + _concerns(quantized),
+        "notes": plan.notes + notes + _routing_notes(tokens) + _quality_notes(quantized),
         "tensors": records.by_source_name(plan.source, {n: r.model_dump() for n, r in (quantized | kept).items()}),
     }
 
@@ -80,12 +76,9 @@ def recipe_text(plan: Plan, calibration: CalibrationRecord | None) -> str:
     return yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, width=10_000)
 
 
-def _thin_data(plan: Plan, quantized: dict[str, QuantizedRecord]) -> list[str]:
-    solved = {
-        n: r.inputs.positions
-        for n, r in quantized.items()
-        if r.inputs and r.rounding and r.rounding.damping is not None
-    }
+def _thin_data_notes(plan: Plan, quantized: dict[str, QuantizedRecord]) -> list[str]:
+    damped = {name: each for name, each in quantized.items() if each.rounding and each.rounding.damping is not None}
+    solved = {name: each.inputs.positions for name, each in damped.items() if each.inputs}
     widths = {name: plan.by_name[name].shape[1] for name in solved}
     if not (thin := [name for name, count in solved.items() if count < _POSITIONS_PER_COLUMN * widths[name]]):
         return []
@@ -97,7 +90,7 @@ def _thin_data(plan: Plan, quantized: dict[str, QuantizedRecord]) -> list[str]:
     ]
 
 
-def _divergence(calibrated: Calibrated) -> list[str]:
+def _divergence_notes(calibrated: Calibrated) -> list[str]:
     if not (diverged := [name or "the model" for name, record in calibrated.tuning.items() if record.diverged]):
         return []
     return [f"Tuning diverged in {listing(diverged)}, where the best state was kept. Lower tuning.learning_rate."]
@@ -111,7 +104,7 @@ def _expert_tokens(quantized: dict[str, QuantizedRecord]) -> dict[str, list[int]
     return {name: [seen.get(number, 0) for number in range(max(seen) + 1)] for name, seen in layers.items()}
 
 
-def _routing(tokens: dict[str, list[int]]) -> list[str]:
+def _routing_notes(tokens: dict[str, list[int]]) -> list[str]:
     if not (counts := [count for layer in tokens.values() for count in layer]):
         return []
     return [
@@ -120,7 +113,7 @@ def _routing(tokens: dict[str, list[int]]) -> list[str]:
     ]
 
 
-def _concerns(quantized: dict[str, QuantizedRecord]) -> list[str]:
+def _quality_notes(quantized: dict[str, QuantizedRecord]) -> list[str]:
     notes = []
     # Error feedback trades error in the weights for less in the outputs, so SQNR says little about it.
     plain = [name for name, record in quantized.items() if record.rounding is None or record.rounding.kind == "nearest"]

@@ -34,7 +34,7 @@ class Contents:
 
 
 def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozenset[str] = frozenset()) -> Contents:
-    """A checkpoint's layers by its config, and where the two disagree. `embeddings` overrules tensors' names."""
+    """Reads the layers as the config declares them, noting each mismatch. `embeddings` names known embedding tables."""
     parts: dict[str, list[str]] = {}
     for name in checkpoint.tensors:
         if match := _PART.fullmatch(name):
@@ -50,10 +50,8 @@ def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozen
     contents = Contents(graph, kept=kept, config=checkpoint.config, embeddings=embeddings)
     targets, used = Targets(declared), set()
     problems = contents.problems
-    if declared.quantization_status != "compressed":
-        problems.append(
-            f"quantization_status is {declared.quantization_status!r}, so runtimes would not unpack the weights."
-        )
+    if (status := declared.quantization_status) != "compressed":
+        problems.append(f"quantization_status is {status!r}, so runtimes would not unpack the weights.")
     problems += [f"{parts[name][0]} has no weight matrix beside it." for name, shape in shapes.items() if not shape]
 
     for name, role in graph.roles.items():
@@ -68,9 +66,8 @@ def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozen
             if scheme and kind:
                 problems.append(f"{name} is stored in {kept[name].dtype}, but the config does not ignore it.")
         elif group is None or scheme is None:
-            problems.append(
-                f"{name} is quantized, but the config {'ignores it' if is_ignored else 'has no scheme for it'}."
-            )
+            cause = "ignores it" if is_ignored else "has no scheme for it"
+            problems.append(f"{name} is quantized, but the config {cause}.")
         else:
             layer = _layer(name, role, scheme, declared.packs(group), floats[name].shape, checkpoint)
             found = layer.misfits() + _misdeclared(layer, group)
@@ -79,17 +76,11 @@ def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozen
             contents.layers += [] if found else [layer]
 
     for module in _unstored(graph, checkpoint):
-        if (
-            (group := targets.group_of([module], "Linear"))
-            and group.weights
-            and not targets.ignores([module], "Linear")
-        ):
+        group = targets.group_of([module], "Linear")
+        if group and group.weights and not targets.ignores([module], "Linear"):
             problems.append(f"{module} has no quantized tensors, but the config targets it and does not ignore it.")
-    problems += [
-        f"The config's {key} matches no layer."
-        for key, each in declared.config_groups.items()
-        if each.weights and id(each) not in used
-    ]
+    unused = [key for key, each in declared.config_groups.items() if each.weights and id(each) not in used]
+    problems += [f"The config's {key} matches no layer." for key in unused]
     has_cache_scales = any(name.endswith(".k_scale") for name in checkpoint.tensors)
     if has_cache_scales != (declared.kv_cache_scheme is not None):
         problems.append("The config's kv_cache_scheme and the k_scale tensors must both be there, or neither.")

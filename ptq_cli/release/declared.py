@@ -74,10 +74,8 @@ class Group(_Keys):
             for name, known in SCHEMES.items()
             if (known.element, known.scale_format, known.activations) == (weights.element, weights.storage, plain)
         )
-        name = next(
-            alike, f"{'w' if weights.type == 'int' else 'fp'}{weights.num_bits}a{inputs.num_bits if inputs else 16}"
-        )
-        return Scheme(name, weights.element, weights.block, weights.storage, kind, activations)
+        unnamed = f"{'w' if weights.type == 'int' else 'fp'}{weights.num_bits}a{inputs.num_bits if inputs else 16}"
+        return Scheme(next(alike, unnamed), weights.element, weights.block, weights.storage, kind, activations)
 
 
 class Declared(_Keys):
@@ -118,17 +116,16 @@ class Targets:
     def __init__(self, declared: Declared) -> None:
         self._groups = {target: group for group in declared.config_groups.values() for target in group.targets}
         self._ignored = set(declared.ignore or ())
-        self._patterns = [
-            sorted(each for each in names if each.startswith("re:")) for names in (self._groups, self._ignored)
-        ]
+        self._target_regexes = sorted(each for each in self._groups if each.startswith("re:"))
+        self._ignore_regexes = sorted(each for each in self._ignored if each.startswith("re:"))
 
     def ignores(self, names: Sequence[str], kind: str | None) -> bool:
-        return not self._ignored.isdisjoint([*names, kind]) or _first_match(self._patterns[1], names) is not None
+        return not self._ignored.isdisjoint([*names, kind]) or _first_match(self._ignore_regexes, names) is not None
 
     def group_of(self, names: Sequence[str], kind: str | None) -> Group | None:
         """The config group of a module with these names, whose class is called `kind`."""
         exact = next((name for name in names if name in self._groups), None)
-        return self._groups.get(exact or _first_match(self._patterns[0], names) or kind or "")
+        return self._groups.get(exact or _first_match(self._target_regexes, names) or kind or "")
 
 
 def _first_match(patterns: list[str], names: Sequence[str]) -> str | None:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import hashlib
 import os
+import secrets
 import shutil
 import time
 from collections.abc import Iterator
@@ -14,9 +15,11 @@ from ptq_cli.base.errors import CheckError, InputError, MachineError
 from ptq_cli.base.files import sync
 from ptq_cli.base.locks import try_lock
 from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST, Checkpoint
+from ptq_cli.distributed.process_group import ProcessGroup
 
 _WORK = ".ptq-partial"
 _WORTH_KEEPING_SECONDS = 120
+_PATIENCE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,7 @@ class Staging:
 
 
 def check_destination(output: Path, source: Checkpoint, force: bool) -> None:
+    """Raises InputError unless `output` is absent, empty, or a release that `force` may replace."""
     if any(not part.strip() for part in output.parts) or "\0" in str(output):
         raise InputError(f"{str(output)!r} is not a usable folder name.")
     try:
@@ -111,9 +115,9 @@ def check_destination(output: Path, source: Checkpoint, force: bool) -> None:
 
 @contextlib.contextmanager
 def staged(output: Path, source: Checkpoint, force: bool) -> Iterator[Staging]:
-    """`new` becomes `output` if the block succeeds. If not, the work stays wherever a later run could use it."""
+    """Yields a locked Staging, whose `new` becomes `output` on success. On failure, work worth resuming stays."""
     check_destination(output, source, force)
-    with _claimed(output) as work:
+    with _locked(output) as work:
         had_work, began, stays = work.journal.exists(), time.monotonic(), False
         try:
             work.undo_swap()
@@ -127,13 +131,42 @@ def staged(output: Path, source: Checkpoint, force: bool) -> Iterator[Staging]:
             work.undo_swap()
             # Bad input would stop the same command again, so only work that was slow to do is kept after it.
             is_dead_end = isinstance(error, InputError | CheckError) and not (work.new / MANIFEST).exists()
-            is_dear = had_work or time.monotonic() - began > _WORTH_KEEPING_SECONDS
-            stays = work.journal.exists() and (is_dear or not is_dead_end)
+            was_slow = had_work or time.monotonic() - began > _WORTH_KEEPING_SECONDS
+            stays = work.journal.exists() and (was_slow or not is_dead_end)
             raise
         finally:
             if not stays:
                 work.journal.unlink(missing_ok=True)
                 _remove(work.folder)
+
+
+@contextlib.contextmanager
+def staged_together(output: Path, source: Checkpoint, force: bool, world: ProcessGroup) -> Iterator[Staging]:
+    """`staged` for a process group: the leader locks and publishes, and the others prove that they see its folder."""
+    if world.is_leader:
+        with staged(output, source, force) as work, source.unchanged():
+            if world.size > 1:
+                (work.folder / "token").write_text(token := secrets.token_hex())
+                world.broadcast((os.path.relpath(work.folder, work.place), token))
+            yield work
+        return
+    relative, token = world.broadcast(("", ""))
+    work = Staging(output.resolve(), Path(os.path.normpath(output.resolve() / relative)))
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while _token_in(work.folder) != token:
+        if time.monotonic() > deadline:
+            raise InputError(f"{output} is not the folder that worker 0 writes. All need one shared file system.")
+        time.sleep(0.1)
+    with source.unchanged():
+        yield work
+
+
+def _token_in(folder: Path) -> str | None:
+    try:
+        list(folder.parent.iterdir())  # makes NFS forget that the folder was absent
+        return (folder / "token").read_text()
+    except OSError:
+        return None
 
 
 def check_absent(output: Path) -> None:
@@ -145,9 +178,9 @@ def check_absent(output: Path) -> None:
 
 @contextlib.contextmanager
 def staged_file(output: Path) -> Iterator[Path]:
-    """The file that is written there becomes `output` if the block succeeds."""
+    """Yields the path of a hidden file, which becomes `output` if the block succeeds."""
     check_absent(output)
-    with _claimed(output) as work:
+    with _locked(output) as work:
         try:
             yield (partial := work.folder / "file")
             sync(partial)
@@ -161,7 +194,7 @@ def staged_file(output: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _claimed(output: Path) -> Iterator[Staging]:
+def _locked(output: Path) -> Iterator[Staging]:
     missing: list[Path] = []
     try:
         work = Staging.towards(output)
@@ -179,7 +212,7 @@ def _claimed(output: Path) -> Iterator[Staging]:
 
 
 def clear(folder: Path, but: list[Path]) -> None:
-    """The files that mark a model as finished go first."""
+    """Deletes all in `folder` but some files, starting with those that mark a model as finished."""
     for path in sorted(folder.iterdir(), key=_marks_completion, reverse=True):
         if path.is_dir():
             shutil.rmtree(path)
@@ -188,7 +221,7 @@ def clear(folder: Path, but: list[Path]) -> None:
 
 
 def _remove(work: Path) -> None:
-    """The lock goes last, since another run may start the moment that it is gone."""
+    """Deletes a work folder. Its lock goes last, since another run may start the moment that it is gone."""
     with contextlib.suppress(OSError):
         clear(work, but=[work / "lock"])
         (work / "lock").unlink()
@@ -200,7 +233,7 @@ def _marks_completion(path: Path) -> tuple[bool, bool]:
 
 
 def _move_contents(origin: Path, goal: Path) -> None:
-    """What marks a finished model is the first to leave DIR, and the last to arrive in it."""
+    """Moves a folder's entries. The manifest and the config are the first to leave the output, and the last to come."""
     is_leaving = goal.is_relative_to(origin)
     for path in sorted(origin.iterdir(), key=_marks_completion, reverse=is_leaving):
         if path.name != _WORK:

@@ -12,7 +12,7 @@ _OUTLIER_RATIO = 4.0
 
 
 def figure(value: ArrayLike) -> float:
-    """Six significant digits, which is all that a statistic deserves."""
+    """`value` rounded to six significant digits, as the manifest and the reports hold statistics."""
     return float(f"{float(np.asarray(value)):.6g}")
 
 
@@ -30,7 +30,7 @@ def scale_figures(scales: np.ndarray) -> dict[str, Any]:
 
 
 def log_histogram(magnitudes: np.ndarray, median: float) -> list[int]:
-    """The first bin also takes whatever lies far below the median, so a dead channel cannot squash the rest."""
+    """Counts in logarithmic bins. The first takes all far below `median`, so a dead channel cannot squash the rest."""
     high = float(magnitudes.max())
     low = max(float(magnitudes.min()), median / 16, high * 2.0**-40)
     if low >= high:
@@ -40,6 +40,6 @@ def log_histogram(magnitudes: np.ndarray, median: float) -> list[int]:
 
 
 def outliers(magnitudes: np.ndarray) -> list[int]:
-    """The channels at four times the median of the live ones or more."""
+    """The indices of the channels whose magnitude is at least four times the median of the nonzero ones."""
     live = magnitudes[magnitudes > 2.0**-100].astype(np.float64)
     return np.flatnonzero(magnitudes >= _OUTLIER_RATIO * np.median(live)).tolist() if live.size else []

@@ -1,4 +1,4 @@
-"""The manifest's records of files, hashed in the background and shared out in a team."""
+"""The manifest's records of files, hashed in the background and shared out among the workers."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,7 @@ from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.release.manifest import FileRecord
 
 Records = Callable[[], dict[str, FileRecord]]
-"""Waits for the hashes."""
+"""A function that waits for the hashes, and returns the record of each file by its name."""
 
 
 @dataclass(frozen=True)
@@ -21,21 +21,18 @@ class Hasher:
     releases_pages: bool
 
     def records(self, files: dict[str, Path]) -> Records:
-        """Starts hashing `files`, which are keyed by name. A team waits here, where all its members are."""
-        names = {path: name for name, path in files.items()}
-        hashes = {
-            path: self.pool.submit(sha256, path, releases_pages=self.releases_pages)
-            for path in self.world.partition(list(names), file_size)
-        }
+        """Starts hashing `files`, which are keyed by name. Several workers wait here, to exchange hashes in step."""
+        share = self.world.partition(list(files), lambda name: file_size(files[name]))
+        hashes = {name: self.pool.submit(sha256, files[name], releases_pages=self.releases_pages) for name in share}
 
         @cache
         def wait() -> dict[str, FileRecord]:
             own = {}
-            for path, job in hashes.items():
-                own[names[path]] = FileRecord(sha256=job.result(), bytes=file_size(path))
+            for name, job in hashes.items():
+                own[name] = FileRecord(sha256=job.result(), bytes=file_size(files[name]))
                 self.world.check()
             found = self.world.merge_dicts(own)
-            return {name: found[name] for name in names.values()}
+            return {name: found[name] for name in files}
 
         if self.world.size > 1:
             wait()

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ptq_cli.base.errors import listing
+from ptq_cli.base.files import replace_file
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.shards import ShardWriter
 
@@ -19,7 +20,7 @@ Entry = dict[str, Any]
 
 class Journal:
     def __init__(self, path: Path, identify: Callable[[], dict[str, str]], progress: Progress) -> None:
-        """`identify` gives a digest of each input, by what a person would call it. It may be slow."""
+        """Reads the journals that have the inputs' digests from `identify`, which may be slow, or else deletes all."""
         self._path, self._identify = path, identify
         self._entries: list[Entry] = []
         self.is_resumed = False
@@ -39,16 +40,14 @@ class Journal:
         return sorted(self._path.parent.glob(f"{self._path.name}-*"))
 
     def keep_intact(self, writer: ShardWriter) -> list[Entry]:
-        """Gives the entries that the output still holds, up to the first block that it does not, and drops the rest."""
+        """Returns the entries whose checksums the files match, up to the first damaged block, and drops the rest."""
         kept, is_broken = [], False
         for entry in self._entries:
             is_intact = all(writer.holds(name, crc) for name, crc in entry["checksums"].items())
             is_broken |= "block" in entry and not is_intact
             kept += [entry] if is_intact and not is_broken else []
         if self.is_resumed:
-            fresh = self._path.with_suffix(".new")
-            fresh.write_bytes(b"".join(map(_line, [self._identify(), *kept])))
-            fresh.replace(self._path)
+            replace_file(self._path, b"".join(map(_line, [self._identify(), *kept])))
             for file in self._others():
                 file.unlink()
         return kept
@@ -65,7 +64,7 @@ def _line(entry: Entry) -> bytes:
 
 
 def _read(path: Path) -> list[Entry]:
-    """Up to the first line that is cut short or damaged."""
+    """A journal's entries, up to the first line that is cut short or damaged."""
     entries = []
     for line in path.read_bytes().splitlines() if path.is_file() else ():
         if line[:9] != b"%08x " % zlib.crc32(line[9:]) or not line[9:]:

@@ -69,6 +69,7 @@ def _transformers_model(
 
 
 def _holder(state: dict[str, Tensor]) -> nn.Module:
+    """A module with no forward pass, whose `state_dict()` is `state`."""
     root = nn.Module()
     for name, tensor in state.items():
         *path, leaf = name.split(".")

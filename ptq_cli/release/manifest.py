@@ -16,7 +16,8 @@ from pydantic import (
     model_serializer,
 )
 
-from ptq_cli.checkpoint.checkpoint import Stack
+from ptq_cli.base.files import sha256
+from ptq_cli.checkpoint.checkpoint import CONFIG, Checkpoint, Stack
 from ptq_cli.formats.elements import ELEMENTS
 from ptq_cli.formats.layout import WeightLayout
 from ptq_cli.formats.scale_formats import STORED_SCALES, StoredName
@@ -38,6 +39,11 @@ class FileRecord(Record):
 class SourceRecord(Record):
     name: str
     files: dict[str, FileRecord]
+
+    def changed_files(self, source: Checkpoint) -> list[str]:
+        """The names of the weight files, and of any adapter's config, whose SHA-256 is not among those recorded."""
+        known = {record.sha256 for record in self.files.values()}
+        return [path.name for name, path in source.files.items() if name != CONFIG and sha256(path) not in known]
 
 
 class CalibrationRecord(Record):

@@ -33,7 +33,7 @@ from ptq_cli.release.stored import StoredLayer
 
 
 class NewerFormatError(InputError):
-    pass
+    """The manifest has a format version that this ptq cannot read."""
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,10 @@ class Release:
         return tensor
 
     def layer(self, name: str, record: QuantizedRecord) -> StoredLayer:
-        kinds: tuple[Kind, Kind] = (
-            ("linear", "transposed linear") if len(record.shape) == 2 else ("convolution", "transposed convolution")
-        )
-        return StoredLayer(
-            name, Role(kinds[record.storage.output_axis], record.module), layout_of(record), self.checkpoint
-        )
+        plain: Kind = "linear" if len(record.shape) == 2 else "convolution"
+        transposed: Kind = "transposed linear" if len(record.shape) == 2 else "transposed convolution"
+        role = Role(transposed if record.storage.output_axis else plain, record.module)
+        return StoredLayer(name, role, layout_of(record), self.checkpoint)
 
     def kept(self, name: str, record: KeptRecord) -> StoredTensor:
         return self.stored(record.tied_to or name, Slot(record.dtype, tuple(record.shape)))
@@ -66,7 +64,7 @@ class Release:
         return layout.restore_scales(self._reader(name, layout))
 
     def weight(self, name: str, dtype: str | None = None) -> np.ndarray:
-        """A tensor of the source, as this release has it. `dtype` applies to quantized ones."""
+        """A source tensor's values in its shape: dequantized to `dtype` or its own, or as stored if it was kept."""
         if name not in self.manifest.stored:
             return self._joined(name, dtype)
         record = self.manifest.stored[name]
@@ -78,7 +76,7 @@ class Release:
 
     @property
     def slots(self) -> dict[str, Slot]:
-        """The source's tensors that `weight` gives."""
+        """The dtype and shape of each tensor that `weight` can return."""
         records = self.manifest.tensors.items()
         return {n: Slot(r.dtype, tuple(r.shape)) for n, r in records if not (isinstance(r, KeptRecord) and r.absorbed)}
 
@@ -88,7 +86,7 @@ class Release:
         return bool(self.manifest.kv_cache) or any(layout.scheme.activations for layout in layouts)
 
     def differences_from(self, source: Checkpoint) -> list[str]:
-        """The tensors that only one of the two has, or has in another shape. A rotation may have untied the head."""
+        """The names of tensors that the release or `source` lacks or shapes otherwise, except an untied head."""
         records = self.manifest.stored.items()
         ours = {name: tuple(each.shape) for name, each in records if name in source.tensors or not each.transformed}
         return sorted({name for name, _ in ours.items() ^ {n: t.shape for n, t in source.tensors.items()}.items()})
@@ -131,7 +129,7 @@ def layout_of(record: QuantizedRecord) -> WeightLayout:
 
 
 def as_planned(source: Checkpoint, manifest: Manifest) -> Checkpoint:
-    """The source of a release, with the tensors that `manifest.stored` speaks of."""
+    """`source` with the tensors of `manifest.stored`: FP8 is dequantized, and stacks of experts are split."""
     return unstacked(dequantized(source), manifest.stacks)
 
 

@@ -1,5 +1,7 @@
 """The figures that the manifest keeps on each tensor and on the whole."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +15,9 @@ from ptq_cli.checkpoint.fp8 import Dequantized
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.checkpoint.stacks import ExpertMatrix
 from ptq_cli.formats.encode import SquaredErrors
+from ptq_cli.formats.layout import Slot
 from ptq_cli.formats.quantized import Scales
-from ptq_cli.plan.plan import Layer, Plan
+from ptq_cli.plan.plan import Layer, Plan, Weight
 from ptq_cli.release.figures import figure, scale_figures, sqnr_db
 from ptq_cli.release.manifest import BiasGrid, ChannelError, KeptRecord, QuantizedRecord, Storage, Summary, SwampedRows
 from ptq_cli.release.results import QuantizedLayer
@@ -40,23 +43,30 @@ class WrittenLayer:
     noise: float
 
 
+def planned_entry(layer: Layer) -> Document:
+    """The keys of a layer's manifest record that are known before it is quantized."""
+    return {
+        "shape": list(layer.tensor.shape),
+        "dtype": layer.tensor.dtype,
+        "quantized": True,
+        "module": layer.role.module,
+        "scheme": layer.scheme.name,
+        "strategy": layer.settings.strategy.name,
+        "rounding": {"kind": layer.settings.rounding.kind},
+        "storage": Storage.of(layer.layout, layer.output_axis).model_dump(mode="json"),
+        "bits_per_weight": figure(layer.layout.bits / layer.tensor.size),
+    }
+
+
 def written_layer(quantized: QuantizedLayer, errors: SquaredErrors) -> WrittenLayer:
-    """Raises CheckError if nothing is left of the weight."""
+    """The record of a layer whose stored codes have `errors`. Raises CheckError if nothing is left of the weight."""
     layer, scales, judged = quantized.layer, quantized.scales, quantized.nearest_errors or errors
     refuse_ruin(layer, errors, judged)
     signal, noise, channels = errors.signal.sum(), errors.noise.sum(), sqnr_db(errors.signal, errors.noise)
     worst = np.argsort(channels, kind="stable")[:_WORST_CHANNELS]
     record = QuantizedRecord(
-        quantized=True,
-        shape=list(layer.tensor.shape),
-        dtype=layer.tensor.dtype,
-        dequantized_from=stored_dtype(layer.tensor),
-        module=layer.role.module,
-        scheme=layer.scheme.name,
-        strategy=layer.settings.strategy.name,
-        rounding=quantized.rounding,
-        storage=Storage.of(layer.layout, layer.output_axis),
-        bits_per_weight=figure(layer.layout.bits / layer.tensor.size),
+        **planned_entry(layer) | {"rounding": quantized.rounding},
+        dequantized_from=_stored_dtype(layer.tensor),
         **scale_figures(to_numpy(scales.values)),
         sqnr_db=figure(sqnr_db(signal, noise)),
         clipped=figure(errors.clipped / layer.tensor.size),
@@ -70,6 +80,7 @@ def written_layer(quantized: QuantizedLayer, errors: SquaredErrors) -> WrittenLa
 
 
 def is_ruined(layer: Layer, errors: SquaredErrors) -> bool:
+    """Whether the errors are about as large as the weights, unless those are all but zero."""
     signal = errors.signal.sum()
     return bool(sqnr_db(signal, errors.noise.sum()) < _RUINED_DB and signal > _NEGLIGIBLE_POWER * layer.tensor.size)
 
@@ -77,9 +88,8 @@ def is_ruined(layer: Layer, errors: SquaredErrors) -> bool:
 def refuse_ruin(layer: Layer, errors: SquaredErrors, nearest_errors: SquaredErrors) -> None:
     if is_ruined(layer, errors) and is_ruined(layer, nearest_errors):
         sqnr = float(sqnr_db(nearest_errors.signal.sum(), nearest_errors.noise.sum()))
-        shaping = [
-            f"scales.{key}" for key, value in vars(layer.settings.shaping).items() if value != getattr(Shaping, key)
-        ]
+        keys = vars(layer.settings.shaping).items()
+        shaping = [f"scales.{key}" for key, value in keys if value != getattr(Shaping, key)]
         advice = f"Check {listing(shaping)}" if shaping else "Use more bits or smaller blocks"
         raise CheckError(
             f"{layer.scheme.label} with the strategy {layer.settings.strategy.name!r} leaves nothing of "
@@ -88,7 +98,7 @@ def refuse_ruin(layer: Layer, errors: SquaredErrors, nearest_errors: SquaredErro
 
 
 def swamped_rows(layer: Layer, scales: Scales, errors: SquaredErrors) -> SwampedRows | None:
-    """An outlier owns its layer's SQNR, so what it does to the rows that share its scale shows only row by row."""
+    """The ordinary rows with a poor SQNR under a shared scale, which the layer's SQNR hides behind its outliers."""
     has_shared_scales = layer.scheme.block.rows != 1 or scales.outer is not None
     if not has_shared_scales or not errors.signal.any():
         return None
@@ -109,7 +119,7 @@ def kept_record(
         quantized=False,
         shape=list(tensor.shape),
         dtype=tensor.dtype,
-        dequantized_from=stored_dtype(tensor),
+        dequantized_from=_stored_dtype(tensor),
         reason=reason,
         tied_to=tied_to,
         grid=grid,
@@ -117,7 +127,7 @@ def kept_record(
     )
 
 
-def stored_dtype(tensor: StoredTensor) -> str | None:
+def _stored_dtype(tensor: StoredTensor) -> str | None:
     """The FP8 dtype in which the source holds a weight that is dequantized as it is read."""
     tensor = tensor.stack if isinstance(tensor, ExpertMatrix) else tensor
     tensor = tensor.base if isinstance(tensor, Merged) else tensor
@@ -125,18 +135,23 @@ def stored_dtype(tensor: StoredTensor) -> str | None:
 
 
 def by_source_name(source: Checkpoint, records: dict[str, Document]) -> dict[str, Document]:
-    """From an entry for each of `source.tensors` to one for each tensor in its files."""
+    """`records` by the names in the source's files: experts are joined into stacks, and absorbed scales added."""
     entries = dict(records)
     for name, stack in source.stacks.items():
         parts = {part: entries.pop(part) for part in stack.parts}
-        entries[name] = _over(parts) | {"shape": list(stack.shape), "transposed": stack.is_transposed, "parts": parts}
+        entries[name] = _stack_entry(parts) | {
+            "shape": list(stack.shape),
+            "transposed": stack.is_transposed,
+            "parts": parts,
+        }
     for name, (tensor, reason) in source.absorbed.items():
         record = KeptRecord(quantized=False, shape=list(tensor.shape), dtype=tensor.dtype, reason=reason, absorbed=True)
         entries[name] = record.model_dump(mode="json")
     return {name: entries[name] for name in sorted(entries, key=natural_order)}
 
 
-def _over(parts: dict[str, Document]) -> Document:
+def _stack_entry(parts: dict[str, Document]) -> Document:
+    """The manifest keys of a stack of experts, summarized from those of its quantized parts."""
     quantized = [part for part in parts.values() if part["quantized"]]
 
     def each(key: str) -> list[Any]:
@@ -162,14 +177,20 @@ def _over(parts: dict[str, Document]) -> Document:
     }
 
 
+def totals(layers: Sequence[Weight], kept: Sequence[Slot], nbytes: int) -> Document:
+    """The keys of a summary that follow from the quantized layers, the kept tensors and the size of the files."""
+    weights = sum(math.prod(layer.shape) for layer in layers)
+    return {
+        "bytes": nbytes,
+        "quantized_tensors": len(layers),
+        "kept_tensors": len(kept),
+        "quantized_weights": weights,
+        "kept_weights": sum(tensor.size for tensor in kept),
+        "bits_per_weight": figure(sum(layer.layout.bits for layer in layers) / max(weights, 1)),
+    }
+
+
 def summary(plan: Plan, nbytes: int, sqnr: float | None) -> Summary:
-    return Summary(
-        bits_per_weight=figure(plan.bits_per_weight),
-        bytes=nbytes,
-        source_bytes=plan.source.nbytes,
-        quantized_tensors=len(plan.layers),
-        kept_tensors=len(plan.kept),
-        quantized_weights=sum(layer.tensor.size for layer in plan.layers),
-        kept_weights=sum(plan.source.tensors[name].size for name in plan.kept),
-        sqnr_db=sqnr,
-    )
+    """The manifest's summary for weight files of `nbytes`. A dry run has no `sqnr`."""
+    kept = [plan.source.tensors[name] for name in plan.kept]
+    return Summary(**totals(plan.layers, kept, nbytes), source_bytes=plan.source.nbytes, sqnr_db=sqnr)

@@ -45,20 +45,17 @@ class QuantizedLayer:
     layer: Layer
     scales: Scales
     codes: Iterable[CodeSlice]
-    """They may be computed as they are written, so that a large layer is never in memory."""
+    """The slices may be computed as they are written, so that a large layer is never in memory whole."""
     inputs: InputStats
     is_transformed: bool
     fallback: str | None = None
     rounding: RoundingRecord | None = None
     nearest_errors: SquaredErrors | None = None
-    """Error feedback moves weights on purpose. Where its errors look wrong, these show whether the scales are."""
+    """The errors of nearest rounding. They judge the scales where error feedback has moved weights far on purpose."""
 
 
-@dataclass(frozen=True)
-class QuantizedUnit:
-    """Layers that share a scale, or usually a single one. One worker quantizes and writes it."""
-
-    layers: Sequence[QuantizedLayer]
+QuantizedUnit = tuple[QuantizedLayer, ...]
+"""Layers that share a scale, or usually a single one. One worker quantizes and writes them."""
 
 
 @dataclass(frozen=True)
@@ -95,12 +92,12 @@ class Calibrated:
     record: CalibrationRecord
     source: EditedCheckpoint
     inputs: Mapping[str, InputStats]
-    """For the layers that no block has solved."""
+    """The input statistics of each layer that no block has solved."""
     transforms: Sequence[TransformRecord]
     tuning: Mapping[str, TuningRecord]
     kv_cache: Mapping[str, CacheRecord]
     kv_scales: Mapping[str, np.ndarray]
-    """As they are stored, by their names in the release."""
+    """The KV cache's scales as they are stored, by their names in the release."""
     notes: Sequence[str]
 
 
@@ -108,7 +105,7 @@ Result = QuantizedUnit | SolvedBlock | KeptTensor | Calibrated
 
 
 def code_slices(layer: Layer, weight: Array, scales: Scales, levels: Array | None = None) -> Iterator[CodeSlice]:
-    """Encodes and packs `levels`, or without them the level nearest to each weight, a run of rows at a time."""
+    """Yields packed codes and their errors for each run of rows: of `levels`, or else of rounding to nearest."""
     limit = min(LIMITS[layer.tensor.dtype].largest, LIMITS[layer.scale_dtype].largest)
     layout, height = layer.layout, layer.scheme.block.rows
     for rows in row_slices(layer.shape, max(SLICE, slice_size(weight)), height or 1):

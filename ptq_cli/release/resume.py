@@ -27,7 +27,7 @@ _JOURNAL_FORMAT = 2
 
 
 def identity(plan: Plan, code: ModelCode, files: object, data: object, shard_bytes: int) -> dict[str, str]:
-    """A digest of each input of a run, by what a person would call it. Gates change no tensor, and are left out."""
+    """A digest of each input of a run, keyed by its name in messages. Gates change no tensor, and are left out."""
     recipe = {key: value for key, value in plan.recipe.given().items() if key != "gates"}
     recipe["calibration"] = {key: value for key, value in recipe.get("calibration", {}).items() if key != "data"}
     plugins = [entry.function for name, entry in STRATEGIES.items() if name not in BUILT_IN]
@@ -47,7 +47,7 @@ def digest(value: object) -> str:
 
 
 def fingerprint(source: Checkpoint) -> object:
-    """Tells two sources apart in a moment: by their config, their headers and a little of each tensor."""
+    """A JSON value that tells sources apart quickly: the config and a hash of the headers and part of each tensor."""
     sample = hashlib.sha256()
     for name, tensor in source.tensors.items():
         sample.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
@@ -80,11 +80,9 @@ def layers_in(entry: Entry) -> dict[str, WrittenLayer]:
 
 
 def block_in(entry: Entry) -> SolvedBlock:
-    rescalings = [
-        Rescaling(
-            TransformRecord(**record), [(n, Rescale(axis, np.array(by, "f4"), plus)) for n, axis, by, plus in edits]
-        )
-        for record, edits in entry["rescalings"]
-    ]
+    rescalings = []
+    for record, stored in entry["rescalings"]:
+        edits = [(name, Rescale(axis, np.array(factors, "f4"), offset)) for name, axis, factors, offset in stored]
+        rescalings.append(Rescaling(TransformRecord(**record), edits))
     tuning = entry["tuning"] and TuningRecord(**entry["tuning"])
     return SolvedBlock(entry["block"], list(entry["layers"]), [], rescalings, tuning)

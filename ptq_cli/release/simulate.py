@@ -21,6 +21,7 @@ from ptq_cli.replay.taps import channel_axis, tap_cache, tap_input
 def attach_quantizers(
     model: nn.Module, release: Release, aliases: Mapping[str, nn.Module] | None = None
 ) -> list[RemovableHandle]:
+    """Hooks the release's quantizers of inputs and KV cache onto `model`, and returns the hooks' handles."""
     modules, handles = {**dict(model.named_modules(remove_duplicate=False)), **(aliases or {})}, []
 
     def find(*paths: str) -> nn.Module | None:

@@ -1,4 +1,4 @@
-"""One quantized layer in a folder, however its layout is known."""
+"""One quantized layer in a folder's files, with its layout from a manifest or from a compressed-tensors config."""
 
 from dataclasses import dataclass
 

@@ -16,7 +16,7 @@ from ptq_cli.release.results import KeptTensor, QuantizedLayer
 
 @np.errstate(all="ignore")
 def write_layer(quantized: QuantizedLayer, shards: ShardWriter) -> WrittenLayer:
-    """Safe to run twice, and beside any other layer. Raises CheckError if nothing is left of the weight."""
+    """Writes a layer's codes and scales, from any thread, and returns its record. Raises CheckError on a ruined one."""
     layer, errors = quantized.layer, []
 
     def codes() -> Iterator[np.ndarray]:
@@ -34,7 +34,7 @@ def write_layer(quantized: QuantizedLayer, shards: ShardWriter) -> WrittenLayer:
 
 
 def write_kept(kept: KeptTensor, bits: int | None, shards: ShardWriter) -> BiasGrid | None:
-    """With `bits`, a bias goes onto a symmetric grid. It stays in its dtype, the only form that runtimes load."""
+    """Writes a tensor in its dtype, as runtimes need. With `bits`, it rounds to a symmetric grid, and returns that."""
     name, tensor, grid = kept.name, kept.source.tensors[kept.name], None
     if bits is None and name not in kept.source.edits:
         shards.copy(tensor)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ptq_cli.base.errors import InputError, MachineError, listing
-from ptq_cli.base.files import copy_files, file_size, sync
+from ptq_cli.base.files import copy_files, file_size, replace_file, sync
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import CONFIG, INDEX, MANIFEST, RECIPE
 from ptq_cli.checkpoint.shards import ShardWriter, write_json
@@ -73,13 +73,12 @@ class ReleaseWriter:
             self.written |= resume.layers_in(entry)
             self.resumed_blocks += [resume.block_in(entry)] if "block" in entry else []
         if self._journal.is_resumed:
-            self._progress.warn(
-                f"Resuming: an earlier run has written {len(self.written)} of {len(plan.layers)} layers."
-            )
+            count = f"{len(self.written)} of {len(plan.layers)}"
+            self._progress.warn(f"Resuming: an earlier run has written {count} layers.")
         return True
 
     def add(self, result: Result) -> None:
-        """Only a block is sure to be in the files when this returns, since calibration may read it back."""
+        """Writes and journals a result: a block at once, since calibration reads it back, and layers on the pool."""
         pool = self._hasher.pool
         match result:
             case SolvedBlock():
@@ -90,17 +89,15 @@ class ReleaseWriter:
                     self.shards.write(name, values)
             case KeptTensor():
                 self._pending[pool.submit(self._write_kept, result)] = self._kept.update
-            case QuantizedUnit():
+            case tuple():  # a QuantizedUnit
                 self._pending[pool.submit(self._write_unit, result)] = self._journal_unit
         self._await_writes(leaving=self._at_once)
 
     def finish(self) -> Manifest | None:
-        """Writes the other files, and last the manifest, which only the leader gets."""
+        """Waits for all writes, and adds the other files and last the manifest. Only the leader gets that back."""
         manifest = self._reused if self._is_complete else self._new_manifest()
         if manifest:
-            partial = self._staging.folder / f"{MANIFEST}.partial"
-            partial.write_bytes(manifest.model_dump_json(indent=2).encode() + b"\n")
-            partial.replace(self._staging.new / MANIFEST)
+            replace_file(self._staging.new / MANIFEST, manifest.model_dump_json(indent=2).encode() + b"\n")
         return manifest
 
     def _add_block(self, block: SolvedBlock) -> None:
@@ -113,8 +110,8 @@ class ReleaseWriter:
             self._journal.add(resume.entry_of(written, checksums, block))
 
     def _write_unit(self, unit: QuantizedUnit) -> dict[str, WrittenLayer]:
-        written = {each.layer.name: write_layer(each, self.shards) for each in unit.layers}
-        for each in unit.layers if self._hasher.releases_pages else ():
+        written = {each.layer.name: write_layer(each, self.shards) for each in unit}
+        for each in unit if self._hasher.releases_pages else ():
             each.layer.tensor.release_flat(0, each.layer.tensor.size)
         return written
 
@@ -159,12 +156,11 @@ class ReleaseWriter:
         world.all_gather("synced")
         if document is None:
             return None
-        return Manifest(
-            **document, source=SourceRecord(name=plan.source.name, files=self._source_files()), files=records
-        )
+        source = SourceRecord(name=plan.source.name, files=self._source_files())
+        return Manifest(**document, source=source, files=records)
 
     def _check_shared_files(self) -> None:
-        """A network file system may lose one of two machines' writes to the same page."""
+        """Reads all tensors back, since a network file system may lose one of two machines' writes to a page."""
         for path in self.shards.files:
             sync(path)
         checksums = self._world.merge_dicts(self.shards.checksums)
@@ -176,7 +172,7 @@ class ReleaseWriter:
         self._world.all_gather("checked")
 
     def _earlier_manifest(self) -> Manifest | None:
-        """Brings up to date a whole result that never got to its place, such as one that failed a gate."""
+        """The updated manifest of a finished run that was never published, as after a failed gate, or else None."""
         folder, hasher = self._staging.new, replace(self._hasher, world=SINGLE_PROCESS)
         try:
             manifest = read_manifest(folder / MANIFEST)
@@ -185,9 +181,7 @@ class ReleaseWriter:
         (folder / MANIFEST).unlink()
         if (files := hasher.all_records(folder)()) != manifest.files:
             return None
-        own = [
-            each for each in folder.iterdir() if each.name in (CONFIG, INDEX, RECIPE) or each.suffix == ".safetensors"
-        ]
+        own = [folder / name for name in (CONFIG, INDEX, RECIPE) if name in files] + list(folder.glob("*.safetensors"))
         clear(folder, but=own)
         copy_files(self._companions, self._plan.source.folder, folder)
         copies = hasher.records({path.as_posix(): folder / path for path in self._companions})()

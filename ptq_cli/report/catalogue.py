@@ -34,9 +34,8 @@ def entry(name: str) -> dict[str, Any]:
 
 def _describe(scheme: Scheme) -> str:
     block = scheme.block
-    extent = {"group": f"group of {block.columns}", "tile": f"{block.label} tile"}.get(
-        block.granularity, block.granularity
-    )
+    extents = {"group": f"group of {block.columns}", "tile": f"{block.label} tile"}
+    extent = extents.get(block.granularity, block.granularity)
     if scheme.is_weight_only_integer and block.granularity == "group":
         extent = "group of 128, 64 or 32"
     text = f"{scheme.element.name} weights per {extent}{scheme.scale_format.description}"

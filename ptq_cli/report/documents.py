@@ -8,8 +8,7 @@ from ptq_cli.models.usage import architecture_of
 from ptq_cli.plan.plan import Plan
 from ptq_cli.plan.resources import Resources
 from ptq_cli.release import records
-from ptq_cli.release.figures import figure
-from ptq_cli.release.manifest import Manifest, Storage
+from ptq_cli.release.manifest import Manifest
 
 
 def plan_document(
@@ -17,18 +16,7 @@ def plan_document(
 ) -> dict[str, Any]:
     tied = plan.graph.tied
     tensors = {name: records.kept_record(plan, name, tied.get(name)).model_dump(mode="json") for name in plan.kept}
-    for layer in plan.layers:
-        tensors[layer.name] = {
-            "shape": list(layer.tensor.shape),
-            "dtype": layer.tensor.dtype,
-            "quantized": True,
-            "module": layer.role.module,
-            "scheme": layer.scheme.name,
-            "strategy": layer.settings.strategy.name,
-            "rounding": {"kind": layer.settings.rounding.kind},
-            "storage": Storage.of(layer.layout, layer.output_axis).model_dump(mode="json"),
-            "bits_per_weight": figure(layer.layout.bits / layer.tensor.size),
-        }
+    tensors |= {layer.name: records.planned_entry(layer) for layer in plan.layers}
     nbytes = sum(slot.nbytes for group in plan.slots(tied) for slot in group.values())
     return {
         "output": str(output),

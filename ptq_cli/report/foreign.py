@@ -8,7 +8,8 @@ from ptq_cli.formats.quantized import Scales
 from ptq_cli.models.graph import REASONS
 from ptq_cli.release.contents import Contents
 from ptq_cli.release.figures import figure, scale_figures
-from ptq_cli.release.manifest import Storage
+from ptq_cli.release.manifest import Storage, Summary
+from ptq_cli.release.records import totals
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.report.formats import Document
 
@@ -18,22 +19,12 @@ def foreign_document(checkpoint: Checkpoint, contents: Contents) -> Document:
     for name, tensor in contents.kept.items():
         reason = REASONS.get(contents.graph.roles[name].kind, "ignored")
         tensors[name] = {"shape": list(tensor.shape), "dtype": tensor.dtype, "quantized": False, "reason": reason}
-    weights = sum(layer.shape[0] * layer.shape[1] for layer in contents.layers)
-    summary = {
-        "bits_per_weight": figure(sum(layer.layout.bits for layer in contents.layers) / weights),
-        "bytes": checkpoint.nbytes,
-        "source_bytes": None,
-        "quantized_tensors": len(contents.layers),
-        "kept_tensors": len(contents.kept),
-        "quantized_weights": weights,
-        "kept_weights": sum(tensor.size for tensor in contents.kept.values()),
-        "sqnr_db": None,
-    }
+    summary = totals(contents.layers, list(contents.kept.values()), checkpoint.nbytes)
     return {
         "layout": "compressed-tensors",
         "recipe": None,
         "calibration": None,
-        "summary": summary,
+        "summary": dict.fromkeys(Summary.model_fields) | summary,
         "notes": ["There is no ptq manifest, so errors are unknown. `ptq verify --against SOURCE` measures them."],
         "tensors": {name: tensors[name] for name in sorted(tensors, key=natural_order)},
     }

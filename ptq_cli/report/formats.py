@@ -92,7 +92,7 @@ def tensor_changes(document: Document) -> list[list[str]]:
 
 
 def other_kinds(check: Document) -> list[str]:
-    """A few of a check's details, without those that only repeat a finding for another layer."""
+    """A few of a check's details, without those that only repeat a problem for another layer."""
 
     def kind(line: str) -> str:
         return re.sub(r"\S*[0-9]\S*", "", line)

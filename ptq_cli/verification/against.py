@@ -1,12 +1,9 @@
 """Measuring a release against its source, from the files of both."""
 
-from dataclasses import dataclass, field
-
 import numpy as np
 
 from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
 from ptq_cli.base.errors import InputError, listing
-from ptq_cli.base.files import sha256
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.edited import EditedCheckpoint
@@ -22,8 +19,9 @@ from ptq_cli.recipe.model import Transform
 from ptq_cli.release.figures import figure, sqnr_db
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import as_planned
-from ptq_cli.release.stored import StoredLayer
 from ptq_cli.transforms.hadamard import rotated
+from ptq_cli.verification.result import Check, judged
+from ptq_cli.verification.structure import ParsedRelease
 
 _EXACT_DB = 0.05
 _TRANSFORMED_DB = 0.5
@@ -32,27 +30,15 @@ _BF16_DB = 45.0  # what rounding to bf16 leaves, with a margin
 _FITTING_ROUNDS = 6
 
 
-@dataclass
-class Measured:
-    sqnr_db: dict[str, float] = field(default_factory=dict)
-    source_problems: list[str] = field(default_factory=list)
-    error_problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-
-def measure(
-    source: Checkpoint,
-    layers: list[StoredLayer],
-    kept: dict[str, StoredTensor],
-    manifest: Manifest | None,
-    progress: Progress,
-) -> Measured:
-    """`kept` has the release's other tensors, by their names in the source."""
-    measured = Measured()
+def source_checks(
+    source: Checkpoint, release: ParsedRelease, notes: list[str], progress: Progress
+) -> tuple[Check, Check, dict[str, float]]:
+    """The check that `release` has the source's tensors, the check of its errors, and each layer's measured SQNR."""
+    layers, kept, manifest = release.layers, release.kept, release.manifest
+    mismatches = []
     if manifest:
-        known = {record.sha256 for record in manifest.source.files.values()}
-        changed = (path.name for path in source.defining_files if sha256(path) not in known)
-        measured.source_problems += [f"{name} of {source.name} is not the file that was quantized." for name in changed]
+        changed = manifest.source.changed_files(source)
+        mismatches += [f"{name} of {source.name} is not the file that was quantized." for name in changed]
         rotations, source = _rotations(as_planned(source, manifest), manifest)
     else:
         rotations, source = [], dequantized(source)
@@ -63,58 +49,59 @@ def measure(
     for name in sorted(names ^ source.tensors.keys()):
         if not (is_tied and name == "lm_head.weight"):
             lacking = "the release" if name in source.tensors else source.name
-            measured.source_problems.append(f"{name} is missing from {lacking}.")
+            mismatches.append(f"{name} is missing from {lacking}.")
     rescalings = [record for record in manifest.transforms if record.producer] if manifest else []
-    by_rows: set[str | None] = {record.producer for record in rescalings} | {
-        f"{record.producer}".removesuffix("weight") + "bias" for record in rescalings
-    }
-    by_columns: set[str | None] = {name for record in rescalings for name in record.layers}
+    producers = [f"{record.producer}" for record in rescalings]
+    by_rows = {*producers, *(name.removesuffix("weight") + "bias" for name in producers)}
+    by_columns = {name for record in rescalings for name in record.layers}
 
     moved = []
     for name in (name for name in kept if name in source.tensors):
         record = manifest.stored[name] if manifest else None
         if kept[name].shape != source.tensors[name].shape:
-            measured.source_problems.append(f"{name} has another shape in {source.name}.")
+            mismatches.append(f"{name} has another shape in {source.name}.")
         elif name not in by_rows and not _is_kept(kept[name], edited, name, record):
             moved.append(name)
     # Another tool's norms and biases differ where it has rescaled the layers beside them, and it leaves no record.
     excused = [] if manifest else [name for name in moved if len(kept[name].shape) == 1]
-    measured.source_problems += [f"{name} differs from the source's." for name in moved if name not in excused]
+    mismatches += [f"{name} differs from the source's." for name in moved if name not in excused]
     if is_unrecorded := bool(excused):
-        measured.notes.append(
+        notes.append(
             f"{listing(excused)} differ from the source's, as after smoothing. So each layer's rows and columns were "
             "rescaled to fit before it was measured, and a wrong scale would not show."
         )
 
+    measured, misstated = {}, []
     progress.start("Measuring", len(layers))
     for layer in (layer for layer in layers if layer.name in source.tensors):
         tensor, record = source.tensors[layer.name], manifest.stored[layer.name] if manifest else None
         if tensor.dtype not in WEIGHT_DTYPES or tensor.shape != (tuple(record.shape) if record else layer.shape):
-            measured.source_problems.append(f"{layer.name} has another shape, or is not float, in {source.name}.")
+            mismatches.append(f"{layer.name} has another shape, or is not float, in {source.name}.")
             continue
         original = widen(as_matrix(edited.read(layer.name), layer.output_axis))
         restored = layer.quantized().dequantize("F32")
         axes = [axis for axis, rescaled in enumerate((by_columns, by_rows)) if is_unrecorded or layer.name in rescaled]
-        found = measured.sqnr_db[layer.name] = _sqnr(_fitted(original, restored, axes), restored)
+        found = measured[layer.name] = _sqnr(_fitted(original, restored, axes), restored)
         if isinstance(record, QuantizedRecord):
             gap = min(found, _LOSSLESS_DB) - min(record.sqnr_db, _LOSSLESS_DB)
             if axes:
                 # Fitted factors take up some of the error, which raises the figure, and of the signal, which lowers it.
                 gap = min(0.0, gap - 10 * np.log10(1 - 10 ** (-max(record.sqnr_db, 0.1) / 10)))
             if abs(gap) > (_TRANSFORMED_DB if record.transformed else _EXACT_DB):
-                measured.error_problems.append(
-                    f"{layer.name} has an SQNR of {found:.2f} dB, and the manifest says {record.sqnr_db:.2f}."
-                )
+                stated = f"the manifest says {record.sqnr_db:.2f}"
+                misstated.append(f"{layer.name} has an SQNR of {found:.2f} dB, and {stated}.")
         elif found <= 0:
-            measured.error_problems.append(
-                f"{layer.name} has an SQNR of {found:.1f} dB: nothing of the source's weight is left."
-            )
+            misstated.append(f"{layer.name} has an SQNR of {found:.1f} dB: nothing of the source's weight is left.")
         progress.advance(1)
-    return measured
+    return (
+        judged("source", mismatches, f"It has every tensor of {source.name}."),
+        judged("errors", misstated, f"The errors of {len(measured)} layers were measured from the files."),
+        measured,
+    )
 
 
 def _rotations(source: Checkpoint, manifest: Manifest) -> tuple[list[Rotation], Checkpoint]:
-    """Plans the release's rotations again, since they depend on no data. They may untie the source's head."""
+    """The release's rotations, planned again since they need no data, and `source` with its head untied if need be."""
     if not (spaces := {record.space for record in manifest.transforms if record.kind == "hadamard"}):
         return [], source
     step = Transform(kind="hadamard", residual="residual" in spaces)
@@ -126,6 +113,7 @@ def _rotations(source: Checkpoint, manifest: Manifest) -> tuple[list[Rotation], 
 
 
 def _is_kept(stored: StoredTensor, source: EditedCheckpoint, name: str, record: object) -> bool:
+    """Whether `stored` equals the source's tensor, up to the rounding that a transform or a bias grid explains."""
     original = source.tensors[name]
     if stored.equals(original) and name not in source.edits:
         return True

@@ -6,22 +6,21 @@ from typing import Any
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
 from ptq_cli.checkpoint.checkpoint import Checkpoint
-from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.models.code import ModelCode
 from ptq_cli.recipe.model import GateKeys
 from ptq_cli.release.figures import figure
-from ptq_cli.release.manifest import Manifest, QuantizedRecord
-from ptq_cli.release.stored import StoredLayer
+from ptq_cli.release.manifest import QuantizedRecord
 from ptq_cli.verification.result import Check, gated
+from ptq_cli.verification.structure import ParsedRelease
 
 
-def asked(gates: GateKeys) -> list[str]:
+def given_gates(gates: GateKeys) -> list[str]:
     names = ("min_sqnr", "max_size", "min_coverage", "no_fallbacks", "max_kl", "max_perplexity_increase")
     return [name for name in names if (limit := getattr(gates, name)) is not None and limit is not False]
 
 
 def check_gate_data(gates: GateKeys, source: Checkpoint, code: ModelCode) -> None:
-    """Raises, before the slow part, what measuring the outputs would raise after it."""
+    """Loads the data of the KL and perplexity gates, so that an InputError comes before the slow part."""
     if not gates.needs_data:
         return
     if gates.data is None:
@@ -37,15 +36,10 @@ def check_gate_data(gates: GateKeys, source: Checkpoint, code: ModelCode) -> Non
     load_dataset(Request(gates.data, gates.samples, gates.seq_len, None, gates.column), reader)
 
 
-def weight_gates(
-    gates: GateKeys,
-    checkpoint: Checkpoint,
-    layers: list[StoredLayer],
-    kept: dict[str, StoredTensor],
-    sqnr: dict[str, float],
-    manifest: Manifest | None,
-) -> Iterator[Check]:
-    floats = {tensor.name: tensor for tensor in kept.values()}  # a tied tensor counts once
+def weight_gates(gates: GateKeys, release: ParsedRelease, size: int, sqnr: dict[str, float]) -> Iterator[Check]:
+    """Yields the gates that need no data, given the `size` of the weight files and the `sqnr` of each layer."""
+    layers, manifest = release.layers, release.manifest
+    floats = {tensor.name: tensor for tensor in release.kept.values()}  # a tied tensor counts once
     if (limit := gates.min_sqnr) is not None:
         lowest, below = min(sqnr.values()), {name: value for name, value in sqnr.items() if value < limit}
         message = f"The lowest SQNR is {lowest:.2f} dB, and the limit is {limit:g}."
@@ -54,7 +48,6 @@ def weight_gates(
     if (most := gates.max_size) is not None:
         sizes = {name: tensor.nbytes for name, tensor in floats.items()}
         sizes |= {layer.name: layer.layout.bits // 8 for layer in layers}
-        size = checkpoint.nbytes
         taken = f"The weights take {format_size(size)} ({size:,} bytes)"
         message = f"{taken}, and the limit is {format_size(most)} ({most:,})."
         largest = [f"{name} ({format_size(sizes[name])})" for name in sorted(sizes, key=lambda name: -sizes[name])]

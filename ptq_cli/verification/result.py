@@ -35,7 +35,7 @@ def _check(name: str, status: str, message: str, details: list[str]) -> Check:
 
 
 def concluded(document: dict[str, Any], checks: list[Check]) -> dict[str, Any]:
-    """`document` with the checks and the verdict. If a check failed, it raises CheckError with that instead."""
+    """Returns `document` with the checks and the verdict, or raises it in a CheckError if a check failed."""
     failed = [check for check in checks if check["status"] == "failed"]
     document = document | {"passed": not failed, "checks": checks}
     if failed:

@@ -27,7 +27,7 @@ _TOLERANCE = 0.01
 
 
 def use_check(folder: Path, has_manifest: bool, code: ModelCode, notes: list[str]) -> Check:
-    """Fails if the model raises, computes NaN or Inf, or ends up with other weights than `ptq export` would write."""
+    """Loads and runs the model. The check fails if it raises, computes NaN or Inf, or has weights unlike ptq's."""
     has_encoders = importlib.util.find_spec("sentence_transformers") is not None
     if encoder_class(folder) and not has_encoders:
         notes.append("sentence-transformers is not installed, so the model was run in transformers.")
@@ -68,7 +68,7 @@ def _executed(lines: list[str]) -> Any:
 
 @contextlib.contextmanager
 def _watching(model: nn.Module) -> Iterator[list[str]]:
-    """Collects the linear layers whose output is not finite, since `generate` would hide it."""
+    """Yields a list that collects the linear layers whose output is not finite, since `generate` would hide it."""
     broken: list[str] = []
     names: dict[nn.Module, str] = {each: name for name, each in model.named_modules() if isinstance(each, nn.Linear)}
 
@@ -89,7 +89,7 @@ def _is_usable(model: nn.Module, folder: Path, code: ModelCode) -> bool:
 
 
 def _use(model: Any, folder: Path, code: ModelCode) -> str:
-    """A sentence on what the model gave."""
+    """Calls `predict`, `encode`, `generate` or the forward pass, and returns a sentence on the result."""
     if hasattr(model, "transformers_model"):
         if hasattr(model, "predict"):
             return f"`predict` gave scores of shape {list(model.predict([(_TEXT, _TEXT)]).shape)}."
@@ -107,7 +107,7 @@ def _use(model: Any, folder: Path, code: ModelCode) -> str:
 
 
 def _inputs(reader: Reader) -> dict[str, Tensor]:
-    """A sentence, a second of a tone or a picture of noise, through the folder's own preprocessor."""
+    """The model's inputs for a sentence, a second of a tone or a picture of noise, by the folder's own preprocessor."""
     wanted = reader.model.main_input_name
     if wanted == "pixel_values":
         picture = np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8)
@@ -121,7 +121,7 @@ def _inputs(reader: Reader) -> dict[str, Tensor]:
 
 
 def _excerpts(model: Any) -> dict[str, Tensor]:
-    """A little of each matrix of the base model and its head, so that two models need not be in memory at once."""
+    """Evenly spaced values of each weight matrix, by name, so that two models need not be in memory at once."""
     prefix = f"{model.base_model_prefix}."
     return {
         name.removeprefix(prefix): weight.flatten()[:: weight.numel() // _COMPARED_VALUES | 1].float().clone()

@@ -1,4 +1,4 @@
-"""Checks that read the stored numbers: finite values, fused sets, and a runtime's rules."""
+"""Checks that read the stored numbers: finite values, scales as recorded, and equal scales in fused layers."""
 
 import re
 from collections.abc import Iterator
@@ -13,18 +13,16 @@ from ptq_cli.formats.elements import FP8_DTYPES
 from ptq_cli.formats.schemes import TENSOR
 from ptq_cli.models.graph import module_of
 from ptq_cli.plan.fused import fused_sets
-from ptq_cli.plan.targets import SERVING, objections, takes_negative_scales
-from ptq_cli.release.contents import CACHE_SCALE, Contents
-from ptq_cli.release.declared import Declared
+from ptq_cli.release.contents import CACHE_SCALE
 from ptq_cli.release.manifest import Manifest, QuantizedRecord
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.verification.lookup import served_lookup_problems, transformers_lookup_problems
 
 _DIVISOR = re.compile(r".*\.(\w+_global_scale|input_scale)", re.S)
 _CROSS_ATTENTION = re.compile(r"cross|encoder_attn")
 
 
 def value_problems(checkpoint: Checkpoint, layers: list[StoredLayer], manifest: Manifest | None) -> Iterator[str]:
+    """A sentence for each tensor with NaN or Inf, and each scale that is unusable or not as recorded."""
     broken = set()
     for name, tensor in checkpoint.tensors.items():
         try:
@@ -83,26 +81,3 @@ def fused_problems(layers: list[StoredLayer], shares_tensor_scales: bool) -> Ite
                 if len(set(values)) > 1:
                     pairs = (f"{part} is {value:.6g}" for part, value in zip(parts, values, strict=True))
                     yield f"Fused layers need equal scales, but {listing(pairs)}."
-
-
-def target_problems(target: str, declared: Declared, contents: Contents) -> Iterator[str]:
-    """Sentences on why `target` cannot run a folder: the planner's rules, and those that only files can break."""
-    halves = list(objections(target, contents.layers, contents.graph))
-    for layer in contents.layers:
-        serves_nvfp4 = target in SERVING and layer.scheme.scale_format.has_global_scale
-        is_safe = takes_negative_scales(target, layer) and not serves_nvfp4
-        if not is_safe and (layer.scales().values < 0).any():
-            halves.append(
-                f"it may pick a kernel that needs positive scales ({layer.name}); quantize with --target {target}"
-            )
-        if target in SERVING and layer.scheme.is_weight_only_integer and not layer.layout.packed:
-            halves.append(f"weight-only integers have to be packed ({layer.name})")
-        if target not in SERVING and layer.layout.packed and layer.role.module in contents.graph.unpackable:
-            halves.append(f"it fails on this architecture's packed layers ({layer.name})")
-    if target in SERVING:
-        halves += served_lookup_problems(target, declared, contents)
-    else:
-        halves += transformers_lookup_problems(declared, contents)
-    if target != "vllm" and declared.has_online_transforms:
-        halves.append("it passes over the transforms that the config asks for at run time")
-    return (f"{target} cannot run this: {half}." for half in halves)

@@ -20,7 +20,7 @@ from ptq_cli import CheckError, InputError
 from ptq_cli.plan.runtimes import RUNTIMES, Naming
 from ptq_cli.plan.served import ServedModel
 from ptq_cli.release.declared import Declared
-from ptq_cli.verification.lookup import ServedLookup
+from ptq_cli.verification.runtimes import ServedLookup
 
 BLOCK = [*(f"self_attn.{each}_proj" for each in "qkvo"), *(f"mlp.{each}_proj" for each in ("gate", "up", "down"))]
 FUSED_BLOCK = ["self_attn.qkv_proj", "self_attn.o_proj", "mlp.gate_up_proj", "mlp.down_proj"]
