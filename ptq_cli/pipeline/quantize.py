@@ -70,6 +70,7 @@ def quantize(
             )
             for result in _stages(job, writer, pool) if writer.start() else ():
                 writer.add(result)
+                del result  # a block's codes, before the next block is solved
             manifest = writer.finish()
         finally:
             pool.shutdown(cancel_futures=True)

@@ -6,6 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_c
 import numpy as np
 
 from ptq_cli.checkpoint.edited import EditedCheckpoint
+from ptq_cli.formats.rows import LazyRows
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.choose import on_threads
 from ptq_cli.pipeline.job import Job
@@ -37,10 +38,11 @@ def quantize_units(
     yield from (search.result() for search in as_completed(searches))
 
 
+@np.errstate(all="ignore")
 def quantize_unit(
     unit: Unit, source: EditedCheckpoint, inputs: Mapping[str, InputStats], done: Container[str], backend: Backend
 ) -> QuantizedUnit:
-    """The unit's layers with their scales and lazy codes. Those `done` count in a shared scale, but are left out."""
+    """The unit's layers with their scales and codes. Those `done` count in a shared scale, but are left out."""
     stats = [inputs.get(layer.name, InputStats()) for layer in unit]
     weights = [source.matrix(layer.name, layer.output_axis, backend) for layer in unit]
     # Layers that share a scale nearly always share their input too.
@@ -48,8 +50,11 @@ def quantize_unit(
     is_common = len(found) == len(unit) and all(np.array_equal(each, found[0]) for each in found)
     importance = backend.place(found[0]) if is_common else None
     scales, fallback = choose_together(weights, unit[0].settings, unit[0].scale_dtype, backend, importance)
-    return tuple(
-        QuantizedLayer(layer, own, code_slices(layer, weight, own), each, layer.name in source.edits, fallback)
-        for layer, weight, own, each in zip(unit, weights, scales, stats, strict=True)
-        if layer.name not in done
-    )
+    layers = []
+    for layer, weight, own, each in zip(unit, weights, scales, stats, strict=True):
+        if layer.name not in done:
+            # A weight that is in memory is encoded at once, so that only its codes wait for the writer.
+            codes = code_slices(layer, weight, own)
+            held = codes if isinstance(weight, LazyRows) else list(codes)
+            layers.append(QuantizedLayer(layer, own, held, each, layer.name in source.edits, fallback))
+    return tuple(layers)
