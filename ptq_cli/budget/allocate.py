@@ -38,7 +38,7 @@ class Allocation:
 
 
 class Allocator:
-    """Making one refuses a budget that cannot be met, before anything slow is done."""
+    """Chooses each layer's scheme. The constructor refuses a budget that cannot be met, before any slow step."""
 
     def __init__(self, requested: Recipe, source: Checkpoint, code: ModelCode, shard_bytes: int) -> None:
         self._budget = budget = requested.budget or BudgetKeys()
@@ -91,10 +91,10 @@ class Allocator:
             basis="calibration" if measured else "weights",
             shares={label: figure(count / self._weights) for label, count in sorted(weights.items())},
         )
-        notes = (
-            [] if measured else ["Schemes were chosen by weight error alone. --calib measures what each layer costs."]
-        )
-        if measured and (unreached := [each.name for each in self.plan.layers if not measured[each.name].rows.any()]):
+        notes = []
+        if not measured:
+            notes.append("Schemes were chosen by weight error alone. --calib measures what each layer costs.")
+        elif unreached := [each.name for each in self.plan.layers if not measured[each.name].rows.any()]:
             notes.append(f"The data did not reach {listing(unreached)}, so the budget took them for typical layers.")
         if size < _CLOSE_ENOUGH * self._limit:
             notes.append(f"The result takes only {self._worded(size)}: no larger choice both fits and loses less.")
@@ -104,7 +104,7 @@ class Allocator:
         return Recipe(**self._keys | {"rules": [*_rules(chosen), *self._keys.get("rules", ())]})
 
     def _size(self, chosen: list[Option]) -> int:
-        """In bits, of what the budget counts."""
+        """The size in bits under `chosen`: of the files for --fit, and otherwise of the quantized layers."""
         plan = make_plan(self._source, self._recipe(chosen), self._code)
         if self._budget.fit:
             return 8 * files_bytes(plan.slots(self._dropped), self._shard_bytes, MANIFEST)
@@ -117,7 +117,7 @@ class Allocator:
 
 
 def _rules(chosen: list[Option]) -> list[dict[str, Any]]:
-    """Layers whose names differ only in their block's number share a rule."""
+    """The recipe rules that select `chosen`. Layers whose names differ only in their block's number share one."""
     blocks: dict[tuple[tuple[tuple[str, Any], ...], str, str], list[str]] = {}
     for option in chosen:
         keys = tuple(option.keys.items())
@@ -132,9 +132,7 @@ def _rules(chosen: list[Option]) -> list[dict[str, Any]]:
             before, number, after = (*re.split(r"(?<![^.])(\d+)(?=\.)", parent, maxsplit=1), "", "")[:3]
             blocks.setdefault((keys, re.escape(before), re.escape(after) + _any_of(leaves)), []).append(number)
     ordered = sorted(blocks.items(), key=lambda item: str(item[0]))
-    return [
-        {"match": f"re:{before}{_any_of(numbers)}{after}", **dict(keys)} for (keys, before, after), numbers in ordered
-    ]
+    return [{"match": f"re:{head}{_any_of(numbers)}{tail}", **dict(keys)} for (keys, head, tail), numbers in ordered]
 
 
 def _any_of(choices: list[str]) -> str:

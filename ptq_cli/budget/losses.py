@@ -26,10 +26,8 @@ _IMPORTANCE_FLOOR = 0.01
 def predicted_losses(
     menus: list[list[Option]], measured: Mapping[str, Sensitivity], backend: Backend, threads: int, progress: Progress
 ) -> list[np.ndarray]:
-    """Without measurements, a layer's loss is its relative squared error times its size."""
-    variants = [
-        (index, each) for index, menu in enumerate(menus) for each in zip(*(o.layers for o in menu), strict=True)
-    ]
+    """Each menu's predicted loss by option. Without measurements it is the relative squared error times the size."""
+    variants = [(i, each) for i, menu in enumerate(menus) for each in zip(*(o.layers for o in menu), strict=True)]
     progress.start("Trying schemes", len(variants))
     found = []
     with ThreadPoolExecutor(threads) as pool:
@@ -41,12 +39,8 @@ def predicted_losses(
             pool.shutdown(cancel_futures=True)
     # A layer that the data did not reach may matter in use, so it is taken to be a typical one.
     worths = [(is_expert(layers[0].name), worth) for (_, layers), (_, worth) in zip(variants, found, strict=True)]
-    typical = {
-        kind: statistics.median(
-            [w for each, w in worths if w is not None and each == kind] or [w for _, w in worths if w] or [1.0]
-        )
-        for kind in (False, True)
-    }
+    known = {kind: [w for each, w in worths if w is not None and each == kind] for kind in (False, True)}
+    typical = {kind: statistics.median(own or [w for _, w in worths if w] or [1.0]) for kind, own in known.items()}
     losses = [np.zeros(len(menu)) for menu in menus]
     for (index, layers), (errors, _), (kind, worth) in zip(variants, found, worths, strict=True):
         guess = typical[kind] if measured else layers[0].tensor.size
@@ -65,7 +59,7 @@ def _errors(
     if is_measured := sensitivity is not None and sensitivity.rows.any():
         assert sensitivity is not None
         rows, columns = sensitivity.rows.astype(np.float64), sensitivity.columns.astype(np.float64)
-        columns = columns * sensitivity.left if layer.uses_hessian else columns
+        columns = columns * sensitivity.pivot_ratios if layer.uses_hessian else columns
         # A scale is fitted to a column that dwarfs the rest, so more bits do little for it and it would only add noise.
         columns = columns.clip(max=max(_MOST_OVER_MEDIAN * np.median(columns), np.quantile(columns, 0.99)) or np.inf)
     # Rows are drawn in proportion to their sensitivity, so a plain mean over the sample is the weighted one.

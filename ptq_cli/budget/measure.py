@@ -53,8 +53,8 @@ def measure(
 ) -> dict[str, Sensitivity]:
     """The sensitivity of each layer, from the gradients of `batches`. `stream` is prepared, with its head."""
     modules = stream.modules_of({layer.name: layer.role.module for layer in layers})
-    replay, sums = Replay([stream], batches, activation_bytes), {name: _Sums() for name in modules}
-    left = _left_by_feedback(replay, modules, progress)
+    replay, sums = Replay([stream], batches, activation_bytes), {layer.name: _Sums() for layer in layers}
+    ratios = _pivot_ratios(replay, modules, progress)
     generator, predictions = torch.Generator().manual_seed(0), 0
 
     def output_gradient(output: Any) -> tuple[Tensor, Tensor]:
@@ -63,11 +63,8 @@ def measure(
         predictions += values.shape[:-1].numel()
         return values, _sampled_gradient(values, hasattr(output, "logits") and values.shape[-1] > 1, generator)
 
-    replay.backward(progress, "Measuring sensitivity", output_gradient, {modules[n]: s.add for n, s in sums.items()})
-    return {
-        layer.name: sums.get(layer.name, _Sums()).concluded(layer, predictions, left.get(layer.name))
-        for layer in layers
-    }
+    replay.backward(progress, "Measuring sensitivity", output_gradient, {m: sums[n].add for n, m in modules.items()})
+    return {each.name: sums[each.name].concluded(each, predictions, ratios.get(each.name)) for each in layers}
 
 
 class _Sums:
@@ -82,14 +79,14 @@ class _Sums:
         self.rows = self.rows + (squares.sum(dim=1) @ gradient_squares).double()
         self.columns = self.columns + (gradient_squares.sum(dim=1) @ squares).double()
 
-    def concluded(self, layer: Layer, predictions: int, left: np.ndarray | None) -> Sensitivity:
+    def concluded(self, layer: Layer, predictions: int, ratios: np.ndarray | None) -> Sensitivity:
         if not 0 < (total := float(self.rows.sum())) < np.inf or self.rows.shape != layer.shape[:1]:
             return _UNREACHED
         columns, width = to_numpy(self.columns) / total, layer.shape[1]
-        left = np.ones(len(columns)) if left is None else left
+        ratios = np.ones(len(columns)) if ratios is None else ratios
         if len(columns) != layer.tensor.shape[1 - layer.output_axis]:  # a grouped convolution
-            columns, left = np.full(1, columns.mean()), np.ones(1)
-        parts = to_numpy(self.rows) / (2 * predictions), *(each.repeat(width // len(each)) for each in (columns, left))
+            columns, ratios = np.full(1, columns.mean()), np.ones(1)
+        parts = to_numpy(self.rows) / (2 * predictions), *(x.repeat(width // len(x)) for x in (columns, ratios))
         return Sensitivity(*(each.astype(np.float32) for each in parts))
 
 
@@ -113,16 +110,16 @@ class _Directions(Hessian):
         super().update(nn.functional.normalize(values, dim=-1))
 
 
-def _left_by_feedback(replay: Replay, modules: dict[str, nn.Module], progress: Progress) -> dict[str, np.ndarray]:
+def _pivot_ratios(replay: Replay, modules: dict[str, nn.Module], progress: Progress) -> dict[str, np.ndarray]:
     """For each layer, the share of each column's cost that error feedback leaves: its pivot over its diagonal."""
-    left = {}
+    ratios = {}
     recorder, places = InputRecorder(lambda: replay.batch.size), {name: expert_place(name) for name in modules}
 
     def conclude() -> None:
-        for observed in {id(each): each for each in recorder.inputs.values() if each.is_live}.values():
+        for observed in dict.fromkeys(each for each in recorder.inputs.values() if each.is_live):
             hessian = observed.get(_Directions, _Directions).mean
             if factored := FactoredHessian.of(hessian.div_(hessian.diagonal().mean()), _DAMPING):
-                left.update(dict.fromkeys(observed.layers, to_numpy(factored.pivots / hessian.diagonal())))
+                ratios.update(dict.fromkeys(observed.layers, to_numpy(factored.pivots / hessian.diagonal())))
         recorder.inputs.clear()
 
     watched = [name for name, place in places.items() if not place or place.number < _EXPERTS_WITH_A_HESSIAN]
@@ -130,8 +127,8 @@ def _left_by_feedback(replay: Replay, modules: dict[str, nn.Module], progress: P
         for _ in replay.blocks(progress, "Measuring correlations"):
             conclude()
     conclude()
-    stand_ins = {(place.layer, place.leaf): left[name] for name in watched if name in left and (place := places[name])}
+    stand_ins = {(at.layer, at.leaf): ratios[name] for name in watched if name in ratios and (at := places[name])}
     for name, place in places.items():
         if place and (place.layer, place.leaf) in stand_ins:
-            left.setdefault(name, stand_ins[place.layer, place.leaf])
-    return left
+            ratios.setdefault(name, stand_ins[place.layer, place.leaf])
+    return ratios

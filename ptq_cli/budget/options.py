@@ -24,7 +24,7 @@ _GROUP_SIZES = (128, 64, 32)
 @dataclass(frozen=True)
 class Option:
     keys: dict[str, Any]
-    """Of the rule that chooses it."""
+    """The recipe keys of the rule that chooses this option."""
     layers: list[Layer]
 
     @property
@@ -33,19 +33,19 @@ class Option:
 
 
 def options_for(plan: Plan, requested: Recipe, budget: BudgetKeys) -> tuple[list[list[Option]], list[Layer]]:
-    """For each set, from the smallest option up; and the layers whose scheme a rule of the recipe has settled."""
+    """Each set's menu of options, smallest first, and the layers whose scheme a rule of the recipe has settled."""
     candidates, index = list(_candidates(plan.recipe, requested, budget)), NameIndex(aliases_of(plan.graph))
     settled = {name for rule in requested.rules for name in index.picked_by(rule.match)}
     menus = []
-    for members in _sets(plan):
-        if not (free := [layer for layer in members if layer.name not in settled]):
+    for layers in _sets(plan):
+        if not (free := [layer for layer in layers if layer.name not in settled]):
             continue
         tried = [Option(keys, under_settings(plan, free, settings)) for keys, settings in candidates]
         refusals = [next(_objections(plan, option.layers), None) for option in tried]
         options = [option for option, refusal in zip(tried, refusals, strict=True) if refusal is None]
         if not options:
             raise InputError(f"No scheme of the budget suits {listing(each.name for each in free)}: {refusals[0]}.")
-        ruled = {layer.scheme.label for layer in members if layer.name in settled}
+        ruled = {layer.scheme.label for layer in layers if layer.name in settled}
         options = [option for option in options if option.layers[0].scheme.label in ruled] or options
         menus.append(sorted(options, key=lambda option: option.bits))
     return menus, [layer for layer in plan.layers if layer.name in settled]
@@ -54,7 +54,7 @@ def options_for(plan: Plan, requested: Recipe, budget: BudgetKeys) -> tuple[list
 def _candidates(
     resolved: Recipe, requested: Recipe, budget: BudgetKeys
 ) -> Iterator[tuple[dict[str, Any], LayerSettings]]:
-    """A block shape in the recipe is kept, and otherwise it is part of the choice, as are zero points."""
+    """Yields each option's rule keys and settings. Block shapes and zero points vary unless the recipe sets them."""
     is_open = not (requested.granularity or requested.group_size or requested.tile_size)
     for name in dict.fromkeys(budget.schemes):
         blocks: list[dict[str, Any]] = [{}]

@@ -43,7 +43,7 @@ def plan_within_budget(
 def _sensitivities(
     plan: Plan, source: str, code: ModelCode, worker: Worker, named: Path | None
 ) -> "tuple[dict[str, Sensitivity], Dataset | None]":
-    """Reads them from the `named` file or the cache, or measures and saves them. Without data there may be none."""
+    """Reads sensitivities from `named` or the cache, or measures and saves them. Also gives any generated text."""
     saved, progress = None, worker.progress
     if named and (named.exists() or not plan.recipe.has_data):
         if not named.exists():

@@ -12,7 +12,7 @@ from ptq_cli.checkpoint.header import read_header, read_metadata
 from ptq_cli.plan.plan import Plan
 
 _FORMAT = "ptq sensitivity 1"
-_PARTS = ("rows", "columns", "left")
+_PARTS = {"rows": "rows", "columns": "columns", "left": "pivot_ratios"}  # from the key in the file to the field
 
 
 @dataclass(frozen=True)
@@ -21,20 +21,20 @@ class Sensitivity:
 
     rows: np.ndarray
     columns: np.ndarray
-    left: np.ndarray
-    """The share of each column's cost that error feedback leaves."""
+    pivot_ratios: np.ndarray
+    """Each column's LDL pivot over its Hessian diagonal: the share of its cost that error feedback leaves."""
 
 
 @dataclass(frozen=True)
 class Measurements:
     source: str
     data: str
-    """Digests of what was measured."""
+    """Digests of the model and of the samples that were measured."""
     layers: dict[str, Sensitivity]
-    """Empty arrays stand for a layer that the data did not reach."""
+    """By layer name. Empty arrays stand for a layer that the data did not reach."""
 
     def save(self, path: Path) -> None:
-        arrays = {f"{name}/{part}": getattr(each, part) for name, each in self.layers.items() for part in _PARTS}
+        arrays = {f"{name}/{key}": getattr(each, _PARTS[key]) for name, each in self.layers.items() for key in _PARTS}
         replace_file(path, save(arrays, {"content": _FORMAT, "source": self.source, "data": self.data}))
 
     @classmethod
@@ -46,15 +46,14 @@ class Measurements:
         if not is_ours or not all(each and each.dtype == "F32" and len(each.shape) == 1 for each in found):
             raise InputError(f"{path} holds no sensitivities that this ptq can read. Name another file.")
         layers = {name: Sensitivity(*(tensors[f"{name}/{part}"].read() for part in _PARTS)) for name in names}
-        if not all(
-            ((values >= 0) & (values < np.inf)).all() for each in layers.values() for values in vars(each).values()
-        ):
+        if not all(((part >= 0) & (part < np.inf)).all() for each in layers.values() for part in vars(each).values()):
             raise InputError(f"{path} is damaged. Delete it, and ptq will measure again.")
         return cls(str(metadata.get("source")), str(metadata.get("data")), layers)
 
     def cover(self, plan: Plan) -> bool:
+        """Whether every layer of `plan` was measured, at its present shape."""
         return all(
             (each := self.layers.get(layer.name))
-            and (len(each.rows), len(each.columns), len(each.left)) in ((0, 0, 0), (*layer.shape, layer.shape[1]))
+            and tuple(map(len, vars(each).values())) in ((0, 0, 0), (*layer.shape, layer.shape[1]))
             for layer in plan.layers
         )

@@ -31,11 +31,11 @@ class CalibrationData:
     code: ModelCode
     request: Request
     dtype: torch.dtype
-    """What the model computes in."""
+    """The dtype that the model computes in."""
     given: Dataset | None
-    """None where the model is to write its own text."""
+    """The user's samples, or None where the model is to write its own text."""
     tokens: int
-    """Roughly, for data that is no text."""
+    """The positions in all samples: an estimate, for data that is no text."""
     generated: Dataset | None = None
 
     @classmethod
@@ -77,7 +77,7 @@ class CalibrationData:
         return generated_dataset(model, self.request, Reader(model, source.folder, self.code.trusts_remote), progress)
 
     def own_batches(self, dataset: Dataset, world: ProcessGroup) -> list[Batch]:
-        """An unbroken run of the batches for fitting, so that observers merge in order, and one of those for tuning."""
+        """This worker's batches: a contiguous run of those for fitting, so observers merge in order, and for tuning."""
         keys = self.plan.recipe.calibration or CalibrationKeys()
         batches = dataset.batches(keys.batch_size, _uses(len(dataset.samples), self.plan))
         by_use = [[batch for batch in batches if batch.use in uses] for uses in (FITTING_USES, TUNING_USES)]
@@ -99,7 +99,7 @@ def _uses(count: int, plan: Plan) -> list[str]:
     is_for_tuning = [int((index + 1) * share) > int(index * share) for index in range(count)]
     uses = [""] * count
     for tunes, (main, spare) in enumerate((FITTING_USES, TUNING_USES)):
-        members = [index for index in range(count) if is_for_tuning[index] == tunes]
-        for rank, index in enumerate(members):
-            uses[index] = spare if rank % _HOLD_BACK_EVERY == min(len(members), _HOLD_BACK_EVERY) // 2 > 0 else main
+        indices = [index for index in range(count) if is_for_tuning[index] == tunes]
+        for rank, index in enumerate(indices):
+            uses[index] = spare if rank % _HOLD_BACK_EVERY == min(len(indices), _HOLD_BACK_EVERY) // 2 > 0 else main
     return uses

@@ -58,12 +58,8 @@ class Calibration:
             own = self._data.dataset(worker.backend.device, progress) if world.is_leader else None
             dataset = self._data.given or world.first_given(own)
             assert dataset is not None
-            replay = Replay(
-                self._streams(worker, dataset.samples[0].inputs),
-                self._data.own_batches(dataset, world),
-                worker.activation_bytes,
-                world,
-            )
+            streams = self._streams(worker, dataset.samples[0].inputs)
+            replay = Replay(streams, self._data.own_batches(dataset, world), worker.activation_bytes, world)
             stream, recorder = replay.streams[0], InputRecorder(lambda: replay.batch.size, is_in_real_pass)
             modules = stream.modules_of({layer.name: layer.role.module for layer in plan.layers})
             observed = {name: (module, observers_of(plan.by_name[name])) for name, module in modules.items()}
@@ -81,15 +77,8 @@ class Calibration:
         if plan.rescalings and not self._rescalings:
             notes.append("Rescaling changed nothing: no input gained from it and had a module to fold it into.")
         inputs = self._remaining_inputs(recorder, modules.keys(), solver.left_out)
-        return Calibrated(
-            CalibrationRecord(**self._data.describe(dataset)),
-            self._source,
-            inputs,
-            [each.record for each in self._rescalings],
-            self._tuning,
-            *_cache_scales(plan, recorder),
-            notes,
-        )
+        record, transforms = CalibrationRecord(**self._data.describe(dataset)), [r.record for r in self._rescalings]
+        return Calibrated(record, self._source, inputs, transforms, self._tuning, *_cache_scales(plan, recorder), notes)
 
     def _streams(self, worker: Worker, inputs: Iterable[str]) -> list[StreamedModel]:
         """The model that is being quantized, and where a layer or tuning aims at it, the original."""
@@ -107,11 +96,9 @@ class Calibration:
         return streams
 
     def _float_weight(self, name: str) -> Tensor:
-        values, is_edited = self._source.read(name), name in self._source.edits
+        values, is_kept_and_edited = self._source.read(name), name in self._plan.kept and name in self._source.edits
         # A kept tensor goes back into its dtype, and the model has to compute with that.
-        return to_torch(
-            narrow(values, self._source.tensors[name].dtype) if is_edited and name in self._plan.kept else values
-        )
+        return to_torch(narrow(values, self._source.tensors[name].dtype) if is_kept_and_edited else values)
 
     def _current_weight(self, name: str) -> Tensor:
         if name not in self._solved:

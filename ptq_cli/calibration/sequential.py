@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_torch
 from ptq_cli.calibration.data import FITTING_USES
-from ptq_cli.calibration.dataflow import Dataflow, trace_dataflow
-from ptq_cli.calibration.original import ResidualTaps, record_original
+from ptq_cli.calibration.dataflow import Dataflow, Residuals, trace_dataflow
+from ptq_cli.calibration.original import record_original, take_residual, tap_residuals
 from ptq_cli.calibration.stage import Solution, Stage
 from ptq_cli.checkpoint.checkpoint import natural_order
 from ptq_cli.checkpoint.edited import EditedCheckpoint
@@ -29,16 +29,16 @@ from ptq_cli.plan.plan import Layer, Plan, Unit
 from ptq_cli.release.results import InputStats
 from ptq_cli.release.simulate import quantize_input
 from ptq_cli.replay.replay import Replay, current_pass
-from ptq_cli.replay.taps import channel_axis, tap_input
+from ptq_cli.replay.taps import channel_axis, hooked, tap_input
 from ptq_cli.replay.walk import Stop, Walk
-from ptq_cli.scales.shared import choose_together
+from ptq_cli.scales.choose import choose_together
 
 # Where no whole sample is held back, this share of the positions is.
 _HELD_BACK_POSITIONS = 0.25
 
 
 class BlockSolver:
-    """The replay's first stream becomes the quantized model. A second one, if there is any, stays the original."""
+    """Quantizes blocks of the replay's first stream in place. A second stream, if there is one, is the original."""
 
     def __init__(
         self, plan: Plan, replay: Replay, recorder: InputRecorder, modules: dict[str, nn.Module], backend: Backend
@@ -46,8 +46,7 @@ class BlockSolver:
         self._replay, self._recorder, self._modules, self.backend = replay, recorder, modules, backend
         self._stream, self._layers, self._will_tune = replay.streams[0], plan.by_name, plan.recipe.tuning is not None
         self._units = {layer.name: unit for unit in plan.units for layer in unit}
-        self._quantizers: dict[str, Callable[[Tensor], Tensor]] = {}
-        self._taps = ResidualTaps({}, lambda module: module)
+        self._residuals: Residuals = {}
         self._solved: dict[str, InputStats] = {}
         self._due: set[str] = set()
         self._starved: dict[str, ObserverSet | None] = {}
@@ -66,46 +65,41 @@ class BlockSolver:
         self._recorder.ignored.update(self._solved)
         stream.reload(name for name in self._solved if self._modules[name] not in streamed)
 
-    @contextlib.contextmanager
-    def attached(self) -> Iterator[None]:
-        """Hooks that are added later would miss the passes that already wait at a module."""
-        with contextlib.ExitStack() as hooks:
-            for name, module in self._modules.items():
-                hooks.enter_context(tap_input(module, partial(self._before_layer, name)))
-            yield
+    def attached(self) -> contextlib.ExitStack:
+        """Hooks the input of every layer. Hooks that were added later would miss the passes that already wait there."""
+        return hooked(tap_input(module, partial(self._before_layer, name)) for name, module in self._modules.items())
 
     def solve(self, block: nn.Module, source: EditedCheckpoint) -> Iterator[list[Solution]]:
         """Yields the block's layers stage by stage, each already in the model.
 
         Where tuning follows, the real passes stay before the block, whose weights will change.
         """
-        members, replay = set(block.modules()), self._replay
-        modules = {name: module for name, module in self._modules.items() if module in members}
+        inside, replay = set(block.modules()), self._replay
+        modules = {name: module for name, module in self._modules.items() if module in inside}
         waiting = replay.waiting(self._stream, FITTING_USES)
         names = {name for name in modules if name not in self._solved and name not in self.left_out}
         if not names or not any(replay.world.all_gather(bool(waiting))):
             return
-        dataflow = self._dataflow(block, modules)
+        traced = [trace_dataflow(call, modules) for call in replay.calls(block, replay.sample(block, 1))]
+        dataflow = replay.world.first_given(traced[0] if traced else None) or Dataflow()
         self.left_out |= {name: "it is not one matrix product" for name in names if not is_one_product(modules[name])}
         self.left_out |= dict.fromkeys(names & dataflow.repeated, "it runs more than once in a pass")
         due = names - self.left_out.keys()
         # The two models route a token to different experts, so an expert has no original to aim at.
         experts = {name for name in due if is_expert(name)}
-        aimed = {name for name in due - experts if self._layers[name].settings.rounding.method.corrects}
-        dataflow.residuals = {name: ports for name, ports in dataflow.residuals.items() if name in aimed}
-        leaders = {name: modules[name] for name in sorted(aimed) if self._stage_of(name, dataflow, due)[0].name == name}
+        corrected = {name for name in due - experts if self._layers[name].settings.rounding.method.corrects}
+        self._residuals = {name: ports for name, ports in dataflow.residuals.items() if name in corrected}
+        firsts = [name for name in sorted(corrected) if self._stage_of(name, dataflow, due)[0].name == name]
         originals: dict[int, dict[str, Tensor]] = {}
         for stream in replay.streams[1:]:
-            originals = record_original(
-                replay, stream, replay.waiting(stream, FITTING_USES), leaders, dataflow.residuals
-            )
+            watched = stream.modules_of({name: self._layers[name].role.module for name in firsts})
+            originals = record_original(replay, FITTING_USES, watched, self._residuals)
             if not self._will_tune:
                 stream.release()
 
-        self._due, self._taps, self._starved = due, ResidualTaps(dataflow.residuals, lambda module: module), {}
+        self._due, self._starved, walks = due, {}, []
         self._recorder.ignored |= due
-        walks = []
-        with self._taps.attached(), contextlib.ExitStack() as closing:
+        with hooked(tap_residuals(block, self._residuals)), contextlib.ExitStack() as closing:
             for each in waiting:
                 assert each.call is not None
                 # A block whose parts the model calls one by one cannot be run aside.
@@ -127,18 +121,6 @@ class BlockSolver:
         self._recorder.ignored -= self._due
         self._due = set()
 
-    def _dataflow(self, block: nn.Module, modules: dict[str, nn.Module]) -> Dataflow:
-        """Traces the block on one batch, and gives every worker the same result."""
-        stream, own = self._stream, None
-        for call in self._replay.calls(block, self._replay.sample(block, 1)):
-            found = trace_dataflow(call, modules)
-            paths = {name: [(stream.path(m), side) for m, side in ports] for name, ports in found.residuals.items()}
-            own = replace(found, residuals={}), paths
-        dataflow, paths = self._replay.world.first_given(own) or (Dataflow(), {})
-        for name, ports in paths.items():
-            dataflow.residuals[name] = tuple((stream.model.get_submodule(path), side) for path, side in ports)
-        return dataflow
-
     def _stage_of(self, name: str, dataflow: Dataflow, due: set[str]) -> list[Layer]:
         """The layers that are given the same input as `name`, and can share its Hessian."""
 
@@ -157,7 +139,7 @@ class BlockSolver:
         layers = self._stage_of(name, dataflow, self._due)
         first, axis = self._layers[name], channel_axis(self._modules[name])
         observed = ObserverSet(name, observers={key: make() for key, make in observers_of(first).items()})
-        stage = Stage(layers, self._modules, name in dataflow.residuals, self._replay.world)
+        stage = Stage(layers, self._modules, name in self._residuals, self._replay.world)
         has_held_back = any(self._replay.world.all_gather(any(walk.batch.use == "held back" for walk in walks)))
 
         def stops() -> Iterator[tuple[Walk, Stop]]:
@@ -201,30 +183,27 @@ class BlockSolver:
         return solutions
 
     def _scales_from_weights(self, unit: Unit, source: EditedCheckpoint) -> dict[str, Scales]:
-        """A scale that is shared with a layer of another stage is chosen once, before any of them is solved."""
+        """Scales by layer, for a unit that spans stages. They are chosen once, before any of its layers is solved."""
         if unit[0].name not in self._shared_scales:
             weights = [source.matrix(layer.name, layer.output_axis, self.backend) for layer in unit]
             found, _ = choose_together(weights, unit[0].settings, unit[0].scale_dtype, self.backend)
-            self._shared_scales |= {
-                layer.name: converted(each, to_torch) for layer, each in zip(unit, found, strict=True)
-            }
+            for layer, scales in zip(unit, found, strict=True):
+                self._shared_scales[layer.name] = converted(scales, to_torch)
         return self._shared_scales
 
     def _mark_solved(self, layer: Layer, stats: InputStats) -> None:
         self._solved[layer.name] = replace(stats, importance=None)
         self._due.discard(layer.name)
-        if scheme := layer.scheme.activations:
-            axis = channel_axis(self._modules[layer.name])
-            self._quantizers[layer.name] = partial(quantize_input, scheme, stats.static_scale, axis)
 
     def _before_layer(self, name: str, inputs: Tensor) -> Tensor:
-        residual = self._taps.take(name)
+        residual = take_residual(name, self._residuals)
         if name in self._due and inputs.numel() and (running := current_pass()) and self._stream.resident:
             running.pause(Stop(self._stream.resident, self._modules[name], (inputs,), {}, name, residual))
-        if (quantize := self._quantizers.get(name)) is None:
+        if name not in self._solved or (scheme := self._layers[name].scheme.activations) is None:
             return inputs
+        rounded = quantize_input(scheme, self._solved[name].static_scale, channel_axis(self._modules[name]), inputs)
         # Tuning takes its gradient straight through the rounding.
-        return quantize(inputs) + (inputs - inputs.detach()) if inputs.requires_grad else quantize(inputs)
+        return rounded + (inputs - inputs.detach()) if inputs.requires_grad else rounded
 
 
 def _next_layer(walks: list[Walk], world: ProcessGroup, has_experts: bool) -> str | None:

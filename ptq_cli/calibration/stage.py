@@ -1,7 +1,7 @@
 """Solving the layers that share an input, from the batches that wait before them."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -24,6 +24,7 @@ from ptq_cli.rounding.fit import Fit, fit
 from ptq_cli.rounding.refine import offsets
 from ptq_cli.rounding.slabs import Problem, solve_together
 from ptq_cli.rounding.solve import placed
+from ptq_cli.scales.choose import split_scales
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Solution:
     layer: Layer
     module: nn.Module
     weight: Tensor
-    """Before rounding, as [outputs, inputs]."""
+    """The weight before rounding, as [outputs, inputs]."""
     rounded: Rounded
     inputs: InputStats
     record: RoundingRecord
@@ -71,9 +72,9 @@ class Stage:
         self._main, self._held_back = Moments(self._weight), Moments(self._weight)
 
     def add(self, stop: Stop, inputs: Tensor, original: Tensor | None, held_back_share: float) -> None:
-        """`inputs` are the stop's as the layers really get them. `original` is from `record_original`.
+        """Adds a batch: `inputs` after any activation quantization, and their `original` from `record_original`.
 
-        That share of the positions, the last ones, is held back.
+        The last `held_back_share` of the positions is held back, for choosing the damping.
         """
         if not self.layers[0].uses_hessian:
             return
@@ -84,16 +85,16 @@ class Stage:
             else:
                 residual, original = rows.new_zeros(len(rows), len(self._weight)), None
         is_paired = original is not None and original.shape == paired_shape
-        aims = rows_of(original.to(rows.device), stop.module) if original is not None and is_paired else None
+        originals = rows_of(original.to(rows.device), stop.module) if original is not None and is_paired else None
         cut = len(rows) - int(held_back_share * len(rows))
         for moments, part in ((self._main, slice(cut)), (self._held_back, slice(cut, None))):
             if not len(rows[part]):
                 continue
-            own_aims = None if aims is None else aims[part]
+            own_originals = None if originals is None else originals[part]
             if residual is None:
-                moments.add(rows[part], own_aims)
+                moments.add(rows[part], own_originals)
             else:
-                moments.add_with_residual(rows[part], residual[part], own_aims)
+                moments.add_with_residual(rows[part], residual[part], own_originals)
 
     def solve(
         self,
@@ -126,25 +127,22 @@ class Stage:
             scales = fixed.get(first.name)
             return Problem(stacked, first.settings, first.scale_dtype, fitted.factored, scales, importance, backend)
 
-        for unit, (rounded, fallback) in zip(
-            units, solve_together(list(map(problem, units)), self._world), strict=True
-        ):
+        hessian = fitted.factored.hessian if fitted.factored else None
+        solved = solve_together(list(map(problem, units)), self._world)
+        for unit, (rounded, fallback) in zip(units, solved, strict=True):
             fallback = "; ".join(filter(None, (fallback, fitted.fallback))) or None
-            start = 0
-            for layer in unit:
-                rows = slice(start, start := start + layer.shape[0])
-                scales = rounded.scales.take(rows) if len(unit) > 1 and layer.scheme.block.rows else rounded.scales
-                own = replace(rounded, levels=rounded.levels[:, rows].contiguous(), scales=scales)
-                module, weight = self._modules[layer.name], weights[layer.name]
-                hessian = fitted.factored.hessian if fitted.factored else None
-                loose = offsets(targets[layer.name], own, hessian) if with_offsets else None
-                own_record = record.model_copy(update={"shrunk_rows": shrunk_rows[layer.name]})
-                inputs, has_own_scales = stats[layer.name], layer.name not in fixed
-                yield Solution(layer, module, weight, own, inputs, own_record, fallback, has_own_scales, loose)
+            heights = [layer.shape[0] for layer in unit]
+            parts = rounded.levels.split(heights, dim=1), split_scales(rounded.scales, heights, rounded.scheme)
+            for layer, levels, scales in zip(unit, *parts, strict=True):
+                name, own = layer.name, Rounded(rounded.scheme, levels.contiguous(), scales)
+                own_offsets = offsets(targets[name], own, hessian) if with_offsets else None
+                own_record = record.model_copy(update={"shrunk_rows": shrunk_rows[name]})
+                module, weight, inputs = self._modules[name], weights[name], stats[name]
+                yield Solution(layer, module, weight, own, inputs, own_record, fallback, name not in fixed, own_offsets)
 
     def _fit(self) -> Fit:
         parts = [found for moments in (self._main, self._held_back) if (found := moments.statistics(self._world))]
         del self._main, self._held_back
         if not parts:
-            return Fit(None, None, None, None, None)
+            return Fit()
         return fit(self._weight, parts[0], parts[1] if len(parts) > 1 else None, self._keys, self._world)

@@ -21,8 +21,8 @@ from ptq_cli.rounding.tunable import Tunable
 from ptq_cli.scales.choose import grid_of
 
 # How far a parameter whose gradient never changed sign would get, in steps of the grid.
-_CODE_REACH = 0.3
-_SCALE_REACH = 0.15
+_CODE_TRAVEL = 0.3
+_SCALE_TRAVEL = 0.15
 _CHECKS = 3
 _DIVERGED = 2.0
 
@@ -39,9 +39,8 @@ class _Example:
         wanted = self.wanted.to(found.device)
         axes = tuple(range(1, wanted.ndim)) if wanted.ndim > 3 else (-1,)
         power = wanted.square().mean(dim=axes)
-        return (
-            (found - wanted).square().mean(dim=axes) / power.clamp(min=max(float(power.median()) / 100, 1e-30))
-        ).mean()
+        floor = max(float(power.median()) / 100, 1e-30)
+        return ((found - wanted).square().mean(dim=axes) / power.clamp(min=floor)).mean()
 
 
 def tune_block(
@@ -78,8 +77,8 @@ def _descend(
     weights = [solution.module.get_parameter("weight") for solution in solutions]
     rate = 2 * keys.learning_rate / keys.steps  # it falls to zero in a straight line
     groups = [
-        {"params": [each.drifts for each in tunables], "lr": rate * _CODE_REACH},
-        {"params": [each.stretches for each in tunables], "lr": rate * _SCALE_REACH},
+        {"params": [each.code_offsets for each in tunables], "lr": rate * _CODE_TRAVEL},
+        {"params": [each.log_scales for each in tunables], "lr": rate * _SCALE_TRAVEL},
     ]
     optimizer = torch.optim.Adam(groups, betas=(0.8, 0.99), eps=1e-30, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / keys.steps)
@@ -109,14 +108,13 @@ def _tunable(solution: Solution) -> Tunable:
     layer, rounded = solution.layer, solution.rounded
     moves = solution.has_own_scales and may_move_scales(layer.settings)
     assert solution.offsets is not None
-    return Tunable(
-        rounded, solution.offsets, grid_of(layer.settings, layer.scale_dtype, rounded.scales.outer) if moves else None
-    )
+    grid = grid_of(layer.settings, layer.scale_dtype, rounded.scales.outer) if moves else None
+    return Tunable(rounded, solution.offsets, grid)
 
 
 def _examples(replay: Replay, use: str) -> list[_Example]:
     stream, original = replay.streams
-    records = record_original(replay, original, replay.waiting(original, [use]), {}, {}, with_output=True)
+    records = record_original(replay, [use], {OUTPUT: original.resident} if original.resident else {}, {})
     return [
         _Example(each, wanted)
         for each in replay.waiting(stream, [use])

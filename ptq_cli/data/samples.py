@@ -56,9 +56,7 @@ class Batch:
 
     def run(self, model: nn.Module, device: str, dtype: torch.dtype) -> Any:
         # Copies, since a model may change its input in place.
-        inputs = {
-            key: t.to(device, dtype if t.is_floating_point() else None, copy=True) for key, t in self.inputs.items()
-        }
+        inputs = {k: t.to(device, dtype if t.is_floating_point() else None, copy=True) for k, t in self.inputs.items()}
         parameters = inspect.signature(model.forward).parameters
         if len(inputs) == 1 and not inputs.keys() <= parameters.keys():
             return model(*inputs.values())

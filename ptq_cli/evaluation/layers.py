@@ -1,11 +1,11 @@
 """Where error enters: what each layer adds by itself, and what has piled up after each block."""
 
-import contextlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from ptq_cli.evaluation.metrics import Distance
 from ptq_cli.models.spill import tensors_in
@@ -22,23 +22,18 @@ class LayerErrors:
         self._expected: dict[str, Tensor] = {}
         self._is_rotated = any(record.space == "residual" for record in manifest.transforms)
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for name, record in self._records.items():
-                module, twin = self._original.module(record.module), self._quantized.module(record.module)
-                # A transformed layer expects other inputs than the original gets.
-                if module is not None and twin is not None and not record.transformed:
-                    hook = partial(self._try_twin, name, twin)
-                    hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
-            # A rotated residual stream is in another basis than the original's.
-            for block, twin in (
-                () if self._is_rotated else zip(self._original.blocks, self._quantized.blocks, strict=True)
-            ):
-                path = self._original.path(block)
-                hooks.enter_context(block.register_forward_hook(partial(self._remember, path)))
-                hooks.enter_context(twin.register_forward_hook(partial(self._compare, path)))
-            yield
+    def hooks(self) -> Iterator[RemovableHandle]:
+        """Adds the hooks that compare the two models' layers and blocks."""
+        for name, record in self._records.items():
+            module, twin = self._original.module(record.module), self._quantized.module(record.module)
+            # A transformed layer expects other inputs than the original gets.
+            if module is not None and twin is not None and not record.transformed:
+                yield module.register_forward_hook(partial(self._try_twin, name, twin), with_kwargs=True)
+        # A rotated residual stream is in another basis than the original's.
+        for block, twin in () if self._is_rotated else zip(self._original.blocks, self._quantized.blocks, strict=True):
+            path = self._original.path(block)
+            yield block.register_forward_hook(partial(self._remember, path))
+            yield twin.register_forward_hook(partial(self._compare, path))
 
     def figures(self) -> dict[str, Any]:
         return {

@@ -19,7 +19,7 @@ _LOGITS_AT_ONCE = 1 << 21
 
 @dataclass
 class Distance:
-    """Between an original tensor and its counterpart."""
+    """Sums of squares of original tensors (`signal`), of their errors (`noise`) and of the quantized (`other`)."""
 
     signal: float = 0.0
     noise: float = 0.0
@@ -46,11 +46,10 @@ def _energy(tensor: Tensor) -> float:
 
 
 def main_output(output: Any) -> Tensor:
-    logits = getattr(output, "logits", None)
-    found = (
-        logits if isinstance(logits, Tensor) else next((t for t in tensors_in(output) if t.is_floating_point()), None)
-    )
-    if found is None:
+    """A model's logits, or else the first float tensor that it returned."""
+    if isinstance(logits := getattr(output, "logits", None), Tensor):
+        return logits
+    if (found := next((each for each in tensors_in(output) if each.is_floating_point()), None)) is None:
         raise InputError("The model returns no float tensor, so there is nothing to compare.")
     return found
 
@@ -80,9 +79,7 @@ class Comparison:
             targets = labels if names_classes and labels is not None else torch.zeros(original.shape[:-1])
             for p, q, target in zip(original, quantized, targets.to(original.device).long(), strict=True):
                 step = max(1, _LOGITS_AT_ONCE // p.shape[-1])
-                pieces = (
-                    t.split(step) for t in (p.reshape(-1, p.shape[-1]), q.reshape(-1, q.shape[-1]), target.view(-1))
-                )
+                pieces = *(t.reshape(-1, t.shape[-1]).split(step) for t in (p, q)), target.view(-1).split(step)
                 self.samples.append(np.hstack([_score(*piece) for piece in zip(*pieces, strict=True)]))
 
     def figures(self) -> dict[str, Any]:
@@ -106,7 +103,7 @@ class Comparison:
         return {"kind": "classifier", **shared, **{key: figure(np.nanmean(x)) for key, x in ends.items()}, **closeness}
 
     def _standard_error(self, mean: float) -> float | None:
-        """Tokens of one sample are alike, so samples are the independent draws."""
+        """The standard error of the mean KL. Tokens of one sample are alike, so samples are the independent draws."""
         count = len(self.samples)
         if count < 2:
             return None
@@ -115,7 +112,7 @@ class Comparison:
 
 
 def _score(original: Tensor, quantized: Tensor, targets: Tensor) -> np.ndarray:
-    """Rows: KL, agreement, both models' losses and both models' hits. The last four are NaN with no valid target."""
+    """Per prediction: KL, top-1 agreement, both losses and both hits. The last four are NaN with no valid target."""
     p, q = original.float().log_softmax(-1), quantized.float().log_softmax(-1)
     kl = (p.exp() * (p - q)).nansum(-1)  # a class that both rule out gives 0 * NaN
     choices = p.argmax(-1), q.argmax(-1)

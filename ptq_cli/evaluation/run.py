@@ -1,6 +1,5 @@
 """`ptq eval`: a release and its source, side by side, one block at a time."""
 
-import contextlib
 import os
 from typing import Any
 
@@ -23,6 +22,7 @@ from ptq_cli.models.streamed import StreamedModel, Weights, weights_of
 from ptq_cli.release.reader import Release, as_planned, open_release
 from ptq_cli.release.simulate import attach_quantizers
 from ptq_cli.replay.replay import Replay
+from ptq_cli.replay.taps import hooked
 
 
 def evaluate(
@@ -66,17 +66,15 @@ def evaluate(
         notes.append("This is the calibration data, so these figures flatter the model. Score it on other data.")
 
     comparison = Comparison(reader)
-    with torch_threads(threads), device_failures(), contextlib.ExitStack() as hooks:
+    with torch_threads(threads), device_failures():
         for stream in (original, quantized):
             stream.prepare(device, torch.float32)
-        for handle in attach_quantizers(quantized.model, release, quantized.aliases):
-            hooks.enter_context(handle)
+        quantizers = attach_quantizers(quantized.model, release, quantized.aliases)
         layers = LayerErrors(original, quantized, release.manifest)
-        if per_layer:
-            hooks.enter_context(layers.watching())
         replay = Replay([original, quantized], dataset.batches(), activation_memory)
-        for batch, outputs in replay.outputs(progress, "Evaluating"):
-            comparison.add(batch, outputs)
+        with hooked(quantizers), hooked(layers.hooks() if per_layer else ()):
+            for batch, outputs in replay.outputs(progress, "Evaluating"):
+                comparison.add(batch, outputs)
     figures = comparison.figures() | (layers.figures() if per_layer else {})
     return {**figures, "data": dataset.describe(), "notes": notes + dataset.notes}
 

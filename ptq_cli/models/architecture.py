@@ -26,7 +26,7 @@ from ptq_cli.models.code import ModelCode
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """The library never prints, and transformers and compressed-tensors would: logs, warnings and progress bars."""
+    """Silences the logs, warnings and progress bars of transformers and compressed-tensors, as ptq never prints."""
     disabled = logging.root.manager.disable
     logging.disable()
     try:
@@ -68,7 +68,7 @@ def model_class(checkpoint: Checkpoint, code: ModelCode, *, is_quantized: bool =
 
 
 def _read_config(config_class: type[PreTrainedConfig], settings: dict[str, Any]) -> PreTrainedConfig:
-    """Through a file, since only transformers' loader decodes all that it writes, such as infinite floats."""
+    """Parses `settings` through a file: only transformers' loader decodes all that it writes, such as infinities."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, CONFIG).write_text(json.dumps(settings), encoding="utf-8")
         try:
@@ -139,7 +139,7 @@ def load_state(cls: Any, config: PreTrainedConfig, state: dict[str, Tensor], **o
 
 
 def key_renamer(model: nn.Module) -> Callable[[str], tuple[str, bool]]:
-    """From a checkpoint's tensor name to the model's, and whether loading reshapes that tensor."""
+    """A function from a checkpoint's tensor name to its `state_dict` key, and whether loading reshapes the tensor."""
     if not isinstance(model, PreTrainedModel):
         return lambda name: (name, False)
     mapping = get_model_conversion_mapping(model)
@@ -155,7 +155,7 @@ def key_renamer(model: nn.Module) -> Callable[[str], tuple[str, bool]]:
 
 
 def from_folder(loader: Any, what: str, folder: Path, trusts_remote: bool, **options: Any) -> Any:
-    """`loader` is a class of transformers, and `options` go to its `from_pretrained`."""
+    """Calls `loader.from_pretrained(folder, **options)`. A failure is an InputError that names `what` was loaded."""
     try:
         with quietly():
             return loader.from_pretrained(folder, trust_remote_code=trusts_remote, **options)

@@ -34,13 +34,11 @@ class ModelCode:
         return model
 
 
-def _find(reference: str) -> Callable[[], Any]:
+def _find(reference: str) -> Any:
     file, _, name = reference.rpartition(":")
     if not file:
         raise InputError(f"A model factory is given as FILE.py:NAME, not {reference!r}.")
-    callables: dict[str, Callable[[], Any]] = {
-        key: value for key, value in vars(run_file(Path(file))).items() if callable(value)
-    }
+    callables = {key: value for key, value in vars(run_file(Path(file))).items() if callable(value)}
     if name not in callables:
         raise InputError(f"{file} defines no function or class {name!r}. {suggest(name, callables)}")
     return callables[name]

@@ -22,7 +22,7 @@ from ptq_cli.models.code import ModelCode
 
 @dataclass(frozen=True)
 class LoadReport:
-    """What the class `loader` made of a checkpoint."""
+    """What the transformers class named `loader` would do with a checkpoint's tensors."""
 
     loader: str
     is_named: bool
@@ -30,20 +30,20 @@ class LoadReport:
     missing: list[str]
     """Tensors that it would fill with random values."""
     optional: list[str]
-    """The same, but which the model's usual outputs do not depend on."""
+    """Missing tensors that the model's usual outputs do not depend on."""
     unexpected: list[str]
     """Tensors that it would drop, by their names in the checkpoint."""
     misshapen: list[str]
 
     def faults(self, unused: Container[str] = ()) -> Iterator[str]:
-        """Half a sentence for each kind of fault. The tensors in `unused` may be dropped."""
+        """Describes each kind of fault in half a sentence. The tensors in `unused` may be dropped without fault."""
         unexpected = [name for name in self.unexpected if name not in unused]
         kinds = {"needs": self.missing, "has no place for": unexpected, "has other shapes for": self.misshapen}
         return (f"{self.loader} {verb} {listing(names)}" for verb, names in kinds.items() if names)
 
 
 def can_dry_load(names: Iterable[str]) -> bool:
-    """Experts are unpacked as they load, which compressed-tensors 0.18, SGLang's pin, cannot do on the meta device."""
+    """False if `names` has packed experts and compressed-tensors (0.18, SGLang's pin) cannot unpack them on meta."""
     has_packed_experts = any(re.search(r"(^|\.)experts\..*\.weight_shape$", name) for name in names)
     return not (has_packed_experts and version("compressed-tensors").startswith("0.18."))
 
@@ -57,7 +57,10 @@ def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCod
     is_quantized = "quantization_config" in (checkpoint.config or {})
     with quietly(), contextlib.ExitStack() as stack:
         if is_quantized:
-            stack.enter_context(_without_loguru())
+            from compressed_tensors.logger import logger
+
+            logger.disable("compressed_tensors")
+            stack.callback(logger.enable, "compressed_tensors")
             # Under several workers, compressed-tensors would share the layers out, and wait for the others forever.
             stack.enter_context(mock.patch("torch.distributed.is_initialized", return_value=False))
             # Older transformers end a load under `dequantize` by unpacking the whole model, which needs its values.
@@ -91,7 +94,7 @@ def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCod
 
 
 def _named_or_usual_class(checkpoint: Checkpoint, code: ModelCode) -> tuple[Any, Any]:
-    """transformers' Auto classes go by the model_type, whatever class the config names."""
+    """The class that the config names, or else the one that transformers' Auto classes pick, with its config."""
     try:
         return model_class(checkpoint, code, is_quantized=True)
     except UnknownModelError:
@@ -99,19 +102,8 @@ def _named_or_usual_class(checkpoint: Checkpoint, code: ModelCode) -> tuple[Any,
         return model_class(unnamed, code, is_quantized=True)
 
 
-@contextlib.contextmanager
-def _without_loguru() -> Iterator[None]:
-    from compressed_tensors.logger import logger
-
-    logger.disable("compressed_tensors")
-    try:
-        yield
-    finally:
-        logger.enable("compressed_tensors")
-
-
 def _is_padding(found: torch.Size, wanted: torch.Size) -> bool:
-    """On the meta device, compressed-tensors takes the padding of a packed row for columns."""
+    """Whether the shapes differ only by a packed row's padding, which compressed-tensors takes for columns on meta."""
     widths = (-(-wanted[-1] * bits // 32) * 32 // bits for bits in range(2, 9))
     return len(wanted) > 1 and found[:-1] == wanted[:-1] and found[-1] in widths
 

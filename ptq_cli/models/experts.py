@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from ptq_cli.models.graph import expert_place
+from ptq_cli.models.graph import ExpertPlace, expert_place
 
 # What checkpoints call an expert's projections, in the order gate, up, down.
 _LEAVES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("fc1", "fc3", "fc2"), ("up_proj", "down_proj"))
@@ -35,20 +35,19 @@ class SeparateExperts(nn.Module):
 def separate_experts(
     model: nn.Module, keys: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, str]:
-    """`keys` has the parameter that each tensor would be loaded into. Gives the new one of those that are separated."""
-    layers: dict[str, list[str]] = {}
+    """Replaces fused experts in `model`. Takes each source tensor's `state_dict` key, and returns the changed ones."""
+    layers: dict[str, dict[str, ExpertPlace]] = {}
     for name, key in keys.items():
-        if expert_place(name):
-            layers.setdefault(key.rpartition(".")[0], []).append(name)
+        if place := expert_place(name):
+            layers.setdefault(key.rpartition(".")[0], {})[name] = place
     modules = dict(model.named_modules())
     separated: dict[str, str] = {}
-    for path, names in layers.items():
+    for path, places in layers.items():
         if (fused := modules.get(path)) is None or not _is_usual(fused):
             continue
-        places = {name: place for name in names if (place := expert_place(name))}
         found = {place.leaf: shapes[name] for name, place in places.items()}
         leaves = next((each for each in _LEAVES if set(each) == found.keys()), ())
-        size = sum(shapes[name][0] * shapes[name][-1] for name in names)
+        size = sum(shapes[name][0] * shapes[name][-1] for name in places)
         if len(leaves) == 2 + bool(fused.has_gate) and size == sum(each.numel() for each in fused.parameters()):
             model.set_submodule(path, SeparateExperts(fused, leaves, found).eval())
             separated |= {name: f"{path}.{place.number}.{place.leaf}.weight" for name, place in places.items()}
@@ -56,6 +55,6 @@ def separate_experts(
 
 
 def _is_usual(module: nn.Module) -> bool:
-    """transformers puts these attributes on the experts whose arithmetic it knows."""
+    """Whether `module` holds plain experts, by the attributes that transformers sets where it knows the arithmetic."""
     extras = (getattr(module, name, False) for name in ("has_bias", "has_post_expert_norm"))
     return getattr(module, "is_concatenated", False) and not any(extras)

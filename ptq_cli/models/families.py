@@ -68,7 +68,7 @@ _MOST_BLOCKS = 10_000
 
 @dataclass(frozen=True)
 class Family:
-    """The defaults describe Llama."""
+    """The module names and tensor shapes of one model family. The defaults describe Llama."""
 
     name: str
     """How the names of its classes begin."""
@@ -134,7 +134,7 @@ def fits_table(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> bool
 
 
 def known_graph(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> ModuleGraph | None:
-    """None unless the table accounts for every tensor."""
+    """The module graph from the family table, or None unless the table accounts for every tensor."""
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         return None

@@ -100,7 +100,7 @@ def is_in_block(name: str) -> bool:
 
 
 def is_router(module: str, names: list[str]) -> bool:
-    """A `gate` is a router only where there are experts beside it; elsewhere it is a projection."""
+    """Whether `module` routes tokens to experts. A `gate` with no experts beside it in `names` is a projection."""
     if not _ROUTER.fullmatch(module):
         return False
     beside = module.rpartition(".")[0] + ".experts."
@@ -122,7 +122,7 @@ def evident_kind(tensor: StoredTensor) -> Kind | None:
 
 
 def guess_graph(tensors: dict[str, StoredTensor], ties_embeddings: bool, has_base_model: bool = False) -> ModuleGraph:
-    """With `has_base_model`, the class follows transformers' habit of putting heads beside a model of blocks."""
+    """Guesses each role from names and shapes. With `has_base_model`, a layer outside the base model is a head."""
     names = list(tensors)
     bases = {name.partition(".")[0] for name in names if is_in_block(name)} if has_base_model else set()
     base = f"{bases.pop()}." if len(bases) == 1 and bases <= _BASE_NAMES else ""

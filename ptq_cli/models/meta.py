@@ -1,4 +1,4 @@
-"""Asking an unfamiliar model itself, built without its weights, what its tensors are."""
+"""Finding the module graph of an unlisted model by building it on the meta device."""
 
 import re
 from dataclasses import replace
@@ -33,7 +33,7 @@ _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTrans
 
 
 def ask_transformers(checkpoint: Checkpoint, code: ModelCode) -> ModuleGraph:
-    """Raises InputError, with half a sentence, where transformers cannot say."""
+    """The module graph of the model that transformers builds. Raises InputError, with half a sentence, if it can't."""
     model = empty_model(checkpoint, code)
     graph = _ask(model, checkpoint.tensors)
     unused = sum(checkpoint.tensors[name].size for name, role in graph.roles.items() if role.kind == "unused")
@@ -120,7 +120,7 @@ def _unsplittable(model: nn.Module, checkpoint: Checkpoint) -> frozenset[str]:
 
 
 def _needing_weight(model: nn.Module) -> frozenset[str]:
-    """A packed layer has no `weight`. These are the layers for whose weight loading reaches all the same."""
+    """The linear layers that cannot be packed, since transformers' initialization reads their `weight` on loading."""
     paths = {module: path for path, module in model.named_modules() if isinstance(module, nn.Linear)}
     weights = {module: module._parameters.pop("weight") for module in paths}
 

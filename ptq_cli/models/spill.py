@@ -25,7 +25,7 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 class Spill:
-    """The tensors of one forward pass. A spilled one keeps its identity, so the paused code notices nothing."""
+    """Moves one forward pass's tensors to mapped files. They keep their identity, so the paused code is unaware."""
 
     def __init__(self, shared: Container[Tensor]) -> None:
         """`shared` are the model's own tensors, which other passes use too."""
@@ -34,8 +34,8 @@ class Spill:
         self._moved: list[tuple[weakref.ref[Tensor], torch.device]] = []
 
     def put_away(self, arguments: object) -> None:
-        homes = [(reference(), device) for reference, device in self._moved]
-        returned = [tensor for tensor, _ in homes if tensor is not None]
+        """Spills the large tensors in `arguments`, and those that `bring_back` returned to a GPU."""
+        returned = [tensor for reference, _ in self._moved if (tensor := reference()) is not None]
         self._moved = []
         for tensor in (*returned, *tensors_in(arguments)):
             # An expanded tensor is larger than its storage, and copying it would cost memory.
@@ -50,7 +50,7 @@ class Spill:
                 mapping.madvise(mmap.MADV_DONTNEED)
 
     def bring_back(self) -> None:
-        """Pages of a mapped file come back by themselves, but not onto a GPU."""
+        """Returns spilled tensors to their GPU. On a CPU, the pages of a mapped file come back by themselves."""
         for reference, device in self._moved:
             if (tensor := reference()) is not None:
                 tensor.data = tensor.data.to(device)
@@ -72,13 +72,13 @@ class Spill:
 
 
 def return_freed_memory() -> None:
-    """Small long-lived objects fragment glibc's heap, which would otherwise grow by each large tensor it ever held."""
+    """Trims glibc's heap, which small long-lived objects fragment so that it grows by each large tensor it held."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 def allow_many_files() -> None:
-    """Each mapping holds a descriptor, and the usual soft limit is 1024."""
+    """Raises the limit on open files, usually 1024, since each mapping holds a descriptor."""
     with contextlib.suppress(ImportError, ValueError, OSError):
         import resource
 

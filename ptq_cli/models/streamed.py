@@ -28,20 +28,20 @@ _LARGE_TABLE = 1 << 28
 
 @dataclass(frozen=True)
 class Weights:
-    """Tensors by their names in the source."""
+    """The shapes of a checkpoint's tensors, and a function that reads one, by their names in the source."""
 
     shapes: Mapping[str, Sequence[int]]
     read: Callable[[str], Tensor]
     stacks: Mapping[str, Stack] = field(default_factory=dict)
 
     def joined(self, name: str) -> Tensor:
-        """A tensor, or a stack of them."""
+        """Reads a tensor. A stack of experts is put together from its parts."""
         if name not in self.stacks:
             return self.read(name)
         return to_torch(self.stacks[name].join(lambda part: to_numpy(self.read(part).float())))
 
     def joined_shapes(self, apart: Container[str] = ()) -> dict[str, tuple[int, ...]]:
-        """With each stack in place of its parts, unless they are `apart`."""
+        """The tensors' shapes, with each stack of experts in place of its parts, unless those are in `apart`."""
         stacks = {name: stack for name, stack in self.stacks.items() if stack.parts[0] not in apart}
         parts = {part for stack in stacks.values() for part in stack.parts}
         shapes = {name: tuple(shape) for name, shape in self.shapes.items() if name not in parts}
@@ -59,7 +59,7 @@ def weights_of(checkpoint: Checkpoint) -> Weights:
 
 
 class StreamedModel:
-    """Outside its blocks, weights stay in memory from `prepare` on. A model with no blocks is one block."""
+    """A model that loads one block at a time, and keeps the rest from `prepare` on. With no blocks, it is one."""
 
     def __init__(self, checkpoint: Checkpoint, code: ModelCode, weights: Weights) -> None:
         try:
@@ -94,7 +94,6 @@ class StreamedModel:
         self._pinned: list[nn.Module] = []
         self._tables: list[Tensor] = []
         self._spill = Spill(())
-        self._counterparts: dict[nn.Module, nn.Module] = {}
 
     def prepare(self, device: str, dtype: torch.dtype, needed: Sequence[str] = (), inputs: Iterable[str] = ()) -> None:
         """Loads all but the blocks. A head is left out if the base model takes `inputs` and has all `needed` paths."""
@@ -137,19 +136,14 @@ class StreamedModel:
         self.blocks += self._pinned
 
     def twin(self) -> "StreamedModel":
-        """A second stream of a prepared model. The two share memory until one's `data` is replaced."""
+        """A copy of a prepared model that streams separately. The two share memory until one's `data` is replaced."""
         shared: dict[int, Any] = {id(buffer): buffer for buffer in self.model.buffers()}
         shared |= {id(each): nn.Parameter(each.data, requires_grad=False) for each in self.model.parameters()}
         twin = copy.copy(self)
         with blaming("Copying the model"):
             parts = copy.deepcopy((self.model, self.entry, self.blocks, self._pinned, self._paths), shared)
         twin.model, twin.entry, twin.blocks, twin._pinned, twin._paths = parts
-        twin._counterparts = dict(zip(self._paths, twin._paths, strict=True))
         return twin
-
-    def counterpart(self, module: nn.Module) -> nn.Module:
-        """In a twin, its own copy of a module."""
-        return self._counterparts.get(module, module)
 
     def path(self, module: nn.Module) -> str:
         return self._paths[module]
@@ -204,16 +198,11 @@ class StreamedModel:
         stored = {id(state[key]): name for key, name in self.sources.items() if key in state}
         unknown = [name for key, name in self.sources.items() if key not in state]
         # A tied parameter is stored under one of its names.
-        self.sources = {key: stored[id(t)] for key, t in state.items() if id(t) in stored} | {
-            key: name for key, name in self.sources.items() if key in state
-        }
-        required = (
-            state
-            if is_strict
-            else [key for key, _ in self.model.named_parameters() if not (is_optional(key) or self._is_computed(key))]
-        )
+        tied = {key: stored[id(tensor)] for key, tensor in state.items() if id(tensor) in stored}
+        self.sources = tied | {key: name for key, name in self.sources.items() if key in state}
+        learned = (key for key, _ in self.model.named_parameters() if not (is_optional(key) or self._is_computed(key)))
         problems = {
-            "needs": [key for key in required if key not in self.sources],
+            "needs": [key for key in (state if is_strict else learned) if key not in self.sources],
             "has no place for": unknown if is_strict else [],
             "has other shapes for": [k for k, name in self.sources.items() if self._shapes[name] != state[k].shape],
         }
@@ -248,13 +237,12 @@ class StreamedModel:
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost lists that repeat one kind of module."""
-    children = list(module.children())
-    kinds = [type(child) for child in children if any(True for _ in child.parameters())]
-    if isinstance(module, nn.ModuleList | nn.Sequential) and len(set(kinds)) < len(kinds):
-        yield from (child for child in children if any(True for _ in child.parameters()))
+    """Yields the model's blocks: the entries of the outermost lists that repeat one kind of module."""
+    weighted = [child for child in module.children() if any(True for _ in child.parameters())]
+    if isinstance(module, nn.ModuleList | nn.Sequential) and len(set(map(type, weighted))) < len(weighted):
+        yield from weighted
     else:
-        for child in children:
+        for child in weighted:
             yield from _repeated_blocks(child)
 
 

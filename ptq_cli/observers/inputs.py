@@ -37,13 +37,12 @@ def input_stats(layer: Layer, observed: ObserverSet) -> InputStats:
 
 def is_starved(name: str, observed: ObserverSet | None) -> bool:
     """Whether the layer is an expert that the router picked too seldom for its statistics to mean anything."""
-    return expert_place(name) is not None and not (
-        observed and observed.is_live and _tokens(observed) >= _FEWEST_TOKENS
-    )
+    has_enough = observed and observed.is_live and _tokens(observed) >= _FEWEST_TOKENS
+    return expert_place(name) is not None and not has_enough
 
 
 def starved_stats(layer: Layer, observed: ObserverSet | None, others: Mapping[str, InputStats]) -> InputStats:
-    """A starved expert gets no importance, and a static scale that covers what it and the `others` beside it saw."""
+    """The statistics of a starved expert: no importance, and a static scale that also covers the `others`' range."""
     tokens, own = _tokens(observed), expert_place(layer.name)
     record = _record(observed) if observed and observed.is_live else _NOTHING.model_copy(update={"positions": tokens})
     stats = InputStats(record, fallback=f"nearest rounding, without importance: its expert saw {tokens} tokens")
@@ -70,7 +69,7 @@ def _tokens(observed: ObserverSet | None) -> int:
 
 
 def _importance(observed: ObserverSet, layer: Layer) -> np.ndarray | None:
-    """Each column's mean square input. A grouped convolution has none, since its rows read different channels."""
+    """Each column's mean square input, normalized. None for a grouped convolution, whose rows read other channels."""
     squares = to_numpy(observed.get(SecondMoment, SecondMoment).mean)
     if len(squares) != layer.tensor.shape[1 - layer.output_axis] or not 0 < squares.mean() < np.inf:
         return None

@@ -22,9 +22,8 @@ _SHRINKS = np.concatenate([np.geomspace(1, 1 / 8, 48), np.geomspace(1 / 8.5, 1 /
 
 def observers_for(keys: ActivationKeys) -> ObserverFactories:
     if keys.strategy == "moving_average":
-        return {
-            (MovingAverage, keys.momentum): partial(MovingAverage, None if keys.momentum == "mean" else keys.momentum)
-        }
+        momentum = None if keys.momentum == "mean" else keys.momentum
+        return {(MovingAverage, keys.momentum): partial(MovingAverage, momentum)}
     return {} if keys.strategy == "minmax" else {Histogram: Histogram}
 
 
@@ -40,23 +39,15 @@ def static_scales(observed: ObserverSet, scheme: Activations, keys: ActivationKe
         edges = edges.clip(low, high)
         if keys.strategy == "mse":
             return _least_error(edges, counts, grid, keys.norm)
-        ends = (
-            _percentiles(edges, counts, keys.percentile, grid)
-            if keys.strategy == "percentile"
-            else _kl(edges, counts, grid)
-        )
+        is_kl = keys.strategy != "percentile"
+        ends = _kl(edges, counts, grid) if is_kl else _percentiles(edges, counts, keys.percentile, grid)
         # An input that is nearly always zero gives an empty range.
-        low, high = (
-            (max(low, ends[0]), min(high, ends[1])) if ends[1] - ends[0] > (high - low) * 2.0**-24 else (low, high)
-        )
+        if ends[1] - ends[0] > (high - low) * 2.0**-24:
+            low, high = max(low, ends[0]), min(high, ends[1])
     if scheme.scale_format.has_global_scale:
         divisor = scheme.scale_format.outer_for(np.array([max(-low, high) / scheme.element.highest]))
         return Scales(divisor, outer=divisor)
     return grid.fit(np.array([[low]], np.float32), np.array([[high]], np.float32))
-
-
-def _count_below(edges: np.ndarray, counts: np.ndarray, points: np.ndarray) -> np.ndarray:
-    return np.asarray(np.interp(points, edges, np.concatenate([[0], np.cumsum(counts)])))
 
 
 def _percentiles(edges: np.ndarray, counts: np.ndarray, percent: float, grid: Grid) -> np.ndarray:
@@ -75,7 +66,8 @@ def _kl(edges: np.ndarray, counts: np.ndarray, grid: Grid) -> np.ndarray:
     counts = counts.copy()
     counts[len(counts) // 2 - 1 : len(counts) // 2 + 1] = 0
     points = np.linspace(0 if edges[0] == 0 else -peak, 0 if edges[-1] == 0 else peak, _KL_BINS + 1)
-    even = np.diff(np.round(_count_below(edges, counts, points))).astype(np.int64)
+    below = np.interp(points, edges, np.concatenate([[0], np.cumsum(counts)]))
+    even = np.diff(np.round(below)).astype(np.int64)
     share = share_to_keep(even[::-1] if edges[-1] == 0 else even, level_count(grid, one_sided), one_sided)
     return np.array([-share * peak, share * peak])
 

@@ -1,11 +1,12 @@
 """Hooks that feed observers. Layers that are given the same tensor share one set of them."""
 
-import contextlib
 import copy
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 from torch import Tensor, nn
@@ -13,12 +14,12 @@ from torch import Tensor, nn
 from ptq_cli.base.errors import InputError
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.observers.statistics import Observer, Range
-from ptq_cli.replay.taps import channel_axis, tap_cache, tap_input
+from ptq_cli.replay.taps import channel_axis, hooked, tap_cache, tap_input
 
 Kind = TypeVar("Kind")
 
 
-@dataclass
+@dataclass(eq=False)
 class ObserverSet:
     """One activation: its range, and the other observers that its layers asked for, by any key."""
 
@@ -28,7 +29,7 @@ class ObserverSet:
     layers: list[str] = field(default_factory=list)
 
     def update(self, values: Tensor, samples: int) -> None:
-        """`values` has its channels last."""
+        """Shows every observer a batch of `samples` samples, channels last. Raises InputError on NaN or Inf."""
         if not values.numel():
             return
         rows = values.numel() // values.shape[-1]
@@ -44,7 +45,7 @@ class ObserverSet:
 
     @property
     def is_live(self) -> bool:
-        """Whether it was ever other than zero."""
+        """Whether the activation was ever other than zero."""
         return bool(self.range.peaks.max() > 0)
 
     def get(self, key: object, kind: type[Kind]) -> Kind:
@@ -54,7 +55,7 @@ class ObserverSet:
 
 
 def merged(parts: Sequence[ObserverSet]) -> ObserverSet:
-    """What the members of a team saw, in the order of their batches."""
+    """Merges the workers' observers of one activation. `parts` are in the order of their batches."""
     if len(parts) == 1:
         return parts[0]
     whole = copy.deepcopy(parts[0])
@@ -70,38 +71,35 @@ ObserverFactories = Mapping[object, Callable[[], Observer]]
 
 
 class InputRecorder:
-    def __init__(self, batch_size: Callable[[], int], counts: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, batch_size: Callable[[], int], is_counted: Callable[[], bool] = lambda: True) -> None:
         self.inputs: dict[str, ObserverSet] = {}
-        """By layer, in the order in which they first ran. A layer that never ran is absent."""
+        """The observers of each layer's input, in the order of first use. A layer that never ran is absent."""
         self.caches: dict[str, tuple[ObserverSet, ObserverSet]] = {}
         self._batch_size = batch_size
         self._last: tuple[weakref.ref[Tensor], int, int, ObserverSet] | None = None
         self._last_layers: set[str] = set()
-        self._counts = counts
+        self._is_counted = is_counted
         self.ignored: set[str] = set()
 
-    @contextlib.contextmanager
     def attached(
         self,
         layers: Mapping[str, tuple[nn.Module, ObserverFactories]],
         attentions: Mapping[str, nn.Module] | None = None,
-    ) -> Iterator[None]:
-        with contextlib.ExitStack() as hooks:
-            for name, (module, factories) in layers.items():
-                hooks.enter_context(tap_input(module, partial(self._see_input, name, channel_axis(module), factories)))
-            for name, module in (attentions or {}).items():
-                hooks.enter_context(tap_cache(module, partial(self._see_cache, name)))
-            yield
+    ) -> ExitStack:
+        """A context in which the inputs of `layers`, and the KV caches of `attentions`, are observed."""
+        inputs = (tap_input(m, partial(self._see_input, n, channel_axis(m), make)) for n, (m, make) in layers.items())
+        caches = (tap_cache(module, partial(self._see_cache, name)) for name, module in (attentions or {}).items())
+        return hooked(chain(inputs, caches))
 
     def merge_workers(self, world: ProcessGroup) -> None:
-        """Takes in what the other members saw."""
+        """Merges every worker's observers into `inputs` and `caches`. All workers must call it."""
         if world.size == 1:
             return
         inputs, caches = zip(*world.all_gather((self.inputs, self.caches)), strict=True)
         self.inputs, shared = {}, {}
         for name in dict.fromkeys(name for each in inputs for name in each):
             parts = [each[name] for each in inputs if name in each]
-            if (key := tuple(map(id, parts))) not in shared:
+            if (key := tuple(parts)) not in shared:
                 shared[key] = replace(merged(parts), layers=[])
             self.inputs[name] = shared[key]
             shared[key].layers.append(name)
@@ -110,7 +108,7 @@ class InputRecorder:
             self.caches[name] = merged(keys), merged(values)
 
     def _see_input(self, name: str, axis: int, factories: ObserverFactories, inputs: Tensor) -> Tensor:
-        if name in self.ignored or not self._counts() or not inputs.numel():
+        if name in self.ignored or not self._is_counted() or not inputs.numel():
             return inputs
         shared = None
         if self._last and self._last[0]() is inputs and self._last[1:3] == (inputs._version, axis):
@@ -128,11 +126,9 @@ class InputRecorder:
         return inputs
 
     def _see_cache(self, name: str, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        if not self._counts():
+        if not self._is_counted():
             return keys, values
-        pair = self.caches.setdefault(
-            name, (ObserverSet(f"the key cache of {name}"), ObserverSet(f"the value cache of {name}"))
-        )
-        for observed, tensor in zip(pair, (keys, values), strict=True):
+        unseen = ObserverSet(f"the key cache of {name}"), ObserverSet(f"the value cache of {name}")
+        for observed, tensor in zip(self.caches.setdefault(name, unseen), (keys, values), strict=True):
             observed.update(tensor, 1)
         return keys, values

@@ -43,7 +43,7 @@ class Range:
 
 
 class MovingAverage:
-    """Of each sample's lowest and highest value, starting from the first. With no momentum, their plain mean."""
+    """The moving average of each sample's lowest and highest value, from the first on. With no momentum, the mean."""
 
     def __init__(self, momentum: float | None) -> None:
         self.momentum, self.count = momentum, 0
@@ -146,13 +146,13 @@ class Hessian:
 
     @property
     def mean(self) -> Tensor:
-        """A new matrix."""
+        """The Hessian, as a new float32 matrix that the caller may overwrite."""
         assert self._sum is not None
         return self._sum.total().div_(self.count)
 
 
 class Rows:
-    """At most `count` evenly spaced positions of each batch."""
+    """A sample of the input: at most `count` evenly spaced positions of each batch."""
 
     def __init__(self, count: int) -> None:
         self._count = count

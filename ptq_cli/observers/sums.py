@@ -20,25 +20,24 @@ _Tile = tuple[slice, slice]
 
 
 class ProductSum:
-    """Of left' right. A symmetric one keeps only what is up to its diagonal, in about the memory of float32."""
+    """A float64 sum of products left' right. A symmetric one keeps its lower triangle, in about half the memory."""
 
     def __init__(self, height: int, width: int, device: torch.device, is_symmetric: bool = False) -> None:
         self._shape, self._is_symmetric = (height, width), is_symmetric
         most, leaf = _TILES_ON_CPU if device.type == "cpu" else _TILES_ON_GPU
         areas = _lower_triangle(0, height, leaf) if is_symmetric else [(slice(0, height), slice(0, width))]
-        self._tiles = [
-            tile for area in areas for tile in product(*(panels(side.stop, most, side.start) for side in area))
-        ]
+        cuts = ([panels(side.stop, most, side.start) for side in area] for area in areas)
+        self._tiles = [tile for sides in cuts for tile in product(*sides)]
         self._sizes = [(rows.stop - rows.start) * (columns.stop - columns.start) for rows, columns in self._tiles]
         self.packed = torch.zeros(sum(self._sizes), dtype=torch.float64, device=device)
-        """What to add to that of another sum of the same shape."""
+        """The tiles, end to end. Two sums of one shape merge by adding these."""
 
     def add(self, left: Tensor, right: Tensor) -> None:
         for rows, columns, values in self._views():
             values.add_(left[:, rows].T @ right[:, columns])
 
     def total(self) -> Tensor:
-        """A new float32 matrix."""
+        """The sum, as a new float32 matrix."""
         total = self.packed.new_empty(self._shape, dtype=torch.float32)
         for rows, columns, values in self._views():
             total[rows, columns] = values
@@ -52,7 +51,7 @@ class ProductSum:
 
 
 def _lower_triangle(start: int, stop: int, leaf: int) -> list[_Tile]:
-    """The quarter above the diagonal is left out, and so on within the two on it."""
+    """Tiles that cover a square's lower triangle: the quarter below the diagonal, and so on within the two on it."""
     if stop - start <= leaf:
         return [(slice(start, stop), slice(start, stop))]
     half = start + (stop - start) // 32 * 16

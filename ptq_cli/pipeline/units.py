@@ -12,7 +12,7 @@ from ptq_cli.kernel.choose import on_threads
 from ptq_cli.pipeline.job import Job
 from ptq_cli.plan.plan import Unit
 from ptq_cli.release.results import InputStats, QuantizedLayer, QuantizedUnit, code_slices
-from ptq_cli.scales.shared import choose_together
+from ptq_cli.scales.choose import choose_together
 
 
 def quantize_units(

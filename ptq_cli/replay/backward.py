@@ -4,8 +4,8 @@ A block is loaded when a pass reaches it, in either direction, and is computed a
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -15,34 +15,28 @@ from torch.utils.checkpoint import checkpoint
 from ptq_cli.data.samples import Batch
 from ptq_cli.models.spill import tensors_in
 from ptq_cli.models.streamed import StreamedModel
-from ptq_cli.replay.taps import channel_axis
+from ptq_cli.replay.taps import channel_axis, hooked
 
 GradientObserver = Callable[[Tensor, Tensor], None]
 """Takes a layer's input and the gradient of its output, both with their channels last."""
+Observers = Mapping[nn.Module, GradientObserver]
 OutputGradient = Callable[[Any], tuple[Tensor, Tensor]]
 """From what the model returns to one of its tensors, and the gradient of the loss for that tensor."""
 
 
-def backpropagate(
-    stream: StreamedModel,
-    batch: Batch,
-    output_gradient: OutputGradient,
-    observers: Mapping[nn.Module, GradientObserver],
-) -> None:
+def backpropagate(stream: StreamedModel, batch: Batch, output_gradient: OutputGradient, observers: Observers) -> None:
     """Runs one batch forward and backward, and calls each module's observer on the way back."""
     # No weight needs a gradient, so this stands in for them: asking for its gradient runs every tap.
     anchor = torch.zeros((), device=stream.device, requires_grad=True)
-    with contextlib.ExitStack() as hooks, torch.enable_grad(), _loading_on_demand(stream):
-        for module, observer in observers.items():
-            tap = functools.partial(_tap, observer, anchor)
-            hooks.enter_context(module.register_forward_hook(tap, with_kwargs=True))
+    taps = (m.register_forward_hook(partial(_tap, each, anchor), with_kwargs=True) for m, each in observers.items())
+    with hooked(taps), torch.enable_grad(), _loading_on_demand(stream):
         outputs, gradient = output_gradient(batch.run(stream.entry, stream.device, stream.dtype))
         if outputs.requires_grad:
             torch.autograd.grad(outputs, anchor, gradient, allow_unused=True)
 
 
 class _Tap(torch.autograd.Function):
-    """Passes a layer's output on. What it saves is computed again with its block, which a hook's would not be."""
+    """Passes a layer's output on, and calls an observer on the way back. Unlike a hook's, its input is recomputed."""
 
     @staticmethod
     def forward(
@@ -72,15 +66,14 @@ def _loading_on_demand(stream: StreamedModel) -> Iterator[None]:
     def wrapped(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
         def loaded(keywords: dict[str, Any], *args: Any) -> Any:
             with stream.holding(block):
-                return forward(
-                    *(each.clone() if isinstance(each, Tensor) else each for each in args[:1]), *args[1:], **keywords
-                )
+                first = [each.clone() if isinstance(each, Tensor) else each for each in args[:1]]
+                return forward(*first, *args[1:], **keywords)
 
-        @functools.wraps(forward)
+        @wraps(forward)
         def call(*args: Any, **kwargs: Any) -> Any:
             if stream.resident is not None:
                 return forward(*args, **kwargs)
-            return checkpoint(functools.partial(loaded, kwargs), *args, use_reentrant=False)
+            return checkpoint(partial(loaded, kwargs), *args, use_reentrant=False)
 
         return call
 

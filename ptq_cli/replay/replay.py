@@ -8,7 +8,7 @@ import contextlib
 import copy
 import operator
 import weakref
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -25,7 +25,7 @@ from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.models.spill import Spill, allow_many_files, return_freed_memory, tensors_in
 from ptq_cli.models.streamed import StreamedModel
-from ptq_cli.replay.backward import GradientObserver, OutputGradient, backpropagate
+from ptq_cli.replay.backward import Observers, OutputGradient, backpropagate
 
 Outputs = tuple[Batch, list[Any]]
 
@@ -59,7 +59,7 @@ class _Coroutine(greenlet.greenlet):
 
 
 class Pass:
-    """One batch in one stream: the model's whole forward pass, or aside from that real one, a single block's."""
+    """One batch in one stream, as a coroutine: the real pass through the model, or a side pass through one block."""
 
     def __init__(self, stream: StreamedModel, batch: Batch, spill: Spill, block_call: Call | None = None) -> None:
         self.stream, self.batch, self.spill, self.is_real = stream, batch, spill, block_call is None
@@ -67,11 +67,9 @@ class Pass:
         self.output: Any = None
         self.held_bytes = 0
         self.notes: dict[object, Tensor | None] = {}
-        """For hooks to hand a tensor on to later ones."""
-        whole = partial(batch.run, stream.entry, stream.device, stream.dtype)
-        self._coroutine = _Coroutine(
-            partial(operator.call, *_STACK_PADDING, block_call.run_aside if block_call else whole)
-        )
+        """Tensors that a hook leaves for a later one in the same block."""
+        run = block_call.run_aside if block_call else partial(batch.run, stream.entry, stream.device, stream.dtype)
+        self._coroutine = _Coroutine(partial(operator.call, *[*_STACK_PADDING, run]))
         self._coroutine.owner = weakref.ref(self)
 
     def aside(self) -> "Pass":
@@ -111,18 +109,14 @@ class Replay:
     """
 
     def __init__(
-        self,
-        streams: Sequence[StreamedModel],
-        batches: Sequence[Batch],
-        budget: int,
-        world: ProcessGroup = SINGLE_PROCESS,
+        self, streams: list[StreamedModel], batches: Sequence[Batch], budget: int, world: ProcessGroup = SINGLE_PROCESS
     ) -> None:
         """`batches` are this worker's, and may be none. Activations past `budget` bytes wait on disk."""
         self.streams, self.world, self._batches, self._budget = streams, world, batches, budget
         self._passes: list[list[Pass]] = []
         self._held = self._reserved = 0
         self.batch: Batch
-        """The one that is running."""
+        """The batch that is running."""
 
     def blocks(self, progress: Progress, label: str) -> Iterator[nn.Module]:
         """Yields each block of the first stream, loaded, while the batches wait before it. All workers go together."""
@@ -132,13 +126,7 @@ class Replay:
         """Yields each batch with what every stream returned for it."""
         return (event for event in self._forward(progress, label) if not isinstance(event, nn.Module))
 
-    def backward(
-        self,
-        progress: Progress,
-        label: str,
-        output_gradient: OutputGradient,
-        observers: Mapping[nn.Module, GradientObserver],
-    ) -> None:
+    def backward(self, progress: Progress, label: str, output_gradient: OutputGradient, observers: Observers) -> None:
         """Runs each batch through the first stream and back, and shows `observers` the gradients at their modules."""
         progress.start(label, len(self._batches))
         for batch in self._batches:
@@ -257,13 +245,12 @@ class Replay:
     def settle(self, paused: Pass) -> None:
         """Counts a pass's arguments against the budget, or spills them."""
         self._held -= paused.held_bytes
-        arguments = (paused.call.args, paused.call.kwargs) if paused.call else ()
         # A forward pass usually keeps its first hidden state alive beside the present one.
         size = 2 * paused.call.nbytes if paused.call else 0
         paused.held_bytes = size if self._held + size <= self._budget else 0
         self._held += paused.held_bytes
-        if size and not paused.held_bytes:
-            paused.spill.put_away(arguments)
+        if paused.call and size and not paused.held_bytes:
+            paused.spill.put_away((paused.call.args, paused.call.kwargs))
             return_freed_memory()
 
 

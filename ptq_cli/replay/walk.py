@@ -1,4 +1,4 @@
-"""Taking a batch through a block one stop at a time."""
+"""Taking a batch through a block, with a stop before each layer that is still to be quantized."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Stop(Call):
 
 
 class Walk:
-    """The real pass goes ahead where it may. Otherwise a copy does, which is thrown away if it is too large to keep."""
+    """One batch's way through a block: by its real pass, or by a side pass that restarts unless `is_kept`."""
 
     def __init__(self, replay: Replay, real: Pass, is_due: Callable[[str], bool], *, is_real: bool, is_kept: bool):
         self.batch = real.batch
@@ -42,6 +42,7 @@ class Walk:
         return None
 
     def rest(self) -> None:
+        """Frees the side pass between two stages, unless it is kept and has further to go."""
         if not self._is_kept or self._has_ended:
             self.close()
 

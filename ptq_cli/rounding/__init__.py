@@ -1,1 +1,1 @@
-"""Choosing codes once there are scales."""
+"""Rounding weights to codes under a layer's Hessian: error feedback, descent and tuning."""

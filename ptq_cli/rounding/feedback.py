@@ -22,7 +22,7 @@ _CHOLESKY_PANEL = 128
 
 @dataclass(frozen=True)
 class FactoredHessian:
-    """The cost of a row's error e is e'He. With H = U D U' in `order`, that is a sum of one square for each column."""
+    """The LDL factors of a Hessian. With H = U D U' in `order`, a row's proxy loss e'He is one square per column."""
 
     hessian: Tensor
     order: Tensor
@@ -33,7 +33,7 @@ class FactoredHessian:
 
     @classmethod
     def of(cls, hessian: Tensor, damping: float) -> "FactoredHessian | None":
-        """Adds `damping` to the diagonal of `hessian` itself, and takes one more matrix of that size.
+        """Factorizes `hessian` after adding `damping` to its diagonal in place. Takes one more matrix of that size.
 
         None if it does not factorize.
         """
@@ -52,22 +52,23 @@ class FactoredHessian:
         return cls(hessian, order, factor, roots.square()[backwards.argsort()])
 
     def costs(self, errors: Tensor) -> Tensor:
-        """Of each row."""
+        """The proxy loss e'He of each row, from weight errors as [columns, rows]."""
         return (self.hessian @ errors).mul_(errors).sum(dim=0)
 
     def carry(self, errors: Tensor) -> Tensor:
-        """The errors in the weights, if feedback meets these rounding errors; the former in the columns' own order."""
+        """The weight errors, in the columns' own order, that feedback makes of rounding errors given in `order`."""
         carried = torch.linalg.solve_triangular(self.feedback, errors, upper=False, unitriangular=True)
         return torch.as_tensor(carried[self.order.argsort()])
 
     def inverse_times(self, values: Tensor) -> Tensor:
+        """Solves H x = `values`, for the damped H."""
         half = torch.linalg.solve_triangular(self.feedback.T, values[self.order], upper=True, unitriangular=True)
         return self.carry(half / self.pivots[self.order, None])
 
 
 @dataclass(frozen=True)
 class Rounded:
-    """weight = level * scale. Levels are [columns, rows], and scales [blocks down, blocks across] as ever."""
+    """A rounded matrix: weight = level * scale. Levels are [columns, rows], and scales [blocks down, across]."""
 
     scheme: Scheme
     levels: Tensor
@@ -92,7 +93,7 @@ def panels(stop: int, size: int = _PANEL, start: int = 0) -> Iterator[slice]:
 
 
 def _cholesky(matrix: Tensor) -> bool:
-    """In place. False if the matrix is not positive definite."""
+    """Replaces `matrix` by its lower Cholesky factor. False if it is not positive definite."""
     failure = torch.zeros((), dtype=torch.int32, device=matrix.device)
     for panel in panels(len(matrix), _CHOLESKY_PANEL if matrix.is_cpu else len(matrix)):
         done, rest, later = slice(panel.start), slice(panel.start, None), slice(panel.stop, None)
@@ -107,7 +108,7 @@ def _cholesky(matrix: Tensor) -> bool:
 
 
 def _reverse(matrix: Tensor) -> None:
-    """Along both axes, in place."""
+    """Reverses a square matrix along both axes, in place."""
     for top in panels((len(matrix) + 1) // 2, _COPIED_ROWS):
         bottom = slice(len(matrix) - top.stop, len(matrix) - top.start)
         matrix[top], matrix[bottom] = matrix[bottom].flip(0, 1), matrix[top].flip(0, 1)
@@ -116,7 +117,7 @@ def _reverse(matrix: Tensor) -> None:
 def round_with_feedback(
     target: Tensor, scales: Scales, scheme: Scheme, factored: FactoredHessian, backend: Backend
 ) -> tuple[Rounded, Tensor]:
-    """Also gives each row's cost. Columns are visited in the metric's order but keep their groups."""
+    """Rounds `target` by GPTQ in activation order, with static groups. Also gives each row's proxy loss."""
     levels, errors, costs = torch.empty_like(target), torch.empty_like(target), torch.zeros_like(target[0])
     for panel in panels(len(target)):
         columns, within = factored.order[panel], factored.feedback[panel, panel]

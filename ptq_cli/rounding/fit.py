@@ -1,6 +1,6 @@
-"""From statistics of an input to what its layers are rounded towards, and under which metric.
+"""From the Hessian and cross term of an input to a least-squares weight correction and the factored Hessian.
 
-Both are regularized by damping, which samples that are held back choose. docs/rounding.md has the mathematics.
+Both are regularized by damping, which is chosen on held-back samples. docs/rounding.md has the mathematics.
 """
 
 import math
@@ -39,12 +39,12 @@ class NormalEquations:
 
 @dataclass(frozen=True)
 class Fit:
-    correction: Tensor | None
+    correction: Tensor | None = None
     """What to add to the transposed weights."""
-    factored: FactoredHessian | None
-    damping: float | None
-    correction_damping: float | None
-    fallback: str | None
+    factored: FactoredHessian | None = None
+    damping: float | None = None
+    correction_damping: float | None = None
+    fallback: str | None = None
     is_shrunk: Tensor | None = None
     """For each row, whether its correction was cut back to the limit."""
 
@@ -56,10 +56,9 @@ def fit(
     keys: RoundingKeys,
     world: ProcessGroup = SINGLE_PROCESS,
 ) -> Fit:
-    """`weight` is [rows, columns]. Overwrites the statistics, since a wide layer leaves no room for copies."""
+    """Damps and solves for `weight` [rows, columns]. Overwrites the statistics: a wide layer has no room for two."""
     limits = _LARGEST_CORRECTION * weight.norm(dim=1)
-    chosen = _WITHOUT_HELD_BACK if held_back is None else _choose(main, held_back, limits, world)
-    damping, correction_damping = chosen
+    damping, correction_damping = _WITHOUT_HELD_BACK if held_back is None else _choose(main, held_back, limits, world)
     damping = damping if keys.damping == "auto" else keys.damping
     correction_damping = correction_damping if keys.correction_damping == "auto" else keys.correction_damping
     hessian, cross_term = main.hessian, main.cross_term
@@ -76,7 +75,7 @@ def fit(
         del ridge
     factored, used = _factorize(hessian, diagonal, damping)
     if factored is None:
-        return Fit(None, None, None, None, f"nearest rounding: the Hessian does not factorize at a damping of {used:g}")
+        return Fit(fallback=f"nearest rounding: the Hessian does not factorize at a damping of {used:g}")
     fallback = None if used == damping else f"damping raised from {damping:g} to {used:g}, for the Hessian to factorize"
     if correction is None:
         return Fit(None, factored, used, None, fallback)
@@ -104,7 +103,7 @@ def _factorize(hessian: Tensor, diagonal: Tensor, damping: float) -> tuple[Facto
 def _choose(
     main: NormalEquations, held_back: NormalEquations, limits: Tensor, world: ProcessGroup
 ) -> tuple[float, float]:
-    """The dampings of the rounding and of the correction. An infinite one stands for no correction."""
+    """The dampings for rounding and for the correction that do best on `held_back`. Infinity means no correction."""
     rows = slice(None, None, 1 if main.cross_term is None else -(-main.cross_term.shape[1] // _TRIAL_ROWS))
     # The same made-up rounding errors meet each damping, which compares them more finely than real ones would.
     noise = torch.randn(len(main.hessian), _NOISE_ROWS, generator=torch.Generator().manual_seed(0))
@@ -119,9 +118,8 @@ def _choose(
         if factored and main.cross_term is not None and held_back.cross_term is not None:
             change = factored.inverse_times(main.cross_term[:, rows])
             _shrink(change, limits[rows])
-            correcting[damping] = float(
-                ((held_back.hessian @ change - 2 * held_back.cross_term[:, rows]) * change).sum()
-            )
+            costs = (held_back.hessian @ change - 2 * held_back.cross_term[:, rows]) * change
+            correcting[damping] = float(costs.sum())
         del factored
     rounding, correcting = world.merge_dicts(rounding), world.merge_dicts(correcting)
     good = [damping for damping, cost in rounding.items() if cost <= _AS_GOOD * min(rounding.values())]

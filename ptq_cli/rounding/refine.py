@@ -25,11 +25,11 @@ def descend(target: Tensor, rounded: Rounded, hessian: Tensor, backend: Backend)
 
 
 def offsets(target: Tensor, rounded: Rounded, hessian: Tensor | None) -> Tensor:
-    """How far from its level each weight would best lie, given all the others."""
+    """How far from its level each weight would best lie, given all the others, in units of its scale."""
     errors = target - rounded.restored()
-    pulls = errors if hessian is None else hessian @ errors / hessian.diagonal()[:, None]
+    moves = errors if hessian is None else hessian @ errors / hessian.diagonal()[:, None]
     steps: Tensor = spread_over(target, rounded.scales, rounded.scheme).values
-    return pulls / steps
+    return moves / steps
 
 
 def refit_scales(target: Tensor, rounded: Rounded, hessian: Tensor, grid: Grid) -> Rounded:

@@ -1,6 +1,6 @@
-"""Solving matrices in slabs of rows, which a team shares out.
+"""Solving matrices in slabs of rows, which are divided among the workers.
 
-The last bits of a product depend on its shape, so slabs follow from the layer alone, and never from the team's size.
+The last bits of a product depend on its shape, so slabs follow from the layer alone, not the number of workers.
 """
 
 import pkgutil
@@ -27,7 +27,7 @@ _ROWS_ON_CPU, _ROWS_ON_GPU = (384, 1024), (1024, 4096)
 @dataclass(frozen=True)
 class Problem:
     target: Tensor
-    """Transposed, as in feedback.py."""
+    """The weights to round, as [columns, rows]."""
     settings: WeightSettings
     scale_dtype: str
     factored: FactoredHessian | None
@@ -37,7 +37,7 @@ class Problem:
 
     @cached_property
     def slabs(self) -> list[slice]:
-        """Of about equal size. There is only one where a search has to see all rows."""
+        """Runs of rows of about equal size. There is only one where a scale search has to see all rows."""
         scheme, rows = self.settings.scheme, self.target.shape[1]
         is_one_search = self.settings.strategy.sees_whole_tensor or scheme.scale_format.needs_all_rows
         if scheme.block.rows is None or self.fixed or is_one_search:
@@ -65,7 +65,7 @@ class Problem:
 
 
 def solve_together(problems: Sequence[Problem], world: ProcessGroup) -> list[tuple[Rounded, str | None]]:
-    """Every member gets all results, each with any fallback that was taken."""
+    """Rounds each problem, and gives every worker all results, each with any fallback that was taken."""
     jobs = [(number, index, rows) for number, each in enumerate(problems) for index, rows in enumerate(each.slabs)]
     # Adding -0 changes nothing, where adding 0 would change a level of -0, which has a code of its own.
     levels, own = [each.target.new_full(each.target.shape, -0.0) for each in problems], {}

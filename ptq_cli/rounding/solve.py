@@ -26,7 +26,7 @@ def solve(
     fixed: Scales | None = None,
     outer: Array | None = None,
 ) -> tuple[Rounded, int]:
-    """`target` is transposed. No row costs more than it would with nearest rounding.
+    """Scales and codes for `target` [columns, rows]. No row's proxy loss is above that of rounding to nearest.
 
     Also gives the number of blocks whose scale fell back to min-max.
     """
@@ -52,7 +52,7 @@ def solve(
 
 
 def may_move_scales(settings: WeightSettings) -> bool:
-    """Moving scales would undo a recipe's `rescale` and `shift`."""
+    """Whether scales may be refitted: each must belong to one row, and no `rescale` or `shift` may be undone."""
     return settings.scheme.block.rows == 1 and not settings.shaping.is_affine
 
 
@@ -64,7 +64,7 @@ def search_scales(
     importance: Tensor | None,
     outer: Array | None = None,
 ) -> tuple[Scales, int]:
-    """`choose_scales`, from and to torch tensors."""
+    """`choose_scales` for a torch `target` [columns, rows]: its scales, and how many fell back to min-max."""
     weights = None if importance is None else placed(importance, backend)
     scales, fallen = choose_scales(placed(target.T, backend), settings, dtype, backend, weights, outer)
     return converted(scales, to_torch), fallen
@@ -76,6 +76,7 @@ def placed(tensor: Tensor, backend: Backend) -> Array:
 
 
 def round_plainly(target: Tensor, scales: Scales, settings: WeightSettings) -> Rounded:
+    """Rounds `target` [columns, rows] to nearest, with no error feedback."""
     scheme = settings.scheme
     return Rounded(scheme, Grid(scheme.element).levels(target, spread_over(target, scales, scheme)), scales)
 

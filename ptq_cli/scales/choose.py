@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from operator import methodcaller
+
+import numpy as np
 
 from ptq_cli.base.arrays import Array, as_float32, namespace
 from ptq_cli.base.dtypes import LIMITS
 from ptq_cli.formats.quantized import Scales, joined, row_slices, slice_size
+from ptq_cli.formats.rows import stacked
 from ptq_cli.formats.scale_formats.base import SMALLEST_SCALE
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.kernel.backend import Backend
@@ -54,6 +58,22 @@ def choose_scales(
             outer = outer if scales.outer is None else scales.outer
         bands.append(joined(parts, axis=1))
     return replace(joined(bands, axis=0), outer=outer), fallen
+
+
+@np.errstate(all="ignore")
+def choose_together(
+    matrices: list[Array], settings: ScaleSettings, dtype: str, backend: Backend, importance: Array | None = None
+) -> tuple[list[Scales], str | None]:
+    """Searches matrices that a runtime fuses as one. Gives the scales of each, and any fallback that was taken."""
+    scales, fallen = choose_scales(stacked(matrices), settings, dtype, backend, importance)
+    heights = [matrix.shape[0] for matrix in matrices]
+    return split_scales(scales, heights, settings.scheme), describe_fallback(fallen, settings)
+
+
+def split_scales(scales: Scales, heights: list[int], scheme: Scheme) -> list[Scales]:
+    """The scales of each of several stacked matrices. A per-tensor scale goes to all of them."""
+    bounds = pairwise(accumulate(heights, initial=0))
+    return [scales.take(slice(*rows)) if len(heights) > 1 and scheme.block.rows else scales for rows in bounds]
 
 
 def describe_fallback(fallen: int, settings: ScaleSettings) -> str | None:

@@ -18,7 +18,7 @@ from ptq_cli.models.architecture import text_config
 from ptq_cli.models.matrices import output_axis
 from ptq_cli.models.spill import tensors_in
 from ptq_cli.replay.replay import Call
-from ptq_cli.replay.taps import tap_input
+from ptq_cli.replay.taps import hooked, tap_input
 
 _TOLERANCE = 1e-4
 _MOST_PRODUCERS = 4
@@ -35,7 +35,7 @@ class Fold:
     offset: float = 0.0
 
     def edits(self, factors: np.ndarray) -> Iterator[tuple[nn.Module, str, Rescale]]:
-        """Divides the input by `factors`, which must agree where `rows` do, and makes up for that in the weights."""
+        """Yields the edits that divide the input by `factors` and keep the output. Equal `rows` need equal factors."""
         divisors = np.ones(outputs_of(self.producer), np.float32)
         divisors[self.rows] = 1 / factors
         yield self.producer, "weight", Rescale(output_axis(self.producer), divisors, self.offset)
@@ -50,7 +50,7 @@ def outputs_of(module: nn.Module) -> int:
 
 
 class Prober:
-    """Runs one call of a block again and again."""
+    """Finds folds in a block, by running one of its calls under trial factors and comparing the outputs."""
 
     def __init__(self, call: Call, model: nn.Module) -> None:
         config = text_config(model.config) if isinstance(model, PreTrainedModel) else None
@@ -59,12 +59,11 @@ class Prober:
         self._call = call
         self._order: list[nn.Module] = []
         weighted = [m for m in call.block.modules() if isinstance(m._parameters.get("weight"), Tensor)]
-        with contextlib.ExitStack() as hooks:
-            for module in weighted:
-                hooks.enter_context(module.register_forward_hook(lambda done, *_: self._order.append(done)))
+        with hooked(module.register_forward_hook(lambda done, *_: self._order.append(done)) for module in weighted):
             self._outputs = self._run()
 
     def find(self, consumers: list[nn.Module]) -> Fold | None:
+        """The fold for the input that `consumers` share, or None if no module can absorb its factors."""
         if consumers[0] not in self._order:
             return None
         _, expected = self._run_watching(consumers[0])
@@ -73,11 +72,8 @@ class Prober:
             factors = np.random.default_rng(0).choice(_TRIAL_FACTORS, outputs_of(fold.producer))[fold.rows]
             with _edited(fold, factors):
                 outputs, found = self._run_watching(consumers[0])
-            pairs = [
-                (found * torch.from_numpy(factors).to(found.device), expected),
-                *zip(outputs, self._outputs, strict=True),
-            ]
-            if all(_is_close(*pair) for pair in pairs):
+            restored = found * torch.from_numpy(factors).to(found.device)
+            if all(_is_close(*pair) for pair in zip([restored, *outputs], [expected, *self._outputs], strict=True)):
                 return fold
         return None
 
@@ -94,9 +90,8 @@ class Prober:
                 yield from (Fold(producer, consumers, channels, offset) for offset in (0.0, 1.0))
             elif rank == 2 and not isinstance(producer, nn.Embedding):
                 # A fused layer has its values, or its up projection, last.
-                yield from (
-                    Fold(producer, consumers, rows + outputs - 1 - rows[-1]) for rows in maps if rows[-1] < outputs
-                )
+                fitting = (rows for rows in maps if rows[-1] < outputs)
+                yield from (Fold(producer, consumers, rows + outputs - 1 - rows[-1]) for rows in fitting)
 
     def _run(self) -> list[Tensor]:
         return list(tensors_in(self._call.run_aside()))

@@ -27,7 +27,7 @@ def rotated(source: Checkpoint, rotations: list[Rotation]) -> EditedCheckpoint:
 
 
 def orthogonal_factors(size: int) -> tuple[np.ndarray, ...]:
-    """Hadamard matrices for the powers of two in `size`, and for the odd rest a Hartley matrix, nearly as flat."""
+    """Kronecker factors of a `size` rotation: Hadamard for its powers of two, and Hartley for the odd rest."""
     power = size & -size
     angles = 2 * np.pi * np.outer(*[np.arange(odd := size // power)] * 2) / odd
     factors = [np.cos(angles) + np.sin(angles)] if odd > 1 else []

@@ -56,7 +56,7 @@ def rescalings_of(block: nn.Module, step: Transform, plan: Plan, replay: Replay)
     found: list[Rescaling] = []
     for call in replay.calls(block, numbers[:1]) if world.is_leader else ():
         prober = Prober(call, stream.model)
-        for observed in {id(each): each for each in recorder.inputs.values()}.values():
+        for observed in dict.fromkeys(recorder.inputs.values()):
             fold = prober.find([modules[name] for name in observed.layers])
             if fold and search.is_editable(fold):
                 if rescaling := search.best(fold, observed):
@@ -81,22 +81,16 @@ class _Search:
 
     def is_editable(self, fold: Fold) -> bool:
         """Whether the fold's tensors are in the source, and serve no other module."""
-        names = [
-            self.stream.source_of(module, name) for module, name, _ in fold.edits(np.ones(len(fold.rows), np.float32))
-        ]
+        edits = fold.edits(np.ones(len(fold.rows), np.float32))
+        names = [self.stream.source_of(module, name) for module, name, _ in edits]
         uses = list(self.stream.sources.values())
         return all(name and uses.count(name) == 1 and self.plan.source.tensors[name].dtype in LIMITS for name in names)
 
     def best(self, fold: Fold, observed: ObserverSet) -> Rescaling | None:
         layers = [self.plan.by_name[name] for name in observed.layers]
         weights, pivots = [matrix_of(module) for module in fold.consumers], _pivots(observed)
-        strengths = _STRENGTHS[self.step.kind] if self.step.strength == "auto" else (self.step.strength,)
-        options: dict[float | None, np.ndarray] = {
-            strength: self._storable(fold, factors)
-            for strength, factors in zip(
-                strengths, self._factors(fold, weights, observed, pivots, strengths), strict=True
-            )
-        }
+        candidates = self._factors(fold, torch.cat(weights), observed, pivots)
+        options: dict[float | None, np.ndarray] = {key: self._storable(fold, each) for key, each in candidates}
         if self.step.strength == "auto":
             options = {None: np.ones(len(fold.rows), np.float32)} | options
         rows = observed.get(Rows, Rows).rows
@@ -105,17 +99,14 @@ class _Search:
             factors, total = torch.from_numpy(options[strength]).to(rows.device), 0.0
             for weight, layer in zip(weights, layers, strict=True):
                 misses = _rounded(weight * factors, layer) / factors - weight
-                total += float(
-                    (misses.square() @ pivots).sum()
-                    if pivots is not None
-                    else (rows @ misses.T).square().sum() / len(rows)
-                )
+                costs = (rows @ misses.T).square().sum() / len(rows) if pivots is None else misses.square() @ pivots
+                total += float(costs.sum())
                 if layer.scheme.activations:
                     inputs = _rounded_inputs(rows / factors, observed.range.peaks / factors, layer) * factors
                     total += float(((inputs - rows) @ weight.T).square().sum()) / len(rows)
             return total
 
-        if (best := min(options, key=error) if len(options) > 1 else strengths[0]) is None:
+        if (best := min(options, key=error) if len(options) > 1 else next(iter(options))) is None:
             return None
         producer = self.stream.source_of(fold.producer, "weight") or ""
         return Rescaling(
@@ -124,14 +115,9 @@ class _Search:
         )
 
     def _factors(
-        self,
-        fold: Fold,
-        weights: list[Tensor],
-        observed: ObserverSet,
-        pivots: Tensor | None,
-        strengths: tuple[float, ...],
-    ) -> list[np.ndarray]:
-        stacked = torch.cat(weights)
+        self, fold: Fold, stacked: Tensor, observed: ObserverSet, pivots: Tensor | None
+    ) -> Iterator[tuple[float, np.ndarray]]:
+        """Yields each strength (alpha) to try, with its factor for each input channel of the `stacked` weights."""
         if self.step.kind == "smooth":
             sizes = observed.range.peaks, stacked.abs().amax(dim=0)
         else:
@@ -139,8 +125,9 @@ class _Search:
             shapes = stacked / stacked.norm(dim=1, keepdim=True).clamp(min=1e-30)
             sizes = squares.sqrt(), shapes.norm(dim=0)
         inputs, columns = (np.log(_pooled(to_numpy(size), fold.rows)) for size in sizes)
-        logs = [each * inputs - (1 - each if self.step.kind == "smooth" else each) * columns for each in strengths]
-        return [np.exp(log - np.median(log)).clip(1 / _WIDEST_RATIO, _WIDEST_RATIO).astype(np.float32) for log in logs]
+        for alpha in _STRENGTHS[self.step.kind] if self.step.strength == "auto" else (self.step.strength,):
+            log = alpha * inputs - (1 - alpha if self.step.kind == "smooth" else alpha) * columns
+            yield alpha, np.exp(log - np.median(log)).clip(1 / _WIDEST_RATIO, _WIDEST_RATIO).astype(np.float32)
 
     def _storable(self, fold: Fold, factors: np.ndarray) -> np.ndarray:
         """Moves the factors so that a norm's new weight is exact in its dtype, and no weight overflows it."""
@@ -156,14 +143,14 @@ class _Search:
 
 
 def _pooled(peaks: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """The largest peak among the channels that come from the same row of the producer."""
+    """For each channel, the largest of `peaks` among the channels that come from the same row of the producer."""
     largest = np.zeros(rows.max() + 1, np.float32)
     np.maximum.at(largest, rows, peaks)
     return np.asarray(largest[rows].clip(max(float(peaks.max()), 1e-30) * 1e-5))
 
 
 def _pivots(observed: ObserverSet) -> Tensor | None:
-    """What each column's error costs under error feedback, if that is to follow."""
+    """The Hessian's LDL pivots, each column's cost under error feedback, or None if no Hessian was observed."""
     if Hessian not in observed.observers:
         return None
     hessian = observed.get(Hessian, Hessian).mean
@@ -172,11 +159,9 @@ def _pivots(observed: ObserverSet) -> Tensor | None:
 
 
 def _rounded(weight: Tensor, layer: Layer) -> Tensor:
-    """Min-max with plain float scales, which ranks the strengths as the real search would."""
+    """`weight` fake-quantized by min-max with float scales, which ranks the strengths as the real search would."""
     scheme = layer.scheme
-    values = (
-        weight.reshape(-1, scheme.block.columns or weight.shape[1]) if scheme.block.rows == 1 else weight.reshape(1, -1)
-    )
+    values = weight.reshape((-1, scheme.block.columns or weight.shape[1]) if scheme.block.rows == 1 else (1, -1))
     grid = Grid(scheme.element, zero_points=scheme.zero_points, signed=scheme.signed_scales)
     scales = grid.fit(values.amin(dim=1, keepdim=True).clamp(max=0), values.amax(dim=1, keepdim=True).clamp(min=0))
     rounded: Tensor = grid.levels(values, scales) * scales.values
