@@ -48,6 +48,19 @@ def one_core():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_empty_models():
+    """Skips drawing random floats into meta tensors, which hold none: it is most of the time of building a model."""
+    draw, floats = torch.Tensor.normal_, (torch.float32, torch.float16, torch.bfloat16)
+
+    def normal_(tensor, *arguments, **options):
+        return tensor if tensor.is_meta and tensor.dtype in floats else draw(tensor, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "normal_", normal_)
+        yield
+
+
 @pytest.fixture(scope="session")
 def require_tools():
     """Skips a test that lacks a program, or fails it in CI."""
