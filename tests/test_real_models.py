@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import SMOL, as_printed, load_in_transformers, relative_error
+from support import SMOL, as_printed, load_in_transformers, logits, relative_error
 
 import ptq_cli
 from ptq_cli.checkpoint.checkpoint import open_checkpoint
@@ -20,7 +20,7 @@ ran down to the shore with a rope, and pulled two frightened brothers out of the
 mended his roof, and promised to come back in the spring with fresh bread and a new radio."""
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def divergence():
     """The mean KL from SmolLM2's predictions on a text to those of a model."""
     folder = open_checkpoint(SMOL).folder
@@ -35,6 +35,7 @@ def divergence():
     return of
 
 
+@pytest.mark.xdist_group("smollm")
 def test_the_default_job_barely_moves_smollm(ptq, tmp_path, divergence):
     assert ptq("quantize", SMOL).code == 0
     folder = tmp_path / "SmolLM2-135M-Instruct-w8a16"
@@ -42,13 +43,25 @@ def test_the_default_job_barely_moves_smollm(ptq, tmp_path, divergence):
     assert 0 < divergence(load_in_transformers(folder, dtype=torch.float32), TEXT) < 0.01
 
 
-def test_realign_beats_the_data_free_result_on_other_text_and_smollm_still_answers(quantized, divergence):
-    keys = {"scheme": "w3a16", "ignore": [r"re:model\.layers\.([2-9]|\d\d)\..*"]}  # two blocks, to be quick
+@pytest.mark.xdist_group("smollm")
+def test_realign_beats_the_data_free_result_on_other_text_and_smollm_still_answers(tmp_path, quantized, divergence):
+    # The first two blocks are quantized as a model of their own, to be quick, and then put back.
+    source = open_checkpoint(SMOL).folder
+    tokenizer, start = transformers.AutoTokenizer.from_pretrained(source), tmp_path / "start"
+    transformers.AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=2).save_pretrained(start)
+    tokenizer.save_pretrained(start)
+
+    def whole(folder):
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        logits(blocks := load_in_transformers(folder, dtype=torch.float32))  # the first pass decodes the weights
+        model.model.layers = blocks.model.layers + model.model.layers[2:]
+        return model
+
     calibration = {"data": str(Path(__file__).parents[1] / "LICENSE"), "samples": 4, "seq_len": 128}
-    folder = quantized(SMOL, method="realign", calibration=calibration, **keys)
+    folder = quantized(start, scheme="w3a16", method="realign", calibration=calibration)
     records = [record for record in ptq_cli.inspect(folder)["tensors"].values() if record["quantized"]]
     assert [record["rounding"]["kind"] for record in records] == ["realign"] * 14
-    realigned, data_free = (load_in_transformers(f, dtype=torch.float32) for f in (folder, quantized(SMOL, **keys)))
+    realigned, data_free = whole(folder), whole(quantized(start, scheme="w3a16"))
     assert 0 < divergence(realigned, STORY) < 0.7 * divergence(data_free, STORY)
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

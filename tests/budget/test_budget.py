@@ -21,6 +21,11 @@ from ptq_cli.budget import measure
 from ptq_cli.budget.sensitivity import Measurements
 
 pytestmark = pytest.mark.usefixtures("cache")
+SMALLER = {
+    "mixtral": {"num_local_experts": 2},
+    "qwen3_moe": {"num_experts": 2},
+    "t5": {"num_layers": 1},
+}
 MLP = ("gate_proj", "up_proj")
 
 
@@ -49,7 +54,7 @@ def lopsided(tmp_path):
 
 
 def test_budgets_are_met_and_a_larger_one_loses_less(tiny, quantized):
-    source, errors = tiny(num_hidden_layers=4), []
+    source, errors = tiny(), []
     for bits in (2.6, 3.5, 4.3, 6):
         folder = quantized(source, budget={"bits_per_weight": bits})
         assert 0.98 * bits <= ptq_cli.inspect(folder)["summary"]["bits_per_weight"] <= bits
@@ -124,12 +129,13 @@ def test_a_file_of_the_users_is_never_replaced(tmp_path, tiny, planned, calibrat
 def test_the_saved_recipe_gives_the_same_tensors(ptq, tmp_path, tiny, calibration, has_data):
     data = ["--calib", calibration["data"]] if has_data else []
     sizes = ["--samples", 8, "--seq-len", 32] if has_data else []
-    assert ptq("quantize", tiny(), "--bits-per-weight", 3.7, "--ignore", "*.0.mlp.down_proj", *data, *sizes).code == 0
+    source = tiny(num_hidden_layers=1)
+    assert ptq("quantize", source, "--bits-per-weight", 3.7, "--ignore", "*.0.mlp.down_proj", *data, *sizes).code == 0
     first = tmp_path / "tiny-3.7bpw"
     assert "budget" not in (first / "ptq_recipe.yaml").read_text()
-    assert ptq("quantize", tiny(), "--config", first / "ptq_recipe.yaml", "-o", "again", *data).code == 0
+    assert ptq("quantize", source, "--config", first / "ptq_recipe.yaml", "-o", "again", *data).code == 0
     assert (tmp_path / "again" / "model.safetensors").read_bytes() == (first / "model.safetensors").read_bytes()
-    other = ptq("quantize", tiny(), "--config", first / "ptq_recipe.yaml", "--method", "mse", *data, "--json")
+    other = ptq("quantize", source, "--config", first / "ptq_recipe.yaml", "--method", "mse", *data, "--json")
     assert "rounding" not in other.json["recipe"]
     assert re.search(r"budget of 3.7 bits per weight, by .*w3a16", ptq("inspect", first).out, re.DOTALL)
 
@@ -148,14 +154,15 @@ def test_fused_sets_move_together_within_what_the_target_runs(lopsided, quantize
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt2", "bert", "t5", "resnet", "vit", "gemma3"])
 def test_other_families(tmp_path, tiny, quantized, family):
-    data = save_inputs(tmp_path / "inputs.safetensors", load_in_transformers(tiny(family)))
+    source = tiny(family, **SMALLER.get(family, {}))
+    data = save_inputs(tmp_path / "inputs.safetensors", load_in_transformers(source))
     keys = {"method": "mse", "budget": {"bits_per_weight": 5.5, "schemes": ["w4a16", "w6a16", "w8a16"]}}
     keys |= {"asymmetric": False, "calibration": {"data": str(data)}}
     if family == "t5":
         with pytest.raises(ptq_cli.InputError, match="--target ptq"):
-            quantized(tiny(family), **keys)
+            quantized(source, **keys)
         keys["target"] = "ptq"
-    folder = quantized(tiny(family), **keys)
+    folder = quantized(source, **keys)
     manifest = read_json(folder / "ptq_manifest.json")
     assert 5 < manifest["summary"]["bits_per_weight"] <= 5.5
     assert not any("did not reach" in note for note in manifest["notes"])
@@ -177,11 +184,12 @@ def test_the_recipe_narrows_the_choice(tiny, planned):
 
 @pytest.mark.parametrize(("flag", "pattern"), [("--bits-per-weight", r"([\d.]+) bits"), ("--fit", r"(\d+) bytes")])
 def test_too_small_a_budget_names_the_least_that_works(ptq, tmp_path, tiny, calibration, flag, pattern):
-    done = ptq("quantize", tiny(), flag, 1, "--calib", calibration["data"], "--json")
+    source = tiny(num_hidden_layers=1)
+    done = ptq("quantize", source, flag, 1, "--calib", calibration["data"], "--json")
     assert done.code == 2 and not list(tmp_path.iterdir())
     least = float(re.search(pattern, done.json["error"]["message"])[1])
-    assert ptq("quantize", tiny(), flag, f"{least - (1 if flag == '--fit' else 0.002):g}", "--dry-run").code == 2
-    assert ptq("quantize", tiny(), flag, f"{least:g}").code == 0
+    assert ptq("quantize", source, flag, f"{least - (1 if flag == '--fit' else 0.002):g}", "--dry-run").code == 2
+    assert ptq("quantize", source, flag, f"{least:g}").code == 0
 
 
 @pytest.mark.parametrize(
@@ -217,7 +225,9 @@ def test_the_least_size_works_when_two_schemes_tie(tiny, planned):
 
 def test_only_chosen_schemes_are_held_against_the_target(tiny, planned):
     keys = {"budget": {"bits_per_weight": 5}, "target": "vllm"}
-    assert planned(tiny("qwen3_moe"), asymmetric=True, **keys)["summary"]["bits_per_weight"] <= 5
+    assert (
+        planned(tiny("qwen3_moe", **SMALLER["qwen3_moe"]), asymmetric=True, **keys)["summary"]["bits_per_weight"] <= 5
+    )
     chosen = schemes(planned(tiny(), rules=[{"match": "*.0.*.q_proj", "scheme": "w4a16"}], **keys))
     assert chosen["model.layers.0.self_attn.k_proj"] == ("w4a16", 128)
     with pytest.raises(ptq_cli.InputError, match="cannot run this"):

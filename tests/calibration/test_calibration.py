@@ -175,8 +175,9 @@ def test_nan_activations_name_the_layer(tmp_path, handwritten):
 
 
 def test_the_manifest_fingerprints_the_data_and_the_run_repeats(tiny, quantized, calibration):
+    source = tiny(num_hidden_layers=1)
     first, again, other = (
-        read_json(quantized(tiny(), scheme="w4a16", calibration=calibration | {"seed": seed}) / "ptq_manifest.json")
+        read_json(quantized(source, scheme="w4a16", calibration=calibration | {"seed": seed}) / "ptq_manifest.json")
         for seed in (0, 0, 1)
     )
     assert first == again
@@ -187,7 +188,9 @@ def test_the_manifest_fingerprints_the_data_and_the_run_repeats(tiny, quantized,
 
 def test_a_language_model_writes_its_own_varied_text(ptq, monkeypatch, tiny):
     flags = ("--calib", "self", "--samples", "6", "--seq-len", "20", "--json", "--force", "-o", "q")
-    first, again, other = (ptq("quantize", tiny(), *flags, "--seed", seed).json for seed in (0, 0, 1))
+    first, again, other = (
+        ptq("quantize", tiny(num_hidden_layers=1), *flags, "--seed", seed).json for seed in (0, 0, 1)
+    )
     assert first["calibration"]["tokens_used"] == 120
     assert first["calibration"] == again["calibration"]
     assert first["calibration"]["samples_sha256"] != other["calibration"]["samples_sha256"]

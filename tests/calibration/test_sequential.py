@@ -51,7 +51,7 @@ def layers_of(folder):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_any_architecture_gains_and_its_residual_stream_is_found(tiny, quantized, data, family, residuals):
-    keys = {"scheme": "w3a16", "target": "ptq", "calibration": data(family)}
+    keys = {"scheme": "w3a16", "target": "ptq", "calibration": data(family, batch_size=16)}
     plain, realigned = (quantized(tiny(family), method=method, **keys) for method in ("mse", "realign"))
     assert error(ptq_cli.load(realigned), family) < 0.9 * error(ptq_cli.load(plain), family)
     layers = layers_of(realigned)
@@ -80,7 +80,7 @@ def test_each_method_beats_the_one_before_and_realign_is_the_default(tiny, quant
     ids=str,
 )
 def test_the_layout_is_the_portable_one(tiny, quantized, data, method, keys, shared):
-    source = tiny(dtype=torch.bfloat16, **ONE_BLOCK)
+    source = tiny(dtype=torch.bfloat16, intermediate_size=128, **ONE_BLOCK)
     tuning = {"steps": 3} if method == "tune" else None
     folder = quantized(source, method=method, tuning=tuning, calibration=data(samples=16), **keys)
     logits(theirs := load_in_transformers(folder))  # the first pass decodes the weights
@@ -103,15 +103,16 @@ def test_the_layout_is_the_portable_one(tiny, quantized, data, method, keys, sha
 
 @pytest.mark.parametrize("keys", [{"scheme": "w8a8-static", "kv_cache": "fp8"}, {"tuning": {"steps": 3}}], ids=str)
 def test_the_memory_budget_changes_no_byte(tmp_path, tiny, data, keys):
-    recipe = Recipe(calibration=data(batch_size=8), **keys)
-    for budget in (1, 2_500_000, 10**9):
+    recipe = Recipe(calibration=data(samples=32, batch_size=8), **keys)
+    for budget in (1, 1_250_000, 10**9):
         ptq_cli.quantize(tiny(), tmp_path / str(budget), recipe, activation_memory=budget, device="cpu")
     assert len({path.read_bytes() for path in tmp_path.glob("*/ptq_manifest.json")}) == 1
 
 
 @pytest.mark.parametrize("name", ["torch", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_other_back_ends_do_as_well(monkeypatch, tmp_path, tiny, quantized, data, name):
-    keys = {"scheme": "w4a16", "calibration": data(), "transforms": [{"kind": "equalize"}], "tuning": {"steps": 3}}
+    keys = {"scheme": "w4a16", "transforms": [{"kind": "equalize"}], "tuning": {"steps": 3}}
+    keys["calibration"] = data(samples=32, batch_size=8)
     expected = error(ptq_cli.load(quantized(source := tiny(**ONE_BLOCK), **keys)), **ONE_BLOCK)
     if name == "torch":
         monkeypatch.setattr("ptq_cli.distributed.worker.choose_backend", lambda *_: TorchBackend())
@@ -120,7 +121,7 @@ def test_other_back_ends_do_as_well(monkeypatch, tmp_path, tiny, quantized, data
 
 
 def test_several_threads_do_as_well_as_one(tmp_path, tiny, quantized, data):
-    source, keys = tiny(**ONE_BLOCK), {"scheme": "w4a16", "calibration": data()}
+    source, keys = tiny(**ONE_BLOCK), {"scheme": "w4a16", "calibration": data(batch_size=16)}
     ptq_cli.quantize(source, tmp_path / "out", Recipe(**keys), device="cpu", threads=2)
     expected = logits(tiny_model(**ONE_BLOCK))
     one, two = (
@@ -315,7 +316,7 @@ def test_what_cannot_work_is_refused_while_planning(tiny, planned, data, family,
 
 @torch.no_grad()
 def test_computing_in_bf16_does_as_well(monkeypatch, tiny, quantized, data):
-    source, keys = tiny(dtype=torch.bfloat16), {"scheme": "w4a16", "calibration": data()}
+    source, keys = tiny(dtype=torch.bfloat16), {"scheme": "w4a16", "calibration": data(batch_size=16)}
     # The two runs round differently, which moves the error on a few tokens by more than the bound.
     unseen = torch.randint(4, 96, (256, 24), generator=torch.Generator().manual_seed(0))
     errors, expected = [], tiny_model()(unseen).logits

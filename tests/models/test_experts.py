@@ -154,8 +154,8 @@ def test_an_expert_that_the_router_never_picks(tmp_path, tiny, quantized, calibr
 def test_error_feedback_reaches_the_experts(tiny, quantized, calibration):
     def experts_sqnr(method):
         keys = {"scheme": "w3a16", "method": method, "calibration": calibration | {"samples": 32}}
-        folder = quantized(tiny("mixtral"), **keys)
-        layers = ptq_cli.evaluate(folder, tiny("mixtral"), calibration["data"], seq_len=32, per_layer=True)["layers"]
+        folder = quantized(source := tiny("mixtral", num_hidden_layers=1), **keys)
+        layers = ptq_cli.evaluate(folder, source, calibration["data"], seq_len=32, per_layer=True)["layers"]
         return torch.tensor([each["sqnr_db"] for name, each in layers.items() if "experts" in name]).mean()
 
     assert experts_sqnr("realign") > experts_sqnr("mse") + 1

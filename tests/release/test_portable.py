@@ -32,7 +32,7 @@ def assert_same_model(folder, dtype=torch.float32, tolerance=1e-5):
 
 @pytest.mark.parametrize("keys", WEIGHT_ONLY, ids=str)
 def test_integer_schemes_give_the_logits_of_our_weights(tiny, quantized, keys):
-    assert_same_model(quantized(tiny(), **keys))
+    assert_same_model(quantized(tiny(num_hidden_layers=2 if "ignore" in keys else 1), **keys))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
