@@ -32,7 +32,8 @@ def test_per_layer(ptq, tiny):
 
 def test_plugin(tmp_path, tiny):
     flags = ["--plugin", EXAMPLES / "plugin.py", "--config", EXAMPLES / "plugin.yaml"]
-    subprocess.run([sys.executable, "-m", "ptq_cli", "quantize", tiny(), "-o", tmp_path / "q", *flags], check=True)
+    installed = shutil.which("ptq", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    subprocess.run([installed, "quantize", tiny(), "-o", tmp_path / "q", *flags], check=True)
     scales = ptq_cli.inspect(tmp_path / "q", tensor="0.mlp.up_proj")["scales"]
     expected = tiny_model().model.layers[0].mlp.up_proj.weight.abs().topk(3).values.mean(1, keepdim=True) / 8
     torch.testing.assert_close(torch.tensor(scales), expected)
@@ -49,14 +50,21 @@ def test_own_module(ptq, capsys, monkeypatch):
     assert float(printed) > 35
 
 
-def test_release_script(tmp_path, tiny, quantized):
+def test_release_script(ptq, tmp_path, tiny, quantized):
     shutil.copy(EXAMPLES / "release.yaml", tmp_path)
     for seed, name in enumerate(("calibration.txt", "held-out.txt")):
         (tmp_path / name).write_text(words(400, seed))
     command = [EXAMPLES / "release.sh", tiny(), "release.yaml", "out", quantized(tiny())]
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PATH": path}, capture_output=True, text=True)
+    # This `ptq` has its arguments run in our process, which has imported torch already, and reads the exit code.
+    (relay := tmp_path / "bin" / "ptq").parent.mkdir()
+    relay.write_text('#!/bin/sh\nprintf "%s\\t" "$@"; echo; read -r code; exit "$code"\n')
+    relay.chmod(0o755)
+    variables = os.environ | {"PATH": f"{relay.parent}{os.pathsep}{os.environ['PATH']}"}
+    with subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as script:
+        for line in script.stdout:
+            last = ptq(*line.split("\t")[:-1])
+            print(last.code, file=script.stdin, flush=True)
     # Every gate passes, and only the comparison with an 8-bit release fails.
-    assert (done.returncode, "max_sqnr_drop failed" in done.stderr) == (1, True), done.stderr
+    assert (script.returncode, "max_sqnr_drop failed" in last.err) == (1, True), last.err
     assert "| max_kl | passed |" in (tmp_path / "out-reports" / "gates.md").read_text()
     assert len(list((tmp_path / "out-reports").iterdir())) == 6

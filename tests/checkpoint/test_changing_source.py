@@ -2,10 +2,9 @@
 
 import os
 import shutil
-import subprocess
-import sys
 
 import pytest
+from processes import Forked
 from safetensors.torch import load_file
 from support import randn, save, tiny_model
 
@@ -101,6 +100,7 @@ def test_a_change_stops_an_export(tmp_path, tiny, quantized):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.xdist_group("forks")
 def test_a_change_stops_all_workers(tmp_path):
     source = save(tmp_path / "bare.safetensors", {"a.weight": randn(8, 8), "b.weight": randn(8, 8)})
     (tmp_path / "writer.py").write_text(
@@ -110,7 +110,7 @@ def test_a_change_stops_all_workers(tmp_path):
         "    return then(unit, *rest)\n"
         "units.quantize_unit = touch_first\n"
     )
-    command = [sys.executable, "-m", "ptq_cli", "quantize", source, "-o", "out", "--workers", "2"]
-    ended = subprocess.run([*command, "--plugin", "writer.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert (ended.returncode, "changed while" in ended.stderr) == (2, True), ended.stderr
+    flags = ["-o", tmp_path / "out", "--workers", 2, "--plugin", tmp_path / "writer.py"]
+    code, _, err = Forked("-m", "ptq_cli", "quantize", source, *flags).finish()
+    assert (code, "changed while" in err) == (2, True), err
     assert not (tmp_path / "out").exists()

@@ -1,23 +1,22 @@
 """Several processes, on gloo, against one."""
 
 import json
-import os
 import shutil
 import signal
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
+from processes import Forked, Fresh
 from safetensors.torch import load_file
 from support import randn, save
 
 import ptq_cli
 
-PTQ = [sys.executable, "-m", "ptq_cli"]
-ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+PTQ = ["-m", "ptq_cli"]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 DATA_FREE = {
     "w4a16": ("llama", {"scheme": "w4a16", "bias_bits": 8}),
     "rotated-nvfp4": ("llama", {"scheme": "nvfp4a16", "transforms": [{"kind": "hadamard"}]}),
@@ -31,31 +30,20 @@ CALIBRATED = {
     "tune": ("llama", {"scheme": "w3a16", "method": "tune", "tuning": {"steps": 6}}),
     "equalized": ("llama", {"scheme": "w3a16", "transforms": [{"kind": "equalize"}], "calibration": {"batch_size": 2}}),
     "averaged": ("llama", {"scheme": "w8a8-static", "method": "gptq", "activations": {"strategy": "moving_average"}}),
-    "routed": ("qwen3_moe", {"scheme": "w3a16"}),
-    "budget": ("llama", {"budget": {"bits_per_weight": 3.6}}),
+    "routed": ("qwen3_moe", {"scheme": "w3a16", "calibration": {"samples": 20}}),
+    "budget": ("llama", {"budget": {"bits_per_weight": 3.6, "schemes": ["w3a16", "w4a16"]}}),
     "one-batch": ("llama", {"scheme": "w3a16", "calibration": {"samples": 1}}),
 }
 IN_SLABS, WIDE = ("realign", "nvfp4"), {"intermediate_size": 640}
 IN_ONE_BLOCK = ("nvfp4", "tiles", "equalized", "averaged", "budget", "one-batch")
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+pytestmark = [
+    pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface"),
+    pytest.mark.xdist_group("forks"),
+]
 
 
 def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def start(*arguments, **options):
-    options = {"env": ENVIRONMENT, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
-    return subprocess.Popen([str(each) for each in arguments], start_new_session=True, **options)
-
-
-def finish(process, timeout=150):
-    try:
-        out, err = process.communicate(timeout=timeout)
-    except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)
-        raise
-    return process.returncode, out, err
 
 
 @pytest.fixture(scope="module")
@@ -67,19 +55,17 @@ def by_three(tmp_path_factory, tiny, calibration):
         source = tiny(family, num_hidden_layers=1 if name in IN_ONE_BLOCK else 2, **(WIDE if name in IN_SLABS else {}))
         jobs[name] = str(source), keys | {"calibration": data}
     (folder / "jobs.json").write_text(json.dumps(jobs))
-    code, _, err = finish(start(sys.executable, Path(__file__).with_name("three_workers.py"), folder), timeout=450)
+    code, _, err = Forked(Path(__file__).with_name("three_workers.py"), folder, **LOOPBACK).finish(timeout=450)
     assert code == 0, err
     return {name: (folder / name, *job) for name, job in jobs.items()}
 
 
-@pytest.mark.xdist_group("by-three")
 @pytest.mark.parametrize("name", DATA_FREE)
 def test_without_data_every_byte_is_the_same(by_three, quantized, name):
     folder, source, keys = by_three[name]
     assert contents(folder) == contents(quantized(source, **keys))
 
 
-@pytest.mark.xdist_group("by-three")
 @pytest.mark.parametrize("name", CALIBRATED)
 def test_with_data_every_byte_is_the_same(by_three, tmp_path, name):
     folder, source, keys = by_three[name]
@@ -90,7 +76,7 @@ def test_with_data_every_byte_is_the_same(by_three, tmp_path, name):
 
 def test_more_workers_than_work(tmp_path, quantized):
     source = save(tmp_path / "bare.safetensors", {"a.weight": randn(8, 8)})
-    code, out, err = finish(start(*PTQ, "quantize", source, "-o", tmp_path / "out", "--workers", 3, "--json"))
+    code, out, err = Fresh(*PTQ, "quantize", source, "-o", tmp_path / "out", "--workers", 3, "--json").finish()
     assert (code, json.loads(out)["summary"]["quantized_tensors"]) == (0, 1), err
     assert contents(tmp_path / "out") == contents(quantized(source))
 
@@ -105,51 +91,54 @@ def test_a_dry_run_plans_for_the_workers_that_it_does_not_start(ptq, tmp_path):
 
 def test_one_workers_bad_input_is_the_jobs(tmp_path):
     source = save(tmp_path / "bare.safetensors", {"a.weight": randn(8, 8), "b.weight": torch.full((8, 8), torch.nan)})
-    code, _, err = finish(start(*PTQ, "quantize", source, "-o", tmp_path / "out", "--workers", 2))
+    code, _, err = Forked(*PTQ, "quantize", source, "-o", tmp_path / "out", "--workers", 2).finish()
     assert (code, "Worker 1: 'b.weight'" in err) == (2, True), err
     assert [path.name for path in tmp_path.iterdir()] == ["bare.safetensors"]
 
 
-def nodes(*commands):
+def nodes(*commands, kinds=(Forked, Forked)):
     """Each in the environment that torchrun gives the one worker of a machine."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
     shared = {"TORCHELASTIC_RUN_ID": "test", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
     shared |= {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    return [start(*each, env=ENVIRONMENT | shared | {"RANK": str(rank)}) for rank, each in enumerate(commands)]
+    return [kinds[rank](*each, RANK=str(rank), **shared, **LOOPBACK) for rank, each in enumerate(commands)]
 
 
 def test_workers_with_other_inputs_are_refused(tmp_path, tiny):
     other = shutil.copytree(tiny(), tmp_path / "other")
     save(other / "model.safetensors", {name: each * 2 for name, each in load_file(other / "model.safetensors").items()})
     command = [*PTQ, "quantize", "-o", tmp_path / "out"]
-    for code, _, err in map(finish, nodes([*command, tiny()], [*command, other, "--scheme", "w4a16"])):
+    for code, _, err in map(Forked.finish, nodes([*command, tiny()], [*command, other, "--scheme", "w4a16"])):
         assert (code, "differ in the source, the recipe" in err) == (2, True), err
     for code, _, err in map(
-        finish, nodes([*command, tiny()], [*command, tiny(), "-o", tmp_path / "elsewhere" / "out"])
+        Forked.finish, nodes([*command, tiny()], [*command, tiny(), "-o", tmp_path / "elsewhere" / "out"])
     ):
         assert (code, "one shared file system" in err) == (2, True), err
 
 
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_dead_worker_fails_the_job_and_the_rerun_resumes(tmp_path, tiny, quantized, victim):
-    def slowly(after):
-        """The command, in a process that runs `after` once it has recorded a unit."""
+    def slowly(rank):
+        """The command, in a process that dies or dawdles once it has recorded a unit."""
+        after = "os.kill(os.getpid(), 9)" if rank == victim else "time.sleep(1)"
         code = "import os, time, ptq_cli.cli as c, ptq_cli.release.journal as j; add = j.Journal.add\n"
-        return [sys.executable, "-c", f"{code}j.Journal.add = lambda *a: (add(*a), {after}); c.main()", *arguments]
+        (script := tmp_path / f"{rank}.py").write_text(f"{code}j.Journal.add = lambda *a: (add(*a), {after}); c.main()")
+        return [script, *arguments]
 
     arguments = ["quantize", tiny(num_hidden_layers=20), "-o", tmp_path / "out"]
-    running = nodes(*(slowly("os.kill(os.getpid(), 9)" if rank == victim else "time.sleep(1)") for rank in range(2)))
-    assert finish(running[victim])[0] == -signal.SIGKILL
-    code, _, err = finish(running[1 - victim])
+    # Only a fresh interpreter shows that the survivor does not hang as it exits.
+    running = nodes(*map(slowly, range(2)), kinds=[Forked if rank == victim else Fresh for rank in range(2)])
+    assert running[victim].finish()[0] == -signal.SIGKILL
+    code, _, err = running[1 - victim].finish()
     assert (code, "A worker has died" in err) == (3, True), err
     done = sum(len(path.read_text().splitlines()) for path in tmp_path.glob(".ptq*/journal*"))
     assert 0 < done < 20, "the survivor went on through its 70 layers"
     assert not (tmp_path / "out").exists()
 
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    rerun = [*torchrun, "--nproc-per-node", 2, "-m", "ptq_cli"] if victim else PTQ
-    code, out, err = finish(start(*rerun, *arguments))
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2]
+    rerun = Forked(*torchrun, *PTQ, *arguments, **LOOPBACK) if victim else Fresh(*PTQ, *arguments)
+    code, out, err = rerun.finish()
     assert (code, "Resuming" in err, out.count("Wrote")) == (0, True, 1), err
     assert contents(tmp_path / "out") == contents(quantized(tiny(num_hidden_layers=20)))
 
@@ -159,8 +148,7 @@ def test_a_dead_worker_fails_the_job_and_the_rerun_resumes(tmp_path, tiny, quant
 def test_two_gpus_on_nccl(tmp_path, tiny, quantized, calibration):
     flags = ["--calib", calibration["data"], "--seq-len", 32, "--scheme", "w3a16", "--device", "cuda", "--json"]
     for workers in (1, 2):
-        code, out, err = finish(
-            start(*PTQ, "quantize", tiny(), "-o", tmp_path / str(workers), *flags, "--workers", workers)
-        )
+        command = [*PTQ, "quantize", tiny(), "-o", tmp_path / str(workers), *flags, "--workers", workers]
+        code, out, err = Fresh(*command).finish()
         assert (code, json.loads(out)["backend"]) == (0, "cuda"), err
     assert contents(tmp_path / "2") == contents(tmp_path / "1")

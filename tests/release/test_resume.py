@@ -6,12 +6,11 @@ import json
 import os
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from processes import Forked
 from safetensors.torch import load_file
 from support import save, save_inputs, tiny_model
 
@@ -21,6 +20,7 @@ from ptq_cli.base.progress import Progress
 from ptq_cli.release import writer
 from ptq_cli.release.journal import Journal
 
+SMALLER = {"mixtral": {"num_local_experts": 2, "intermediate_size": 128}, "llama": {"intermediate_size": 128}}
 FULL = OSError(errno.ENOSPC, "No space left on device")
 
 
@@ -63,13 +63,15 @@ def job(monkeypatch, tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.xdist_group("forks")
 def test_twenty_kills_at_random_moments(tmp_path, tiny, calibration):
-    keys = {"scheme": "w8a8-static", "transforms": [{"kind": "smooth", "strength": 0.5}], "calibration": calibration}
-    keys |= {"rounding": {"refinements": 0}}
-    source = tiny(num_hidden_layers=3, hidden_size=64, intermediate_size=64)
-    command = [sys.executable, Path(__file__).with_name("killer.py"), source, tmp_path, json.dumps(keys), "20"]
-    subprocess.run(command, check=True, timeout=300)
-    assert re.search(r"has written [1-9]\d* of 21 layers", (tmp_path / "log").read_text())
+    keys = {"scheme": "w8a8-static", "transforms": [{"kind": "smooth", "strength": 0.5}]}
+    keys |= {"rounding": {"refinements": 0}, "calibration": calibration | {"samples": 4, "batch_size": 2}}
+    source = tiny(hidden_size=32, intermediate_size=32, num_attention_heads=2, num_key_value_heads=1, head_dim=16)
+    killer = Forked(Path(__file__).with_name("killer.py"), source, tmp_path, json.dumps(keys), 20)
+    code, _, err = killer.finish(timeout=300)
+    assert code == 0, err
+    assert re.search(r"has written [1-9]\d* of 14 layers", (tmp_path / "log").read_text())
 
 
 @pytest.mark.parametrize(
@@ -85,11 +87,11 @@ def test_twenty_kills_at_random_moments(tmp_path, tiny, calibration):
     ids=str,
 )
 def test_a_run_carries_on_from_its_last_piece(tmp_path, tiny, job, calibration, family, keys):
-    source, keys = tiny(family, torch.bfloat16), {"calibration": calibration} | keys
+    source, keys = tiny(family, torch.bfloat16, **SMALLER.get(family, {})), {"calibration": calibration} | keys
     job(source, keys, output="unbroken")
     job(source, keys, stop=1, failure=KeyboardInterrupt())
     assert not (tmp_path / "out").exists()
-    assert re.search(r"has written ([1-7]|16) of", job(source, keys, stop=1))
+    assert re.search(r"has written ([1-7]|10) of", job(source, keys, stop=1))
     assert "Resuming" in job(source, keys)
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
     assert not list(tmp_path.glob(".ptq*"))
@@ -127,7 +129,7 @@ def test_a_damaged_work_file_costs_only_time(tmp_path, tiny, job, calibration, c
 
 @pytest.mark.parametrize("changed", ["the source", "the recipe", "the calibration data"])
 def test_changed_inputs_start_afresh_and_say_so(tmp_path, tiny, job, changed):
-    source = shutil.copytree(tiny(), tmp_path / "model")
+    source = shutil.copytree(tiny(num_hidden_layers=1), tmp_path / "model")
     data = save_inputs(tmp_path / "inputs.safetensors", tiny_model())
     job(source, keys := {"calibration": {"data": str(data)}}, stop=1)
     if changed == "the recipe":
