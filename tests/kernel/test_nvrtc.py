@@ -25,7 +25,8 @@ def pinned(request, stand_in_driver, tmp_path_factory):
         "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")),
         "STAND_IN_CAPABILITY": "990",
     }
-    command = [sys.executable, HERE / "cuda_host" / "pinned.py", folder, stand_in_driver("cuda-host")]
+    capability = {"oldest": "80", "newest": "990"}[request.param]
+    command = [sys.executable, HERE / "cuda_host" / "pinned.py", folder, stand_in_driver("cuda-host"), capability]
     done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     pins = (HERE / "nvrtc_pins" / f"{request.param}.txt").read_text()

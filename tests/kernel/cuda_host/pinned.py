@@ -1,6 +1,7 @@
 """Compiles and launches with the NVRTC and cuda-bindings in a folder, and prints what happened as JSON.
 
-Arguments: that folder, which also has to be first on PYTHONPATH, and the stand-in driver.
+Arguments: that folder, which also has to be first on PYTHONPATH, the stand-in driver, and the compute capability to
+compile machine code for.
 """
 
 import ctypes
@@ -27,11 +28,12 @@ try:
 except MachineError as error:
     too_old = str(error)
 newest = nvrtc.architecture_for(990)
+real = nvrtc.architecture_for(int(sys.argv[3])).replace("compute", "sm")
 found = {
     "versions": [nvrtc.nvrtc_version(), cuda.bindings.__version__],
     "mismatch": mismatch(backend, TorchBackend()),
     "architectures": [too_old, nvrtc.architecture_for(90), newest],
     "ptx": nvrtc.cached_image(newest).decode(),
-    "logs": {name: nvrtc.compile_kernel(name)[1] for name in ("sm_80", newest.replace("compute", "sm"))},
+    "logs": {real: nvrtc.compile_kernel(real)[1]},
 }
 print(json.dumps(found))
