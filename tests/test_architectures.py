@@ -1,6 +1,7 @@
 """A sample of the sweep over transformers' families. `python tests/sweep.py` runs all of it."""
 
 import pytest
+from families import OVERRIDES
 from sweep import PORTABLE, outcomes
 
 EXPECTED = {
@@ -11,6 +12,8 @@ EXPECTED = {
 
 
 @pytest.mark.parametrize("family", EXPECTED)
-def test_a_family_runs_as_its_float_export_or_says_why_not_while_planning(tmp_path, family):
+def test_a_family_runs_as_its_float_export_or_says_why_not_while_planning(monkeypatch, tmp_path, family):
+    # Marian computes its table of positions number by number, each time that it is built.
+    monkeypatch.setitem(OVERRIDES, "marian", OVERRIDES.get("marian", {}) | {"max_position_embeddings": 32})
     for found, expected in zip(outcomes(family, tmp_path), EXPECTED[family], strict=True):
         assert found.startswith(expected)
