@@ -64,11 +64,10 @@ def overheads(folder: Path) -> list[float]:
     for _ in range(3):
         for scheme in SCHEMES:
             plan = make_plan(source, Recipe(scheme=scheme, method="mse", calibration=keys), ModelCode())
-            data = CalibrationData.read(plan, ModelCode(), "cpu")
-            data = replace(data, dtype=torch.float32)
             worker = Worker.of(
                 SINGLE_PROCESS, 1, "cpu", torch.get_num_threads(), DEFAULT_ACTIVATION_BYTES, None, Progress()
             )
+            data = replace(CalibrationData.read(plan, ModelCode(), worker), dtype=torch.float32)
             start = time.perf_counter()
             list(Calibration(plan, data, EditedCheckpoint(source.tensors), [], {}.get).run(worker))
             seconds[scheme].append(time.perf_counter() - start)

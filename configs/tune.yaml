@@ -1,4 +1,4 @@
-# realign, then gradient descent on each block's codes and scales. The slowest and best. Needs --calib.
+# realign, then gradient descent on each block's codes and scales. Slow. Needs --calib.
 scales: {strategy: mse}
 rounding: {kind: realign}
 tuning: {steps: 50}

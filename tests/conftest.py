@@ -11,6 +11,7 @@ os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1", MKL_NUM_THREADS
 # Or each of those processes would compile ptq anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+import huggingface_hub.constants
 import pytest
 import torch
 import typer
@@ -61,6 +62,15 @@ def quick_empty_models():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keeps self-written text and sensitivities out of the user's cache. Downloads stay where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def require_tools():
     """Skips a test that lacks a program, or fails it in CI."""
@@ -101,7 +111,7 @@ def calibration(tmp_path_factory):
     """A recipe's `calibration` keys, for the tiny models."""
     path = tmp_path_factory.mktemp("data") / "words.txt"
     path.write_text("\n".join(words(31, seed) for seed in range(40)))
-    return {"data": str(path), "samples": 8, "seq_len": 32}
+    return {"data": str(path), "samples": 8, "seq_len": 32, "self_written": 0}
 
 
 @pytest.fixture

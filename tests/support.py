@@ -169,3 +169,11 @@ def save(path, tensors):
 
 def weights_of(folder):
     return ptq_cli.load(folder, dtype=torch.float32).state_dict()
+
+
+@torch.no_grad()
+def mean_kl(original, model, tokens=None):
+    """By default on many random tokens, which no test calibrates on."""
+    tokens = torch.randint(4, 96, (256, 24), generator=torch.Generator().manual_seed(77)) if tokens is None else tokens
+    p, q = (each(tokens).logits.float().log_softmax(-1) for each in (original, model))
+    return float((p.exp() * (p - q)).sum(-1).mean())

@@ -10,18 +10,20 @@ from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_numpy
 from ptq_cli.base.devices import device_failures, torch_threads
+from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress
 from ptq_cli.budget.sensitivity import Sensitivity
 from ptq_cli.calibration.data import CalibrationData
-from ptq_cli.data.samples import Batch, Dataset
+from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.worker import Worker
-from ptq_cli.evaluation.metrics import main_output
 from ptq_cli.models.graph import expert_place
+from ptq_cli.models.outputs import main_output
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 from ptq_cli.observers.recorder import InputRecorder
 from ptq_cli.observers.statistics import Hessian
 from ptq_cli.plan.plan import Layer
 from ptq_cli.plan.resources import Resources, Workload
+from ptq_cli.replay.backward import BackwardReplay
 from ptq_cli.replay.replay import Replay
 from ptq_cli.rounding.feedback import FactoredHessian
 
@@ -33,19 +35,19 @@ _EXPERTS_WITH_A_HESSIAN = 4
 _UNREACHED = Sensitivity(*[np.zeros(0, np.float32)] * 3)
 
 
-def measure_on(data: CalibrationData, worker: Worker) -> tuple[dict[str, Sensitivity], Dataset]:
-    """Measures the plan's layers on an even selection of the samples. Also gives all of the samples."""
+def measure_on(data: CalibrationData, worker: Worker) -> dict[str, Sensitivity]:
+    """Measures the plan's layers on an even selection of the samples."""
     plan, device, tokens = data.plan, worker.backend.device, min(data.tokens, _MOST_TOKENS)
     load = Workload(device, 1, worker.activation_bytes, tokens=tokens, itemsize=data.dtype.itemsize, measures=True)
     activation_bytes = Resources.of(plan, 0, load, worker.max_memory).activation_bytes
     with torch_threads(worker.threads), device_failures(), np.errstate(all="ignore"):
-        dataset = data.dataset(device, worker.progress)
+        dataset = data.samples(device, worker.progress).dataset
         samples, tokens = dataset.samples, sum(sample.tokens for sample in dataset.samples)
         step = -(-tokens // _MOST_TOKENS) if tokens else -(-len(samples) // _MOST_OTHER_SAMPLES)
         stream = StreamedModel(plan.source, data.code, weights_of(plan.source))
         stream.prepare(device, compute_dtype(plan.source, device))
         batches = replace(dataset, samples=samples[::step]).batches()
-        return measure(stream, plan.layers, batches, activation_bytes, worker.progress), dataset
+        return measure(stream, plan.layers, batches, activation_bytes, worker.progress)
 
 
 def measure(
@@ -63,7 +65,11 @@ def measure(
         predictions += values.shape[:-1].numel()
         return values, _sampled_gradient(values, hasattr(output, "logits") and values.shape[-1] > 1, generator)
 
-    replay.backward(progress, "Measuring sensitivity", output_gradient, {m: sums[n].add for n, m in modules.items()})
+    backward = BackwardReplay(stream, batches, activation_bytes)
+    observers = {module: sums[name].add for name, module in modules.items()}
+    for _ in backward.backpropagate(progress, "Measuring sensitivity", output_gradient, observers):
+        if backward.failure:
+            raise InputError(backward.failure)
     return {each.name: sums[each.name].concluded(each, predictions, ratios.get(each.name)) for each in layers}
 
 

@@ -3,7 +3,6 @@
 import contextlib
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ptq_cli.base.cache import cache_folder
 from ptq_cli.base.errors import InputError
@@ -18,32 +17,29 @@ from ptq_cli.plan.plan import Plan
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.resume import digest, fingerprint
 
-if TYPE_CHECKING:
-    from ptq_cli.data.samples import Dataset
-
 
 def plan_within_budget(
     source: Checkpoint, recipe: Recipe, code: ModelCode, worker: Worker, output: Path, shard_bytes: int
-) -> "tuple[Plan, Dataset | None]":
-    """The plan with a scheme chosen for each layer, and any text that `--calib self` has written on the way."""
+) -> Plan:
+    """The plan with a scheme chosen for each layer."""
     named = Path(recipe.budget.sensitivity).expanduser() if recipe.budget and recipe.budget.sensitivity else None
     if named and named.resolve().is_relative_to(output.resolve()):
         raise InputError(f"{named} is inside the output folder, which must stay empty. Keep it elsewhere.")
-    own = generated = None
+    own = None
     if worker.world.is_leader:
         allocator = Allocator(recipe, source, code, shard_bytes)
-        measured, generated = _sensitivities(allocator.plan, digest(fingerprint(source)), code, worker, named)
+        measured = _sensitivities(allocator.plan, digest(fingerprint(source)), code, worker, named)
         own = allocator.allocate(measured, best_cpu_backend(1, lambda _: None), worker.threads, worker.progress)
     allocation = worker.world.broadcast(own)
     assert allocation is not None
     plan, record = make_plan(source, allocation.recipe, code), allocation.record.model_dump(mode="json")
-    return replace(plan, budget=record, notes=allocation.notes + plan.notes), generated
+    return replace(plan, budget=record, notes=allocation.notes + plan.notes)
 
 
 def _sensitivities(
     plan: Plan, source: str, code: ModelCode, worker: Worker, named: Path | None
-) -> "tuple[dict[str, Sensitivity], Dataset | None]":
-    """Reads sensitivities from `named` or the cache, or measures and saves them. Also gives any generated text."""
+) -> dict[str, Sensitivity]:
+    """Reads sensitivities from `named` or the cache, or measures and saves them."""
     saved, progress = None, worker.progress
     if named and (named.exists() or not plan.recipe.has_data):
         if not named.exists():
@@ -52,25 +48,25 @@ def _sensitivities(
         if saved.source != source or not (plan.recipe.has_data or saved.cover(plan)):
             raise InputError(f"{named} was measured on another model, or on fewer layers. Name another file.")
     if not plan.recipe.has_data:
-        return saved.layers if saved else {}, None
+        return saved.layers if saved else {}
 
     from ptq_cli.budget.measure import measure_on
     from ptq_cli.calibration.data import CalibrationData
 
-    data = CalibrationData.read(plan, code, worker.backend.device)
+    data = CalibrationData.read(plan, code, worker, is_for_rounding=False)
     samples = digest([data.describe(), data.tokens])
     path = named or cache_folder() / f"sensitivity-{digest([source, samples])[:24]}.bin"
     with contextlib.suppress(InputError):
         saved = saved or Measurements.read(path)
     if saved and saved.data == samples and saved.cover(plan):
         progress.warn(f"Reusing the sensitivities in {path}.")
-        return saved.layers, None
+        return saved.layers
     if saved and named:
         raise InputError(f"{named} was measured on other data, or on fewer layers. Delete it, or name another file.")
-    layers, dataset = measure_on(data, worker)
+    layers = measure_on(data, worker)
     try:
         Measurements(source, samples, layers).save(path)
         progress.warn(f"The sensitivities are kept in {path}, for other budgets.")
     except OSError as error:
         progress.warn(f"Cannot keep the sensitivities in {path}: {error.strerror}.")
-    return layers, None if data.given else dataset
+    return layers

@@ -1,28 +1,48 @@
 """The samples of a calibrated run, and what each of them is used for."""
 
-from dataclasses import dataclass
+import math
+import shutil
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from ptq_cli.base.errors import InputError, listing
+from ptq_cli.base.devices import free_memory
+from ptq_cli.base.errors import InputError, MachineError, listing
 from ptq_cli.base.progress import Progress
-from ptq_cli.data.generate import SELF, check_generation, generated_dataset
+from ptq_cli.base.sizes import format_size
+from ptq_cli.data.generate import SELF, Writing
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
-from ptq_cli.data.samples import Batch, Dataset, Request
+from ptq_cli.data.samples import Batch, Dataset, Request, Sample, sha256_of
 from ptq_cli.distributed.process_group import ProcessGroup
+from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.architecture import whole_model
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
-from ptq_cli.plan.plan import Plan
+from ptq_cli.plan.plan import Layer, Plan
+from ptq_cli.plan.resources import LIBRARY_BYTES, distillation_bytes, end_loss_disk_bytes
 from ptq_cli.recipe.model import CalibrationKeys
+from ptq_cli.release.manifest import CalibrationRecord
+from ptq_cli.release.resume import digest, fingerprint
 
 FITTING_USES = ("fit", "held back")
 TUNING_USES = ("tune", "check")
 
 _HOLD_BACK_EVERY = 8
+_MOST_FOR_CHECKING = 12
 _POSITIONS_IN_AN_IMAGE = 256
+_NOT_MIXED = "No self-written text is mixed in"
+
+
+@dataclass(frozen=True)
+class Samples:
+    """All that calibration runs on, with its record for the manifest."""
+
+    dataset: Dataset
+    record: CalibrationRecord
 
 
 @dataclass(frozen=True)
@@ -33,15 +53,20 @@ class CalibrationData:
     dtype: torch.dtype
     """The dtype that the model computes in."""
     given: Dataset | None
-    """The user's samples, or None where the model is to write its own text."""
-    tokens: int
-    """The positions in all samples: an estimate, for data that is no text."""
-    generated: Dataset | None = None
+    """The user's samples, or None where the model is to write them all."""
+    writing: Writing | None
+    is_language_model: bool
+    end_loss_layers: Sequence[Layer] = ()
+    """The layers that are rounded for the end loss."""
+    notes: tuple[str, ...] = ()
 
     @classmethod
-    def read(cls, plan: Plan, code: ModelCode, device: str) -> "CalibrationData":
-        """Reads the recipe's data, and raises InputError if it or the model does not suit the plan."""
-        keys = plan.recipe.calibration or CalibrationKeys()
+    def read(cls, plan: Plan, code: ModelCode, worker: Worker, *, is_for_rounding: bool = True) -> "CalibrationData":
+        """Reads the recipe's data, and raises InputError if it or the model does not suit the plan.
+
+        With `is_for_rounding`, every worker must call it, and it plans self-written text and the end loss.
+        """
+        keys, device = plan.recipe.calibration or CalibrationKeys(), worker.backend.device
         request = Request(keys.data or "", keys.samples, keys.seq_len, keys.seed, keys.column)
         stream = StreamedModel(plan.source, code, weights_of(plan.source))
         reader = Reader(stream.model, plan.source.folder, code.trusts_remote)
@@ -51,36 +76,120 @@ class CalibrationData:
             raise InputError("kv_cache needs a causal language model. Remove it from the recipe.")
         if missing := [each.name for each in plan.layers if each.is_static and not stream.module(each.role.module)]:
             raise unobserved_error(missing, "are no modules of their own in the model, so no hook sees their input")
-        if request.data == SELF:
-            check_generation(request, reader, device, dtype)
-            given, count, tokens = None, keys.samples, keys.samples * reader.seq_len(keys.seq_len)
-        else:
-            given = load_dataset(request, reader)
-            count, tokens = len(given.samples), sum(each.tokens or _POSITIONS_IN_AN_IMAGE for each in given.samples)
-        if plan.recipe.tuning and not {FITTING_USES[0], *TUNING_USES} <= set(_uses(count, plan)):
+        given = None if request.data == SELF else load_dataset(request, reader)
+        data = cls(plan, code, request, dtype, given, None, reader.is_language_model)
+        if given is None:
+            if not reader.is_causal:
+                raise InputError("--calib self needs a causal language model. Give this one a file of data.")
+            data = data._with_writing(reader, keys.samples, reader.seq_len(keys.seq_len), device)
+            if lack := data._lack_of_memory(device, None):
+                raise MachineError(f"--calib self {lack}. Give a text file, which needs one block at a time.")
+        elif is_for_rounding and keys.self_written and given.is_text and reader.is_causal:
+            seq_len = max(sample.tokens for sample in given.samples)
+            mixed = data._with_writing(reader, math.ceil(keys.self_written * data.tokens / seq_len), seq_len, device)
+            lack = worker.world.broadcast(mixed._lack_of_memory(device, worker.max_memory))
+            data = replace(data, notes=(f"{_NOT_MIXED}: writing {lack}.",)) if lack else mixed
+        if plan.recipe.distillation and device != "cpu":
+            needed = distillation_bytes(plan, compute_dtype(plan.source, device).itemsize)
+            if needed > (free := torch.cuda.mem_get_info(device)[0]):
+                raise MachineError(
+                    f"Distillation needs about {format_size(needed)} on {device}, and {format_size(free)} is free. "
+                    "Use --method realign, which holds one block at a time."
+                )
+        count = len(given.samples) if given else keys.samples
+        if plan.recipe.spare_share and not {FITTING_USES[0], *TUNING_USES} <= set(_uses(count, plan)):
             raise InputError(
                 f"{count} samples are too few to divide among rounding, tuning and checking. Give more, or use realign."
             )
-        return cls(plan, code, request, dtype, given, tokens)
+        return data._with_end_loss(worker) if is_for_rounding else data
 
-    def describe(self, dataset: Dataset | None = None) -> dict[str, Any]:
-        """The manifest's record of `dataset`, or by default as much as is known before any text is generated."""
-        dataset = dataset or self.given
-        return {**(dataset.describe() if dataset else {"data": SELF}), "seed": self.request.seed}
+    def _with_end_loss(self, worker: Worker) -> "CalibrationData":
+        layers = self.plan.end_loss_layers
+        tokens = self.replayed_tokens // worker.count
+        needed = end_loss_disk_bytes(self.plan, tokens, self.dtype.itemsize) * worker.local_count
+        free = shutil.disk_usage(tempfile.gettempdir())
+        lack = f"it needs {format_size(needed)} of temporary disk, and {format_size(free.free)} is free"
+        if layers and (short := worker.world.first_given(lack if free.total and free.free < needed else None)):
+            return replace(
+                self, notes=(*self.notes, f"The end loss is not used: {short}. Set TMPDIR to a larger disk.")
+            )
+        return replace(self, end_loss_layers=layers)
 
-    def dataset(self, device: str, progress: Progress) -> Dataset:
-        """The given samples, or those that the model writes, which takes a while."""
-        if dataset := self.given or self.generated:
-            return dataset
-        source = self.plan.source
-        model = whole_model(source, self.code, weights_of(source).state(), self.dtype).to(device)
-        return generated_dataset(model, self.request, Reader(model, source.folder, self.code.trusts_remote), progress)
+    def _with_writing(self, reader: Reader, count: int, seq_len: int, device: str) -> "CalibrationData":
+        dtype = compute_dtype(self.plan.source, device)
+        return replace(self, writing=Writing(reader, count, seq_len, self.request.seed or 0, dtype))
+
+    def _lack_of_memory(self, device: str, limit: int | None) -> str | None:
+        free = free_memory() if device == "cpu" else torch.cuda.mem_get_info(device)[0]
+        free = min(free, max(limit - LIBRARY_BYTES, 0)) if limit and device == "cpu" else free
+        if (needed := self.writing.nbytes if self.writing else 0) <= free:
+            return None
+        return f"holds the whole model in memory: it needs {format_size(needed)}, and {format_size(free)} is free"
+
+    @property
+    def tokens(self) -> int:
+        """The positions in all samples: an estimate, for data that is no text."""
+        given = sum(each.tokens or _POSITIONS_IN_AN_IMAGE for each in self.given.samples) if self.given else 0
+        return given + (self.writing.tokens if self.writing else 0)
+
+    @property
+    def replayed_tokens(self) -> int:
+        """Those that go through the model block by block, which distillation's own samples do not."""
+        return self.tokens if self.plan.recipe.tuning else round(self.tokens * (1 - self.plan.recipe.spare_share))
+
+    def describe(self) -> dict[str, Any]:
+        """As much of the manifest's record as is known before any text is written."""
+        record: dict[str, Any] = self.given.describe() if self.given else {"data": SELF}
+        record["seed"] = self.request.seed
+        if self.given and self.writing:
+            record["self_written"] = {"samples": self.writing.count, "tokens": self.writing.tokens}
+        return record
+
+    def samples(self, device: str, progress: Progress) -> Samples:
+        """The given samples, then those that the model writes, which takes a while."""
+        record, given = self.describe(), self.given
+        if given is None:
+            written = self._written(device, progress)
+            dataset = Dataset(SELF, written, None, written[0].tokens)
+            return Samples(replace(dataset, notes=list(self.notes)), CalibrationRecord(**record | dataset.describe()))
+        dataset = replace(given, notes=[*given.notes, *self.notes])
+        if self.writing:
+            try:
+                written = self._written(device, progress)
+            except InputError as error:
+                del record["self_written"]
+                dataset = replace(dataset, notes=[*dataset.notes, f"{_NOT_MIXED}: {error}"])
+            else:
+                record["self_written"]["samples_sha256"] = sha256_of(written)
+                dataset = replace(dataset, samples=given.samples + written)
+        return Samples(dataset, CalibrationRecord(**record))
+
+    def shared_samples(self, worker: Worker) -> Samples:
+        """`samples` for every worker, of whom only the leader writes."""
+        if not self.writing:
+            return self.samples(worker.backend.device, worker.progress)
+        own = self.samples(worker.backend.device, worker.progress) if worker.world.is_leader else None
+        samples = worker.world.first_given(own)
+        assert samples is not None
+        return samples
+
+    def _written(self, device: str, progress: Progress) -> list[Sample]:
+        source, writing = self.plan.source, self.writing
+        assert writing is not None
+
+        def load_model() -> Any:
+            return whole_model(source, self.code, weights_of(source).state(), writing.dtype).to(device)
+
+        return writing.samples(load_model, digest(fingerprint(source)), progress)
+
+    def batches(self, dataset: Dataset) -> list[Batch]:
+        keys = self.plan.recipe.calibration or CalibrationKeys()
+        return dataset.batches(keys.batch_size, _uses(len(dataset.samples), self.plan))
 
     def own_batches(self, dataset: Dataset, world: ProcessGroup) -> list[Batch]:
         """This worker's batches: a contiguous run of those for fitting, so observers merge in order, and for tuning."""
-        keys = self.plan.recipe.calibration or CalibrationKeys()
-        batches = dataset.batches(keys.batch_size, _uses(len(dataset.samples), self.plan))
-        by_use = [[batch for batch in batches if batch.use in uses] for uses in (FITTING_USES, TUNING_USES)]
+        batches, replayed = self.batches(dataset), (FITTING_USES, TUNING_USES if self.plan.recipe.tuning else ())
+        by_use = [[batch for batch in batches if batch.use in uses] for uses in replayed]
         own = (batch for alike in by_use for batch in alike[world.shard(len(alike))])
         return sorted(own, key=lambda batch: batch.number)
 
@@ -93,13 +202,13 @@ def unobserved_error(names: list[str], cause: str) -> InputError:
 
 def _uses(count: int, plan: Plan) -> list[str]:
     """What each sample is for. Every use draws evenly from all of the data."""
-    if not plan.is_sequential:
-        return ["fit"] * count
-    share = plan.recipe.tuning.share if plan.recipe.tuning else 0
-    is_for_tuning = [int((index + 1) * share) > int(index * share) for index in range(count)]
+    share = plan.recipe.spare_share
+    is_spare = [int((index + 1) * share) > int(index * share) for index in range(count)]
     uses = [""] * count
-    for tunes, (main, spare) in enumerate((FITTING_USES, TUNING_USES)):
-        indices = [index for index in range(count) if is_for_tuning[index] == tunes]
+    for spare, (main, aside) in enumerate((FITTING_USES, TUNING_USES)):
+        indices = [index for index in range(count) if is_spare[index] == spare]
+        every = max(_HOLD_BACK_EVERY, len(indices) // _MOST_FOR_CHECKING if spare else 0)
         for rank, index in enumerate(indices):
-            uses[index] = spare if rank % _HOLD_BACK_EVERY == min(len(indices), _HOLD_BACK_EVERY) // 2 > 0 else main
+            is_held_back = rank % every == min(len(indices), every) // 2 > 0 and (spare or plan.is_sequential)
+            uses[index] = aside if is_held_back else main
     return uses

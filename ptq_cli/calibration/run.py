@@ -1,7 +1,7 @@
 """The calibration pass: the samples go through the model block by block, and each block is transformed and solved."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.devices import torch_threads
-from ptq_cli.base.dtypes import narrow
 from ptq_cli.base.errors import InputError, listing
-from ptq_cli.calibration.data import CalibrationData, unobserved_error
+from ptq_cli.calibration.data import TUNING_USES, CalibrationData, unobserved_error
+from ptq_cli.calibration.end_loss import EndLoss, measure_end_loss
 from ptq_cli.calibration.sequential import BlockSolver
 from ptq_cli.calibration.stage import Solution
 from ptq_cli.calibration.tune import tune_block
 from ptq_cli.checkpoint.edited import EditedCheckpoint
+from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.worker import Worker
-from ptq_cli.formats.layout import from_matrix
 from ptq_cli.formats.static import KV_CACHE, store_static
 from ptq_cli.kernel.choose import on_threads
 from ptq_cli.models.streamed import StreamedModel, weights_of
@@ -26,8 +26,9 @@ from ptq_cli.observers.ranges import static_scales
 from ptq_cli.observers.recorder import InputRecorder
 from ptq_cli.plan.plan import Plan
 from ptq_cli.recipe.model import ActivationKeys
-from ptq_cli.release.manifest import CacheRecord, CalibrationRecord
+from ptq_cli.release.manifest import CacheRecord
 from ptq_cli.release.results import Calibrated, InputStats, QuantizedLayer, Rescaling, SolvedBlock
+from ptq_cli.release.values import Read, float_weight, written_weight
 from ptq_cli.replay.replay import Replay, is_in_real_pass
 from ptq_cli.transforms.rescale import rescalings_of
 
@@ -41,11 +42,12 @@ class Calibration:
         data: CalibrationData,
         source: EditedCheckpoint,
         resumed: Sequence[SolvedBlock],
-        read_written: Callable[[str], np.ndarray],
+        read_written: Read,
     ) -> None:
         """`resumed` are the blocks of an earlier run. `read_written` gives a tensor of any block that was yielded."""
         self._plan, self._data, self._read_written = plan, data, read_written
         self._rescalings = [each for block in resumed for each in block.rescalings]
+        self._unscaled = source
         self._source = source.with_edits(edit for each in self._rescalings for edit in each.edits)
         self._solved = {name for block in resumed for name in block.names}
         self._tuning = {block.path: block.tuning for block in resumed if block.tuning}
@@ -55,30 +57,35 @@ class Calibration:
         """Yields each block, if the plan rounds with error feedback. Returns what the remaining layers need."""
         plan, world, progress = self._plan, worker.world, worker.progress
         with torch_threads(worker.threads), np.errstate(all="ignore"), contextlib.ExitStack() as hooks:
-            own = self._data.dataset(worker.backend.device, progress) if world.is_leader else None
-            dataset = self._data.given or world.first_given(own)
-            assert dataset is not None
-            streams = self._streams(worker, dataset.samples[0].inputs)
-            replay = Replay(streams, self._data.own_batches(dataset, world), worker.activation_bytes, world)
+            samples = self._data.shared_samples(worker)
+            dataset, batches = samples.dataset, self._data.own_batches(samples.dataset, world)
+            end_loss = self._end_loss(batches, worker)
+            replay = Replay(self._streams(worker, dataset.samples[0].inputs), batches, worker.activation_bytes, world)
             stream, recorder = replay.streams[0], InputRecorder(lambda: replay.batch.size, is_in_real_pass)
             modules = stream.modules_of({layer.name: layer.role.module for layer in plan.layers})
             observed = {name: (module, observers_of(plan.by_name[name])) for name, module in modules.items()}
             hooks.enter_context(recorder.attached(observed, stream.modules_of(plan.attentions)))
-            solver = BlockSolver(plan, replay, recorder, modules, on_threads(worker.backend, worker.threads))
+            solver = BlockSolver(plan, replay, recorder, modules, end_loss, on_threads(worker.backend, worker.threads))
             if plan.is_sequential:
                 solver.adopt(self._solved, self._read_written)
                 hooks.enter_context(solver.attached())
             for block in replay.blocks(progress, "Calibrating"):
                 rescalings = self._rescale(replay, block)
                 if plan.is_sequential:
-                    yield self._solve(replay, solver, block, rescalings)
+                    yield self._solve(replay, solver, end_loss, block, rescalings)
         recorder.merge_workers(world)
         notes = list(dataset.notes)
         if plan.rescalings and not self._rescalings:
             notes.append("Rescaling changed nothing: no input gained from it and had a module to fold it into.")
         inputs = self._remaining_inputs(recorder, modules.keys(), solver.left_out)
-        record, transforms = CalibrationRecord(**self._data.describe(dataset)), [r.record for r in self._rescalings]
-        return Calibrated(record, self._source, inputs, transforms, self._tuning, *_cache_scales(plan, recorder), notes)
+        record, transforms = samples.record, [r.record for r in self._rescalings]
+        spare = [batch for batch in self._data.batches(dataset) if batch.use in TUNING_USES]
+        cache = _cache_scales(plan, recorder)
+        return Calibrated(record, self._source, inputs, transforms, self._tuning, *cache, notes, spare)
+
+    def _end_loss(self, batches: Sequence[Batch], worker: Worker) -> EndLoss:
+        layers = [layer for layer in self._data.end_loss_layers if layer.name not in self._solved]
+        return measure_end_loss(self._data, self._unscaled, layers, batches, worker)
 
     def _streams(self, worker: Worker, inputs: Iterable[str]) -> list[StreamedModel]:
         """The model that is being quantized, and where a layer or tuning aims at it, the original."""
@@ -96,16 +103,12 @@ class Calibration:
         return streams
 
     def _float_weight(self, name: str) -> Tensor:
-        values, is_kept_and_edited = self._source.read(name), name in self._plan.kept and name in self._source.edits
-        # A kept tensor goes back into its dtype, and the model has to compute with that.
-        return to_torch(narrow(values, self._source.tensors[name].dtype) if is_kept_and_edited else values)
+        return to_torch(float_weight(self._plan, self._source, name))
 
     def _current_weight(self, name: str) -> Tensor:
         if name not in self._solved:
             return self._float_weight(name)
-        layer = self._plan.by_name[name]
-        quantized = layer.layout.restore(lambda suffix: self._read_written(name + suffix))
-        return to_torch(from_matrix(quantized.dequantize("F32"), layer.tensor.shape, layer.output_axis))
+        return to_torch(written_weight(self._plan.by_name[name], self._read_written))
 
     def _rescale(self, replay: Replay, block: nn.Module) -> list[Rescaling]:
         """Applies the recipe's smoothing and equalization to a block, the first time that it is reached."""
@@ -120,11 +123,13 @@ class Calibration:
         self._rescalings += applied
         return applied
 
-    def _solve(self, replay: Replay, solver: BlockSolver, block: nn.Module, rescalings: list[Rescaling]) -> SolvedBlock:
+    def _solve(
+        self, replay: Replay, solver: BlockSolver, end_loss: EndLoss, block: nn.Module, rescalings: list[Rescaling]
+    ) -> SolvedBlock:
         path, keys, tuning = replay.streams[0].path(block), self._plan.recipe.tuning, None
         stages: Iterable[list[Solution]] = solver.solve(block, self._source)
         if keys and (solutions := [each for stage in stages for each in stage]):
-            solutions, tuning = tune_block(replay, solutions, keys)
+            solutions, tuning = tune_block(replay, solutions, keys, end_loss.blocks.get(path))
             self._tuning |= {path: tuning} if tuning else {}
             stages = [solutions]
         names: list[str] = []

@@ -2,23 +2,22 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_torch
 from ptq_cli.calibration.data import FITTING_USES
 from ptq_cli.calibration.dataflow import Dataflow, Residuals, trace_dataflow
+from ptq_cli.calibration.end_loss import EndLoss
 from ptq_cli.calibration.original import record_original, take_residual, tap_residuals
 from ptq_cli.calibration.stage import Solution, Stage
 from ptq_cli.checkpoint.checkpoint import natural_order
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.formats.quantized import Scales, converted
-from ptq_cli.formats.static import input_stem, restore_static, static_slots
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.graph import is_expert
 from ptq_cli.models.matrices import is_one_product
@@ -27,7 +26,8 @@ from ptq_cli.observers.inputs import input_stats, is_starved, observers_of, star
 from ptq_cli.observers.recorder import InputRecorder, ObserverSet, merged
 from ptq_cli.plan.plan import Layer, Plan, Unit
 from ptq_cli.release.results import InputStats
-from ptq_cli.release.simulate import quantize_input
+from ptq_cli.release.simulate import quantize_input, quantize_input_straight_through
+from ptq_cli.release.values import Read, written_input_scale
 from ptq_cli.replay.replay import Replay, current_pass
 from ptq_cli.replay.taps import channel_axis, hooked, tap_input
 from ptq_cli.replay.walk import Stop, Walk
@@ -41,8 +41,15 @@ class BlockSolver:
     """Quantizes blocks of the replay's first stream in place. A second stream, if there is one, is the original."""
 
     def __init__(
-        self, plan: Plan, replay: Replay, recorder: InputRecorder, modules: dict[str, nn.Module], backend: Backend
+        self,
+        plan: Plan,
+        replay: Replay,
+        recorder: InputRecorder,
+        modules: dict[str, nn.Module],
+        end_loss: EndLoss,
+        backend: Backend,
     ) -> None:
+        self._end_loss = end_loss
         self._replay, self._recorder, self._modules, self.backend = replay, recorder, modules, backend
         self._stream, self._layers, self._will_tune = replay.streams[0], plan.by_name, plan.recipe.tuning is not None
         self._units = {layer.name: unit for unit in plan.units for layer in unit}
@@ -54,14 +61,13 @@ class BlockSolver:
         self.left_out: dict[str, str] = {}
         """The layers that error feedback cannot take, each with the reason."""
 
-    def adopt(self, names: Iterable[str], read: Callable[[str], np.ndarray]) -> None:
+    def adopt(self, names: Iterable[str], read: Read) -> None:
         """Makes the stream compute with the layers that an earlier run has written, whose tensors `read` gives."""
         stream = self._stream
         streamed = {each for block in stream.blocks if stream.is_streamed(block) for each in block.modules()}
         for name in names:
             layer = self._layers[name]
-            slots = static_slots(input_stem(name), layer.scheme.activations, layer.scale_dtype)
-            self._mark_solved(layer, InputStats(static_scale=restore_static(slots, lambda stored, _: read(stored))))
+            self._mark_solved(layer, InputStats(static_scale=written_input_scale(layer, read)))
         self._recorder.ignored.update(self._solved)
         stream.reload(name for name in self._solved if self._modules[name] not in streamed)
 
@@ -117,7 +123,8 @@ class BlockSolver:
             self._starved |= dict.fromkeys(name for name in self._due if is_starved(name, None))
             for name in sorted(self._starved, key=natural_order):
                 stats = {name: starved_stats(self._layers[name], self._starved[name], self._solved)}
-                yield self._solve_stage(Stage([self._layers[name]], self._modules, False, replay.world), stats, source)
+                alone = Stage([self._layers[name]], self._modules, False, self._end_loss, replay.world)
+                yield self._solve_stage(alone, stats, source)
         self._recorder.ignored -= self._due
         self._due = set()
 
@@ -139,7 +146,7 @@ class BlockSolver:
         layers = self._stage_of(name, dataflow, self._due)
         first, axis = self._layers[name], channel_axis(self._modules[name])
         observed = ObserverSet(name, observers={key: make() for key, make in observers_of(first).items()})
-        stage = Stage(layers, self._modules, name in self._residuals, self._replay.world)
+        stage = Stage(layers, self._modules, name in self._residuals, self._end_loss, self._replay.world)
         has_held_back = any(self._replay.world.all_gather(any(walk.batch.use == "held back" for walk in walks)))
 
         def stops() -> Iterator[tuple[Walk, Stop]]:
@@ -153,7 +160,7 @@ class BlockSolver:
             scheme, original = first.scheme.activations, originals.get(walk.batch.number, {}).pop(name, None)
             inputs = stop.inputs if scheme is None else quantize_input(scheme, static, axis, stop.inputs)
             share = float(walk.batch.use == "held back") if has_held_back else _HELD_BACK_POSITIONS
-            stage.add(stop, inputs, original, share)
+            stage.add(walk.batch, stop, inputs, original, share)
 
         for walk, stop in stops():
             observed.update(stop.inputs.movedim(axis, -1), walk.batch.size)
@@ -176,7 +183,7 @@ class BlockSolver:
             if not all(each.name in stats for each in unit):
                 fixed[layer.name], unit = self._scales_from_weights(unit, source)[layer.name], (layer,)
             units[unit[0].name] = unit
-        solutions = list(stage.solve(list(units.values()), fixed, stats, self.backend, self._will_tune))
+        solutions = list(stage.solve(list(units.values()), fixed, stats, source, self.backend, self._will_tune))
         for solution in solutions:
             solution.install()
             self._mark_solved(solution.layer, solution.inputs)
@@ -201,9 +208,8 @@ class BlockSolver:
             running.pause(Stop(self._stream.resident, self._modules[name], (inputs,), {}, name, residual))
         if name not in self._solved or (scheme := self._layers[name].scheme.activations) is None:
             return inputs
-        rounded = quantize_input(scheme, self._solved[name].static_scale, channel_axis(self._modules[name]), inputs)
-        # Tuning takes its gradient straight through the rounding.
-        return rounded + (inputs - inputs.detach()) if inputs.requires_grad else rounded
+        static, axis = self._solved[name].static_scale, channel_axis(self._modules[name])
+        return quantize_input_straight_through(scheme, static, axis, inputs)
 
 
 def _next_layer(walks: list[Walk], world: ProcessGroup, has_experts: bool) -> str | None:

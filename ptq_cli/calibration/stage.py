@@ -8,16 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_torch
+from ptq_cli.calibration.end_loss import EndLoss
+from ptq_cli.checkpoint.edited import EditedCheckpoint
+from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.process_group import ProcessGroup
-from ptq_cli.formats.encode import SquaredErrors
 from ptq_cli.formats.quantized import Scales, converted
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.matrices import as_weight, matrix_of, rows_of
 from ptq_cli.observers.moments import Moments
 from ptq_cli.plan.plan import Layer, Unit
 from ptq_cli.release.manifest import RoundingRecord
-from ptq_cli.release.records import is_ruined, refuse_ruin, swamped_rows
-from ptq_cli.release.results import InputStats, QuantizedLayer, code_slices
+from ptq_cli.release.records import with_codes
+from ptq_cli.release.results import InputStats, QuantizedLayer
 from ptq_cli.replay.walk import Stop
 from ptq_cli.rounding.feedback import Rounded
 from ptq_cli.rounding.fit import Fit, fit
@@ -49,29 +51,30 @@ class Solution:
 
     def encoded(self, backend: Backend, is_transformed: bool) -> QuantizedLayer:
         """Packs the codes. Raises CheckError if the scales leave nothing of the weight."""
-        layer, weight, nearest = self.layer, placed(self.weight, backend), None
         scales = converted(self.rounded.scales, partial(placed, backend=backend))
-        codes = list(code_slices(layer, weight, scales, placed(self.rounded.levels.T, backend)))
-        errors = SquaredErrors.joined([each for _, each in codes])
-        if is_ruined(layer, errors) or swamped_rows(layer, scales, errors):
-            nearest = SquaredErrors.joined([each for _, each in code_slices(layer, weight, scales)])
-            refuse_ruin(layer, errors, nearest)
-        return QuantizedLayer(layer, scales, codes, self.inputs, is_transformed, self.fallback, self.record, nearest)
+        layer = QuantizedLayer(self.layer, scales, (), self.inputs, is_transformed, self.fallback, self.record)
+        return with_codes(layer, placed(self.weight, backend), placed(self.rounded.levels.T, backend))
 
 
 class Stage:
     """Layers that share an input and their rounding keys, with the Hessian and cross term of that input."""
 
     def __init__(
-        self, layers: list[Layer], modules: Mapping[str, nn.Module], has_residual: bool, world: ProcessGroup
+        self,
+        layers: list[Layer],
+        modules: Mapping[str, nn.Module],
+        has_residual: bool,
+        end_loss: EndLoss,
+        world: ProcessGroup,
     ) -> None:
-        self._world = world
+        self._end_loss, self._world = end_loss, world
         self.layers, self._modules, self._has_residual = layers, modules, has_residual
         self._keys = layers[0].settings.rounding
         self._weight = torch.cat([matrix_of(modules[layer.name]) for layer in layers])
-        self._main, self._held_back = Moments(self._weight), Moments(self._weight)
+        dtype = modules[layers[0].name].get_parameter("weight").dtype
+        self._main, self._held_back = Moments(self._weight, dtype), Moments(self._weight, dtype)
 
-    def add(self, stop: Stop, inputs: Tensor, original: Tensor | None, held_back_share: float) -> None:
+    def add(self, batch: Batch, stop: Stop, inputs: Tensor, original: Tensor | None, held_back_share: float) -> None:
         """Adds a batch: `inputs` after any activation quantization, and their `original` from `record_original`.
 
         The last `held_back_share` of the positions is held back, for choosing the damping.
@@ -86,21 +89,24 @@ class Stage:
                 residual, original = rows.new_zeros(len(rows), len(self._weight)), None
         is_paired = original is not None and original.shape == paired_shape
         originals = rows_of(original.to(rows.device), stop.module) if original is not None and is_paired else None
+        costs = self._end_loss.squared_norms(self.layers, batch)
         cut = len(rows) - int(held_back_share * len(rows))
         for moments, part in ((self._main, slice(cut)), (self._held_back, slice(cut, None))):
             if not len(rows[part]):
                 continue
             own_originals = None if originals is None else originals[part]
+            own_costs = costs[part] if costs is not None and len(costs) == len(rows) else None
             if residual is None:
-                moments.add(rows[part], own_originals)
+                moments.add(rows[part], own_originals, own_costs)
             else:
-                moments.add_with_residual(rows[part], residual[part], own_originals)
+                moments.add_with_residual(rows[part], residual[part], own_originals, own_costs)
 
     def solve(
         self,
         units: list[Unit],
         fixed: Mapping[str, Scales],
         stats: Mapping[str, InputStats],
+        source: EditedCheckpoint,
         backend: Backend,
         with_offsets: bool,
     ) -> Iterator[Solution]:
@@ -121,24 +127,30 @@ class Stage:
         is_shrunk = torch.zeros(len(self._weight)) if fitted.is_shrunk is None else fitted.is_shrunk
         shrunk_rows = {name: int(part.sum()) for name, part in zip(names, is_shrunk.split(heights), strict=True)}
 
+        couplings = {layer.name: self._end_loss.output_hessians(layer, source) for layer in self.layers}
+
         def problem(unit: Unit) -> Problem:
             first, parts = unit[0], [targets[layer.name] for layer in unit]
             stacked = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
-            scales = fixed.get(first.name)
-            return Problem(stacked, first.settings, first.scale_dtype, fitted.factored, scales, importance, backend)
+            scales, tiles = fixed.get(first.name), [couplings[layer.name] for layer in unit]
+            outputs = [tile for own in tiles for tile in own] if all(tiles) else None
+            return Problem(
+                stacked, first.settings, first.scale_dtype, fitted.factored, scales, importance, backend, outputs
+            )
 
         hessian = fitted.factored.hessian if fitted.factored else None
         solved = solve_together(list(map(problem, units)), self._world)
         for unit, (rounded, fallback) in zip(units, solved, strict=True):
-            fallback = "; ".join(filter(None, (fallback, fitted.fallback))) or None
             heights = [layer.shape[0] for layer in unit]
             parts = rounded.levels.split(heights, dim=1), split_scales(rounded.scales, heights, rounded.scheme)
             for layer, levels, scales in zip(unit, *parts, strict=True):
                 name, own = layer.name, Rounded(rounded.scheme, levels.contiguous(), scales)
-                own_offsets = offsets(targets[name], own, hessian) if with_offsets else None
-                own_record = record.model_copy(update={"shrunk_rows": shrunk_rows[name]})
+                own_offsets = offsets(targets[name], own, hessian, couplings[name]) if with_offsets else None
+                end_loss = self._end_loss.name if name in self._end_loss.costs and fitted.factored else None
+                own_record = record.model_copy(update={"shrunk_rows": shrunk_rows[name], "end_loss": end_loss})
+                taken = "; ".join(filter(None, (fallback, fitted.fallback, self._end_loss.failures.get(name)))) or None
                 module, weight, inputs = self._modules[name], weights[name], stats[name]
-                yield Solution(layer, module, weight, own, inputs, own_record, fallback, name not in fixed, own_offsets)
+                yield Solution(layer, module, weight, own, inputs, own_record, taken, name not in fixed, own_offsets)
 
     def _fit(self) -> Fit:
         parts = [found for moments in (self._main, self._held_back) if (found := moments.statistics(self._world))]

@@ -12,6 +12,8 @@ from torch import Tensor
 from ptq_cli.calibration.data import TUNING_USES
 from ptq_cli.calibration.original import OUTPUT, record_original
 from ptq_cli.calibration.stage import Solution
+from ptq_cli.models.spill import Stored
+from ptq_cli.observers.gradients import OutputCosts, emphasis
 from ptq_cli.recipe.model import TuningKeys
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import TuningRecord
@@ -33,21 +35,28 @@ class _Example:
 
     waiting: Pass
     wanted: Tensor
+    output_hessians: list[Tensor]
+    squared_norms: Stored | None
 
     def loss(self, found: Tensor) -> Tensor:
-        """The mean squared error of the positions, each relative to its size."""
+        """The mean squared error of the positions, each relative to its size, and weighed by any end loss."""
         wanted = self.wanted.to(found.device)
         axes = tuple(range(1, wanted.ndim)) if wanted.ndim > 3 else (-1,)
         power = wanted.square().mean(dim=axes)
-        floor = max(float(power.median()) / 100, 1e-30)
-        return ((found - wanted).square().mean(dim=axes) / power.clamp(min=floor)).mean()
+        power, errors = power.clamp(min=max(float(power.median()) / 100, 1e-30)), found - wanted
+        if self.squared_norms is None or wanted.ndim > 3:
+            return (errors.square().mean(dim=axes) / power).mean()
+        tiles = errors.split([len(hessian) for hessian in self.output_hessians], dim=-1)
+        costs = [tile @ hessian * tile for tile, hessian in zip(tiles, self.output_hessians, strict=True)]
+        weights = emphasis(self.squared_norms.load().view_as(power) * power) / power
+        return (torch.cat(costs, dim=-1).mean(dim=-1) * weights).mean()
 
 
 def tune_block(
-    replay: Replay, solutions: list[Solution], keys: TuningKeys
+    replay: Replay, solutions: list[Solution], keys: TuningKeys, costs: OutputCosts | None
 ) -> tuple[list[Solution], TuningRecord | None]:
     """Installs and returns the state that did best on the samples kept for checking, which may be the first."""
-    world, (training, checking) = replay.world, (_examples(replay, use) for use in TUNING_USES)
+    world, (training, checking) = replay.world, (_examples(replay, use, costs) for use in TUNING_USES)
     if not all(any(world.all_gather(bool(examples))) for examples in (training, checking)):
         return solutions, None
 
@@ -112,11 +121,12 @@ def _tunable(solution: Solution) -> Tunable:
     return Tunable(rounded, solution.offsets, grid)
 
 
-def _examples(replay: Replay, use: str) -> list[_Example]:
+def _examples(replay: Replay, use: str, costs: OutputCosts | None) -> list[_Example]:
+    hessians, norms = ([each.load() for each in costs.hessians], costs.squared_norms) if costs else ([], {})
     stream, original = replay.streams
     records = record_original(replay, [use], {OUTPUT: original.resident} if original.resident else {}, {})
     return [
-        _Example(each, wanted)
+        _Example(each, wanted, hessians, norms.get(each.batch.number))
         for each in replay.waiting(stream, [use])
         if each.call and each.call.module is stream.resident
         if (wanted := records.get(each.batch.number, {}).get(OUTPUT)) is not None and wanted.is_floating_point()

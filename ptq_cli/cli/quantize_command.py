@@ -21,6 +21,9 @@ def quantize(
     method: Annotated[
         str | None, Option(metavar="NAME", help="See `ptq methods`. Default: mse, or realign with --calib.")
     ] = None,
+    effort: Annotated[
+        str | None, Option(metavar="LEVEL", help="fast, normal or best: picks a method and sample counts.")
+    ] = None,
     scheme: Annotated[str | None, Option(metavar="NAME", help="See `ptq methods`. Default: w8a16.")] = None,
     bits_per_weight: Annotated[
         float | None, Option(metavar="X", help="Choose each layer's scheme, for at most this mean.")
@@ -81,7 +84,7 @@ def quantize(
 
     options.run_plugins(plugin)
     keys = options.given(context, "method", "scheme", "granularity", "group_size", "asymmetric", "ignore")
-    keys |= options.given(context, "quantize_vision", "target", "tensor_parallel")
+    keys |= options.given(context, "effort", "quantize_vision", "target", "tensor_parallel")
     sections = {
         "calibration": options.given(context, "data", "samples", "seq_len", "column", "seed"),
         "budget": options.given(context, "bits_per_weight", "fit", "sensitivity"),

@@ -11,7 +11,7 @@ from ptq_cli.base.text import printable
 from ptq_cli.cli.checks import show_checks
 from ptq_cli.cli.tables import kept_line, print_table
 from ptq_cli.cli.terminal import console, print_lines
-from ptq_cli.report.formats import Document, budget_lines, data_line, scheme_label, totals_line
+from ptq_cli.report.formats import Document, budget_lines, data_line, distillation_lines, scheme_label, totals_line
 
 _WORST_LAYERS = 15
 _SERVERS = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server --model-path"}
@@ -31,6 +31,7 @@ def show_result(document: Document) -> None:
         f"  {totals_line(document['summary'])}",
         *(f"  {line}" for line in budget_lines(document)),
         *([f"  {data_line(document['calibration'])}"] if document["calibration"] else []),
+        *(f"  {line}" for line in distillation_lines(document)),
         "Worst layers, by SQNR:",
         *(f"  {quantized[name]['sqnr_db']:5.1f} dB  {name}" for name in worst),
         *how_to_load,
@@ -40,6 +41,7 @@ def show_result(document: Document) -> None:
 
 def show_plan(document: Document) -> None:
     disk, memory = (format_size(document["needs"][key]) for key in ("disk_bytes", "memory_bytes"))
+    spilled, whole = (document["needs"][key] for key in ("temporary_disk_bytes", "distillation_bytes"))
     rows: Counter[tuple[str, ...]] = Counter()
     for name, record in document["tensors"].items():
         if record["quantized"]:
@@ -58,6 +60,8 @@ def show_plan(document: Document) -> None:
         *budget_lines(document),
         *([data_line(document["calibration"])] if document["calibration"] else []),
         f"It needs {disk} of disk and about {memory} of memory.",
+        *([f"The backward pass needs about {format_size(spilled)} more disk, in TMPDIR."] if spilled else []),
+        *([f"Distillation holds the whole model, in about {format_size(whole)} on each device."] if whole else []),
         f"{len(document['units'])} work units; layers found by {document['layers_found_by']}. No model was written.",
     )
 

@@ -1,56 +1,124 @@
-"""`--calib self`: a language model writes its own calibration text."""
+"""A language model writes calibration text: running text from random words, and chats from its template."""
 
+import contextlib
+import hashlib
+import json
 import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from itertools import cycle
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+from torch import Tensor
+from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from ptq_cli.base.devices import free_memory
-from ptq_cli.base.errors import InputError, MachineError
+from ptq_cli.base.cache import cache_folder
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.files import replace_file
 from ptq_cli.base.progress import Progress
-from ptq_cli.base.sizes import format_size
+from ptq_cli.base.user_code import blaming
 from ptq_cli.data.reader import Reader
-from ptq_cli.data.samples import Dataset, Request, Sample
+from ptq_cli.data.samples import Sample
 from ptq_cli.models.architecture import quietly
+from ptq_cli.models.attention import quick_attention
 
 SELF = "self"
 _SAMPLES_AT_ONCE = 32
+_COMMON_TOKENS = 20_000
+_PLACEHOLDER = "ptq0placeholder"
 
 
-def check_generation(request: Request, reader: Reader, device: str, dtype: torch.dtype) -> None:
-    """Raises unless the model is causal, and fits in memory whole with its KV cache, as generating needs."""
-    if not reader.is_causal:
-        raise InputError("--calib self needs a causal language model. Give this one a file of data.")
-    config, seq_len = reader.text_config, reader.seq_len(request.seq_len)
-    heads = getattr(config, "num_attention_heads", 1)
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    cache_width = 2 * getattr(config, "hidden_size", 0) * kv_heads // heads
-    cache = min(request.samples, _SAMPLES_AT_ONCE) * seq_len * getattr(config, "num_hidden_layers", 0) * cache_width
-    needed = dtype.itemsize * (sum(parameter.numel() for parameter in reader.model.parameters()) + cache)
-    free = free_memory() if device == "cpu" else torch.cuda.mem_get_info(device)[0]
-    if needed > free:
-        raise MachineError(
-            f"--calib self holds the whole model in memory: it needs {format_size(needed)}, and {format_size(free)} "
-            "is free. Give a text file, which needs one block at a time."
-        )
+@dataclass(frozen=True)
+class Writing:
+    """The samples that a causal model is to write, at temperature 1."""
+
+    reader: Reader
+    count: int
+    seq_len: int
+    seed: int
+    dtype: torch.dtype
+
+    @property
+    def tokens(self) -> int:
+        return self.count * self.seq_len
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes: the whole model, and a batch's keys and values."""
+        config = self.reader.text_config
+        heads = getattr(config, "num_attention_heads", 1)
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        width = 2 * getattr(config, "hidden_size", 0) * kv_heads // heads
+        cached = min(self.count, _SAMPLES_AT_ONCE) * self.seq_len * getattr(config, "num_hidden_layers", 0) * width
+        return self.dtype.itemsize * (sum(each.numel() for each in self.reader.model.parameters()) + cached)
+
+    def samples(self, load_model: Callable[[], Any], model_digest: str, progress: Progress) -> list[Sample]:
+        """Reads each batch from the cache, or writes it and keeps it there. Raises InputError if the model fails."""
+        openings, model, samples = self._openings(), cache(load_model), []
+        progress.start("Writing calibration text", self.count)
+        for first in range(0, self.count, _SAMPLES_AT_ONCE):
+            batch, seed = openings[first : first + _SAMPLES_AT_ONCE], self.seed + first
+            key = hashlib.sha256(json.dumps([model_digest, batch, seed, self.seq_len]).encode()).hexdigest()
+            path = cache_folder() / f"text-{key[:24]}.safetensors"
+            try:
+                written = load_file(path)["input_ids"].clone()
+            except (OSError, SafetensorError):
+                written = _write(model(), batch, self.seq_len, seed)
+                with contextlib.suppress(OSError):
+                    replace_file(path, save({"input_ids": written}))
+            samples += [Sample({"input_ids": tokens}) for tokens in written]
+            progress.advance(len(batch))
+        return samples
+
+    def _openings(self) -> list[list[int]]:
+        """The first tokens of each sample. Every other one opens a user's turn, if the model has a chat template."""
+        tokenizer, config = self.reader.tokenizer, self.reader.text_config
+        before = [] if getattr(config, "bos_token_id", None) is None else tokenizer("").input_ids[:1]
+        pool = range(min(config.vocab_size, len(tokenizer), _COMMON_TOKENS))
+        words = [token for token in pool if tokenizer.decode([token]).strip().isalpha()] or list(pool)
+        texts = [[*before, word] for word in random.Random(self.seed).choices(words, k=self.count)]
+        turn = _user_turn(tokenizer)
+        has_room = 0 < len(turn) <= self.seq_len // 2 and max(turn) < config.vocab_size
+        return [turn if is_chat else text for text, is_chat in zip(texts, cycle((False, has_room)))]
 
 
-def generated_dataset(model: Any, request: Request, reader: Reader, progress: Progress) -> Dataset:
-    """Samples that `model` writes: each starts from a random word, and goes on at temperature 1."""
-    seq_len, config = reader.seq_len(request.seq_len), reader.text_config
-    before = [] if getattr(config, "bos_token_id", None) is None else reader.tokenizer("").input_ids[:1]
-    pool = range(min(config.vocab_size, len(reader.tokenizer), 20_000))
-    words = [token for token in pool if reader.tokenizer.decode([token]).strip().isalpha()] or list(pool)
-    starts = torch.tensor([[*before, word] for word in random.Random(request.seed).choices(words, k=request.samples)])
+def _user_turn(tokenizer: Any) -> list[int]:
+    """The tokens that the chat template puts before a user's first words, or none if it takes no such turn."""
+    with contextlib.suppress(InputError), blaming("The chat template"):
+        chat = tokenizer.apply_chat_template([{"role": "user", "content": _PLACEHOLDER}], tokenize=False)
+        # A word's token carries the space before it.
+        return list(tokenizer(chat[: chat.index(_PLACEHOLDER)].rstrip(" "), add_special_tokens=False).input_ids)
+    return []
+
+
+class _Sampler(LogitsProcessor):
+    """Draws each row's next token, or holds it to its opening, so that openings of any length need no padding."""
+
+    def __init__(self, openings: list[list[int]], seed: int) -> None:
+        self._openings, self._generator = openings, torch.Generator().manual_seed(seed)
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        # `generate` would draw a number for every token of the vocabulary.
+        totals, position = scores.softmax(dim=1).cumsum(dim=1), input_ids.shape[1]
+        if not totals[:, -1].isfinite().all():
+            raise InputError("The model's logits hold NaN or Inf.")
+        draws = torch.rand(len(scores), 1, generator=self._generator).to(scores.device) * totals[:, -1:]
+        tokens = torch.searchsorted(totals, draws)
+        for row, opening in enumerate(self._openings):
+            if position < len(opening):
+                tokens[row] = opening[position]
+        return torch.zeros_like(scores).scatter_(1, tokens, 1)
+
+
+def _write(model: Any, openings: list[list[int]], seq_len: int, seed: int) -> Tensor:
     # The model's own settings would narrow the text, and an end token would cut it short.
-    model.generation_config = GenerationConfig(do_sample=True, top_k=0, max_length=seq_len, pad_token_id=0)
-    samples: list[Sample] = []
-    progress.start("Writing calibration text", len(starts))
-    with torch.random.fork_rng([] if model.device.type == "cpu" else [model.device]), quietly():
-        torch.manual_seed(request.seed or 0)
-        for prompts in starts.to(model.device).split(_SAMPLES_AT_ONCE):
-            written = model.generate(prompts, attention_mask=torch.ones_like(prompts))
-            samples += [Sample({"input_ids": tokens}) for tokens in written.cpu()]
-            progress.advance(len(prompts))
-    return Dataset(SELF, samples, None, seq_len)
+    model.generation_config = GenerationConfig(max_length=seq_len, pad_token_id=0)
+    starts = torch.tensor([opening[:1] for opening in openings], device=model.device)
+    processors = LogitsProcessorList([_Sampler(openings, seed)])
+    with quietly(), blaming("`generate`"), quick_attention(model.device.type, model.dtype, is_writing=True):
+        written: Tensor = model.generate(starts, attention_mask=torch.ones_like(starts), logits_processor=processors)
+        return written.view(len(openings), seq_len).cpu()

@@ -72,17 +72,13 @@ class Dataset:
     seq_len: int | None = None
     tokens_dropped: int = 0
     notes: list[str] = field(default_factory=list)
+    is_text: bool = False
 
     def describe(self) -> dict[str, Any]:
-        drawn = hashlib.sha256()
-        for sample in self.samples:
-            for key, tensor in sample.inputs.items():
-                drawn.update(f"{key}{list(tensor.shape)}".encode())
-                drawn.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
         return {
             "data": self.name,
             "data_sha256": self.data_sha256,
-            "samples_sha256": drawn.hexdigest(),
+            "samples_sha256": sha256_of(self.samples),
             "samples": len(self.samples),
             "seq_len": self.seq_len,
             "tokens_used": sum(sample.tokens for sample in self.samples),
@@ -100,6 +96,15 @@ class Dataset:
             for start in range(0, len(alike), step):
                 batches.append(_stack(alike[start : start + step], len(batches), use))
         return batches
+
+
+def sha256_of(samples: list[Sample]) -> str:
+    digest = hashlib.sha256()
+    for sample in samples:
+        for key, tensor in sample.inputs.items():
+            digest.update(f"{key}{list(tensor.shape)}".encode())
+            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _stack(samples: list[Sample], number: int, use: str) -> Batch:

@@ -65,7 +65,8 @@ def text_dataset(
     if unknown and request.seed is None and not reader.is_language_model:
         notes.append(f"Accuracy leaves out {len(unknown)} samples whose label, such as {unknown[0]!r}, is no class.")
     dropped = total - sum(len(window.tokens) for window in drawn)
-    return replace(named, samples=samples, seq_len=seq_len, tokens_dropped=dropped, notes=named.notes + notes)
+    notes = named.notes + notes
+    return replace(named, samples=samples, seq_len=seq_len, tokens_dropped=dropped, notes=notes, is_text=True)
 
 
 def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ptq_cli.base.errors import CheckError, InputError
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Batch
-from ptq_cli.models.spill import tensors_in
+from ptq_cli.models.outputs import main_output
 from ptq_cli.release.figures import figure, sqnr_db
 
 _LOGITS_AT_ONCE = 1 << 21
@@ -43,15 +43,6 @@ class Distance:
 
 def _energy(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=torch.float64)) ** 2
-
-
-def main_output(output: Any) -> Tensor:
-    """A model's logits, or else the first float tensor that it returned."""
-    if isinstance(logits := getattr(output, "logits", None), Tensor):
-        return logits
-    if (found := next((each for each in tensors_in(output) if each.is_floating_point()), None)) is None:
-        raise InputError("The model returns no float tensor, so there is nothing to compare.")
-    return found
 
 
 @dataclass

@@ -1,12 +1,14 @@
-"""Moving the activations of paused forward passes to disk, past a memory budget."""
+"""Moving tensors to disk: the activations of paused passes, past a memory budget, and what is needed much later."""
 
 import contextlib
 import ctypes
 import mmap
+import os
 import sys
 import tempfile
 import weakref
 from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -56,19 +58,60 @@ class Spill:
                 tensor.data = tensor.data.to(device)
 
     def _mapped(self, tensor: Tensor) -> Tensor:
-        try:
-            with tempfile.TemporaryFile() as file:
-                file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-                file.flush()
-                mapping = mmap.mmap(file.fileno(), tensor.nbytes)
-        except OSError as error:
-            raise MachineError(
-                f"Cannot spill activations to {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a larger disk, or raise --activation-memory."
-            ) from error
+        with _spilling(), tempfile.TemporaryFile() as file:
+            file.write(_bytes_of(tensor.cpu().contiguous()))
+            file.flush()
+            mapping = mmap.mmap(file.fileno(), tensor.nbytes)
         mapped = torch.frombuffer(mapping, dtype=tensor.dtype).view(tensor.shape)
         self._maps[mapping] = mapped.data_ptr()
         return mapped
+
+
+class Scratch:
+    """A temporary file of tensors. It is deleted when nothing refers to it or to any of them."""
+
+    def __init__(self) -> None:
+        with _spilling():
+            self.file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self.file.close)
+
+    def store(self, tensor: Tensor) -> "Stored":
+        with _spilling():
+            start = self.file.seek(0, os.SEEK_END)
+            self.file.write(_bytes_of(tensor.detach().cpu().contiguous()))
+            self.file.flush()
+        return Stored(self, start, tensor.shape, tensor.dtype, tensor.device)
+
+
+@dataclass(frozen=True)
+class Stored:
+    scratch: Scratch
+    start: int
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+    def load(self) -> Tensor:
+        """A new tensor with the values that were stored, on the device that they came from."""
+        tensor = torch.empty(self.shape, dtype=self.dtype)
+        self.scratch.file.seek(self.start)
+        self.scratch.file.readinto(_bytes_of(tensor))
+        return tensor.to(self.device)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy().data
+
+
+@contextlib.contextmanager
+def _spilling() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise MachineError(
+            f"Cannot spill activations to {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a larger disk, or raise --activation-memory."
+        ) from error
 
 
 def return_freed_memory() -> None:

@@ -18,6 +18,7 @@ from ptq_cli.base.user_code import blaming
 from ptq_cli.checkpoint.checkpoint import Checkpoint, Stack
 from ptq_cli.checkpoint.finite import read_finite
 from ptq_cli.models.architecture import empty_model, is_optional, key_renamer, whole_model
+from ptq_cli.models.attention import quick_attention
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.experts import separate_experts
 from ptq_cli.models.graph import module_of
@@ -126,14 +127,20 @@ class StreamedModel:
         for block in self.blocks:
             self._unload(block)
 
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """A context for calling any part of the model."""
+        with blaming("The model's forward pass"), quick_attention(self.device, self.dtype):
+            yield
+
     def release_pages(self) -> None:
         self._spill.put_away([table for table in self._tables if table.is_cpu])
 
     def pause_at(self, modules: Iterable[nn.Module]) -> None:
         """Makes a block of each of `modules` that is in none. Their weights stay in memory."""
         in_blocks = {module for block in self.blocks for module in block.modules()}
-        self._pinned = [module for module in dict.fromkeys(modules) if module not in in_blocks]
-        self.blocks += self._pinned
+        outside = [module for module in dict.fromkeys(modules) if module not in in_blocks]
+        self._pinned, self.blocks = self._pinned + outside, self.blocks + outside
 
     def twin(self) -> "StreamedModel":
         """A copy of a prepared model that streams separately. The two share memory until one's `data` is replaced."""

@@ -1,45 +1,68 @@
 """Accumulating the Hessian and the cross term of a layer's input, batch by batch."""
 
-from typing import Literal
+from functools import cached_property
+from typing import Literal, cast
 
+import torch
 from torch import Tensor
 
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from ptq_cli.observers.gradients import emphasis
 from ptq_cli.observers.sums import ProductSum
 from ptq_cli.rounding.fit import NormalEquations
 
-_Sum = Literal["hessian", "input_error", "cross_term", "target"]
-"""X'X; X'(X0 - X), for the original model's inputs X0; that times W'; and X'Y, for target outputs Y."""
+_Sum = Literal["hessian", "input_error", "cross_term"]
+"""X'X; X'(X0 - X), for the original model's inputs X0; and X'D, for the amount D by which the outputs miss."""
 
 
 class Moments:
-    """Sums for layers that share an input, with their stacked `weight`. Inputs are float32, [positions, columns]."""
+    """Sums for layers that share an input, with their stacked `weight`. Inputs are float32, [positions, columns].
 
-    def __init__(self, weight: Tensor) -> None:
-        self._weight = weight
+    `costs` are the squared gradients of the end loss at the layers' outputs, as [positions, 1].
+    """
+
+    def __init__(self, weight: Tensor, dtype: torch.dtype = torch.float32) -> None:
+        """Each batch's products are taken in `dtype`. Rounding them to bf16 is noise far below the damping."""
+        self._weight, self._dtype = weight, dtype
         self._sums: dict[_Sum, ProductSum] = {}
 
-    def add(self, inputs: Tensor, originals: Tensor | None = None) -> None:
+    def add(self, inputs: Tensor, originals: Tensor | None = None, costs: Tensor | None = None) -> None:
         """Adds a batch. On `inputs`, the layers are to give what they gave on `originals` in the original model."""
-        self._sum("hessian").add(inputs, inputs)
+        factors, (rows, columns) = None if costs is None else emphasis(costs).sqrt(), self._weight.shape
         if originals is None:
-            return
-        rows, columns = self._weight.shape
-        if 2 * rows <= columns:  # less work, and a smaller sum
-            self._sum("cross_term").add(inputs, (originals - inputs) @ self._weight.T)
+            self._add(inputs, factors)
+        elif 2 * rows <= columns:  # less work, and a smaller sum
+            self._add(inputs, factors, cross_term=self._outputs(originals - inputs))
         else:
-            self._sum("input_error").add(inputs, originals - inputs)
+            self._add(inputs, factors, input_error=originals - inputs)
 
-    def add_with_residual(self, inputs: Tensor, residual: Tensor, wanted: Tensor | None) -> None:
+    def add_with_residual(
+        self, inputs: Tensor, residual: Tensor, wanted: Tensor | None, costs: Tensor | None = None
+    ) -> None:
         """Adds a batch in which the layer's output, without its bias, plus `residual` is to come to `wanted`."""
-        if wanted is None:
-            wanted = residual.addmm(inputs, self._weight.T)
+        found = residual + self._outputs(inputs)
+        wanted = found if wanted is None else wanted
         # The next norm divides by this, and a few huge tokens would otherwise own the Hessian.
         power = wanted.square().mean(dim=1, keepdim=True)
-        inverse_rms = power.clamp(min=max(float(power.median()) / 100, 1e-30)).rsqrt()
-        inputs = inputs * inverse_rms
+        power = power.clamp(min=max(float(power.median()) / 100, 1e-30))
+        factors = power.rsqrt() if costs is None else (emphasis(costs * power) / power).sqrt()
+        self._add(inputs, factors, cross_term=wanted - found)
+
+    def _outputs(self, inputs: Tensor) -> Tensor:
+        return inputs.to(self._dtype) @ self._narrow_weight.T
+
+    @cached_property
+    def _narrow_weight(self) -> Tensor:
+        return self._weight.to(self._dtype)
+
+    def _add(self, inputs: Tensor, factors: Tensor | None, **errors: Tensor) -> None:
+        def weighed(values: Tensor) -> Tensor:
+            return (values if factors is None else values * factors).to(self._dtype)
+
+        inputs = weighed(inputs)
         self._sum("hessian").add(inputs, inputs)
-        self._sum("target").add(inputs, (wanted - residual).mul_(inverse_rms))
+        for name, values in errors.items():
+            self._sum(cast(_Sum, name)).add(inputs, weighed(values))
 
     def statistics(self, world: ProcessGroup = SINGLE_PROCESS) -> NormalEquations | None:
         """The sums over all workers' batches, or None if there were none. It frees them, so call it only once."""
@@ -52,11 +75,9 @@ class Moments:
             return self._sums.pop(name).total()
 
         # The largest goes last, when the others have shrunk.
-        input_error, cross_term, target = taken("input_error"), taken("cross_term"), taken("target")
+        input_error, cross_term = taken("input_error"), taken("cross_term")
         if (hessian := taken("hessian")) is None:
             return None
-        if target is not None:
-            return NormalEquations(hessian, target.addmm_(hessian, self._weight.T, alpha=-1))
         return NormalEquations(hessian, cross_term if input_error is None else input_error @ self._weight.T)
 
     def _sum(self, name: _Sum) -> ProductSum:

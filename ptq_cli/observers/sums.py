@@ -1,8 +1,8 @@
 """Sums of matrix products that do not depend on the order of their terms.
 
 Rounding with feedback is chaotic: a last bit of a Hessian flips a code, and every later layer is then rounded afresh.
-So each batch's product is taken in float32 and added in float64, whose 29 spare bits all but always hold the sum
-exactly, however the batches are divided among workers.
+So each batch's product is taken in float32 or bf16, and added in float64, whose 29 spare bits all but always hold the
+sum exactly, however the batches are divided among workers.
 """
 
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from torch import Tensor
 from ptq_cli.rounding.feedback import panels
 
 # The sides of tiles: the most for any, and for those on the diagonal, of which half is wasted.
-_TILES_ON_CPU, _TILES_ON_GPU = (1536, 192), (8192, 1536)
+_TILES_ON_CPU, _TILES_ON_GPU = (1536, 384), (8192, 1536)
 
 _Tile = tuple[slice, slice]
 

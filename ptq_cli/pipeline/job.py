@@ -80,18 +80,19 @@ def plan_job(
         check_gate_data(recipe.gates, checkpoint, code)
     # Before any exchange that only some workers would make.
     world.require_same(lambda: {"the recipe": recipe.budget and recipe.model_dump(exclude=_OWN_TO_A_WORKER)})
-    data = generated = None
+    data = None
     if plan is None:
         from ptq_cli.budget.run import plan_within_budget
 
-        plan, generated = plan_within_budget(checkpoint, recipe, code, worker, folder, shard_bytes)
+        plan = plan_within_budget(checkpoint, recipe, code, worker, folder, shard_bytes)
     at_once = max(count for count in range(1, _MOST_AT_ONCE + 1) if worker.threads % count == 0)
     load = Workload(device, at_once if device == "cpu" else _GPU_AT_ONCE, worker.activation_bytes, worker.count > 1)
     if plan.recipe.has_data:
         from ptq_cli.calibration.data import CalibrationData
 
-        data = replace(CalibrationData.read(plan, code, device), generated=generated)
-        load = replace(load, tokens=data.tokens // worker.count, itemsize=data.dtype.itemsize)
+        data = CalibrationData.read(plan, code, worker)
+        load = replace(load, tokens=data.replayed_tokens // worker.count, itemsize=data.dtype.itemsize)
+        load = replace(load, writing_bytes=data.writing.nbytes if data.writing else 0)
     others = {"the kind of device": device.partition(":")[0], "the output": folder.resolve().name, "--dry-run": dry_run}
     samples = data.describe() if data else None
     world.require_same(

@@ -18,7 +18,7 @@ from ptq_cli.models.usage import loading_lines
 from ptq_cli.pipeline.job import Job, plan_job
 from ptq_cli.pipeline.units import quantize_units
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.release.destination import staged_together
+from ptq_cli.release.destination import Staging, staged_together
 from ptq_cli.release.hashes import Hasher
 from ptq_cli.release.results import KeptTensor, Result
 from ptq_cli.release.writer import ReleaseWriter
@@ -56,7 +56,8 @@ def quantize(
     code = ModelCode.of(model_factory, trust_remote_code)
     job = plan_job(source, output, recipe, code, worker, max_shard_size, force=force, dry_run=dry_run)
     if dry_run:
-        return plan_document(job.plan, job.output, job.samples, job.resources, job.shortfall)
+        notes = [*(job.data.notes if job.data else ()), *filter(None, [job.shortfall])]
+        return plan_document(job.plan, job.output, job.samples, job.resources, notes)
     if job.shortfall:
         raise MachineError(job.shortfall)
 
@@ -68,7 +69,7 @@ def quantize(
             writer = ReleaseWriter(
                 plan, staging, max_shard_size, job.companions, job.identity, hasher, at_once, worker.progress
             )
-            for result in _stages(job, writer, pool) if writer.start() else ():
+            for result in _stages(job, staging, writer, pool) if writer.start() else ():
                 writer.add(result)
                 del result  # a block's codes, before the next block is solved
             manifest = writer.finish()
@@ -82,7 +83,7 @@ def quantize(
         return document | release_document(manifest, plan.source.config) | {"load_with": lines} | gates
 
 
-def _stages(job: Job, writer: ReleaseWriter, pool: ThreadPoolExecutor) -> Iterator[Result]:
+def _stages(job: Job, staging: Staging, writer: ReleaseWriter, pool: ThreadPoolExecutor) -> Iterator[Result]:
     """Yields this worker's results that are not yet written: solved blocks, kept tensors, then the other layers."""
     plan, world = job.plan, job.worker.world
     source, inputs = rotated(plan.source, plan.rotations), None
@@ -93,6 +94,14 @@ def _stages(job: Job, writer: ReleaseWriter, pool: ThreadPoolExecutor) -> Iterat
         calibrated = yield from calibration.run(job.worker)
         yield calibrated
         source, inputs = calibrated.source, calibrated.inputs
+        if plan.recipe.distillation:
+            from ptq_cli.distillation.run import distill
+
+            yield from quantize_units(job, source, inputs, set(writer.written), pool)
+            written = writer.all_written()
+            distilled = distill(job.data, calibrated, written, writer.shards.read, staging.distillation, job.worker)
+            yield distilled
+            source = distilled.source
     for name in world.partition(list(plan.kept), lambda name: source.tensors[name].nbytes * (name not in writer.tied)):
         yield KeptTensor(name, source)
     yield from quantize_units(job, source, inputs or {}, set(writer.written), pool)

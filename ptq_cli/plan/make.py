@@ -178,5 +178,5 @@ def _spelt_out(recipe: Recipe) -> Recipe:
     """The recipe with its strategy's defaults filled in, so that the manifest's copy outlives a change in them."""
     given = (recipe.scales or ScaleKeys()).given()
     scales = {key: given[key] for key in given if key in ScaleKeys.model_fields} | settings_for(recipe).strategy.options
-    tuning = {"tuning": recipe.tuning.model_dump()} if recipe.tuning else {}
-    return Recipe(**recipe.given() | {"scales": scales} | tuning)
+    steps = recipe.model_dump(include={"tuning", "distillation"}, exclude_none=True)
+    return Recipe(**recipe.given() | {"scales": scales} | steps)

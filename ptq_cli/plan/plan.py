@@ -9,7 +9,7 @@ from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import Slot, WeightLayout
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.static import KV_CACHE, input_stem, static_slots
-from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph, Role, module_of
+from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph, Role, is_expert, module_of
 from ptq_cli.plan.rotation import Rotation
 from ptq_cli.recipe.model import Recipe, Transform
 from ptq_cli.recipe.settings import LayerSettings
@@ -115,6 +115,11 @@ class Plan:
     def needs_original(self) -> bool:
         """Whether calibration also runs the original model, for the quantized one to aim at."""
         return self.recipe.tuning is not None or any(each.settings.rounding.method.corrects for each in self.layers)
+
+    @property
+    def end_loss_layers(self) -> list[Layer]:
+        """The layers that the recipe rounds for the end loss. The two models give an expert different tokens."""
+        return [each for each in self.layers if each.settings.rounding.uses_end_loss and not is_expert(each.name)]
 
     @property
     def is_sequential(self) -> bool:

@@ -1,5 +1,6 @@
 """The disk and memory that a plan needs, whether this machine has them, and how to stay under a limit."""
 
+import math
 import re
 import shutil
 from collections import Counter
@@ -9,17 +10,21 @@ from pathlib import Path
 from ptq_cli.base.devices import free_memory
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
+from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.rows import SLICE
-from ptq_cli.models.graph import is_expert
+from ptq_cli.models.graph import expert_place, is_expert
 from ptq_cli.plan.plan import Layer, Plan, Unit
+from ptq_cli.rounding.methods import MOST_COUPLED_ROWS
 
 # Bytes, from the peaks of real runs, which benchmarks/large.py prints beside the estimates.
 _PROGRAM, _TORCH, _TRANSFORMERS = 70_000_000, 250_000_000, 250_000_000
+LIBRARY_BYTES = _PROGRAM + _TORCH + _TRANSFORMERS
 _PER_TENSOR = 12_000
 _FLOAT32 = 4
 _PER_SLICED_WEIGHT, _PER_WHOLE_WEIGHT, _PER_SCALE = 6, 20, 24
 _HESSIAN_COPIES, _LAYER_COPIES, _TUNING_COPIES = 3, 10, 10
 _BATCH_TOKENS, _BATCH_COPIES, _LOGIT_COPIES = 1024, 6, 4
+_GRAPH_COPIES, _PER_FACTOR = 2, 40
 _TABLES = ("embedding", "head")
 # Only a run that is this far short is refused, since an estimate may be too high.
 _SURELY_SHORT = 0.6
@@ -39,11 +44,17 @@ class Workload:
     itemsize: int = _FLOAT32
     measures: bool = False
     """Whether it runs the backward pass that a budget needs."""
+    writing_bytes: int = 0
+    """The memory that the model takes while it writes text."""
 
 
 @dataclass(frozen=True)
 class Resources:
     disk_bytes: int
+    temporary_disk_bytes: int
+    """For one process's backward pass, in TMPDIR."""
+    distillation_bytes: int
+    """The memory that distillation takes on each worker's device, or 0."""
     memory_bytes: int
     """An estimate of one process's peak."""
     least_memory_bytes: int
@@ -59,17 +70,23 @@ class Resources:
         base += _TORCH * (has_model or load.is_distributed or load.device != "cpu")
         unit = max(_unit_bytes(plan, each, load.device) for each in plan.units)
         model, activations = _calibration_bytes(plan, load) if plan.recipe.has_data and load.device == "cpu" else (0, 0)
+        distilling = distillation_bytes(plan, load.itemsize)
+        model = max(model, distilling * (load.device == "cpu"))
         least = base + max(unit, model)
         if limit is not None and limit < least:
             advice = "a method without error feedback" if plan.is_sequential else "a scale per channel or group"
+            advice = "--method realign" if distilling else advice
             raise InputError(
                 f"--max-memory is {format_size(limit)}, and this needs about {format_size(least)}. Raise it"
-                + (f", or use {advice}." if least > 2 * base else ".")
+                + (f", or use {advice}." if least > 2 * base or distilling else ".")
             )
         room = 1 << 62 if limit is None else limit - base
         units, budget = min(load.units_at_once, room // unit), load.activation_bytes
         budget = min(budget, room - model) if load.device == "cpu" else budget
-        return cls(disk, base + max(units * unit, model + min(budget, activations)), least, units, budget)
+        peak = max(units * unit, model + min(budget, activations), load.writing_bytes * (load.device == "cpu"))
+        return cls(
+            disk, end_loss_disk_bytes(plan, load.tokens, load.itemsize), distilling, base + peak, least, units, budget
+        )
 
     def shortfall(self, work: Path, processes: int) -> str | None:
         """A sentence on what is lacking. What an unfinished run has already put in `work` counts as free."""
@@ -84,13 +101,54 @@ class Resources:
         if (free := free_memory()) < _SURELY_SHORT * (least := self.least_memory_bytes * processes):
             return (
                 f"This needs about {format_size(least)} of memory, and {format_size(free)} is free. "
-                "Use a larger machine, fewer workers, or a method that needs no data."
+                "Use a larger machine, fewer workers, or "
+                + ("--method realign." if self.distillation_bytes else "a method that needs no data.")
             )
         return None
 
     def overflows_cache(self, plan: Plan) -> bool:
         """Whether pages of the source would be lost between hashing it and quantizing it."""
         return plan.source.nbytes + self.disk_bytes > _CACHED_SHARE * free_memory()
+
+
+def end_loss_disk_bytes(plan: Plan, tokens: int, itemsize: int) -> int:
+    """The temporary disk of one process's backward pass: every block's inputs, and the output Hessians."""
+    if not (layers := plan.end_loss_layers):
+        return 0
+    blocks = len({_block_of(layer.name) for layer in plan.layers})
+    hessians = sum(layer.shape[0] * min(layer.shape[0], MOST_COUPLED_ROWS) + tokens for layer in layers)
+    return (blocks + 2) * tokens * _hidden_width(plan) * itemsize + _FLOAT32 * hessians
+
+
+def distillation_bytes(plan: Plan, itemsize: int) -> int:
+    """The memory of distillation on each device: three copies of the model, its factors and one batch's graph."""
+    if not plan.recipe.distillation:
+        return 0
+    weights = sum(tensor.size for tensor in plan.source.tensors.values()) * 2
+    weights += sum(layer.tensor.size for layer in plan.layers)
+    factors = sum(math.prod(layer.scheme.block.count(layer.shape)) for layer in plan.layers)
+    # A token passes only a few of the experts.
+    widths = sum(
+        sum(layer.shape) for layer in plan.layers if not (place := expert_place(layer.name)) or place.number < 8
+    )
+    graph = _BATCH_TOKENS * (_GRAPH_COPIES * widths + _LOGIT_COPIES * _vocabulary(plan))
+    return itemsize * (weights + graph) + _PER_FACTOR * factors
+
+
+def _tables(plan: Plan) -> list[StoredTensor]:
+    return [tensor for name, tensor in plan.source.tensors.items() if plan.graph.roles[name].kind in _TABLES]
+
+
+def _vocabulary(plan: Plan) -> int:
+    return max((tensor.shape[0] for tensor in _tables(plan) if tensor.shape), default=0)
+
+
+def _block_of(name: str) -> str:
+    return match[0] if (match := re.match(r"(.*?\.)?\d+\.", name)) else ""
+
+
+def _hidden_width(plan: Plan) -> int:
+    return Counter(layer.shape[1] for layer in plan.layers).most_common(1)[0][0]
 
 
 def _unit_bytes(plan: Plan, unit: Unit, device: str) -> int:
@@ -113,7 +171,7 @@ def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
         if (kind := plan.graph.roles[name].kind) == "embedding":
             tables.append(tensor.nbytes + tensor.size * load.itemsize * (tensor.nbytes != tensor.size * load.itemsize))
         elif kind not in ("head", "unused"):
-            blocks[match[0] if (match := re.match(r"(.*?\.)?\d+\.", name)) else ""] += tensor.size
+            blocks[_block_of(name)] += tensor.size
     outside, block = blocks.pop("", 0) * load.itemsize, max(blocks.values(), default=0) * load.itemsize
     solved = [layer for layer in plan.layers if layer.uses_hessian and not load.measures]
     streams = 1 + (plan.recipe.tuning is not None or any(each.settings.rounding.method.corrects for each in solved))
@@ -121,18 +179,20 @@ def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
         (_HESSIAN_COPIES * each.shape[1] ** 2 + _LAYER_COPIES * each.tensor.size for each in solved), default=0
     )
     held = max(streams * block, block * (1 + _TUNING_COPIES * (plan.recipe.tuning is not None)) + solver)
-    widths = [layer.shape[1] for layer in plan.layers]
-    hidden, widest = Counter(widths).most_common(1)[0][0], max(widths)
+    hidden, widest = _hidden_width(plan), max(layer.shape[1] for layer in plan.layers)
     inside = (3 * hidden + widest) * plan.is_sequential
     activations = load.tokens * load.itemsize * (2 * streams * hidden + inside + 4 * hidden * (streams - 1))
     # Batches that wait before experts stay in memory whatever the budget.
     held += load.tokens * load.itemsize * inside * any(is_expert(layer.name) for layer in solved)
     held += _BATCH_TOKENS * _BATCH_COPIES * _FLOAT32 * widest
+    logits = _BATCH_TOKENS * _FLOAT32 * _vocabulary(plan)
+    backward = sum(tensor.size for tensor in _tables(plan)) * load.itemsize + block
     if load.measures:
-        tall = [tensor for name, tensor in plan.source.tensors.items() if plan.graph.roles[name].kind in _TABLES]
-        logits = _BATCH_TOKENS * _FLOAT32 * max((tensor.shape[0] for tensor in tall if tensor.shape), default=0)
-        hessians = _FLOAT32 * _HESSIAN_COPIES * widest**2
-        held += sum(tensor.size for tensor in tall) * load.itemsize + max(_LOGIT_COPIES * logits, hessians) + block
+        held += backward + max(_LOGIT_COPIES * logits, _FLOAT32 * _HESSIAN_COPIES * widest**2)
+    elif coupled := plan.end_loss_layers:
+        first = [each.shape[0] for each in coupled if _block_of(each.name) == _block_of(coupled[0].name)]
+        sums = _FLOAT32 * sum(rows * min(rows, MOST_COUPLED_ROWS) for rows in first)
+        held = max(held, backward + sums + _LOGIT_COPIES * logits * load.itemsize // _FLOAT32)
     return outside + max(held, *tables), activations
 
 

@@ -42,5 +42,10 @@ def check_steps(recipe: Recipe, layers: list[Layer]) -> None:
         raise InputError(
             f"{static} has static activation scales, which need data. {_ADVICE}, or use {_DYNAMIC[static]}."
         )
-    if needy := rescalings + feedback + (["kv_cache"] if recipe.kv_cache else []):
+    if (
+        needy := rescalings
+        + feedback
+        + ["Distillation"] * bool(recipe.distillation)
+        + ["kv_cache"] * bool(recipe.kv_cache)
+    ):
         raise InputError(f"{needy[0]} needs data. {_ADVICE}.")

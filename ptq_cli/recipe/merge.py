@@ -1,9 +1,10 @@
-"""Layering settings: a method, then a recipe, then flags, then a rule."""
+"""Layering settings: a method, an effort, a recipe, flags, and then a rule."""
 
 from typing import Any
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.formats.schemes import named_scheme
+from ptq_cli.recipe.efforts import EFFORT_KEYS, effort_keys
 from ptq_cli.recipe.files import method_keys, shipped_name
 from ptq_cli.recipe.model import Recipe, Rule, ScaleKeys
 
@@ -11,6 +12,7 @@ Keys = dict[str, Any]
 
 _DEFAULTS = {"method": "mse", "scheme": "w8a16", "target": "auto"}
 _BLOCK_KEYS = ("granularity", "group_size", "tile_size")
+_WHOLE_MODEL_STEPS = {"transforms", "tuning", "distillation"}
 _BUDGET_SIZES = {"bits_per_weight", "fit"}
 
 
@@ -22,17 +24,21 @@ def with_flags(recipe: Recipe, flags: Recipe) -> Recipe:
         keys["budget"] = {key: value for key, value in keys.get("budget", {}).items() if key not in _BUDGET_SIZES}
     elif "scheme" in over:
         keys.pop("budget", None)
-    if recipe.method and flags.method and shipped_name(recipe.method) != shipped_name(flags.method):
+    if recipe.method and (flags.effort or shipped_name(flags.method or recipe.method) != shipped_name(recipe.method)):
         # A saved recipe spells out its method's steps, and they go with that method.
-        steps = Recipe(**method_keys(recipe.method)).model_dump(include={"rounding", "tuning", "transforms"})
+        steps = Recipe(**method_keys(recipe.method)).model_dump(include={"rounding", *_WHOLE_MODEL_STEPS})
         stated = recipe.model_dump()
         keys = {key: value for key, value in keys.items() if key not in steps or steps[key] != stated[key]}
+    if flags.effort:
+        keys.pop("method", None)
+        for section in EFFORT_KEYS.keys() & keys.keys():
+            keys[section] = {key: value for key, value in keys[section].items() if key not in EFFORT_KEYS[section]}
     return Recipe(**_override(keys, over) | {"ignore": recipe.ignore + flags.ignore})
 
 
 def resolve(recipe: Recipe) -> Recipe:
     """`recipe` with the defaults and its method's keys filled in."""
-    keys: Keys = _DEFAULTS | ({"method": "realign"} if recipe.has_data else {}) | recipe.given()
+    keys = _override(_DEFAULTS | effort_keys(recipe.effort or "normal", recipe.has_data), recipe.given())
     method = method_keys(keys["method"])
     if steps := keys.get("transforms"):
         kinds = {step["kind"] for step in steps}
@@ -44,7 +50,7 @@ def under_rule(resolved: Recipe, rule: Rule) -> Recipe:
     """The settings for a rule's layers. It has no patterns, which would be validated again for every rule."""
     keys = resolved.model_copy(update={"rules": [], "ignore": []}).given()
     if rule.method is not None:
-        if method_keys(rule.method).keys() & {"transforms", "tuning"}:
+        if method_keys(rule.method).keys() & _WHOLE_MODEL_STEPS:
             raise InputError(f"The method {rule.method!r} acts on the whole model, so a rule cannot choose it.")
         keys = _override(_without_method(keys), method_keys(rule.method))
     return Recipe(**_override(keys, {key: value for key, value in rule.given().items() if key != "match"}))
@@ -72,7 +78,7 @@ def _override(base: Keys, over: Keys) -> Keys:
         if over["scales"].get("strategy", inherited.get("strategy")) != inherited.get("strategy"):
             inherited = {key: value for key, value in inherited.items() if key in ScaleKeys.model_fields}
         merged["scales"] = inherited | over["scales"]
-    for section in ("activations", "calibration", "rounding", "tuning", "gates", "budget"):
+    for section in ("activations", "calibration", "rounding", "tuning", "distillation", "gates", "budget"):
         if section in base and section in over:
             merged[section] = base[section] | over[section]
     return merged

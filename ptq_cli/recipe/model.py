@@ -13,6 +13,7 @@ from ptq_cli.base.validation import Section, explain
 from ptq_cli.checkpoint.hub import is_dataset_id
 from ptq_cli.formats.scale_formats import Direction, RecipeName
 from ptq_cli.formats.schemes import Granularity, named_scheme
+from ptq_cli.recipe.efforts import Effort
 from ptq_cli.recipe.files import read_recipe
 from ptq_cli.recipe.patterns import checked_pattern
 from ptq_cli.rounding.methods import RoundingKeys
@@ -52,6 +53,14 @@ class TuningKeys(Section):
     share: float = Field(0.33, gt=0, lt=1, description="Of the samples, which rounding then does not see.")
 
 
+class DistillationKeys(Section):
+    """Gradient descent on the scales and norms of the whole model, after all layers are rounded."""
+
+    epochs: int = Field(1, ge=1, le=10_000, description="Passes over its samples.")
+    learning_rate: float = Field(1.0, gt=0, description="A multiple of the built-in rates.")
+    share: float = Field(0.75, gt=0, lt=1, description="Of the samples, which rounding then does not see.")
+
+
 class ActivationKeys(Section):
     """How a scheme that quantizes activations does so. The strategy chooses static scales."""
 
@@ -73,6 +82,9 @@ class CalibrationKeys(Section):
     seq_len: int | None = Field(None, ge=2, description="The default is 1024, or the model's limit.")
     batch_size: PositiveInt | None = None
     seed: int = Field(0, ge=0, lt=1 << 63)
+    self_written: float = Field(
+        0.5, ge=0, le=100, description="Tokens that a language model writes for each token of your text; 0 is none."
+    )
 
 
 class Transform(Section):
@@ -188,12 +200,14 @@ class RecipeKeys(LayerKeys):
 
     model_config = ConfigDict(title="Recipe")
 
+    effort: Effort | None = Field(None, description="Picks a method and sample counts; other keys override it.")
     target: Target | None = Field(None, description="The runtime that has to load the result.")
     tensor_parallel: PositiveInt | None = Field(None, description="The GPUs that a serving runtime will split it over.")
     budget: BudgetKeys | None = None
     calibration: CalibrationKeys | None = None
     transforms: list[Transform] = Field([], description="Steps before rounding, in order.")
     tuning: TuningKeys | None = None
+    distillation: DistillationKeys | None = None
     kv_cache: Literal["fp8"] | None = Field(None, description="Store scales for a quantized attention cache.")
     quantize_vision: bool = Field(False, description="Take a language model's vision and audio towers too.")
     ignore: list[Pattern] = Field([], description="Layers to keep in float.")
@@ -213,6 +227,11 @@ class Recipe(RecipeKeys):
     @property
     def has_data(self) -> bool:
         return self.calibration is not None and self.calibration.data is not None
+
+    @property
+    def spare_share(self) -> float:
+        """The share of the samples that is kept from rounding, for the steps after it."""
+        return max((step.share for step in (self.tuning, self.distillation) if step), default=0)
 
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Self:

@@ -13,7 +13,14 @@ from ptq_cli.models.graph import expert_place
 from ptq_cli.plan.plan import Plan
 from ptq_cli.release import records
 from ptq_cli.release.figures import figure, sqnr_db
-from ptq_cli.release.manifest import FORMAT_VERSION, CalibrationRecord, KeptRecord, QuantizedRecord, TransformRecord
+from ptq_cli.release.manifest import (
+    FORMAT_VERSION,
+    CalibrationRecord,
+    DistillationRecord,
+    KeptRecord,
+    QuantizedRecord,
+    TransformRecord,
+)
 from ptq_cli.release.records import WrittenLayer
 from ptq_cli.release.results import Calibrated
 
@@ -26,6 +33,7 @@ def manifest_of(
     written: dict[str, WrittenLayer],
     kept: dict[str, KeptRecord],
     calibrated: Calibrated | None,
+    distillation: DistillationRecord | None,
     nbytes: int,
 ) -> dict[str, Any]:
     """The manifest's keys except `source` and `files`, whose hashes are still being computed."""
@@ -40,6 +48,8 @@ def manifest_of(
     notes = (
         [*calibrated.notes, *_thin_data_notes(plan, quantized), *_divergence_notes(calibrated)] if calibrated else []
     )
+    if distillation and distillation.stopped:
+        notes.append(f"Distillation stopped at step {distillation.steps}, and kept its best. {distillation.stopped}.")
     return {
         "format_version": FORMAT_VERSION,
         "ptq_version": __version__,
@@ -49,6 +59,7 @@ def manifest_of(
         "calibration": calibration,
         "transforms": [*rotations, *(calibrated.transforms if calibrated else ())],
         "tuning": calibrated.tuning if calibrated else {},
+        "distillation": distillation,
         "kv_cache": calibrated.kv_cache if calibrated else {},
         "expert_tokens": tokens,
         "summary": records.summary(plan, nbytes, sqnr),

@@ -50,6 +50,10 @@ class Staging:
         return self.folder / "journal"
 
     @property
+    def distillation(self) -> Path:
+        return self.folder / "distillation"
+
+    @property
     def old(self) -> Path:
         """What `place` held, while the two are being swapped."""
         return self.folder / "old"

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -24,11 +24,23 @@ from ptq_cli.formats.scale_formats import STORED_SCALES, StoredName
 from ptq_cli.formats.schemes import Block, ZeroPoints, named_scheme
 
 FORMAT_VERSION = 1
+EndLossName = Literal["kl", "outputs"]
 
 
 class Record(BaseModel):
     # Later releases may add keys within a format version.
     model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+class GrownRecord(Record):
+    """A record that has gained keys since the first release. One that was stored without them is shown without."""
+
+    later_keys: ClassVar[tuple[str, ...]]
+
+    @model_serializer(mode="wrap")
+    def _as_stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        absent = set(self.later_keys) - self.model_fields_set
+        return {key: value for key, value in dump(self).items() if key not in absent}
 
 
 class FileRecord(Record):
@@ -46,7 +58,17 @@ class SourceRecord(Record):
         return [path.name for name, path in source.files.items() if name != CONFIG and sha256(path) not in known]
 
 
-class CalibrationRecord(Record):
+class SelfWrittenRecord(Record):
+    """Samples that the model wrote, which were used beside the given ones."""
+
+    samples: PositiveInt
+    tokens: PositiveInt
+    samples_sha256: str
+
+
+class CalibrationRecord(GrownRecord):
+    later_keys = ("self_written",)
+
     data: str = Field(description="The name of the file, folder or dataset, or self.")
     data_sha256: str | None = Field(description="Of the file, or of a folder's file names and sizes.")
     samples_sha256: str = Field(description="Of the tensors that went into the model.")
@@ -55,6 +77,7 @@ class CalibrationRecord(Record):
     seed: int
     tokens_used: NonNegativeInt
     tokens_dropped: NonNegativeInt
+    self_written: SelfWrittenRecord | None = None
 
 
 class BudgetRecord(Record):
@@ -183,17 +206,15 @@ class TransformRecord(Record):
     layers: list[str] = Field(description="The weights whose columns are multiplied by the factors, or those rotated.")
 
 
-class RoundingRecord(Record):
+class RoundingRecord(GrownRecord):
+    later_keys = ("shrunk_rows", "end_loss")
+
     kind: str = Field("nearest", description="As it was done, after any fallback.")
     damping: float | None = None
     correction_damping: float | None = Field(None, description="Null where the weights were not corrected.")
     residual: bool = Field(False, description="The correction aimed at the residual stream.")
     shrunk_rows: NonNegativeInt = Field(0, description="Rows whose correction was too large for them, and was shrunk.")
-
-    @model_serializer(mode="wrap")
-    def _as_stored(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A release from before `shrunk_rows` is shown without it."""
-        return {key: value for key, value in dump(self).items() if key != "shrunk_rows" or key in self.model_fields_set}
+    end_loss: EndLossName | None = Field(None, description="What weighed its tokens and outputs; null if none did.")
 
 
 class TuningRecord(Record):
@@ -203,6 +224,18 @@ class TuningRecord(Record):
     after: float
     best_step: NonNegativeInt = Field(description="0 if no step improved on the start.")
     diverged: bool
+
+
+class DistillationRecord(Record):
+    """The whole model's loss on held-back samples. Its best state was kept."""
+
+    loss: EndLossName
+    before: float | None = Field(description="Null if it is not finite.")
+    after: float | None
+    steps: NonNegativeInt
+    best_step: NonNegativeInt = Field(description="0 if no step improved on the start.")
+    stopped: str | None = Field(description="Why it ended early.")
+    norms: dict[str, float] = Field(description="The norms that were tuned, with the largest relative change in each.")
 
 
 class QuantizedRecord(TensorRecord):
@@ -253,8 +286,10 @@ SourceEntry = Annotated[
 ]
 
 
-class Manifest(Record):
+class Manifest(GrownRecord):
     """What ptq did to a checkpoint."""
+
+    later_keys = ("distillation",)
 
     format_version: Literal[1]
     ptq_version: str
@@ -265,6 +300,7 @@ class Manifest(Record):
     calibration: CalibrationRecord | None
     transforms: list[TransformRecord] = []
     tuning: dict[str, TuningRecord] = Field({}, description="By the block's module.")
+    distillation: DistillationRecord | None = None
     kv_cache: dict[str, CacheRecord] = Field({}, description="By the attention module's name in the source.")
     expert_tokens: dict[str, list[NonNegativeInt]] = Field(
         {}, description="By each layer's experts in the source, the calibration tokens that each of them saw."

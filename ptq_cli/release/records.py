@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ptq_cli.adapters.views import Merged
-from ptq_cli.base.arrays import to_numpy
+from ptq_cli.base.arrays import Array, to_numpy
 from ptq_cli.base.errors import CheckError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, natural_order
 from ptq_cli.checkpoint.fp8 import Dequantized
@@ -20,7 +20,7 @@ from ptq_cli.formats.quantized import Scales
 from ptq_cli.plan.plan import Layer, Plan, Weight
 from ptq_cli.release.figures import figure, scale_figures, sqnr_db
 from ptq_cli.release.manifest import BiasGrid, ChannelError, KeptRecord, QuantizedRecord, Storage, Summary, SwampedRows
-from ptq_cli.release.results import QuantizedLayer
+from ptq_cli.release.results import QuantizedLayer, code_slices
 from ptq_cli.scales.grid import Shaping
 
 Document = dict[str, Any]
@@ -77,6 +77,17 @@ def written_layer(quantized: QuantizedLayer, errors: SquaredErrors) -> WrittenLa
         fallback="; ".join(filter(None, (quantized.fallback, quantized.inputs.fallback))) or None,
     )
     return WrittenLayer(record, float(signal), float(noise))
+
+
+def with_codes(quantized: QuantizedLayer, weight: Array, levels: Array) -> QuantizedLayer:
+    """`quantized` with the packed codes of `levels`. Raises CheckError if its scales leave nothing of `weight`."""
+    layer, scales, nearest = quantized.layer, quantized.scales, None
+    codes = list(code_slices(layer, weight, scales, levels))
+    errors = SquaredErrors.joined([each for _, each in codes])
+    if is_ruined(layer, errors) or swamped_rows(layer, scales, errors):
+        nearest = SquaredErrors.joined([each for _, each in code_slices(layer, weight, scales)])
+        refuse_ruin(layer, errors, nearest)
+    return replace(quantized, codes=codes, nearest_errors=nearest)
 
 
 def is_ruined(layer: Layer, errors: SquaredErrors) -> bool:

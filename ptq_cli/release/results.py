@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,11 +17,15 @@ from ptq_cli.plan.plan import Layer
 from ptq_cli.release.manifest import (
     CacheRecord,
     CalibrationRecord,
+    DistillationRecord,
     InputRecord,
     RoundingRecord,
     TransformRecord,
     TuningRecord,
 )
+
+if TYPE_CHECKING:
+    from ptq_cli.data.samples import Batch
 
 CodeSlice = tuple[np.ndarray, SquaredErrors]
 """The codes of a run of rows as they are stored, and the errors of those rows."""
@@ -99,9 +104,22 @@ class Calibrated:
     kv_scales: Mapping[str, np.ndarray]
     """The KV cache's scales as they are stored, by their names in the release."""
     notes: Sequence[str]
+    spare_batches: "Sequence[Batch]"
+    """All workers' batches that rounding has not seen."""
 
 
-Result = QuantizedUnit | SolvedBlock | KeptTensor | Calibrated
+@dataclass(frozen=True)
+class Distilled:
+    """What distillation changes in a model whose layers have all been written."""
+
+    record: DistillationRecord
+    own_layers: Iterable[QuantizedLayer]
+    """This worker's share of the layers with new scales. They are read back as they are written again."""
+    source: EditedCheckpoint
+    """With the new norms."""
+
+
+Result = QuantizedUnit | SolvedBlock | KeptTensor | Calibrated | Distilled
 
 
 def code_slices(layer: Layer, weight: Array, scales: Scales, levels: Array | None = None) -> Iterator[CodeSlice]:

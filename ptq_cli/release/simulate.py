@@ -52,5 +52,11 @@ def quantize_input(scheme: Activations, static: Scales | None, axis: int, inputs
     return simulate(inputs.movedim(axis, -1), scheme, static).movedim(-1, axis)
 
 
+def quantize_input_straight_through(scheme: Activations, static: Scales | None, axis: int, inputs: Tensor) -> Tensor:
+    """`quantize_input`, with the gradient of leaving the input as it is."""
+    rounded = quantize_input(scheme, static, axis, inputs.detach())
+    return rounded + (inputs - inputs.detach()) if inputs.requires_grad else rounded
+
+
 def _quantize_cache(scales: list[Scales | None], keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     return quantize_input(KV_CACHE, scales[0], -1, keys), quantize_input(KV_CACHE, scales[1], -1, values)

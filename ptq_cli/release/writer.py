@@ -1,6 +1,6 @@
 """The one place where results become files: it writes them, journals them, and ends with the manifest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import cache
@@ -20,10 +20,18 @@ from ptq_cli.release.assemble import manifest_of, portable_recipe, recipe_text
 from ptq_cli.release.destination import Staging, clear
 from ptq_cli.release.hashes import Hasher
 from ptq_cli.release.journal import Journal
-from ptq_cli.release.manifest import KeptRecord, Manifest, SourceRecord
+from ptq_cli.release.manifest import DistillationRecord, KeptRecord, Manifest, SourceRecord
 from ptq_cli.release.reader import read_manifest
 from ptq_cli.release.records import WrittenLayer, kept_record
-from ptq_cli.release.results import Calibrated, KeptTensor, QuantizedUnit, Result, SolvedBlock
+from ptq_cli.release.results import (
+    Calibrated,
+    Distilled,
+    KeptTensor,
+    QuantizedLayer,
+    QuantizedUnit,
+    Result,
+    SolvedBlock,
+)
 from ptq_cli.release.tensors import write_kept, write_layer
 
 
@@ -49,6 +57,7 @@ class ReleaseWriter:
         self._pending: dict[Future[Any], Callable[[Any], None]] = {}
         self._kept: dict[str, KeptRecord] = {}
         self._calibrated: Calibrated | None = None
+        self._distillation: DistillationRecord | None = None
         self.written: dict[str, WrittenLayer] = {}
         self.resumed_blocks: list[SolvedBlock] = []
 
@@ -82,16 +91,29 @@ class ReleaseWriter:
         pool = self._hasher.pool
         match result:
             case SolvedBlock():
-                self._add_block(result)
+                written, checksums = self._add_together(result.own_layers)
+                if self._world.is_leader:
+                    self._journal.add(resume.entry_of(written, checksums, result))
             case Calibrated():
                 self._calibrated = result
                 for name, values in result.kv_scales.items() if self._world.is_leader else ():
                     self.shards.write(name, values)
+            case Distilled():
+                # Not journaled: the new scales no longer match their entries, so a kill from here on costs only time.
+                self._distillation = result.record
+                self._add_together(result.own_layers)
             case KeptTensor():
                 self._pending[pool.submit(self._write_kept, result)] = self._kept.update
             case tuple():  # a QuantizedUnit
                 self._pending[pool.submit(self._write_unit, result)] = self._journal_unit
         self._await_writes(leaving=self._at_once)
+
+    def all_written(self) -> dict[str, WrittenLayer]:
+        """Waits until every worker's layers so far are in the files, and returns them all."""
+        self._await_writes(leaving=0)
+        self.written = self._world.merge_dicts(self.written)
+        self.shards.checksums = self._world.merge_dicts(self.shards.checksums)
+        return self.written
 
     def finish(self) -> Manifest | None:
         """Waits for all writes, and adds the other files and last the manifest. Only the leader gets that back."""
@@ -100,14 +122,14 @@ class ReleaseWriter:
             replace_file(self._staging.new / MANIFEST, manifest.model_dump_json(indent=2).encode() + b"\n")
         return manifest
 
-    def _add_block(self, block: SolvedBlock) -> None:
-        own = {each.layer.name: write_layer(each, self.shards) for each in block.own_layers}
+    def _add_together(self, own_layers: Iterable[QuantizedLayer]) -> tuple[dict[str, WrittenLayer], dict[str, int]]:
+        """Writes this worker's layers. Returns the records and checksums of all workers'."""
+        own = {each.layer.name: write_layer(each, self.shards) for each in own_layers}
         written = self._world.merge_dicts(own)
         checksums = self._world.merge_dicts(self._checksums(own))
         self.written |= written
         self.shards.checksums |= checksums
-        if self._world.is_leader:
-            self._journal.add(resume.entry_of(written, checksums, block))
+        return written, checksums
 
     def _write_unit(self, unit: QuantizedUnit) -> dict[str, WrittenLayer]:
         written = {each.layer.name: write_layer(each, self.shards) for each in unit}
@@ -135,8 +157,7 @@ class ReleaseWriter:
 
     def _new_manifest(self) -> Manifest | None:
         plan, world, folder, files = self._plan, self._world, self._staging.new, self.shards.files
-        self._await_writes(leaving=0)
-        written, kept = world.merge_dicts(self.written), world.merge_dicts(self._kept)
+        written, kept = self.all_written(), world.merge_dicts(self._kept)
         if world.local_size < world.size:
             self._check_shared_files()
         if world.is_leader:
@@ -149,7 +170,9 @@ class ReleaseWriter:
         syncing = [self._hasher.pool.submit(sync, path) for path in world.partition(files, file_size)]
         hashes = self._hasher.all_records(folder)
         nbytes = sum(map(file_size, files))
-        document = manifest_of(plan, written, kept, self._calibrated, nbytes) if world.is_leader else None
+        document = (
+            manifest_of(plan, written, kept, self._calibrated, self._distillation, nbytes) if world.is_leader else None
+        )
         records = hashes()
         for job in syncing:
             job.result()  # a failed write is reported only once
@@ -163,7 +186,7 @@ class ReleaseWriter:
         """Reads all tensors back, since a network file system may lose one of two machines' writes to a page."""
         for path in self.shards.files:
             sync(path)
-        checksums = self._world.merge_dicts(self.shards.checksums)
+        checksums = self.shards.checksums
         names = sorted(checksums)[self._world.rank :: self._world.size]
         if lost := [name for name in names if not self.shards.holds(name, checksums[name])]:
             raise MachineError(

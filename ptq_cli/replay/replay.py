@@ -25,7 +25,6 @@ from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.models.spill import Spill, allow_many_files, return_freed_memory, tensors_in
 from ptq_cli.models.streamed import StreamedModel
-from ptq_cli.replay.backward import Observers, OutputGradient, backpropagate
 
 Outputs = tuple[Batch, list[Any]]
 
@@ -78,7 +77,7 @@ class Pass:
     def resume(self) -> None:
         self.call = None
         self.spill.bring_back()
-        with blaming("The model's forward pass"):
+        with self.stream.running():
             result = self._coroutine.switch()
         self.call, self.output = (None, result) if self._coroutine.dead else (result, None)
 
@@ -103,7 +102,7 @@ def is_in_real_pass() -> bool:
 
 
 class Replay:
-    """Runs the same batches through one or more streams, forward by blocks, or backward by batches.
+    """Runs the same batches through one or more streams, block by block. `BackwardReplay` also goes back.
 
     Streams take turns on each batch, so a hook in one can compare with what the one before has just done.
     """
@@ -126,20 +125,11 @@ class Replay:
         """Yields each batch with what every stream returned for it."""
         return (event for event in self._forward(progress, label) if not isinstance(event, nn.Module))
 
-    def backward(self, progress: Progress, label: str, output_gradient: OutputGradient, observers: Observers) -> None:
-        """Runs each batch through the first stream and back, and shows `observers` the gradients at their modules."""
-        progress.start(label, len(self._batches))
-        for batch in self._batches:
-            with blaming("The model's backward pass"):
-                backpropagate(self.streams[0], batch, output_gradient, observers)
-            return_freed_memory()
-            progress.advance(1)
-
     def block_output(self, waiting: Pass) -> Tensor:
         """Runs the block that a pass waits for, and leaves the pass where it is."""
         assert waiting.call is not None
         waiting.spill.bring_back()
-        with blaming("The model's forward pass"):
+        with waiting.stream.running():
             output = next(tensors_in(waiting.call.run_aside()))
         self.settle(waiting)
         return output
@@ -155,13 +145,13 @@ class Replay:
                 return tuple(map(torch.zeros_like, weights))
             return torch.autograd.grad(loss, weights, materialize_grads=True)
 
-    def _forward(self, progress: Progress, label: str) -> Iterator[nn.Module | Outputs]:
+    def _forward(self, progress: Progress, label: str, with_gradients: bool = False) -> Iterator[nn.Module | Outputs]:
         allow_many_files()
         models = [stream.model for stream in self.streams]
         own = {tensor for model in models for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta}
         self._passes = [[Pass(stream, batch, Spill(own)) for stream in self.streams] for batch in self._batches]
         progress.start(label, len(self.streams[0].blocks) * len(self._batches))
-        with torch.no_grad(), contextlib.ExitStack() as stack:
+        with torch.set_grad_enabled(with_gradients), contextlib.ExitStack() as stack:
             for stream in self.streams:
                 for block in stream.blocks:
                     for module in block.modules():

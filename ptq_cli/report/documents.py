@@ -12,7 +12,7 @@ from ptq_cli.release.manifest import Manifest
 
 
 def plan_document(
-    plan: Plan, output: Path, calibration: dict[str, Any] | None, needs: Resources, shortfall: str | None
+    plan: Plan, output: Path, calibration: dict[str, Any] | None, needs: Resources, notes: list[str]
 ) -> dict[str, Any]:
     tied = plan.graph.tied
     tensors = {name: records.kept_record(plan, name, tied.get(name)).model_dump(mode="json") for name in plan.kept}
@@ -27,7 +27,7 @@ def plan_document(
         "budget": plan.budget,
         "calibration": calibration,
         "summary": records.summary(plan, nbytes, None).model_dump(mode="json"),
-        "notes": plan.notes + ([shortfall] if shortfall else []),
+        "notes": plan.notes + notes,
         "units": [[layer.name for layer in unit] for unit in plan.units],
         "tensors": records.by_source_name(plan.source, tensors),
         "needs": asdict(needs),

@@ -53,7 +53,15 @@ def data_line(record: Document) -> str:
     if "samples" not in record:
         return f"Data: {record['data']}"
     tokens = f"; {record['tokens_used']:,} tokens used, {record['tokens_dropped']:,} dropped"
-    return f"Data: {record['samples']} samples of {record['data']}{tokens if record['tokens_used'] else ''}"
+    mixed = f"; {own['samples']} more written by the model" if (own := record.get("self_written")) else ""
+    return f"Data: {record['samples']} samples of {record['data']}{tokens if record['tokens_used'] else ''}{mixed}"
+
+
+def distillation_lines(document: Document) -> list[str]:
+    if not (record := document.get("distillation")) or not record["before"]:
+        return []
+    loss = "KL" if record["loss"] == "kl" else "relative squared error"
+    return [f"Distillation: {loss} from {record['before']:.4g} to {record['after']:.4g} on held-back samples"]
 
 
 def setting_changes(document: Document) -> list[list[str]]:

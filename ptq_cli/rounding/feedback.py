@@ -32,13 +32,13 @@ class FactoredHessian:
     """D, in the columns' own order: what each one's rounding error costs once the later ones have made up for it."""
 
     @classmethod
-    def of(cls, hessian: Tensor, damping: float) -> "FactoredHessian | None":
+    def of(cls, hessian: Tensor, damping: float, priorities: Tensor | None = None) -> "FactoredHessian | None":
         """Factorizes `hessian` after adding `damping` to its diagonal in place. Takes one more matrix of that size.
 
-        None if it does not factorize.
+        The order is that of falling `priorities`, by default the diagonal. None if it does not factorize.
         """
         # The columns with the largest inputs go first, while many are left to make up for them.
-        order = hessian.diagonal().argsort(descending=True, stable=True)
+        order = (hessian.diagonal() if priorities is None else priorities).argsort(descending=True, stable=True)
         hessian.diagonal().add_(damping)
         backwards, factor = order.flip(0), torch.empty_like(hessian)
         for rows in panels(len(hessian), _COPIED_ROWS):

@@ -8,6 +8,9 @@ from pydantic import Field
 from ptq_cli.base.validation import Section
 from ptq_cli.scales.choose import ScaleSettings
 
+MOST_COUPLED_ROWS = 2048
+"""A whole output Hessian would outgrow its layer, so only diagonal tiles of at most this size are kept."""
+
 
 @dataclass(frozen=True)
 class RoundingMethod:
@@ -39,6 +42,15 @@ class RoundingKeys(Section):
     refinements: int | None = Field(
         None, ge=0, le=100, description="Rounds of descent on codes and scales. The default is 3 for realign, else 0."
     )
+
+    end_loss: bool | None = Field(
+        None, description="Weigh tokens and outputs by a backward pass. The default is true for realign, else false."
+    )
+    row_blocks: int = Field(8, ge=1, le=256, description="Blocks of rows that make up for each other's end loss.")
+
+    @property
+    def uses_end_loss(self) -> bool:
+        return self.method.solver is not None and (self.method.corrects if self.end_loss is None else self.end_loss)
 
     @property
     def method(self) -> RoundingMethod:

@@ -1,5 +1,6 @@
 """Improving codes and scales in turn. No step raises a row's cost. Matrices are transposed, as in feedback.py."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -24,9 +25,12 @@ def descend(target: Tensor, rounded: Rounded, hessian: Tensor, backend: Backend)
     return replace(rounded, levels=levels)
 
 
-def offsets(target: Tensor, rounded: Rounded, hessian: Tensor | None) -> Tensor:
+def offsets(target: Tensor, rounded: Rounded, hessian: Tensor | None, output_hessians: Sequence[Tensor] = ()) -> Tensor:
     """How far from its level each weight would best lie, given all the others, in units of its scale."""
     errors = target - rounded.restored()
+    tiles = errors.split([len(each) for each in output_hessians] or errors.shape[1], dim=1)
+    for tile, coupling in zip(tiles, output_hessians, strict=False):
+        tile.copy_(tile @ coupling / coupling.diagonal())
     moves = errors if hessian is None else hessian @ errors / hessian.diagonal()[:, None]
     steps: Tensor = spread_over(target, rounded.scales, rounded.scheme).values
     return moves / steps

@@ -7,6 +7,7 @@ import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise, starmap
 
 from torch import Tensor
 
@@ -15,13 +16,19 @@ from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.formats.quantized import Scales, joined
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.rounding.feedback import FactoredHessian, Rounded, panels
-from ptq_cli.rounding.methods import WeightSettings
+from ptq_cli.rounding.methods import MOST_COUPLED_ROWS, WeightSettings
+from ptq_cli.rounding.rows import solve_rows_in_turn
 from ptq_cli.rounding.solve import round_plainly, search_scales
 from ptq_cli.scales.choose import describe_fallback, outer_scales
 
 # A matrix has about this many slabs, unless they would be too small to keep a device busy, or outgrow its caches.
 _SLABS = 8
 _ROWS_ON_CPU, _ROWS_ON_GPU = (384, 1024), (1024, 4096)
+
+
+def output_tiles(rows: int) -> list[slice]:
+    """The runs of a layer's rows that make up for each other's errors."""
+    return list(panels(rows, -(-rows // -(-rows // MOST_COUPLED_ROWS))))
 
 
 @dataclass(frozen=True)
@@ -34,14 +41,27 @@ class Problem:
     fixed: Scales | None
     importance: Tensor | None
     backend: Backend
+    output_hessians: Sequence[Tensor] | None = None
+    """The Hessian of the end loss in the rows, as its diagonal tiles."""
+
+    @cached_property
+    def couples_rows(self) -> bool:
+        is_rowwise = self.settings.scheme.block.rows == 1 and not self._is_one_search
+        return bool(self.output_hessians and self.factored and is_rowwise)
+
+    @cached_property
+    def _is_one_search(self) -> bool:
+        scheme, sees_all = self.settings.scheme, self.settings.strategy.sees_whole_tensor
+        return bool(scheme.block.rows is None or self.fixed or sees_all or scheme.scale_format.needs_all_rows)
 
     @cached_property
     def slabs(self) -> list[slice]:
         """Runs of rows of about equal size. There is only one where a scale search has to see all rows."""
         scheme, rows = self.settings.scheme, self.target.shape[1]
-        is_one_search = self.settings.strategy.sees_whole_tensor or scheme.scale_format.needs_all_rows
-        if scheme.block.rows is None or self.fixed or is_one_search:
+        if self._is_one_search or scheme.block.rows is None:
             return [slice(0, rows)]
+        if self.couples_rows:
+            return list(starmap(slice, pairwise(accumulate(map(len, self.output_hessians or ()), initial=0))))
         least, most = _ROWS_ON_CPU if self.target.is_cpu else _ROWS_ON_GPU
         count = max(round(rows / min(max(rows // _SLABS, least), most)), 1)
         return list(panels(rows, -(-rows // (count * scheme.block.rows)) * scheme.block.rows))
@@ -49,8 +69,14 @@ class Problem:
     def solve_slab(self, index: int) -> tuple[Rounded, int]:
         settings, dtype, target = self.settings, self.scale_dtype, self.target[:, self.slabs[index]].contiguous()
         if self.factored and (solver := settings.rounding.method.solver):
-            solve: Callable[..., tuple[Rounded, int]] = pkgutil.resolve_name(solver)
-            return solve(target, self.factored, settings, dtype, self.backend, self.fixed, self._outer)
+            method: Callable[..., tuple[Rounded, int]] = pkgutil.resolve_name(solver)
+
+            def solve(rows: Tensor) -> tuple[Rounded, int]:
+                return method(rows, self.factored, settings, dtype, self.backend, self.fixed, self._outer)
+
+            if self.couples_rows and self.output_hessians:
+                return solve_rows_in_turn(target, self.output_hessians[index], settings.rounding.row_blocks, solve)
+            return solve(target)
         if self.fixed:
             return round_plainly(target, self.fixed, settings), 0
         scales, fallen = search_scales(target, settings, dtype, self.backend, self.importance, self._outer)
@@ -58,7 +84,7 @@ class Problem:
 
     @cached_property
     def _outer(self) -> Array | None:
-        if len(self.slabs) == 1:
+        if len(self.slabs) == 1 and not self.couples_rows:
             return None
         matrix = self.target.T.numpy() if self.target.is_cpu else self.target.T
         return outer_scales(matrix, self.settings, self.scale_dtype, self.backend)

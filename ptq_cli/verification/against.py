@@ -27,6 +27,7 @@ _EXACT_DB = 0.05
 _TRANSFORMED_DB = 0.5
 _LOSSLESS_DB = 100.0
 _BF16_DB = 45.0  # what rounding to bf16 leaves, with a margin
+_FP16_SMALLEST = 2.0**-24
 _FITTING_ROUNDS = 6
 
 
@@ -55,12 +56,12 @@ def source_checks(
     by_rows = {*producers, *(name.removesuffix("weight") + "bias" for name in producers)}
     by_columns = {name for record in rescalings for name in record.layers}
 
-    moved = []
+    moved, tuned = [], manifest.distillation.norms if manifest and manifest.distillation else {}
     for name in (name for name in kept if name in source.tensors):
         record = manifest.stored[name] if manifest else None
         if kept[name].shape != source.tensors[name].shape:
             mismatches.append(f"{name} has another shape in {source.name}.")
-        elif name not in by_rows and not _is_kept(kept[name], edited, name, record):
+        elif name not in by_rows and not _is_kept(kept[name], edited, name, record, tuned.get(name)):
             moved.append(name)
     # Another tool's norms and biases differ where it has rescaled the layers beside them, and it leaves no record.
     excused = [] if manifest else [name for name in moved if len(kept[name].shape) == 1]
@@ -112,14 +113,14 @@ def _rotations(source: Checkpoint, manifest: Manifest) -> tuple[list[Rotation], 
     return rotations, untied
 
 
-def _is_kept(stored: StoredTensor, source: EditedCheckpoint, name: str, record: object) -> bool:
-    """Whether `stored` equals the source's tensor, up to the rounding that a transform or a bias grid explains."""
+def _is_kept(stored: StoredTensor, source: EditedCheckpoint, name: str, record: object, tuned: float | None) -> bool:
+    """Whether `stored` equals the source's tensor, up to what a transform, a bias grid or being `tuned` explains."""
     original = source.tensors[name]
     if stored.equals(original) and name not in source.edits:
         return True
     if stored.dtype not in WEIGHT_DTYPES or original.dtype not in WEIGHT_DTYPES or not stored.size:
         return False
-    if isinstance(record, KeptRecord) and not (record.grid or name in source.edits):
+    if isinstance(record, KeptRecord) and not (record.grid or name in source.edits or tuned):
         return False
     expected, found = (
         np.atleast_2d(widen(each)).reshape(-1, each.shape[-1] if each.ndim else 1)
@@ -127,6 +128,8 @@ def _is_kept(stored: StoredTensor, source: EditedCheckpoint, name: str, record: 
     )
     if isinstance(record, KeptRecord) and record.grid:
         return bool(np.abs(found - expected).max() <= record.grid.scale / 2 + np.abs(expected).max() / 128)
+    if tuned:
+        return bool((np.abs(found - expected) <= (tuned + 1 / 128) * np.abs(expected) + _FP16_SMALLEST).all())
     return _sqnr(expected, found) > _BF16_DB
 
 

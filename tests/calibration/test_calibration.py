@@ -195,7 +195,7 @@ def test_a_language_model_writes_its_own_varied_text(ptq, monkeypatch, tiny):
     assert first["calibration"] == again["calibration"]
     assert first["calibration"]["samples_sha256"] != other["calibration"]["samples_sha256"]
     assert "causal language model" in ptq("quantize", tiny("bert"), *flags).err
-    monkeypatch.setattr("ptq_cli.data.generate.free_memory", lambda: 1000)
+    monkeypatch.setattr("ptq_cli.calibration.data.free_memory", lambda: 1000)
     assert ptq("quantize", tiny(), *flags).code == 3
 
 

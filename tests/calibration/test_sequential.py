@@ -140,21 +140,6 @@ def test_rules_mix_roundings_in_one_block(tiny, quantized, data):
     assert torch.equal(weights_of(folder)[name], weights_of(quantized(tiny(), scheme="w4a16", method="minmax"))[name])
 
 
-@pytest.fixture
-def own(tmp_path):
-    """Quantizes a module of the test's own, and gives the document, the original and the result."""
-
-    def run(build, inputs, **keys):
-        torch.manual_seed(0)
-        source = save(tmp_path / "own.safetensors", (model := build()).state_dict())
-        calibration = {"data": str(save(tmp_path / "inputs.safetensors", {"x": inputs})), "samples": len(inputs)}
-        recipe = Recipe(calibration=calibration, **keys)
-        document = ptq_cli.quantize(source, tmp_path / "out", recipe, model_factory=build, force=True, device="cpu")
-        return document, model.requires_grad_(False), ptq_cli.load(tmp_path / "out", build()).requires_grad_(False)
-
-    return run
-
-
 def chain():
     return nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64), nn.Linear(64, 64))
 
@@ -301,10 +286,12 @@ def test_rounding_never_sees_the_samples_that_tuning_does(tiny, quantized, data)
     [
         *(
             ("llama", {"method": name, "calibration": None}, "needs data")
-            for name in ("gptq", "realign", "awq", "tune")
+            for name in ("gptq", "realign", "awq", "tune", "distill")
         ),
         ("llama", {"method": "tune", "calibration": {"data": "self", "samples": 2}}, "2 samples are too few"),
         ("llama", {"rules": [{"match": "*.q_proj", "method": "tune"}]}, "acts on the whole model"),
+        ("llama", {"method": "distill", "calibration": {"data": "self", "samples": 1}}, "1 samples are too few"),
+        ("llama", {"rules": [{"match": "*.q_proj", "method": "distill"}]}, "acts on the whole model"),
         ("resnet", {"method": "awq"}, "Equalization acts on linear layers"),
     ],
     ids=str,

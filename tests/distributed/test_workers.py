@@ -28,6 +28,7 @@ CALIBRATED = {
     "nvfp4": ("llama", {"scheme": "nvfp4", "method": "gptq"}),
     "tiles": ("llama", {"scheme": "fp8-block", "method": "awq"}),
     "tune": ("llama", {"scheme": "w3a16", "method": "tune", "tuning": {"steps": 6}}),
+    "distill": ("llama", {"scheme": "w3a16", "method": "distill", "calibration": {"self_written": 0.5}}),
     "equalized": ("llama", {"scheme": "w3a16", "transforms": [{"kind": "equalize"}], "calibration": {"batch_size": 2}}),
     "averaged": ("llama", {"scheme": "w8a8-static", "method": "gptq", "activations": {"strategy": "moving_average"}}),
     "routed": ("qwen3_moe", {"scheme": "w3a16", "calibration": {"samples": 20}}),
@@ -35,7 +36,7 @@ CALIBRATED = {
     "one-batch": ("llama", {"scheme": "w3a16", "calibration": {"samples": 1}}),
 }
 IN_SLABS, WIDE = ("realign", "nvfp4"), {"intermediate_size": 640}
-IN_ONE_BLOCK = ("nvfp4", "tiles", "equalized", "averaged", "budget", "one-batch")
+IN_ONE_BLOCK = ("nvfp4", "tiles", "distill", "equalized", "averaged", "budget", "one-batch")
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface"),
     pytest.mark.xdist_group("forks"),

@@ -13,6 +13,7 @@ from ptq_cli.checkpoint.checkpoint import open_checkpoint
 from ptq_cli.data.samples import Batch, Dataset, Sample
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
+from ptq_cli.replay.backward import BackwardReplay
 from ptq_cli.replay.replay import Replay
 
 
@@ -54,10 +55,10 @@ def test_two_streams_give_the_whole_models_logits(monkeypatch, tiny, family, bud
         torch.testing.assert_close(found, logits(model), atol=1e-5, rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "t5", "vit"])
 def test_the_backward_pass_gives_autograds_gradients_with_one_block_in_memory(tiny, family):
     model, stream, found = tiny_model(family), stream_of(tiny(family)), []
-    path = next(name for name, module in model.named_modules() if isinstance(module, nn.Linear))
+    path = next(name for name, module in model.named_modules() if name.endswith((".q_proj", ".q", "c_fc", "query")))
     logits_of = model(**(inputs := model_inputs(model))).logits
     [expected] = torch.autograd.grad(logits_of.square().sum(), model.get_submodule(path).weight)
 
@@ -65,11 +66,10 @@ def test_the_backward_pass_gives_autograds_gradients_with_one_block_in_memory(ti
         assert sum(not next(block.parameters()).is_meta for block in stream.blocks) <= 1
         found.append(gradients.flatten(0, 1).T @ layer_inputs.flatten(0, 1))
 
-    replay = Replay([stream], [Batch(inputs, None, 2)], 1 << 30)
-    replay.backward(
-        Progress(), "", lambda output: (output.logits, 2 * output.logits.detach()), {stream.module(path): observe}
-    )
-    assert relative_error(sum(found), expected) < 1e-4
+    replay, observers = BackwardReplay(stream, [Batch(inputs, None, 2)], 1 << 30), {stream.module(path): observe}
+    blocks = replay.backpropagate(Progress(), "", lambda out: (out.logits, 2 * out.logits.detach()), observers)
+    assert (list(blocks), replay.failure) == (stream.blocks[::-1], None)
+    assert relative_error(sum(found), expected.T if family == "gpt2" else expected) < 1e-4
 
 
 def test_a_table_that_no_checkpoint_holds_is_computed_as_transformers_does(tmp_path):

@@ -1,0 +1,4 @@
+# realign, then tunes all scales and norms against the original's outputs. The best, and holds the whole model.
+scales: {strategy: mse}
+rounding: {kind: realign}
+distillation: {epochs: 1}

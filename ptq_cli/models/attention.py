@@ -1,0 +1,56 @@
+"""Attention by plain matrix products, for the two cases in which torch's CPU kernel is slow.
+
+It reads the keys again for each query head of a new token, and without AMX it only emulates bf16.
+"""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+_QUERIES_AT_ONCE = 128
+# A backward pass keeps every score.
+_LONGEST = 2048
+
+
+def quick_attention(
+    device: str, dtype: torch.dtype, is_writing: bool = False
+) -> contextlib.AbstractContextManager[Any]:
+    """A context for a model's own code, which does nothing where torch is as quick."""
+    is_emulated = dtype == torch.bfloat16 and not getattr(torch.cpu, "_is_amx_tile_supported", bool)()
+    return _TiledAttention() if device == "cpu" and (is_writing or is_emulated) else contextlib.nullcontext()
+
+
+class _TiledAttention(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is scaled_dot_product_attention and len(args) == 3 and _is_plain(*args, **kwargs):
+            return _attend(*args, scale=kwargs.get("scale"), is_causal=kwargs.get("is_causal", False))
+        return function(*args, **kwargs)
+
+
+def _is_plain(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> bool:
+    if queries.ndim != 4 or options.get("attn_mask") is not None or options.get("dropout_p"):
+        return False
+    is_paired = len(queries) == len(keys) and keys.shape[:3] == values.shape[:3] and queries.shape[1] >= keys.shape[1]
+    return is_paired and 0 < queries.shape[2] <= _LONGEST and keys.numel() > 0
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, *, scale: float | None, is_causal: bool) -> Tensor:
+    """Takes [batch, heads, positions, width]. The query heads that share keys go into one product."""
+    outputs, stop = [], 0
+    for tile in queries.split(_QUERIES_AT_ONCE, dim=2):
+        start, stop = stop, stop + tile.shape[2]
+        seen = slice(stop if is_causal else None)
+        stacked = (tile * (tile.shape[3] ** -0.5 if scale is None else scale)).reshape(
+            *keys.shape[:2], -1, tile.shape[3]
+        )
+        scores = stacked @ keys[:, :, seen].mT
+        if is_causal:
+            future = scores.new_full((stop - start, scores.shape[3]), -torch.inf).triu_(start + 1)
+            scores += future.repeat(queries.shape[1] // keys.shape[1], 1)
+        outputs.append((scores.softmax(dim=3) @ values[:, :, seen]).view(*tile.shape[:3], -1))
+    return torch.cat(outputs, dim=2)

@@ -1,0 +1,83 @@
+"""Text that the model writes, mixed with the user's."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from support import TOKENS, save, tiny_model
+
+import ptq_cli
+from ptq_cli.data import generate
+
+ONE_BLOCK = {"num_hidden_layers": 1}
+
+
+@pytest.fixture
+def text(calibration):
+    return {key: value for key, value in calibration.items() if key != "self_written"}
+
+
+def positions(document):
+    return {record["inputs"]["positions"] for record in document["tensors"].values() if record["quantized"]}
+
+
+def test_it_is_mixed_in_by_default_and_the_plan_and_the_manifest_say_so(ptq, cache, tiny, text):
+    command = ["quantize", tiny(**ONE_BLOCK), "--calib", text["data"], "--samples", 8, "--seq-len", 32, "-o", "q"]
+    assert "4 more written by the model" in " ".join(ptq(*command, "--dry-run").out.split())
+    assert not cache.exists()
+    document = ptq(*command, "--json").json
+    assert (document["calibration"]["samples"], document["calibration"]["self_written"]["tokens"]) == (8, 4 * 32)
+    assert positions(document) == {12 * 32}
+    (file,) = cache.iterdir()
+    first = transformers.AutoTokenizer.from_pretrained(tiny()).batch_decode(load_file(file)["input_ids"][:, :1])
+    assert first[1::2] == ["user"] * 2
+    assert "user" not in first[::2]
+
+
+def test_a_recipe_turns_it_off_and_other_data_and_models_have_none(tmp_path, cache, tiny, quantized, text):
+    tokens = {"data": str(save(tmp_path / "tokens.safetensors", {"input_ids": TOKENS}))}
+    for source, keys in (
+        (tiny(**ONE_BLOCK), text | {"self_written": 0}),
+        (tiny(**ONE_BLOCK), tokens),
+        (tiny("bert"), text),
+    ):
+        document = ptq_cli.inspect(quantized(source, method="mse", calibration=keys))
+        assert not document["calibration"].get("self_written")
+    assert not cache.exists()
+
+
+def test_the_cache_spares_the_writing_and_a_damaged_one_costs_only_time(monkeypatch, cache, tiny, quantized, text):
+    write, calls = generate._write, []
+    monkeypatch.setattr(generate, "_write", lambda *arguments: calls.append(1) or write(*arguments))
+
+    def run(source, **keys):
+        record = ptq_cli.inspect(quantized(source, method="mse", calibration=text, **keys))["calibration"]
+        return record["self_written"]["samples_sha256"], len(calls)
+
+    first, _ = run(tiny(**ONE_BLOCK))
+    assert run(tiny(**ONE_BLOCK), scheme="w4a16") == (first, 1)
+    next(cache.iterdir()).write_bytes(b"cut short")
+    assert run(tiny(**ONE_BLOCK)) == (first, 2)
+    assert run(tiny())[1] == 3
+
+
+@pytest.mark.parametrize("cause", ["memory", "generate"])
+def test_a_model_that_cannot_write_goes_without(monkeypatch, cache, tiny, quantized, text, cause):
+    if cause == "memory":
+        monkeypatch.setattr("ptq_cli.calibration.data.free_memory", lambda: 1000)
+    else:
+        monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", lambda *_, **__: 1 / 0)
+    document = ptq_cli.inspect(quantized(tiny(**ONE_BLOCK), method="mse", calibration=text))
+    (note,) = (note for note in document["notes"] if note.startswith("No self-written text is mixed in"))
+    assert cause in note
+    assert (document["calibration"].get("self_written"), positions(document)) == (None, {8 * 32})
+
+
+@torch.no_grad()
+def test_tokens_are_drawn_by_the_models_own_probabilities():
+    model = tiny_model(**ONE_BLOCK)
+    model.lm_head.weight *= 10
+    written = generate._write(model, [[5, 9]] * 4000, 3, seed=0)
+    assert written[:, :2].unique(dim=0).tolist() == [[5, 9]]
+    expected = model(written[:1, :2]).logits[0, -1].softmax(-1)
+    assert (written[:, 2].bincount(minlength=len(expected)) / 4000 - expected).abs().max() < 0.03 < expected.max() / 3
