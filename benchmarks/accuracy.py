@@ -3,8 +3,8 @@
     python benchmarks/accuracy.py --calibration ARTICLES.txt --test WIKITEXT2.txt --peer-python VENV/bin/python
 
 Each row is a whole process on the CPU. transformers loads each result, and ptq has no part in scoring it. The peer
-needs a venv of its own with `llmcompressor`. All rows take some hours on two cores; --rows picks a few. The first
-budget row also measures sensitivity, unless ptq's cache already has it.
+needs a venv of its own with `llmcompressor`. All rows take some hours on two cores; --rows picks a few. A row's
+time includes writing text and measuring sensitivity only if ptq's cache lacks them, so run it twice to leave those out.
 """
 
 import argparse
@@ -25,6 +25,9 @@ OURS = {
     "awq": {"method": "awq", "scheme": "w4a16"},
     "realign": {"method": "realign", "scheme": "w4a16"},
     "tune": {"method": "tune", "scheme": "w4a16"},
+    "fast": {"effort": "fast", "scheme": "w4a16"},
+    "best": {"effort": "best", "scheme": "w4a16"},
+    "best-w3": {"effort": "best", "scheme": "w3a16"},
     "realign-w3": {"method": "realign", "scheme": "w3a16"},
     "realign-w8a8": {"method": "realign", "scheme": "w8a8", "transforms": [{"kind": "smooth"}]},
     "realign-nvfp4": {"method": "realign", "scheme": "nvfp4a16"},
@@ -80,7 +83,7 @@ def command(row: str, arguments: argparse.Namespace, model: Path, output: Path, 
     groups = {"group_size": 64} if OURS[row].get("scheme") in ("w3a16", "w4a16") else {}
     (scratch / "recipe.yaml").write_text(json.dumps(groups | OURS[row]))
     data = "self" if row.endswith("self") else arguments.calibration
-    samples = arguments.samples * (3 if row == "tune" else 1)
+    samples = arguments.samples // (2 if row == "fast" else 1)
     flags = ["--calib", data, "--samples", str(samples), "--seq-len", str(LENGTH), "--device", "cpu", "--force"]
     return [*PTQ, "quantize", model, "-o", output, "--config", scratch / "recipe.yaml", *flags]
 
@@ -92,7 +95,7 @@ def main() -> None:
     parser.add_argument("--peer-python")
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--rows", nargs="+", choices=[*THEIRS, *OURS], default=[*THEIRS, *OURS], metavar="ROW")
-    parser.add_argument("--samples", type=int, default=64, help="tune gets three times as many")
+    parser.add_argument("--samples", type=int, default=64, help="fast gets half as many")
     parser.add_argument("--windows", type=int, default=32, help="of the test text")
     parser.add_argument("--keep", type=Path, help="a folder for the results")
     arguments = parser.parse_args()

@@ -33,6 +33,8 @@ TUNING_USES = ("tune", "check")
 
 _HOLD_BACK_EVERY = 8
 _MOST_FOR_CHECKING = 12
+# Where the data has too few samples to give distillation fresh ones.
+_LEAST_FOR_DISTILLING = 0.25
 _POSITIONS_IN_AN_IMAGE = 256
 _NOT_MIXED = "No self-written text is mixed in"
 
@@ -67,7 +69,8 @@ class CalibrationData:
         With `is_for_rounding`, every worker must call it, and it plans self-written text and the end loss.
         """
         keys, device = plan.recipe.calibration or CalibrationKeys(), worker.backend.device
-        request = Request(keys.data or "", keys.samples, keys.seq_len, keys.seed, keys.column)
+        fresh = plan.recipe.distillation.fresh if plan.recipe.distillation and is_for_rounding else 0
+        request = Request(keys.data or "", keys.samples * (1 + fresh), keys.seq_len, keys.seed, keys.column)
         stream = StreamedModel(plan.source, code, weights_of(plan.source))
         reader = Reader(stream.model, plan.source.folder, code.trusts_remote)
         # Probing for folds, and tuning, look at smaller differences than bf16 can show.
@@ -81,7 +84,7 @@ class CalibrationData:
         if given is None:
             if not reader.is_causal:
                 raise InputError("--calib self needs a causal language model. Give this one a file of data.")
-            data = data._with_writing(reader, keys.samples, reader.seq_len(keys.seq_len), device)
+            data = data._with_writing(reader, request.samples, reader.seq_len(keys.seq_len), device)
             if lack := data._lack_of_memory(device, None):
                 raise MachineError(f"--calib self {lack}. Give a text file, which needs one block at a time.")
         elif is_for_rounding and keys.self_written and given.is_text and reader.is_causal:
@@ -96,8 +99,8 @@ class CalibrationData:
                     f"Distillation needs about {format_size(needed)} on {device}, and {format_size(free)} is free. "
                     "Use --method realign, which holds one block at a time."
                 )
-        count = len(given.samples) if given else keys.samples
-        if plan.recipe.spare_share and not {FITTING_USES[0], *TUNING_USES} <= set(_uses(count, plan)):
+        count = len(given.samples) if given else request.samples
+        if is_for_rounding and data._spare_share and not {FITTING_USES[0], *TUNING_USES} <= set(data._uses(count)):
             raise InputError(
                 f"{count} samples are too few to divide among rounding, tuning and checking. Give more, or use realign."
             )
@@ -135,7 +138,14 @@ class CalibrationData:
     @property
     def replayed_tokens(self) -> int:
         """Those that go through the model block by block, which distillation's own samples do not."""
-        return self.tokens if self.plan.recipe.tuning else round(self.tokens * (1 - self.plan.recipe.spare_share))
+        return self.tokens if self.plan.recipe.tuning else round(self.tokens * (1 - self._spare_share))
+
+    @property
+    def _spare_share(self) -> float:
+        """The share of the samples that is kept from rounding, for the steps after it."""
+        recipe, count = self.plan.recipe, len(self.given.samples) if self.given else self.request.samples
+        fresh = max(1 - (recipe.calibration or CalibrationKeys()).samples / count, _LEAST_FOR_DISTILLING)
+        return max(recipe.tuning.share if recipe.tuning else 0, fresh if recipe.distillation else 0)
 
     def describe(self) -> dict[str, Any]:
         """As much of the manifest's record as is known before any text is written."""
@@ -182,9 +192,12 @@ class CalibrationData:
 
         return writing.samples(load_model, digest(fingerprint(source)), progress)
 
+    def _uses(self, count: int) -> list[str]:
+        return _uses(count, self._spare_share, self.plan.is_sequential)
+
     def batches(self, dataset: Dataset) -> list[Batch]:
         keys = self.plan.recipe.calibration or CalibrationKeys()
-        return dataset.batches(keys.batch_size, _uses(len(dataset.samples), self.plan))
+        return dataset.batches(keys.batch_size, self._uses(len(dataset.samples)))
 
     def own_batches(self, dataset: Dataset, world: ProcessGroup) -> list[Batch]:
         """This worker's batches: a contiguous run of those for fitting, so observers merge in order, and for tuning."""
@@ -200,15 +213,14 @@ def unobserved_error(names: list[str], cause: str) -> InputError:
     )
 
 
-def _uses(count: int, plan: Plan) -> list[str]:
-    """What each sample is for. Every use draws evenly from all of the data."""
-    share = plan.recipe.spare_share
+def _uses(count: int, share: float, holds_back: bool) -> list[str]:
+    """What each sample is for, if a `share` is kept from rounding. Every use draws evenly from all of the data."""
     is_spare = [int((index + 1) * share) > int(index * share) for index in range(count)]
     uses = [""] * count
     for spare, (main, aside) in enumerate((FITTING_USES, TUNING_USES)):
         indices = [index for index in range(count) if is_spare[index] == spare]
         every = max(_HOLD_BACK_EVERY, len(indices) // _MOST_FOR_CHECKING if spare else 0)
         for rank, index in enumerate(indices):
-            is_held_back = rank % every == min(len(indices), every) // 2 > 0 and (spare or plan.is_sequential)
+            is_held_back = rank % every == min(len(indices), every) // 2 > 0 and (spare or holds_back)
             uses[index] = aside if is_held_back else main
     return uses

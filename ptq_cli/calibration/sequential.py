@@ -35,6 +35,8 @@ from ptq_cli.scales.choose import choose_together
 
 # Where no whole sample is held back, this share of the positions is.
 _HELD_BACK_POSITIONS = 0.25
+# After a smaller layer, faulting the pages in again costs more than they are worth.
+_WORTH_TRIMMING = 1 << 20
 
 
 class BlockSolver:
@@ -119,7 +121,8 @@ class BlockSolver:
                 stage = self._observe_stage(name, dataflow, walks, originals)
                 yield self._solve_stage(*stage, source) if stage else []
                 del stage
-                return_freed_memory()
+                if self._layers[name].tensor.size > _WORTH_TRIMMING:
+                    return_freed_memory()
             self._starved |= dict.fromkeys(name for name in self._due if is_starved(name, None))
             for name in sorted(self._starved, key=natural_order):
                 stats = {name: starved_stats(self._layers[name], self._starved[name], self._solved)}

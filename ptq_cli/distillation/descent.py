@@ -25,7 +25,7 @@ from ptq_cli.models.streamed import StreamedModel
 from ptq_cli.recipe.model import DistillationKeys
 
 # In steps of the grid, over the root of the number of steps: how far noise alone may take a factor.
-_SCALE_RATE, _NORM_RATE = 0.05, 0.025
+_SCALE_RATE, _NORM_RATE = 0.04, 0.02
 _LEAST_BATCHES_IN_A_STEP = 4
 _WARM_UP_STEPS = 3
 _CHECKS = 3

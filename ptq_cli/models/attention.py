@@ -50,7 +50,8 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, *, scale: float | Non
         )
         scores = stacked @ keys[:, :, seen].mT
         if is_causal:
-            future = scores.new_full((stop - start, scores.shape[3]), -torch.inf).triu_(start + 1)
-            scores += future.repeat(queries.shape[1] // keys.shape[1], 1)
+            future = scores.new_full((stop - start, max(scores.shape[3] - start, 0)), -torch.inf).triu_(1)
+            # Adding a constant changes no gradient, so autograd need not know.
+            scores.detach().view(*tile.shape[:3], -1)[..., start:] += future
         outputs.append((scores.softmax(dim=3) @ values[:, :, seen]).view(*tile.shape[:3], -1))
     return torch.cat(outputs, dim=2)

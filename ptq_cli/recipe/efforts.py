@@ -13,7 +13,7 @@ _WITH_DATA: dict[Effort, dict[str, Any]] = {
         "rounding": {"end_loss": False, "refinements": 1},
     },
     "normal": {"method": "realign"},
-    "best": {"method": "distill", "calibration": {"samples": 256}},
+    "best": {"method": "distill"},
 }
 EFFORT_KEYS = {"calibration": ("samples", "self_written"), "rounding": ("end_loss", "refinements")}
 """All that any effort sets, beside the method."""

@@ -58,7 +58,7 @@ class DistillationKeys(Section):
 
     epochs: int = Field(1, ge=1, le=10_000, description="Passes over its samples.")
     learning_rate: float = Field(1.0, gt=0, description="A multiple of the built-in rates.")
-    share: float = Field(0.75, gt=0, lt=1, description="Of the samples, which rounding then does not see.")
+    fresh: int = Field(2, ge=1, le=1000, description="Further samples to draw for each one that rounding gets.")
 
 
 class ActivationKeys(Section):
@@ -227,11 +227,6 @@ class Recipe(RecipeKeys):
     @property
     def has_data(self) -> bool:
         return self.calibration is not None and self.calibration.data is not None
-
-    @property
-    def spare_share(self) -> float:
-        """The share of the samples that is kept from rounding, for the steps after it."""
-        return max((step.share for step in (self.tuning, self.distillation) if step), default=0)
 
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Self:

@@ -44,7 +44,7 @@ def settings_for(keys: Recipe) -> LayerSettings:
     scheme, activations = _with_activations(scheme, keys.activations or ActivationKeys())
     rounding = keys.rounding or RoundingKeys()
     if rounding.refinements is None:
-        rounding = rounding.model_copy(update={"refinements": rounding.method.refinements})
+        rounding = rounding.model_copy(update={"refinements": rounding.default_refinements})
     settings = LayerSettings(
         scheme, strategy, shaping, rounding, activations, scales.share, keys.bias_bits, picks_group_size
     )

@@ -40,7 +40,7 @@ class RoundingKeys(Section):
     damping: Damping = Field("auto", description="Added to the Hessian's diagonal, in units of that diagonal's mean.")
     correction_damping: Damping = Field("auto", description="The same, for realign's fit to the original's output.")
     refinements: int | None = Field(
-        None, ge=0, le=100, description="Rounds of descent on codes and scales. The default is 3 for realign, else 0."
+        None, ge=0, le=100, description="Rounds of descent on codes and scales. The default depends on the method."
     )
 
     end_loss: bool | None = Field(
@@ -51,6 +51,11 @@ class RoundingKeys(Section):
     @property
     def uses_end_loss(self) -> bool:
         return self.method.solver is not None and (self.method.corrects if self.end_loss is None else self.end_loss)
+
+    @property
+    def default_refinements(self) -> int:
+        """Solving rows in turn costs more, and leaves less to refine."""
+        return min(self.method.refinements, 2) if self.uses_end_loss else self.method.refinements
 
     @property
     def method(self) -> RoundingMethod:

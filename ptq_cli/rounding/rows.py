@@ -1,4 +1,4 @@
-"""Error feedback across rows, for a loss that couples a layer's outputs (YAQA: Tseng et al., 2025).
+"""Error feedback across rows, for a loss that couples a layer's outputs, as in YAQA.
 
 With G the Hessian of the loss in the outputs and H that of the input, an error E costs tr(E'GEH). Blocks of rows are
 solved in turn under H, each for a target that makes up for the errors of the rows before it.

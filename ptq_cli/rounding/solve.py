@@ -32,7 +32,7 @@ def solve(
     """
     scheme, refinements = settings.scheme, settings.rounding.refinements or 0
     starts: list[tuple[Scales, int]] = [] if fixed is None else [(fixed, 0)]
-    for blend in _BLENDS[: 0 if starts else len(_BLENDS) if refinements else 1]:
+    for blend in _BLENDS[: 0 if starts else len(_BLENDS) if refinements >= len(_BLENDS) else 1]:
         importance = factored.pivots**blend * factored.hessian.diagonal() ** (1 - blend)
         scales, fallen = search_scales(target, settings, dtype, backend, importance / importance.mean(), outer)
         if not any(torch.equal(scales.values, earlier.values) for earlier, _ in starts):

@@ -116,7 +116,7 @@ def test_layers_before_a_broken_gradient_keep_equal_weights_and_say_why(own, bet
         def forward(self, x):
             return self.blocks(x)
 
-    document, _, model = own(Model, randn(16, 32, 64), scheme="w4a16")
+    document, _, model = own(Model, randn(16, 32, 64), scheme="w4a16", rounding={"refinements": 3})
     _, _, blind = own(Model, randn(16, 32, 64), scheme="w4a16", **WITHOUT)
     first, _, last = records_of(document).values()
     assert first["fallback"].startswith(reason)

@@ -290,7 +290,6 @@ def test_rounding_never_sees_the_samples_that_tuning_does(tiny, quantized, data)
         ),
         ("llama", {"method": "tune", "calibration": {"data": "self", "samples": 2}}, "2 samples are too few"),
         ("llama", {"rules": [{"match": "*.q_proj", "method": "tune"}]}, "acts on the whole model"),
-        ("llama", {"method": "distill", "calibration": {"data": "self", "samples": 1}}, "1 samples are too few"),
         ("llama", {"rules": [{"match": "*.q_proj", "method": "distill"}]}, "acts on the whole model"),
         ("resnet", {"method": "awq"}, "Equalization acts on linear layers"),
     ],

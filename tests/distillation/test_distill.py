@@ -18,12 +18,23 @@ STILL = {"learning_rate": 1e-12}
 @pytest.fixture
 def keys(tmp_path):
     tokens = torch.randint(4, 96, (128, 24), generator=torch.Generator().manual_seed(1))
-    data = {"data": str(save(tmp_path / "tokens.safetensors", {"input_ids": tokens})), "batch_size": 4}
-    return {"method": "distill", "scheme": "w3a16", "group_size": 32, "calibration": data}
+    data = {"data": str(save(tmp_path / "tokens.safetensors", {"input_ids": tokens})), "samples": 16, "batch_size": 4}
+    return {"method": "distill", "scheme": "w3a16", "group_size": 32, "calibration": data, "distillation": {"fresh": 7}}
+
+
+def distilling(keys, **more):
+    return keys | {"distillation": keys["distillation"] | more}
+
+
+@pytest.mark.parametrize(("samples", "for_rounding"), [(20, 20), (64, 64), (128, 96)])
+def test_rounding_keeps_its_samples_where_the_data_has_more(tiny, quantized, keys, samples, for_rounding):
+    calibration = keys["calibration"] | {"samples": samples, "batch_size": 32}
+    records = ptq_cli.inspect(quantized(tiny(**ONE_BLOCK), method="distill", calibration=calibration))["tensors"]
+    assert {each["inputs"]["positions"] for each in records.values() if each["quantized"]} == {for_rounding * 24}
 
 
 def test_it_lowers_the_kl_on_unseen_tokens_and_moves_only_scales_and_norms(tiny, quantized, keys):
-    start, tuned = (quantized(tiny(), **keys, distillation=each) for each in (STILL, {"epochs": 3}))
+    start, tuned = (quantized(tiny(), **distilling(keys, **each)) for each in (STILL, {"epochs": 3}))
     before, after = (mean_kl(tiny_model(), load_in_transformers(each)) for each in (start, tuned))
     assert after < 0.97 * before
     record = ptq_cli.inspect(tuned)["distillation"]
@@ -51,12 +62,12 @@ def test_the_files_hold_the_state_that_was_judged_best(tmp_path, tiny, quantized
     if family == "vit":
         keys["calibration"]["data"] = str(save(tmp_path / "x.safetensors", {"pixel_values": randn(64, 3, 16, 16)}))
     source = tiny(family, **ONE_BLOCK)
-    # Samples 5, 15, 26 and so on are held back from distillation; here they are all alike.
+    # Every fourth sample is for rounding, and every eighth of the rest is held back. Those are made alike.
     ((name, samples),) = load_file(keys["calibration"]["data"]).items()
     spare = [index for index in range(64) if index % 4]
     samples[spare[4::8]] = samples[spare[4]].clone()
     keys["calibration"]["data"] = str(save(tmp_path / "alike.safetensors", {name: samples[:64]}))
-    folder = quantized(source, **keys | more, distillation={"epochs": 2})
+    folder = quantized(source, **distilling(keys | more, epochs=2))
     record, held = ptq_cli.inspect(folder)["distillation"], samples[spare[4]][None]
     assert record["after"] <= record["before"]
     original, model = tiny_model(family, **ONE_BLOCK), ptq_cli.load(folder)
@@ -80,10 +91,10 @@ def test_verify_still_notices_a_norm_that_distillation_does_not_explain(tiny, qu
 
 @pytest.mark.parametrize("cause", ["diverged", "not finite"])
 def test_trouble_keeps_the_start_and_says_so(monkeypatch, tiny, quantized, keys, cause):
-    still = quantized(source := tiny(**ONE_BLOCK), **keys, distillation=STILL)
+    still = quantized(source := tiny(**ONE_BLOCK), **distilling(keys, **STILL))
     if cause == "not finite":
         monkeypatch.setattr("ptq_cli.distillation.descent.output_error", lambda wanted, *_: (1.0, wanted / 0))
-    wild = quantized(source, **keys, distillation={"learning_rate": 300})
+    wild = quantized(source, **distilling(keys, learning_rate=300))
     assert (wild / "model.safetensors").read_bytes() == (still / "model.safetensors").read_bytes()
     assert any(note.startswith("Distillation stopped") and cause in note for note in ptq_cli.inspect(wild)["notes"])
 
@@ -116,7 +127,7 @@ def test_a_killed_run_goes_on_to_the_same_bytes(monkeypatch, tmp_path, tiny, qua
 
 def test_the_plan_states_its_memory_and_refuses_what_will_not_fit(ptq, monkeypatch, tmp_path, tiny, planned, keys):
     source = tiny(num_hidden_layers=8)
-    whole, streamed = (planned(source, **keys | {"method": each})["needs"] for each in ("distill", "realign"))
+    whole, streamed = (planned(source, **keys | each)["needs"] for each in ({}, {"method": None, "distillation": None}))
     assert whole["distillation_bytes"] > 3 * (source / "model.safetensors").stat().st_size * 0.9
     assert streamed["distillation_bytes"] == 0
     shown = ptq("quantize", source, "--effort", "best", "--calib", keys["calibration"]["data"], "--dry-run").out
