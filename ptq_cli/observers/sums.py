@@ -14,7 +14,7 @@ from torch import Tensor
 from ptq_cli.rounding.feedback import panels
 
 # The sides of tiles: the most for any, and for those on the diagonal, of which half is wasted.
-_TILES_ON_CPU, _TILES_ON_GPU = (1536, 384), (8192, 1536)
+_TILES_ON_CPU, _TILES_ON_GPU = (1536, 192), (8192, 1536)
 
 _Tile = tuple[slice, slice]
 

@@ -53,7 +53,7 @@ def data_line(record: Document) -> str:
     if "samples" not in record:
         return f"Data: {record['data']}"
     tokens = f"; {record['tokens_used']:,} tokens used, {record['tokens_dropped']:,} dropped"
-    mixed = f"; {own['samples']} more written by the model" if (own := record.get("self_written")) else ""
+    mixed = f"; plus {own['samples']} self-written" if (own := record.get("self_written")) else ""
     return f"Data: {record['samples']} samples of {record['data']}{tokens if record['tokens_used'] else ''}{mixed}"
 
 

@@ -106,12 +106,11 @@ def test_padding_never_counts(tmp_path, tiny, quantized):
     save(tmp_path / "right.safetensors", {"input_ids": tokens * mask, "attention_mask": mask})
     left = torch.stack([tokens[0].roll(-5), tokens[1]])
     save(tmp_path / "left.safetensors", {"input_ids": left, "attention_mask": mask.flip(1)})
-    manifests = [
-        ptq_cli.inspect(
-            quantized(tiny(), scheme="w8a8-static", calibration={"data": str(tmp_path / name), "batch_size": size})
-        )
+    keys = [
+        {"data": str(tmp_path / name), "batch_size": size, "self_written": 0}
         for name, size in (("text.json", 1), ("text.json", 2), ("right.safetensors", 2), ("left.safetensors", 2))
     ]
+    manifests = [ptq_cli.inspect(quantized(tiny(), scheme="w8a8-static", calibration=each)) for each in keys]
     assert all(manifest["tensors"] == manifests[0]["tensors"] for manifest in manifests)
     assert manifests[0]["tensors"]["model.layers.1.mlp.down_proj.weight"]["inputs"]["positions"] == 205
 

@@ -23,7 +23,7 @@ def positions(document):
 
 def test_it_is_mixed_in_by_default_and_the_plan_and_the_manifest_say_so(ptq, cache, tiny, text):
     command = ["quantize", tiny(**ONE_BLOCK), "--calib", text["data"], "--samples", 8, "--seq-len", 32, "-o", "q"]
-    assert "4 more written by the model" in " ".join(ptq(*command, "--dry-run").out.split())
+    assert "plus 4 self-written" in " ".join(ptq(*command, "--dry-run").out.split())
     assert not cache.exists()
     document = ptq(*command, "--json").json
     assert (document["calibration"]["samples"], document["calibration"]["self_written"]["tokens"]) == (8, 4 * 32)

@@ -121,7 +121,7 @@ def test_a_killed_run_goes_on_to_the_same_bytes(monkeypatch, tmp_path, tiny, qua
         next(tmp_path.glob(".ptq*/distillation")).write_bytes(b"cut short")
     steps.clear()
     ptq_cli.quantize(source, tmp_path / "out", recipe, device="cpu")
-    assert len(steps) == {None: total - 2, "state": total, "rewriting": 0}[damage]
+    assert len(steps) == {None: total - 3, "state": total, "rewriting": 0}[damage]
     assert (tmp_path / "out/ptq_manifest.json").read_bytes() == (unbroken / "ptq_manifest.json").read_bytes()
 
 

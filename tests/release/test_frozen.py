@@ -12,14 +12,17 @@ import ptq_cli
 FROZEN = Path(__file__).parents[1] / "frozen"
 
 
-@pytest.mark.parametrize("layout", ["compressed-tensors", "ptq"])
-def test_a_frozen_release_opens_whole(ptq, tmp_path, layout):
-    folder, expected = FROZEN / "v1" / layout, load_file(FROZEN / "v1" / f"{layout}.expected.safetensors")
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [("compressed-tensors", "compressed-tensors"), ("ptq", "ptq"), ("distilled", "compressed-tensors")],
+)
+def test_a_frozen_release_opens_whole(ptq, tmp_path, name, layout):
+    folder, expected = FROZEN / "v1" / name, load_file(FROZEN / "v1" / f"{name}.expected.safetensors")
     manifest = read_json(folder / "ptq_manifest.json")
     assert (manifest["format_version"], manifest["layout"]) == (1, layout)
     assert ptq("verify", folder, "--against", FROZEN / "source").code == 0
     shown = ptq_cli.inspect(folder)["tensors"]
-    assert all(record.items() <= shown[name].items() for name, record in manifest["tensors"].items())
+    assert all(record.items() <= shown[key].items() for key, record in manifest["tensors"].items())
     assert ptq_cli.Recipe(**manifest["recipe"]).given() == manifest["recipe"]
 
     with torch.no_grad():
