@@ -67,6 +67,7 @@ def _outcome(source, output, recipe, model_class, inputs):
     with pytest.raises(ValueError, match=r"ptq_cli\.load"):
         model_class.from_pretrained(output)
     [reason] = (note.partition(": ")[2] for note in plan["notes"] if note.startswith("Only ptq_cli.load"))
+    reason = reason.replace(model_class.__name__, "its class")
     return "ptq's layout: " + re.sub(r" \(.*|\.$| of \S+\.\S+", "", reason), plan["tensors"]
 
 

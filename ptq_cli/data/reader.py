@@ -68,7 +68,8 @@ class Reader:
 
     def seq_len(self, wanted: int | None) -> int:
         """The tokens in a sample: `wanted`, or the default, within the model's limit."""
-        limit: int | None = next(filter(None, (getattr(self.text_config, key, None) for key in _LIMIT_KEYS)), None)
+        limits = (getattr(self.text_config, key, None) or 0 for key in _LIMIT_KEYS)
+        limit: int | None = next((each for each in limits if each > 0), None)  # XLNet's -1 means none
         # RoBERTa and its kin count positions from past the padding index.
         embeddings = getattr(getattr(self.model, "base_model", None), "embeddings", None)
         padding = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)

@@ -201,3 +201,9 @@ def test_the_sequence_length_defaults_to_the_models_limit_and_cannot_pass_it(loa
     assert load("a.txt", family="roberta", seq_len=None).seq_len == 65
     with pytest.raises(InputError, match="257 is beyond the model's 256"):
         load("a.txt", family="gpt2", seq_len=257)
+
+
+def test_a_negative_limit_is_no_limit(tmp_path):
+    model = transformers.XLNetLMHeadModel(transformers.XLNetConfig(vocab_size=8, d_model=16, n_layer=1, d_inner=8))
+    assert model.config.max_position_embeddings == -1
+    assert [Reader(model, tmp_path, False).seq_len(each) for each in (None, 5000)] == [1024, 5000]
