@@ -184,9 +184,10 @@ def test_verify_looks_modules_up_as_the_runtimes_do_whichever_entries_a_config_h
                 theirs = bits_found(runtime, MODELS[model][-1][runtime][0], section, [module.name])[module.name]
             except ValueError:
                 theirs = "stops"
-            group = None if lookup.ignores(module) else lookup.group_of(module)
-            is_unlisted = not (group or lookup.ignores(module)) and served.runtime.refuses_unlisted
-            ours = "stops" if lookup.ignores_part_of(module) or is_unlisted else group and group.weights.num_bits
+            ignored = lookup.ignored_parts(module)
+            group = None if ignored == {True} else lookup.group_of(module)
+            is_unlisted = not (group or ignored == {True}) and served.runtime.refuses_unlisted
+            ours = "stops" if len(ignored) > 1 or is_unlisted else group and group.weights.num_bits
             assert ours == theirs, (runtime, module.name, ignore)
 
 
