@@ -1,7 +1,7 @@
 """One backward pass through the original model, to learn what each position and output of a layer costs in the end."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.outputs import error_probe, kl_probe
 from ptq_cli.models.spill import Scratch
-from ptq_cli.models.streamed import StreamedModel, Weights, compute_dtype, weights_of
+from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 from ptq_cli.observers.gradients import GradientMoments, OutputCosts
 from ptq_cli.plan.plan import Layer
 from ptq_cli.release.manifest import EndLossName
@@ -59,10 +59,8 @@ def measure_end_loss(
     if not layers:
         return EndLoss()
     checkpoint, device, world = data.plan.source, worker.backend.device, worker.world
-    whole = weights_of(checkpoint)
-    stream = StreamedModel(
-        checkpoint, data.code, Weights(whole.shapes, lambda n: to_torch(source.read(n)), whole.stacks)
-    )
+    weights = replace(weights_of(checkpoint), read=lambda name: to_torch(source.read(name)))
+    stream = StreamedModel(checkpoint, data.code, weights)
     stream.prepare(device, compute_dtype(checkpoint, device))
     modules = stream.modules_of({layer.name: layer.role.module for layer in layers})
     replay, scratch = BackwardReplay(stream, batches, worker.activation_bytes, world), Scratch()

@@ -79,7 +79,8 @@ class Calibration:
             notes.append("Rescaling changed nothing: no input gained from it and had a module to fold it into.")
         inputs = self._remaining_inputs(recorder, modules.keys(), solver.left_out)
         record, transforms = samples.record, [r.record for r in self._rescalings]
-        spare = [batch for batch in self._data.batches(dataset) if batch.use in TUNING_USES]
+        everyones = self._data.batches(dataset) if plan.recipe.distillation else []
+        spare = [batch for batch in everyones if batch.use in TUNING_USES]
         cache = _cache_scales(plan, recorder)
         return Calibrated(record, self._source, inputs, transforms, self._tuning, *cache, notes, spare)
 

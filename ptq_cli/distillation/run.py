@@ -17,7 +17,6 @@ from ptq_cli.checkpoint.edits import Rescale
 from ptq_cli.distillation.descent import Descent, Outcome
 from ptq_cli.distillation.student import Student
 from ptq_cli.distributed.worker import Worker
-from ptq_cli.formats.layout import as_matrix
 from ptq_cli.formats.quantized import Quantized, Scales, converted
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
@@ -91,7 +90,7 @@ def _with_scales(
     layer: Layer, old: Quantized, scales: Scales, record: QuantizedRecord, source: EditedCheckpoint, backend: Backend
 ) -> QuantizedLayer:
     levels = replace(old, scales=replace(old.scales, values=np.ones_like(old.scales.values))).dequantize("F32")
-    weight = backend.place(as_matrix(source.read(layer.name), layer.output_axis))
+    weight = source.matrix(layer.name, layer.output_axis, backend)
     unpacked = QuantizedLayer(
         layer,
         converted(scales, backend.place),

@@ -105,7 +105,7 @@ class Calibrated:
     """The KV cache's scales as they are stored, by their names in the release."""
     notes: Sequence[str]
     spare_batches: "Sequence[Batch]"
-    """All workers' batches that rounding has not seen."""
+    """For distillation, all workers' batches that rounding has not seen."""
 
 
 @dataclass(frozen=True)
