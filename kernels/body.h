@@ -14,9 +14,11 @@
 
 namespace ptq {
 
+constexpr int kTableRule = -1;
+
 struct Element {
   float lowest, highest;
-  int mantissa_bits;  // 0 for integers
+  int mantissa_bits;  // 0 for integers, or kTableRule
   int min_exponent;
 };
 

@@ -94,6 +94,33 @@ struct FloatGrid {
   }
 };
 
+// The 16 levels of ggml's IQ4 types. A tie goes up.
+template <class F>
+struct TableGrid {
+  static PTQ_INLINE F fold(F x) { return x; }
+
+  PTQ_INLINE F error(F weight, const Candidate<F>& candidate) const {
+    return subtract_product(weight, level(weight * candidate.reciprocal, F(0.0f)), candidate.scale);
+  }
+
+  PTQ_INLINE F level(F ratio, F) const {
+    constexpr int kHighest = 113;
+    const Bits<F> drop = gaps_above<-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, kHighest>(ratio);
+    return to_float(Bits<F>(kHighest) - drop);
+  }
+
+  // The sum of the gaps whose middle lies above x. A difference's sign bit is the comparison, so no lane branches.
+  template <int kLow, int kHigh, int... kOthers>
+  static PTQ_INLINE Bits<F> gaps_above(F x) {
+    const Bits<F> gap = (to_bits(x - F(0.5f * (kLow + kHigh))) >> 31) & Bits<F>(kHigh - kLow);
+    if constexpr (sizeof...(kOthers) > 0) {
+      return gap + gaps_above<kHigh, kOthers...>(x);
+    } else {
+      return gap;
+    }
+  }
+};
+
 // Stands for a factor of 1, such as a missing importance, and costs no instruction.
 struct One {};
 

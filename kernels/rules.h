@@ -27,6 +27,8 @@ template <class F, class Run>
 PTQ_INLINE void with_grid(const Element element, const float* zero_points, Run run) {
   if (element.mantissa_bits > 0) {
     run(FloatGrid<F>(element.highest, element.mantissa_bits, element.min_exponent));
+  } else if (element.mantissa_bits == kTableRule) {
+    run(TableGrid<F>{});
   } else if (zero_points) {
     run(IntegerGrid<F, true>{F(element.lowest), F(element.highest)});
   } else {

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -21,6 +22,25 @@ def _run(program, model, text, *flags):
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
     assert done.returncode == 0, done.stderr[-3000:]
     return done
+
+
+def quantize(source, mix):
+    """llama-quantize's own file."""
+    path = source.with_stem(f"{source.stem}-{mix}")
+    subprocess.run(["llama-quantize", source, path, mix, "1"], check=True, capture_output=True, timeout=300)
+    return path
+
+
+def tensors_in(file):
+    """The type and the values of each tensor, as the gguf package decodes them."""
+    return {
+        each.name: (each.tensor_type.name, np.array(gguf.dequantize(each.data, each.tensor_type)))
+        for each in gguf.GGUFReader(file).tensors
+    }
+
+
+def fields_in(file):
+    return {key: field.contents() for key, field in gguf.GGUFReader(file).fields.items()}
 
 
 def token_ids(model, text):

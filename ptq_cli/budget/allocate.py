@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -23,10 +23,16 @@ from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import expert_place, module_of
 from ptq_cli.plan.make import make_plan
+from ptq_cli.plan.plan import Layer
 from ptq_cli.recipe.model import BudgetKeys, Recipe
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import BudgetRecord
 
+if TYPE_CHECKING:
+    from ptq_cli.ggml.form import GgufForm
+
+DRAFT_TYPE = "q5-1"
+"""It divides any row that another GGUF type does, and suits any method."""
 _CLOSE_ENOUGH = 0.98
 
 
@@ -40,7 +46,9 @@ class Allocation:
 class Allocator:
     """Chooses each layer's scheme. The constructor refuses a budget that cannot be met, before any slow step."""
 
-    def __init__(self, requested: Recipe, source: Checkpoint, code: ModelCode, shard_bytes: int) -> None:
+    def __init__(
+        self, requested: Recipe, source: Checkpoint, code: ModelCode, shard_bytes: int, form: "GgufForm | None" = None
+    ) -> None:
         self._budget = budget = requested.budget or BudgetKeys()
         if (budget.bits_per_weight is None) == (budget.fit is None):
             raise InputError("A budget is either --bits-per-weight or --fit. Give exactly one of them.")
@@ -50,10 +58,12 @@ class Allocator:
             raise InputError(f"A budget leaves a rule's layers alone, so give {unsettled[0]!r} a scheme.")
         self._keys = {key: value for key, value in requested.given().items() if key != "budget"}
         # Rules replace the recipe's own scheme everywhere, but its other keys have to suit it.
-        if integers := [name for name in budget.schemes if named_scheme(name).is_weight_only_integer]:
+        if requested.target == "gguf":
+            self._keys["scheme"] = DRAFT_TYPE
+        elif integers := [name for name in budget.schemes if named_scheme(name).is_weight_only_integer]:
             self._keys["scheme"] = max(integers, key=lambda name: named_scheme(name).element.bits)
         self._source, self._code, self._shard_bytes = source, code, shard_bytes
-        self.plan = make_plan(source, Recipe(**self._keys), code, is_draft=True)
+        self.plan = make_plan(source, Recipe(**self._keys), code, is_draft=True, form=form)
         self._menus, self._ruled = options_for(self.plan, requested, budget)
         if not self._menus:
             raise InputError("The recipe's rules match every layer, so the budget has nothing to choose. Remove some.")
@@ -82,14 +92,11 @@ class Allocator:
             if (excess := (size := self._size(chosen)) - self._limit) <= 0:
                 break
             room = min(room, sum(option.bits for option in chosen)) - excess
-        weights: Counter[str] = Counter()
-        for layer in (*self._ruled, *(layer for option in chosen for layer in option.layers)):
-            weights[layer.scheme.label] += layer.tensor.size
         record = BudgetRecord(
             bits_per_weight=budget.bits_per_weight,
             fit=budget.fit,
             basis="calibration" if measured else "weights",
-            shares={label: figure(count / self._weights) for label, count in sorted(weights.items())},
+            shares=shares_of([*self._ruled, *(layer for option in chosen for layer in option.layers)]),
         )
         notes = []
         if not measured:
@@ -101,11 +108,15 @@ class Allocator:
         return Allocation(self._recipe(chosen), record, notes)
 
     def _recipe(self, chosen: list[Option]) -> Recipe:
-        return Recipe(**self._keys | {"rules": [*_rules(chosen), *self._keys.get("rules", ())]})
+        return Recipe(**self._keys | {"rules": [*rules_for(chosen), *self._keys.get("rules", ())]})
 
     def _size(self, chosen: list[Option]) -> int:
         """The size in bits under `chosen`: of the files for --fit, and otherwise of the quantized layers."""
-        plan = make_plan(self._source, self._recipe(chosen), self._code)
+        plan = make_plan(self._source, self._recipe(chosen), self._code, form=self.plan.form)
+        if self._budget.fit and plan.form:
+            from ptq_cli.plan.gguf import file_bytes
+
+            return 8 * file_bytes(plan, plan.layers)
         if self._budget.fit:
             return 8 * files_bytes(plan.slots(self._dropped), self._shard_bytes, MANIFEST)
         return sum(layer.layout.bits for layer in plan.layers)
@@ -116,21 +127,31 @@ class Allocator:
         return f"{math.ceil(1000 * bits / self._weights) / 1000:g} bits per weight"
 
 
-def _rules(chosen: list[Option]) -> list[dict[str, Any]]:
+def shares_of(layers: list[Layer]) -> dict[str, float]:
+    weights: Counter[str] = Counter()
+    for layer in layers:
+        weights[layer.scheme.label] += layer.tensor.size
+    return {label: figure(count / weights.total()) for label, count in sorted(weights.items())}
+
+
+def rules_for(chosen: list[Option]) -> list[dict[str, Any]]:
     """The recipe rules that select `chosen`. Layers whose names differ only in their block's number share one."""
     blocks: dict[tuple[tuple[tuple[str, Any], ...], str, str], list[str]] = {}
     for option in chosen:
         keys = tuple(option.keys.items())
-        if all(expert_place(layer.name) for layer in option.layers):
+        if len({place.layer for layer in option.layers if (place := expert_place(layer.name))}) > 1:
             blocks[keys, r"(.*\.)?experts\.", r"\.\w+"] = [r"\d+"]
             continue
-        parents: dict[str, list[str]] = {}
+        parents: dict[str, dict[str, None]] = {}
         for layer in option.layers:
             parent, dot, leaf = module_of(layer.name).rpartition(".")
-            parents.setdefault(parent + dot, []).append(re.escape(leaf))
+            if place := expert_place(layer.name):  # an option has all of a layer's experts
+                parents.setdefault(f"{place.layer}.", {})[rf"\d+\.{re.escape(leaf)}"] = None
+            else:
+                parents.setdefault(parent + dot, {})[re.escape(leaf)] = None
         for parent, leaves in parents.items():
             before, number, after = (*re.split(r"(?<![^.])(\d+)(?=\.)", parent, maxsplit=1), "", "")[:3]
-            blocks.setdefault((keys, re.escape(before), re.escape(after) + _any_of(leaves)), []).append(number)
+            blocks.setdefault((keys, re.escape(before), re.escape(after) + _any_of(list(leaves))), []).append(number)
     ordered = sorted(blocks.items(), key=lambda item: str(item[0]))
     return [{"match": f"re:{head}{_any_of(numbers)}{tail}", **dict(keys)} for (keys, head, tail), numbers in ordered]
 

@@ -15,12 +15,14 @@ from ptq_cli.base.progress import Progress
 from ptq_cli.budget.sensitivity import Sensitivity
 from ptq_cli.calibration.data import CalibrationData
 from ptq_cli.data.samples import Batch
+from ptq_cli.distributed.process_group import SINGLE_PROCESS
 from ptq_cli.distributed.worker import Worker
-from ptq_cli.models.graph import expert_place
+from ptq_cli.models.graph import TOKEN_TABLES, expert_place
 from ptq_cli.models.outputs import main_output
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 from ptq_cli.observers.recorder import InputRecorder
 from ptq_cli.observers.statistics import Hessian
+from ptq_cli.observers.tables import TableMoments, table_observers
 from ptq_cli.plan.plan import Layer
 from ptq_cli.plan.resources import Resources, Workload
 from ptq_cli.replay.backward import BackwardReplay
@@ -54,7 +56,9 @@ def measure(
     stream: StreamedModel, layers: list[Layer], batches: Sequence[Batch], activation_bytes: int, progress: Progress
 ) -> dict[str, Sensitivity]:
     """The sensitivity of each layer, from the gradients of `batches`. `stream` is prepared, with its head."""
+    tables, layers = ([each for each in layers if (each.role.kind in TOKEN_TABLES) == kind] for kind in (True, False))
     modules = stream.modules_of({layer.name: layer.role.module for layer in layers})
+    moments, ends = table_observers(stream, tables)
     replay, sums = Replay([stream], batches, activation_bytes), {layer.name: _Sums() for layer in layers}
     ratios = _pivot_ratios(replay, modules, progress)
     generator, predictions = torch.Generator().manual_seed(0), 0
@@ -67,10 +71,19 @@ def measure(
 
     backward = BackwardReplay(stream, batches, activation_bytes)
     observers = {module: sums[name].add for name, module in modules.items()}
-    for _ in backward.backpropagate(progress, "Measuring sensitivity", output_gradient, observers):
+    for _ in backward.backpropagate(progress, "Measuring sensitivity", output_gradient, observers, ends):
         if backward.failure:
             raise InputError(backward.failure)
-    return {each.name: sums[each.name].concluded(each, predictions, ratios.get(each.name)) for each in layers}
+    found = {each.name: sums[each.name].concluded(each, predictions, ratios.get(each.name)) for each in layers}
+    return found | {name: _of_table(each, predictions) for name, each in moments.items()}
+
+
+def _of_table(moments: TableMoments, predictions: int) -> Sensitivity:
+    if (found := moments.factored(SINGLE_PROCESS)) is None:
+        return _UNREACHED
+    diagonal = found[0].hessian.diagonal()
+    parts = moments.rows / (2 * predictions), diagonal / diagonal.sum(), found[0].pivots / diagonal
+    return Sensitivity(*(to_numpy(each.float()) for each in parts))
 
 
 class _Sums:

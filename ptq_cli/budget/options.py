@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ptq_cli.base.errors import InputError, listing
-from ptq_cli.formats.schemes import named_scheme
+from ptq_cli.formats.block_types import BLOCK_TYPES
+from ptq_cli.formats.schemes import named_scheme, scheme_key
 from ptq_cli.models.graph import is_expert
 from ptq_cli.plan.fused import fused_sets
 from ptq_cli.plan.make import under_settings
@@ -56,9 +57,12 @@ def _candidates(
 ) -> Iterator[tuple[dict[str, Any], LayerSettings]]:
     """Yields each option's rule keys and settings. Block shapes and zero points vary unless the recipe sets them."""
     is_open = not (requested.granularity or requested.group_size or requested.tile_size)
-    for name in dict.fromkeys(budget.schemes):
+    is_gguf, names = resolved.target == "gguf", budget.schemes
+    if is_gguf and "schemes" not in budget.given():
+        names = [scheme_key(name) for name in BLOCK_TYPES if _suits(resolved, scheme=name)]
+    for name in dict.fromkeys(names):
         blocks: list[dict[str, Any]] = [{}]
-        if named_scheme(name).is_weight_only_integer:
+        if named_scheme(name).is_weight_only_integer and not is_gguf:
             sizes: list[dict[str, Any]] = [{"group_size": size} for size in _GROUP_SIZES]
             if is_open:
                 blocks = [{"granularity": "channel"}, *sizes]
@@ -72,10 +76,13 @@ def _candidates(
 
 
 def _may_add_zero_points(resolved: Recipe, scheme: str) -> bool:
-    if resolved.asymmetric is not None:
-        return False
+    return resolved.asymmetric is None and _suits(resolved, scheme=scheme, asymmetric=True)
+
+
+def _suits(resolved: Recipe, **keys: Any) -> bool:
+    """Whether a rule with these keys goes with the rest of the recipe."""
     try:
-        settings_for(under_rule(resolved, Rule(match="*", scheme=scheme, asymmetric=True)))
+        settings_for(under_rule(resolved, Rule(match="*", **keys)))
     except InputError:
         return False
     return True
@@ -83,6 +90,8 @@ def _may_add_zero_points(resolved: Recipe, scheme: str) -> bool:
 
 def _sets(plan: Plan) -> list[list[Layer]]:
     layers = {layer.name: layer for layer in plan.layers}
+    if plan.form:
+        return [[layers[name] for name in names] for names in plan.form.sets_of_one_type() if names[0] in layers]
     dense = [[layers[name] for name in names] for names in fused_sets(name for name in layers if not is_expert(name))]
     return dense + ([experts] if (experts := [each for name, each in layers.items() if is_expert(name)]) else [])
 
@@ -90,11 +99,13 @@ def _sets(plan: Plan) -> list[list[Layer]]:
 def _objections(plan: Plan, layers: list[Layer]) -> Iterator[str]:
     target, scheme = plan.recipe.target or "auto", layers[0].scheme
     width = math.gcd(*(layer.shape[1] for layer in layers))
+    if scheme.block_type and width % scheme.block_type.size:
+        yield f"blocks of {scheme.block_type.size} do not divide their widths"
     if scheme.block.granularity == "group" and width % (scheme.block.columns or 1):
         yield f"groups of {scheme.block.columns} do not divide their widths"
     if plan.layout != "ptq":
         yield from layer_objections("transformers" if target == "auto" else target, layers)
     is_unpackable = any(layer.role.module in plan.graph.unpackable for layer in layers)
-    if is_unpackable and scheme.element.bits < 8 and target not in ("ptq", *SERVING):
+    if is_unpackable and scheme.element.bits < 8 and target not in ("ptq", "gguf", *SERVING):
         yield "transformers cannot load them packed"
     yield from split_objections(plan.recipe.tensor_parallel or 1, layers, plan.source.config or {}, target)

@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ptq_cli.base.cache import cache_folder
 from ptq_cli.base.errors import InputError
@@ -17,22 +18,32 @@ from ptq_cli.plan.plan import Plan
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.resume import digest, fingerprint
 
+if TYPE_CHECKING:
+    from ptq_cli.ggml.form import GgufForm
+
 
 def plan_within_budget(
-    source: Checkpoint, recipe: Recipe, code: ModelCode, worker: Worker, output: Path, shard_bytes: int
+    source: Checkpoint,
+    recipe: Recipe,
+    code: ModelCode,
+    worker: Worker,
+    output: Path,
+    shard_bytes: int,
+    form: "GgufForm | None" = None,
 ) -> Plan:
-    """The plan with a scheme chosen for each layer."""
+    """The plan with a scheme chosen for each layer. `form` is as `make_plan` takes it."""
     named = Path(recipe.budget.sensitivity).expanduser() if recipe.budget and recipe.budget.sensitivity else None
     if named and named.resolve().is_relative_to(output.resolve()):
         raise InputError(f"{named} is inside the output folder, which must stay empty. Keep it elsewhere.")
     own = None
     if worker.world.is_leader:
-        allocator = Allocator(recipe, source, code, shard_bytes)
+        allocator = Allocator(recipe, source, code, shard_bytes, form)
+        form = allocator.plan.form
         measured = _sensitivities(allocator.plan, digest(fingerprint(source)), code, worker, named)
         own = allocator.allocate(measured, best_cpu_backend(1, lambda _: None), worker.threads, worker.progress)
     allocation = worker.world.broadcast(own)
     assert allocation is not None
-    plan, record = make_plan(source, allocation.recipe, code), allocation.record.model_dump(mode="json")
+    plan, record = make_plan(source, allocation.recipe, code, form=form), allocation.record.model_dump(mode="json")
     return replace(plan, budget=record, notes=allocation.notes + plan.notes)
 
 

@@ -14,10 +14,12 @@ from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.checkpoint.edits import Rescale
 from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.worker import Worker
+from ptq_cli.models.graph import TOKEN_TABLES
 from ptq_cli.models.outputs import error_probe, kl_probe
 from ptq_cli.models.spill import Scratch
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 from ptq_cli.observers.gradients import GradientMoments, OutputCosts
+from ptq_cli.observers.tables import TableMoments, table_observers
 from ptq_cli.plan.plan import Layer
 from ptq_cli.release.manifest import EndLossName
 from ptq_cli.replay.backward import BackwardReplay
@@ -32,6 +34,8 @@ class EndLoss:
     """The fallback to record for each layer that has no costs, though it was meant to."""
     blocks: Mapping[str, OutputCosts] = field(default_factory=dict)
     """Where tuning follows, the costs of each block's output, by its path."""
+    tables: Mapping[str, TableMoments | str] = field(default_factory=dict)
+    """This worker's moments of the embeddings and the head, or why there are none."""
 
     def squared_norms(self, layers: Iterable[Layer], batch: Batch) -> Tensor | None:
         """The squared gradient at each position of a batch, over layers that share an input."""
@@ -58,6 +62,8 @@ def measure_end_loss(
     """The costs of `layers`, from this worker's `batches` and the other workers'. `source` is not yet smoothed."""
     if not layers:
         return EndLoss()
+    tables = [each for each in layers if each.role.kind in TOKEN_TABLES]
+    layers = [each for each in layers if each.role.kind not in TOKEN_TABLES]
     checkpoint, device, world = data.plan.source, worker.backend.device, worker.world
     weights = replace(weights_of(checkpoint), read=lambda name: to_torch(source.read(name)))
     stream = StreamedModel(checkpoint, data.code, weights)
@@ -85,7 +91,8 @@ def measure_end_loss(
     found: dict[str, OutputCosts | str] = {}
     blocks: dict[str, OutputCosts] = {}
     observers = {module: partial(observe, module) for module in (*heights, *tuned)}
-    for block in replay.backpropagate(worker.progress, "Learning the end loss", output_gradient, observers):
+    table_moments, ends = table_observers(stream, tables)
+    for block in replay.backpropagate(worker.progress, "Learning the end loss", output_gradient, observers, ends):
         inside = set(block.modules())
         for name in (name for name, module in modules.items() if module in inside):
             found[name] = replay.failure or moments_of(modules[name]).costs(world)
@@ -97,4 +104,5 @@ def measure_end_loss(
     found |= dict.fromkeys(modules.keys() - found.keys(), replay.failure) if replay.failure else {}
     costs = {name: each for name, each in found.items() if isinstance(each, OutputCosts)}
     failures = {name: f"no end loss: {each.rstrip('.')}" for name, each in found.items() if isinstance(each, str)}
-    return EndLoss("kl" if data.is_language_model else "outputs", costs, failures, blocks)
+    by_table = {name: replay.failure or each for name, each in table_moments.items()}
+    return EndLoss("kl" if data.is_language_model else "outputs", costs, failures, blocks, by_table)

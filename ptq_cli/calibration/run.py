@@ -14,6 +14,7 @@ from ptq_cli.calibration.data import TUNING_USES, CalibrationData, unobserved_er
 from ptq_cli.calibration.end_loss import EndLoss, measure_end_loss
 from ptq_cli.calibration.sequential import BlockSolver
 from ptq_cli.calibration.stage import Solution
+from ptq_cli.calibration.tables import solve_table
 from ptq_cli.calibration.tune import tune_block
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.data.samples import Batch
@@ -60,14 +61,18 @@ class Calibration:
             samples = self._data.shared_samples(worker)
             dataset, batches = samples.dataset, self._data.own_batches(samples.dataset, world)
             end_loss = self._end_loss(batches, worker)
+            for name, moments in end_loss.tables.items():
+                yield solve_table(plan.by_name[name], moments, end_loss.name, self._unscaled, worker)
+                self._solved.add(name)
+            end_loss = replace(end_loss, tables={})
             replay = Replay(self._streams(worker, dataset.samples[0].inputs), batches, worker.activation_bytes, world)
             stream, recorder = replay.streams[0], InputRecorder(lambda: replay.batch.size, is_in_real_pass)
-            modules = stream.modules_of({layer.name: layer.role.module for layer in plan.layers})
+            modules = stream.modules_of({layer.name: layer.role.module for layer in plan.block_layers})
             observed = {name: (module, observers_of(plan.by_name[name])) for name, module in modules.items()}
             hooks.enter_context(recorder.attached(observed, stream.modules_of(plan.attentions)))
             solver = BlockSolver(plan, replay, recorder, modules, end_loss, on_threads(worker.backend, worker.threads))
             if plan.is_sequential:
-                solver.adopt(self._solved, self._read_written)
+                solver.adopt(self._solved & modules.keys(), self._read_written)
                 hooks.enter_context(solver.attached())
             for block in replay.blocks(progress, "Calibrating"):
                 rescalings = self._rescale(replay, block)
@@ -85,12 +90,14 @@ class Calibration:
         return Calibrated(record, self._source, inputs, transforms, self._tuning, *cache, notes, spare)
 
     def _end_loss(self, batches: Sequence[Batch], worker: Worker) -> EndLoss:
-        layers = [layer for layer in self._data.end_loss_layers if layer.name not in self._solved]
+        layers = [
+            layer for layer in (*self._data.end_loss_layers, *self._plan.tables) if layer.name not in self._solved
+        ]
         return measure_end_loss(self._data, self._unscaled, layers, batches, worker)
 
     def _streams(self, worker: Worker, inputs: Iterable[str]) -> list[StreamedModel]:
         """The model that is being quantized, and where a layer or tuning aims at it, the original."""
-        plan, paths = self._plan, [layer.role.module for layer in self._plan.layers]
+        plan, paths = self._plan, [layer.role.module for layer in self._plan.block_layers]
         stream = StreamedModel(plan.source, self._data.code, replace(weights_of(plan.source), read=self._float_weight))
         if stream.is_whole:
             worker.progress.warn(
@@ -101,6 +108,7 @@ class Calibration:
             stream.pause_at(filter(None, map(stream.module, paths)))
         streams = [stream, stream.twin()] if plan.needs_original else [stream]
         stream.weights = replace(stream.weights, read=self._current_weight)
+        stream.reload(layer.name for layer in plan.tables)
         return streams
 
     def _float_weight(self, name: str) -> Tensor:

@@ -123,6 +123,15 @@ def read_checkpoint(path: Path, name: str | None, given: str, owns_folder: bool 
     )
 
 
+def is_gguf(path: str | os.PathLike[str]) -> bool:
+    """Whether the path names a GGUF file, which need not exist yet."""
+    return os.fspath(path).lower().endswith(".gguf") and not os.path.isdir(Path(path).expanduser())  # noqa: PTH112
+
+
+def manifest_beside(file: Path) -> Path:
+    return file.with_name(f"{file.name}.{MANIFEST}")
+
+
 def config_dtype(config: dict[str, Any] | None) -> str | None:
     return _CONFIG_DTYPES.get(str(config.get("dtype") or config.get("torch_dtype"))) if config else None
 

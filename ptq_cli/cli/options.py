@@ -8,6 +8,7 @@ from typer import Argument, Context, Option
 from ptq_cli.base.sizes import parse_size
 
 Release = Annotated[str, Argument(metavar="DIR", help="A folder that `ptq quantize` wrote.")]
+ReleaseOrGguf = Annotated[str, Argument(metavar="DIR", help="A folder that `ptq quantize` wrote, or any GGUF file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
 Force = Annotated[bool, Option("--force", help="Replace a folder that holds a ptq manifest.")]
@@ -23,6 +24,9 @@ Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that sh
 ActivationMemory = Annotated[str, Option(metavar="SIZE", help="Activations past this wait on disk.")]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 TensorParallel = Annotated[int | None, Option(min=1, metavar="N", help="It has to split over this many GPUs.")]
+GgufTemplate = Annotated[
+    str | None, Option(metavar="FLOAT.gguf", help="llama.cpp's conversion of the source, for a family that ptq lacks.")
+]
 Junit = Annotated[Path | None, Option(metavar="FILE", help="Write the checks as JUnit XML.")]
 Markdown = Annotated[Path | None, Option(metavar="FILE", help="Write them for a job summary or a model card.")]
 

@@ -16,7 +16,7 @@ def quantize(
     context: Context,
     source: Annotated[str, Argument(help="A .safetensors file, shard index, model folder or Hugging Face id.")],
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="DIR", help="Default: <name>-<scheme>, here.")
+        Path | None, Option("--output", "-o", metavar="DIR|FILE.gguf", help="Default: <name>-<scheme>, here.")
     ] = None,
     method: Annotated[
         str | None, Option(metavar="NAME", help="See `ptq methods`. Default: mse, or realign with --calib.")
@@ -24,7 +24,9 @@ def quantize(
     effort: Annotated[
         str | None, Option(metavar="LEVEL", help="fast, normal or best: picks a method and sample counts.")
     ] = None,
-    scheme: Annotated[str | None, Option(metavar="NAME", help="See `ptq methods`. Default: w8a16.")] = None,
+    scheme: Annotated[
+        str | None, Option(metavar="NAME", help="Such as w4a16 or Q4_K_M; see `ptq methods`. Default: w8a16.")
+    ] = None,
     bits_per_weight: Annotated[
         float | None, Option(metavar="X", help="Choose each layer's scheme, for at most this mean.")
     ] = None,
@@ -45,9 +47,13 @@ def quantize(
     quantize_vision: Annotated[
         bool | None, Option("--quantize-vision", help="Take a language model's vision and audio towers too.")
     ] = None,
+    quantize_head: Annotated[
+        bool | None, Option("--quantize-head", help="Take a language model's untied head too. GGUF always does.")
+    ] = None,
+    gguf_template: options.GgufTemplate = None,
     config: Annotated[str | None, Option(metavar="FILE|PRESET", help="A recipe; flags override it.")] = None,
     target: Annotated[
-        str | None, Option(metavar="NAME", help="The runtime: auto, transformers, vllm, sglang or ptq.")
+        str | None, Option(metavar="NAME", help="The runtime: auto, transformers, vllm, sglang, gguf or ptq.")
     ] = None,
     tensor_parallel: options.TensorParallel = None,
     data: Annotated[
@@ -84,7 +90,9 @@ def quantize(
 
     options.run_plugins(plugin)
     keys = options.given(context, "method", "scheme", "granularity", "group_size", "asymmetric", "ignore")
-    keys |= options.given(context, "effort", "quantize_vision", "target", "tensor_parallel")
+    keys |= options.given(
+        context, "effort", "quantize_vision", "quantize_head", "gguf_template", "target", "tensor_parallel"
+    )
     sections = {
         "calibration": options.given(context, "data", "samples", "seq_len", "column", "seed"),
         "budget": options.given(context, "bits_per_weight", "fit", "sensitivity"),

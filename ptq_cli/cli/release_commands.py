@@ -18,7 +18,7 @@ _FILE_FORMATS = " or ".join(name for name, exporter in registry.EXPORTERS.items(
 
 
 def inspect(
-    path: Annotated[str, Argument(help="A quantized folder, or a float checkpoint in any form.")],
+    path: Annotated[str, Argument(help="A quantized folder, a GGUF file, or a float checkpoint in any form.")],
     tensor: Annotated[str | None, Option(metavar="NAME", help="Show each channel of this tensor.")] = None,
     filter: Annotated[
         str | None, Option(metavar="PATTERN", help="Only names that contain this, or match the glob or re:REGEX.")
@@ -38,10 +38,10 @@ def inspect(
     from ptq_cli.cli import tables
     from ptq_cli.cli.report_files import require_writable, save
     from ptq_cli.report.formats import spreadsheet
-    from ptq_cli.report.inspection import Inspector
+    from ptq_cli.report.inspection import inspector_of
 
     require_writable(html, csv)
-    inspector = Inspector(path)
+    inspector = inspector_of(path)
     document = tables.arranged(inspector.document(tensor, filter), sort, top)
     if html:
         from ptq_cli.report.page import html_page
@@ -63,13 +63,14 @@ def inspect(
 
 def evaluate(
     context: Context,
-    path: options.Release,
+    path: options.ReleaseOrGguf,
     against: Annotated[str, Option(metavar="SOURCE", help="The model that it was made from.")],
     data: Annotated[str, Option("--data", metavar="DATA", help="As for --calib, but other data than that.")],
     samples: options.Samples = None,
     seq_len: options.SeqLen = None,
     column: options.Column = None,
     per_layer: Annotated[bool, Option("--per-layer", help="Show where error enters.")] = False,
+    gguf_template: options.GgufTemplate = None,
     model_factory: options.ModelFactory = None,
     trust_remote_code: options.Trust = False,
     activation_memory: options.ActivationMemory = "4GB",
@@ -81,7 +82,8 @@ def evaluate(
     """Measure how far the outputs moved."""
     from ptq_cli.cli.summaries import show_evaluation
 
-    keys = options.given(context, "samples", "seq_len", "column", "per_layer") | options.model_arguments(context)
+    keys = options.given(context, "samples", "seq_len", "column", "per_layer", "gguf_template")
+    keys |= options.model_arguments(context)
     with reporting() as progress:
         document = ptq_cli.evaluate(path, against, data, **keys, progress=progress)
     for note in document["notes"]:
@@ -91,13 +93,16 @@ def evaluate(
 
 def verify(
     context: Context,
-    path: Annotated[str, Argument(metavar="DIR", help="A release, or another tool's compressed-tensors folder.")],
+    path: Annotated[
+        str, Argument(metavar="DIR", help="A release, a GGUF file, or another tool's compressed-tensors folder.")
+    ],
     against: Annotated[
         str | None, Option(metavar="SOURCE", help="Measure errors from the files, against this.")
     ] = None,
     target: Annotated[str | None, Option(metavar="NAME", help="Check for transformers, vllm or sglang.")] = None,
     run: Annotated[bool, Option("--run", help="Load it and use it: generate, encode or a forward pass.")] = False,
     tensor_parallel: options.TensorParallel = None,
+    gguf_template: options.GgufTemplate = None,
     min_sqnr: Annotated[float | None, Option(metavar="DB", help="Gate: for every quantized layer.")] = None,
     max_kl: Annotated[float | None, Option(metavar="NATS", help="Gate: needs --against and --data.")] = None,
     max_perplexity_increase: Annotated[str | None, Option(metavar="PERCENT", help="Gate: needs the same.")] = None,
@@ -137,10 +142,11 @@ def verify(
         document = ptq_cli.verify(
             path,
             against=against,
-            target=target if target is not None or recipe.target in ("auto", "ptq") else recipe.target,
+            target=target if target is not None or recipe.target in ("auto", "gguf", "ptq") else recipe.target,
             run=run,
             tensor_parallel=tensor_parallel or recipe.tensor_parallel,
             gates=gates,
+            gguf_template=gguf_template or recipe.gguf_template,
             **options.model_arguments(context),
             progress=progress,
         )
@@ -148,7 +154,7 @@ def verify(
 
 
 def diff(
-    old: Annotated[str, Argument(metavar="OLD", help="A folder that `ptq quantize` wrote.")],
+    old: Annotated[str, Argument(metavar="OLD", help="A folder that `ptq quantize` wrote, or any GGUF file.")],
     new: Annotated[str, Argument(metavar="NEW", help="Another.")],
     max_sqnr_drop: Annotated[float | None, Option(metavar="DB", help="Fail if a layer loses more.")] = None,
     max_scale_change: Annotated[float | None, Option(metavar="PERCENT", help="Fail if a layer's move more.")] = None,

@@ -14,7 +14,11 @@ def require_writable(*paths: Path | None) -> None:
     from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST
 
     for path in filter(None, paths):
-        if path.is_dir() or path.name in (CONFIG, MANIFEST) or path.name.endswith((".safetensors", ".index.json")):
+        if (
+            path.is_dir()
+            or path.name == CONFIG
+            or path.name.endswith((".safetensors", ".index.json", ".gguf", MANIFEST))
+        ):
             raise InputError(
                 f"{path} is a folder, or is named like a part of a model. Give another file for the report."
             )

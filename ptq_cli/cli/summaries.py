@@ -20,10 +20,13 @@ _SERVERS = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server --mo
 def show_result(document: Document) -> None:
     quantized = {name: record for name, record in document["tensors"].items() if record["quantized"]}
     worst = sorted(quantized, key=lambda name: quantized[name]["sqnr_db"])[:3]
-    schemes = "mixed" if document["budget"] else ", ".join(dict.fromkeys(map(scheme_label, quantized.values())))
+    schemes = ", ".join(dict.fromkeys(map(scheme_label, quantized.values())))
+    schemes = document["budget"].get("mix", "mixed") if document["budget"] else schemes
     how_to_load = ["Load it with:", *(f"  {line}" for line in document["load_with"])]
     if (server := _SERVERS.get(document["recipe"].get("target"))) and document["architecture"]:
         how_to_load = ["Serve it with:", f"  {server} {shlex.quote(document['output'])}"]
+    if document["layout"] == "gguf":
+        how_to_load[0] = "Run it with:"
     if "verification" in document:
         show_checks(document["verification"])
     print_lines(

@@ -90,7 +90,11 @@ def show_channels(document: Document, sort: str, top: int | None) -> None:
         if record["sqnr_db"] is not None:
             lines[0] += f", SQNR {record['sqnr_db']:.1f} dB, {record['clipped']:.2%} clipped"
             worst = ", ".join(f"{each['channel']} ({each['sqnr_db']:.1f} dB)" for each in record["worst_channels"])
-            lines += [f"Worst channels: {worst}", *([f"Fallback: {record['fallback']}"] if record["fallback"] else [])]
+            lines += [
+                f"{title}: {text}"
+                for title, text in (("Worst channels", worst), ("Fallback", record["fallback"]))
+                if text
+            ]
         if inputs := record["inputs"]:
             outlying = ", ".join(map(str, inputs["outlier_channels"])) or "none"
             lines.append(f"Input from {inputs['minimum']:.3g} to {inputs['maximum']:.3g}; outlier channels: {outlying}")

@@ -10,24 +10,28 @@ from torch.utils.hooks import RemovableHandle
 from ptq_cli.evaluation.metrics import Distance
 from ptq_cli.models.spill import tensors_in
 from ptq_cli.models.streamed import StreamedModel
-from ptq_cli.release.manifest import Manifest, QuantizedRecord
+from ptq_cli.release.manifest import Manifest
 
 
 class LayerErrors:
-    def __init__(self, original: StreamedModel, quantized: StreamedModel, manifest: Manifest) -> None:
+    def __init__(
+        self, original: StreamedModel, quantized: StreamedModel, layers: dict[str, str], manifest: Manifest | None
+    ) -> None:
+        """`layers` has the module of each quantized weight."""
         self._original, self._quantized = original, quantized
-        self._records = {name: r for name, r in manifest.stored.items() if isinstance(r, QuantizedRecord)}
-        self._layers = {name: Distance() for name in self._records}
+        transformed = {name for name, record in manifest.stored.items() if record.transformed} if manifest else set()
+        # A transformed layer expects other inputs than the original gets.
+        self._modules = {name: module for name, module in layers.items() if name not in transformed}
+        self._layers = {name: Distance() for name in layers}
         self._blocks: dict[str, Distance] = {}
         self._expected: dict[str, Tensor] = {}
-        self._is_rotated = any(record.space == "residual" for record in manifest.transforms)
+        self._is_rotated = any(record.space == "residual" for record in (manifest.transforms if manifest else ()))
 
     def hooks(self) -> Iterator[RemovableHandle]:
         """Adds the hooks that compare the two models' layers and blocks."""
-        for name, record in self._records.items():
-            module, twin = self._original.module(record.module), self._quantized.module(record.module)
-            # A transformed layer expects other inputs than the original gets.
-            if module is not None and twin is not None and not record.transformed:
+        for name, path in self._modules.items():
+            module, twin = self._original.module(path), self._quantized.module(path)
+            if module is not None and twin is not None:
                 yield module.register_forward_hook(partial(self._try_twin, name, twin), with_kwargs=True)
         # A rotated residual stream is in another basis than the original's.
         for block, twin in () if self._is_rotated else zip(self._original.blocks, self._quantized.blocks, strict=True):

@@ -6,21 +6,18 @@ from typing import Any
 import torch
 
 from ptq_cli.adapters.open import open_source
-from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.devices import choose_device, default_threads, device_failures, torch_threads
-from ptq_cli.base.errors import InputError, listing
+from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
-from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Request
+from ptq_cli.evaluation.candidates import open_candidate
 from ptq_cli.evaluation.layers import LayerErrors
 from ptq_cli.evaluation.metrics import Comparison
 from ptq_cli.models.code import Factory, ModelCode
-from ptq_cli.models.streamed import StreamedModel, Weights, weights_of
-from ptq_cli.release.reader import Release, as_planned, open_release
-from ptq_cli.release.simulate import attach_quantizers
+from ptq_cli.models.streamed import StreamedModel, weights_of
 from ptq_cli.replay.replay import Replay
 from ptq_cli.replay.taps import hooked
 
@@ -34,6 +31,7 @@ def evaluate(
     seq_len: int | None = None,
     column: str | None = None,
     per_layer: bool = False,
+    gguf_template: str | os.PathLike[str] | None = None,
     model_factory: Factory | None = None,
     trust_remote_code: bool = False,
     device: str = "auto",
@@ -41,7 +39,7 @@ def evaluate(
     activation_memory: int = DEFAULT_ACTIVATION_BYTES,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """Measure how far the outputs of the release at `path` lie from those of its source, `against`.
+    """Measure how far the outputs of the release or GGUF file at `path` lie from those of its source, `against`.
 
     Returns the document that `ptq eval --json` prints. Both models run in float32.
     """
@@ -50,39 +48,29 @@ def evaluate(
     if min(samples, threads) < 1 or (seq_len is not None and seq_len < 2):
         raise InputError("There must be at least 1 sample and 1 thread, and a sequence needs 2 tokens.")
     device = choose_device(device, progress.warn)
-    release = open_release(path)
-    source = as_planned(open_source(against), release.manifest)
-    notes = _check_pair(release, source)
     code = ModelCode.of(model_factory, trust_remote_code)
+    candidate = open_candidate(path, open_source(against), code, os.fspath(gguf_template or "") or None)
+    source, manifest, notes = candidate.source, candidate.manifest, []
+    if manifest and manifest.source.changed_files(source):
+        notes.append(f"The files of {source.name} are not the ones that were quantized.")
     original = StreamedModel(source, code, weights_of(source))
-    shapes = {name: record.shape for name, record in release.manifest.stored.items()}
-    weights = Weights(shapes, lambda name: to_torch(release.weight(name, "F32")), source.stacks)
-    quantized = StreamedModel(release.checkpoint, code, weights)
+    quantized = StreamedModel(candidate.checkpoint, code, candidate.weights)
     if quantized.model is original.model:
         raise InputError("The model factory must build a new module each time that it is called.")
     reader = Reader(original.model, source.folder, trust_remote_code)
     dataset = load_dataset(Request(os.fspath(data), samples, seq_len, None, column), reader)
-    if (calibration := release.manifest.calibration) and dataset.data_sha256 == calibration.data_sha256:
+    if manifest and (calibration := manifest.calibration) and dataset.data_sha256 == calibration.data_sha256:
         notes.append("This is the calibration data, so these figures flatter the model. Score it on other data.")
 
     comparison = Comparison(reader)
     with torch_threads(threads), device_failures():
         for stream in (original, quantized):
             stream.prepare(device, torch.float32)
-        quantizers = attach_quantizers(quantized.model, release, quantized.aliases)
-        layers = LayerErrors(original, quantized, release.manifest)
+        quantizers = candidate.finish(quantized)
+        layers = LayerErrors(original, quantized, candidate.layers, manifest)
         replay = Replay([original, quantized], dataset.batches(), activation_memory)
         with hooked(quantizers), hooked(layers.hooks() if per_layer else ()):
             for batch, outputs in replay.outputs(progress, "Evaluating"):
                 comparison.add(batch, outputs)
     figures = comparison.figures() | (layers.figures() if per_layer else {})
     return {**figures, "data": dataset.describe(), "notes": notes + dataset.notes}
-
-
-def _check_pair(release: Release, source: Checkpoint) -> list[str]:
-    release.require_intact()
-    if differing := release.differences_from(source):
-        raise InputError(f"{source.name} is not the source of this release: they differ in {listing(differing)}.")
-    if not release.manifest.source.changed_files(source):
-        return []
-    return [f"The files of {source.name} are not the ones that were quantized."]

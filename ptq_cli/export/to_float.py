@@ -4,9 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import copy_files
 from ptq_cli.base.progress import Progress
-from ptq_cli.checkpoint.checkpoint import CONFIG
+from ptq_cli.checkpoint.checkpoint import CONFIG, is_gguf
 from ptq_cli.checkpoint.companions import companion_files
 from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
 from ptq_cli.release.destination import clear, staged
@@ -16,6 +17,8 @@ from ptq_cli.release.reader import open_release
 
 def export_float(path: str | os.PathLike[str], output: Path, progress: Progress) -> dict[str, Any]:
     """Writes the source's tensor names, shapes and dtypes, with the quantized values."""
+    if is_gguf(output):
+        raise InputError(f"A float checkpoint is a folder, and {output} is named like a GGUF file. Use --to gguf.")
     release = open_release(path)
     checkpoint, records, slots = release.checkpoint, release.manifest.stored, release.slots
     companions = companion_files(checkpoint)

@@ -1,91 +1,60 @@
-"""Writing a release as one GGUF file for llama.cpp, a few rows at a time."""
+"""Writing a release as one GGUF file for llama.cpp."""
 
-import contextlib
-import math
-import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, Literal
 
-import gguf
-import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
+from ptq_cli.adapters.open import open_source
+from ptq_cli.base.dtypes import WEIGHT_DTYPES
 from ptq_cli.base.errors import InputError, listing, require_fit
+from ptq_cli.base.files import file_size, sha256
 from ptq_cli.base.progress import Progress
-from ptq_cli.checkpoint.finite import read_finite
+from ptq_cli.checkpoint.checkpoint import Checkpoint, manifest_beside
 from ptq_cli.checkpoint.header import StoredTensor
-from ptq_cli.export.gguf_blocks import BLOCK, WHAT_WORKS, Drift, block_type, carried_rows
-from ptq_cli.export.gguf_model import EMBEDDINGS, HEAD, Expected, GgufModel
-from ptq_cli.export.gguf_tokenizer import GgufTokenizer
-from ptq_cli.formats.quantized import row_slices
+from ptq_cli.export.gguf_carry import BLOCK, WHAT_WORKS, Drift, block_type
+from ptq_cli.export.gguf_writer import Stored, write_gguf
+from ptq_cli.ggml.form import EMBEDDINGS, HEAD, GgufForm
+from ptq_cli.ggml.own_form import own_form, sampling_settings
+from ptq_cli.models.code import ModelCode
+from ptq_cli.models.families import FAMILIES, fits_table
+from ptq_cli.models.graph import is_in_block
+from ptq_cli.plan.gguf import gguf_form
+from ptq_cli.plan.survey import survey
+from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.destination import check_absent, staged_file
 from ptq_cli.release.figures import figure
-from ptq_cli.release.manifest import KeptRecord
+from ptq_cli.release.manifest import FileRecord, GgufRecord, KeptRecord, Manifest
 from ptq_cli.release.reader import Release, open_release
 from ptq_cli.release.stored import StoredLayer
 
 Embeddings = Literal["q8_0", "float"]
 
-_SLICE = 1 << 20
-_MOST_DRIFT = 0.01
-_Q8_0_LARGEST = 127 * 65504
-
-
-@dataclass(frozen=True)
-class _Tensor:
-    name: str
-    expected: Expected
-    type: Type
-    stored: StoredLayer | StoredTensor
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.expected.shape)
-
-    @property
-    def nbytes(self) -> int:
-        weights, nbytes = gguf.GGML_QUANT_SIZES[self.type]
-        return self.size // weights * nbytes
-
 
 def export_gguf(path: str, output: Path, progress: Progress, embeddings: Embeddings = "q8_0") -> dict[str, Any]:
-    """Writes the release's own codes as GGUF blocks. `embeddings` is the type of the embeddings and the head."""
+    """Writes the release's own codes as GGUF blocks. `embeddings` is the type of embeddings and a head in float."""
     release = open_release(path)
     check_absent(output)
-    model = GgufModel(release.checkpoint)
-    tensors = _plan(release, model, embeddings)
-    tokenizer = GgufTokenizer(release.checkpoint.folder, model.config)
+    form, stored = _form_of(release), _stored(release)
+    types = _types(release, form, stored)
+    for tensor in (each for each in form.tensors if each.name in (EMBEDDINGS, HEAD) and embeddings == "q8_0"):
+        if types[tensor.name].name in WEIGHT_DTYPES and tensor.shape[1] % BLOCK == 0:
+            types[tensor.name] = Type.Q8_0
     release.require_intact()
-    drifts = {tensor.name: Drift() for tensor in tensors}
     with staged_file(output) as partial, release.checkpoint.unchanged():
-        _write_header(partial, release.manifest.source.name, model, tokenizer, tensors)
-        progress.start("Exporting", sum(tensor.size for tensor in tensors))
-        with partial.open("ab") as file:
-            _append(file, [])
-            for values in model.constants.values():
-                _append(file, [values])
-            for tensor in tensors:
-                _append(file, _rows(tensor, drifts[tensor.name]))
-                progress.advance(tensor.size)
-    inexact = {name: drift for name, drift in drifts.items() if drift.inexact}
-    notes = release.warnings + model.notes + tokenizer.notes
-    if worst := max(inexact, key=lambda name: inexact[name].relative_error, default=None):
-        notes.append(
-            f"fp16 cannot hold {sum(each.inexact for each in inexact.values()):,} scales or offsets exactly, in "
-            f"{len(inexact)} layers. {worst} moved most, by {inexact[worst].relative_error:.1e} of its norm."
-        )
+        inexact = write_gguf(partial, form, stored, types, _label(release.manifest, stored), progress)
+    notes = release.warnings + form.notes + _drift_notes(inexact)
     if release.quantizes_activations:
         notes.append("A GGUF file holds the weights only. llama.cpp quantizes activations in its own way.")
     for note in notes:
         progress.warn(note)
     return {
         "bytes": output.stat().st_size,
-        "architecture": model.name,
-        "types": dict(Counter(tensor.type.name for tensor in tensors).most_common()),
+        "architecture": form.architecture,
+        "types": dict(Counter(kind.name for kind in types.values()).most_common()),
         "inexact_scales": {
             name: {"count": drift.inexact, "relative_error": figure(drift.relative_error)}
             for name, drift in inexact.items()
@@ -94,104 +63,108 @@ def export_gguf(path: str, output: Path, progress: Progress, embeddings: Embeddi
     }
 
 
-def _plan(release: Release, model: GgufModel, embeddings: Embeddings) -> list[_Tensor]:
-    expected = model.tensors()
-    records = {name: each for name, each in release.manifest.stored.items() if not name.endswith(".inv_freq")}
-    origins = {name: name for name in expected}
-    ends = [records[name] for name in (EMBEDDINGS, HEAD) if name in records]
-    if model.config.tie_word_embeddings and (len(ends) < 2 or any(getattr(each, "tied_to", None) for each in ends)):
-        del origins[HEAD]
-        origins[EMBEDDINGS] = HEAD if HEAD in records and EMBEDDINGS not in records else EMBEDDINGS
-    misfits = [
-        name
-        for name, record in records.items()
-        if name in expected and (tuple(record.shape) != expected[name].shape or record.dtype not in WEIGHT_DTYPES)
-    ]
-    problems = {
-        "needs": [name for name in origins.values() if name not in records],
-        "has no place for": [name for name in records if name not in expected],
-        "has another shape or dtype for": misfits,
+def write_with_manifest(release: Release, form: GgufForm, path: Path, progress: Progress) -> Manifest:
+    """Writes a release that was planned for `form`, and beside the file its manifest, which it returns."""
+    stored, manifest = _stored(release), release.manifest
+    path.parent.mkdir(exist_ok=True)
+    write_gguf(path, form, stored, _types(release, form, stored), _label(manifest, stored), progress)
+    sources = {each.name: list(dict.fromkeys(part.source for part in each.parts)) for each in form.tensors}
+    changes = {
+        "layout": "gguf",
+        "gguf": GgufRecord(architecture=form.architecture, sources=sources),
+        "files": {path.name: FileRecord(sha256=sha256(path), bytes=file_size(path))},
+        "summary": manifest.summary.model_copy(update={"bytes": file_size(path)}),
     }
-    require_fit(f"GGUF's {model.name} architecture", release.checkpoint.folder, problems)
-    tensors, refused = [], []
-    for name, origin in origins.items():
-        record, shape = records[origin], expected[name].shape
-        if isinstance(record, KeptRecord):
-            is_rounded = embeddings == "q8_0" and name in (EMBEDDINGS, HEAD) and shape[1] % BLOCK == 0
-            # llama.cpp aborts on norms and biases in any other type.
-            kind = Type.F32 if len(shape) == 1 else Type.Q8_0 if is_rounded else Type[record.dtype]
-            tensors.append(_Tensor(origin, expected[name], kind, release.kept(origin, record)))
-            continue
-        layer = release.layer(origin, record)
+    manifest = manifest.model_copy(update=changes)
+    manifest_beside(path).write_bytes(manifest.model_dump_json(indent=2).encode() + b"\n")
+    return manifest
+
+
+def write_float_gguf(source: str, path: Path) -> None:
+    """Writes a checkpoint as it is, like llama.cpp's converter: what the benchmarks give to llama-quantize."""
+    checkpoint, graph = survey(open_source(source), Recipe(), ModelCode(), [])
+    form = gguf_form(checkpoint, graph, None)
+    types = form.types({}, {name: tensor.dtype for name, tensor in checkpoint.tensors.items()})
+    write_gguf(path, form, checkpoint.tensors, types, "F16", Progress())
+
+
+def _form_of(release: Release) -> GgufForm:
+    """The form of the model that the manifest describes, if the release's config still agrees with that."""
+    folder, records = release.checkpoint.folder, release.manifest.stored
+    tensors = {name: StoredTensor(r.dtype, tuple(r.shape), name, folder, 0) for name, r in records.items()}
+    config = {key: value for key, value in (release.checkpoint.config or {}).items() if key != "quantization_config"}
+    model = replace(release.checkpoint, name=release.manifest.source.name, tensors=tensors, config=config)
+    form = own_form(model, [name for name, each in records.items() if isinstance(each, KeptRecord) and each.tied_to])
+    slots = {name: StoredTensor(each.dtype, each.shape, name, folder, 0) for name, each in release.slots.items()}
+    _require_fit(replace(model, tensors=slots), form)
+    return replace(form, metadata={**form.metadata, **sampling_settings(folder)})
+
+
+def _require_fit(model: Checkpoint, form: GgufForm) -> None:
+    config = model.config or {}
+    if config["model_type"] in FAMILIES and fits_table(config, model.tensors):
+        return
+    from ptq_cli.models.dry_load import dry_load
+
+    try:
+        report = dry_load(model, model.tensors, ModelCode())
+    except InputError as error:
+        raise InputError(f"Cannot use the config in {model.folder}: {error}.") from error
+    problems = {
+        "needs": report.missing,
+        "has no place for": report.unexpected,
+        "has other shapes for": report.misshapen,
+    }
+    require_fit(f"GGUF's {form.architecture} architecture", model.folder, problems)
+
+
+def _stored(release: Release) -> Stored:
+    return {
+        name: release.kept(name, record) if isinstance(record, KeptRecord) else release.layer(name, record)
+        for name, record in release.manifest.stored.items()
+    }
+
+
+def _types(release: Release, form: GgufForm, stored: Stored) -> dict[str, Type]:
+    layers = [each for name, each in stored.items() if isinstance(each, StoredLayer) and name in form.sources]
+    for layer in layers:
         if misfit := layer.misfits():
             raise InputError(f"{misfit[0]} Copy or quantize {release.checkpoint.folder} again.")
-        if shape[1] % BLOCK:
+        if layer.shape[1] % BLOCK:
             raise InputError(
-                f"{origin} has rows of {shape[1]} weights, and GGUF's blocks need a multiple of {BLOCK}. "
+                f"{layer.name} has rows of {layer.shape[1]} weights, and GGUF's blocks need a multiple of {BLOCK}. "
                 "Quantize again with --ignore for such layers."
             )
-        if carrier := block_type(layer.layout):
-            tensors.append(_Tensor(origin, expected[name], carrier, layer))
-        else:
-            refused.append(layer)
-    if refused:
-        advice = " For a budget, set budget.schemes and --group-size 32." if release.manifest.budget else ""
+    quantized = {layer.name: kind for layer in layers if (kind := block_type(layer.layout))}
+    if refused := [layer for layer in layers if layer.name not in quantized]:
         raise InputError(
             f"GGUF has no form for {listing(dict.fromkeys(each.scheme.label for each in refused))} "
-            f"({listing((each.name for each in refused), 1)}). Quantize with {WHAT_WORKS}.{advice}"
+            f"({listing((each.name for each in refused), 1)}). Quantize with {WHAT_WORKS}."
         )
-    return tensors
+    dtypes = {name: each.dtype for name, each in stored.items() if isinstance(each, StoredTensor)}
+    for names in form.sets_of_one_type():
+        kinds = {quantized.get(name) or dtypes[name] for name in names}
+        if len(kinds) > 1 or not (names[0] in quantized or kinds <= set(WEIGHT_DTYPES)):
+            raise InputError(f"GGUF stores {listing(names)} as one tensor of one type, which they do not have.")
+    return form.types(quantized, dtypes)
 
 
-def _append(file: BinaryIO, pieces: Iterable[np.ndarray]) -> None:
-    """Writes a tensor's data, and pads the file to where the next one starts."""
-    file.writelines(piece.tobytes() for piece in pieces)
-    file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
-
-
-def _write_header(path: Path, title: str, model: GgufModel, tokenizer: GgufTokenizer, tensors: list[_Tensor]) -> None:
-    writer = gguf.GGUFWriter(path, model.name)
-    writer.add_type(gguf.GGUFType.MODEL)
-    # llama.cpp changes the tokenizer of any model with such a name, and fails if it lacks that model's tokens.
-    writer.add_name(re.sub(r"(?i)(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", " ", title))
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+def _label(manifest: Manifest, stored: Stored) -> str:
+    """The name of the file's mix, or else of the type that most weights in its blocks have."""
+    if manifest.budget and manifest.budget.mix:
+        return manifest.budget.mix
+    layers = [each for each in stored.values() if isinstance(each, StoredLayer)]
     weights: Counter[str] = Counter()
-    for tensor in tensors:
-        weights[tensor.type.name] += tensor.size * isinstance(tensor.stored, StoredLayer)
-    commonest = weights.most_common(1)[0][0].replace("MXFP4", "MXFP4_MOE")  # its only label, with experts or not
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{commonest}"])
-    model.add_to(writer)
-    tokenizer.add_to(writer)
-    for name, values in model.constants.items():
-        writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
-    for each in tensors:
-        writer.add_tensor_info(each.expected.gguf_name, each.expected.shape, np.dtype("f4"), each.nbytes, each.type)
-    with contextlib.closing(writer):
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
+    for layer in [each for each in layers if is_in_block(each.name)] or layers:
+        if kind := block_type(layer.layout):
+            weights[kind.name] += layer.shape[0] * layer.shape[1]
+    return weights.most_common(1)[0][0]
 
 
-def _rows(tensor: _Tensor, drift: Drift) -> Iterator[np.ndarray]:
-    height, head = tensor.expected.shape[0], tensor.expected.paired_rows
-    slices = list(row_slices((height, tensor.size // height), _SLICE, head or 1))
-    if isinstance(stored := tensor.stored, StoredLayer):
-        pieces = carried_rows(stored, slices, drift)
-    else:
-        pieces = (_converted(read_finite(stored, rows), tensor) for rows in slices)
-    for piece in pieces:
-        yield piece.reshape(len(piece) // head, 2, head // 2, -1).swapaxes(1, 2) if head else piece
-    if drift.relative_error > _MOST_DRIFT:
-        raise InputError(
-            f"The scales of {tensor.name} are beyond the range of fp16, in which GGUF stores them. "
-            "Quantize again with --ignore for that layer."
-        )
-
-
-def _converted(values: np.ndarray, tensor: _Tensor) -> np.ndarray:
-    if tensor.type != Type.Q8_0:
-        return widen(values) if tensor.type == Type.F32 else values
-    if np.abs(values := widen(values)).max() > _Q8_0_LARGEST:
-        raise InputError(f"{tensor.name} has values beyond the range of Q8_0. Use --embeddings float.")
-    with np.errstate(all="ignore"):  # the reciprocal of a vanishing scale
-        return gguf.quantize(values, Type.Q8_0)
+def _drift_notes(inexact: Mapping[str, Drift]) -> list[str]:
+    if not (worst := max(inexact, key=lambda name: inexact[name].relative_error, default=None)):
+        return []
+    return [
+        f"fp16 cannot hold {sum(each.inexact for each in inexact.values()):,} scales or offsets exactly, in "
+        f"{len(inexact)} layers. {worst} moved most, by {inexact[worst].relative_error:.1e} of its norm."
+    ]

@@ -3,15 +3,17 @@
 Keys are suffixes of the weight's name: "_scale" beside "fc.weight" is stored as "fc.weight_scale".
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from ptq_cli.base.arrays import Array, to_numpy
+from ptq_cli.base.arrays import to_numpy
 from ptq_cli.base.dtypes import DTYPES, narrow, widen
+from ptq_cli.formats.block_types import BlockType
 from ptq_cli.formats.packing import Slot as Slot
 from ptq_cli.formats.packing import pack, pack_columns, packed_columns_slot, unpack, unpack_columns, word_count
-from ptq_cli.formats.quantized import Quantized, Scales
+from ptq_cli.formats.quantized import Quantized, Scales, converted, row_slices, slice_size
 from ptq_cli.formats.scale_formats.base import Read
 from ptq_cli.formats.schemes import TENSOR, Scheme
 
@@ -46,9 +48,9 @@ class WeightLayout:
         fits_scales = scheme.scale_format.can_be_stored(scheme.block.rows)
         return fits_element and fits_scales and element.can_be_stored(self.packed)
 
-    def store_codes(self, codes: Array) -> np.ndarray:
-        """The stored form of the uint8 codes of some rows."""
-        element, dtype = self.scheme.element, DTYPES[self._code_slots()[self.code_suffix].dtype]
+    def store_codes(self, rows: Quantized) -> np.ndarray:
+        """The stored form of the codes of some rows."""
+        codes, element, dtype = rows.codes, self.scheme.element, DTYPES[self._code_slots()[self.code_suffix].dtype]
         if self.packed:
             codes = pack(codes, element.bits, dtype.itemsize)
         elif element.byte_offset:
@@ -117,6 +119,50 @@ class WeightLayout:
             return pack_columns(self.scheme.element.encode(zero_points), self.scheme.element.bits)
         is_real = self.scheme.zero_points == "real"
         return narrow(zero_points, self.scale_dtype) if is_real else zero_points.astype(np.int8)
+
+
+class BlockLayout(WeightLayout):
+    """A matrix of a GGUF type, as the rows of blocks that a GGUF file has. Scales are inside the blocks."""
+
+    code_suffix = "_blocks"
+
+    @property
+    def kind(self) -> BlockType:
+        assert self.scheme.block_type is not None
+        return self.scheme.block_type
+
+    @property
+    def can_be_stored(self) -> bool:
+        return self.shape[1] % self.kind.size == 0
+
+    def slots(self) -> dict[str, Slot]:
+        return {self.code_suffix: Slot("U8", (self.shape[0], self.shape[1] // self.kind.size * self.kind.nbytes))}
+
+    def store_codes(self, rows: Quantized) -> np.ndarray:
+        scales, codes = converted(rows.scales, to_numpy), to_numpy(rows.codes)
+        terms = np.stack([scales.values, np.ones_like(scales.values)], -1) if scales.terms is None else scales.terms
+        return np.concatenate([self.kind.pack(codes[each], terms[each]) for each in _in_cache(codes)])
+
+    def store_scales(self, scales: Scales) -> dict[str, np.ndarray]:
+        return {}
+
+    def restore_codes(self, stored: np.ndarray) -> np.ndarray:
+        return np.concatenate([self.kind.codes_in(stored[rows]) for rows in _in_cache(stored)])
+
+    @np.errstate(all="ignore")  # other tools write scales of zero
+    def restore_scales(self, read: Read) -> Scales:
+        stored = read(self.code_suffix)
+        terms = np.concatenate([self.kind.terms_in(stored[rows]) for rows in _in_cache(stored)])
+        scales = Scales.of_terms(terms, self.scheme.element)
+        return scales if self.scheme.has_terms else Scales(scales.values)
+
+
+def weight_layout(scheme: Scheme, shape: tuple[int, int], scale_dtype: str, packed: bool) -> WeightLayout:
+    return (BlockLayout if scheme.block_type else WeightLayout)(scheme, shape, scale_dtype, packed)
+
+
+def _in_cache(matrix: np.ndarray) -> Iterator[slice]:
+    return row_slices(matrix.shape, slice_size(matrix))
 
 
 def as_matrix(weight: np.ndarray, output_axis: int) -> np.ndarray:

@@ -1,12 +1,13 @@
 """A quantized matrix in memory, and the arithmetic that turns it back into floats."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ptq_cli.base.arrays import Array, like, namespace
 from ptq_cli.base.dtypes import DTYPES, narrow
+from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.formats.schemes import Scheme
 
 # On a CPU, slices of about this many values stay in cache from one pass to the next.
@@ -20,11 +21,20 @@ class Scales:
 
     `outer` is the second level where the scales are themselves quantized: NVFP4's global divisor,
     or the maximum of each column of coded scales. `values` already includes it.
+
+    `terms` are what a GGUF block holds, from which the rest follows. They are [rows, blocks, kinds, 1 + groups]: for
+    the scales, and then any offsets, the block's factor and each group's multiplier.
     """
 
     values: Array
     zero_points: Array | None = None
     outer: Array | None = None
+    terms: Array | None = None
+
+    @classmethod
+    def of_terms(cls, terms: Array, element: ElementFormat) -> "Scales":
+        scales, *offsets = products_of(terms)
+        return cls(scales, offsets[0] / scales + element.lowest if offsets else None, None, terms)
 
     def map(self, function: Callable[[Array], Array]) -> "Scales":
         """New scales, with `function` applied to the values and to the zero points."""
@@ -32,23 +42,28 @@ class Scales:
         return Scales(function(self.values), zero_points, self.outer)
 
     def take(self, rows: Array | slice) -> "Scales":
-        return self.map(lambda array: array[rows])
+        return replace(self.map(lambda array: array[rows]), terms=None if self.terms is None else self.terms[rows])
+
+
+def products_of(terms: Array) -> list[Array]:
+    """The scales [rows, groups across] that `terms` stand for, and any offsets."""
+    kinds = (terms[:, :, kind] for kind in range(terms.shape[2]))
+    return [(each[..., :1] * each[..., 1:]).reshape(len(terms), -1) for each in kinds]
 
 
 def converted(scales: Scales, function: Callable[[Array], Array]) -> Scales:
     """Moves every part of the scales to another library or device."""
-    parts = scales.values, scales.zero_points, scales.outer
+    parts = scales.values, scales.zero_points, scales.outer, scales.terms
     return Scales(*(None if part is None else function(part) for part in parts))
 
 
 def joined(parts: Sequence[Scales], axis: int) -> Scales:
     if len(parts) == 1:
         return parts[0]
+    fields = zip(*((part.values, part.zero_points, part.terms) for part in parts), strict=True)
     xp = namespace(parts[0].values)
-    values = xp.concat([part.values for part in parts], axis=axis)
-    if parts[0].zero_points is None:
-        return Scales(values)
-    return Scales(values, xp.concat([part.zero_points for part in parts], axis=axis))
+    values, zero_points, terms = (None if each[0] is None else xp.concat(each, axis=axis) for each in fields)
+    return Scales(values, zero_points, None, terms)
 
 
 @dataclass(frozen=True)
@@ -62,9 +77,14 @@ class Quantized:
         for rows in row_slices(self.codes.shape, _CPU_SLICE):
             scales, zero_points = spread(self.scales, self.scheme, self.codes.shape, rows)
             values = self.scheme.element.decode(self.codes[rows]).reshape(*scales.shape[:2], -1)
-            if zero_points is not None:
-                values -= zero_points
-            restored[rows] = narrow(values * scales, dtype).reshape(len(values), -1)
+            if zero_points is None:
+                values *= scales
+            elif self.scales.terms is None:
+                values = (values - zero_points) * scales
+            else:  # in llama.cpp's order of operations, for its last bits
+                values = (values - self.scheme.element.lowest) * scales
+                values -= products_of(self.scales.terms[rows])[1][:, :, None]
+            restored[rows] = narrow(values, dtype).reshape(len(values), -1)
         return restored
 
 

@@ -1,10 +1,12 @@
 """Schemes: what is stored for a layer, apart from how its scales and codes are chosen."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from ptq_cli.base.arrays import Array
 from ptq_cli.base.errors import InputError, suggest
+from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType
 from ptq_cli.formats.elements import E2M1, E4M3, E5M2, ElementFormat, IntFormat
 from ptq_cli.formats.scale_formats import E8m0Scales, FloatScales, Fp8Scales, ScaleFormat
 
@@ -69,6 +71,8 @@ class Scheme:
     zero_points: ZeroPoints = "none"
     activations: Activations | None = None
     signed_scales: bool = False
+    block_type: BlockType | None = None
+    """The GGUF type that it is, which settles all the rest."""
 
     def scales_of(self, dtype: str, outer: Array | None = None) -> ScaleFormat:
         """The scale format of one matrix, given the dtype of its scales and their outer level."""
@@ -76,7 +80,17 @@ class Scheme:
 
     @property
     def is_weight_only_integer(self) -> bool:
-        return self.element.evenly_spaced and self.activations is None
+        return self.element.evenly_spaced and self.activations is None and self.block_type is None
+
+    @property
+    def has_fixed_groups(self) -> bool:
+        """Whether a standard ties it to one group size and one scale format."""
+        return self.scale_format.is_microscaling or self.block_type is not None
+
+    @property
+    def has_terms(self) -> bool:
+        """Whether its scales are products of `Scales.terms`, and so cannot be chosen or moved one by one."""
+        return self.block_type is not None and not self.block_type.has_plain_scales
 
     @property
     def shares_scale(self) -> bool:
@@ -85,7 +99,20 @@ class Scheme:
 
     @property
     def label(self) -> str:
+        if self.block_type:
+            return self.block_type.name
         return f"{self.name} {self.block.label}" + (" asym" if self.zero_points != "none" else "")
+
+
+def scheme_key(name: str) -> str:
+    return name.strip().lower().replace("_", "-")
+
+
+def gguf_scheme(kind: BlockType) -> Scheme:
+    zero_points: ZeroPoints = "real" if kind.has_offsets else "none"
+    is_signed = not (kind.has_offsets or kind.element.narrow)
+    block = Block(1, kind.group)
+    return Scheme(scheme_key(kind.name), kind.element, block, FLOAT_SCALES, zero_points, None, is_signed, kind)
 
 
 _INT8 = IntFormat(8)
@@ -108,12 +135,14 @@ _NAMED = (
     Scheme("mxfp4a16", E2M1, *_MX),
     Scheme("mxfp8", E4M3, *_MX, activations=Activations(E4M3, *_MX)),
     Scheme("mxfp8a16", E4M3, *_MX),
+    *map(gguf_scheme, BLOCK_TYPES.values()),
 )
 SCHEMES = {scheme.name: scheme for scheme in _NAMED}
 
 
-def named_scheme(name: str) -> Scheme:
-    key = name.strip().lower().replace("_", "-")
+def named_scheme(name: str, other_names: Iterable[str] = ()) -> Scheme:
+    """Raises InputError for an unknown name, with the nearest of the schemes' names and the `other_names`."""
+    key = scheme_key(name)
     if key == "int8":
         raise InputError(
             "The scheme 'int8' is ambiguous. Choose w8a16 (8-bit weights) or w8a8 (weights and activations)."
@@ -121,5 +150,5 @@ def named_scheme(name: str) -> Scheme:
     if key == "int4":
         raise InputError("There is no scheme 'int4'. Did you mean 'w4a16'?")
     if key not in SCHEMES:
-        raise InputError(f"There is no scheme {name!r}. {suggest(key, SCHEMES)}")
+        raise InputError(f"There is no scheme {name!r}. {suggest(key, [*SCHEMES, *other_names])}")
     return SCHEMES[key]

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from ptq_cli.base.arrays import to_numpy
-from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IntFormat
+from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IQ4, IntFormat
 from ptq_cli.kernel.backend import Backend
 
 # One norm for each way of taking the power.
 NORMS = (0.5, 1.0, 1.5, 2.0, 2.4, 2.5, 3.0, 3.5, 4.0, 0.7)
 
-_ELEMENTS = (IntFormat(4), IntFormat(8, narrow=True), E4M3, E5M2, E2M1)
+_ELEMENTS = (IntFormat(4), IntFormat(8, narrow=True), E4M3, E5M2, E2M1, IQ4)
 # Many candidates go across the lanes and a single one does not. Both layouts end in a partial vector.
 _WIDTHS_AND_CANDIDATES = ((37, 47), (277, 1))
 _BLOCKS = 3
@@ -46,7 +46,7 @@ def _sweep_mismatch(backend: Backend, oracle: Backend) -> str | None:
     values, anchors, exponents, zero_points = np.random.default_rng(0).integers(-2, 3, (4, 4, 67)).astype(np.float32)
     scales = 2**exponents * np.sign(anchors + 0.5)
     panel = {"values": values * 1.25, "anchors": anchors, "feedback": values[:, :4] / 2, "scales": scales}
-    for element, offsets in ((IntFormat(4), None), (IntFormat(3), zero_points), (E2M1, None)):
+    for element, offsets in ((IntFormat(4), None), (IntFormat(3), zero_points), (E2M1, None), (IQ4, None)):
         case = panel | {"element": element, "zero_points": offsets}
         found, expected = (list(map(to_numpy, each.sweep(**_placed(case, each)))) for each in (backend, oracle))
         if not np.array_equal(found, expected):

@@ -48,6 +48,20 @@ def _gpt2_shapes(family: "Family", config: dict[str, Any]) -> Shapes:
     return outside | {"ln_f.weight": (hidden,), "ln_f.bias": (hidden,)} | _repeated("h", config["n_layer"], block)
 
 
+def _gpt_neox_shapes(family: "Family", config: dict[str, Any]) -> Shapes:
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    if config.get("attention_bias") is False or hidden % config["num_attention_heads"]:
+        raise KeyError("not the plain decoder")
+    layers: Shapes = {"attention.query_key_value": (3 * hidden, hidden), "attention.dense": (hidden, hidden)}
+    layers |= {"mlp.dense_h_to_4h": (inner, hidden), "mlp.dense_4h_to_h": (hidden, inner)}
+    layers |= {f"{name}_layernorm": (hidden,) for name in family.norms}
+    block = {f"{name}.weight": shape for name, shape in layers.items()}
+    block |= {f"{name}.bias": shape[:1] for name, shape in layers.items()}
+    outside: Shapes = {"embed_in.weight": (config["vocab_size"], hidden)}
+    outside |= {f"final_layer_norm.{leaf}": (hidden,) for leaf in ("weight", "bias")}
+    return outside | _repeated("layers", config["num_hidden_layers"], block)
+
+
 def _repeated(name: str, count: int, block: Shapes) -> Shapes:
     return {f"{name}.{n}.{leaf}": shape for n in range(min(count, _MOST_BLOCKS)) for leaf, shape in block.items()}
 
@@ -61,8 +75,13 @@ _GPT2: dict[Kind, str] = {
     "embedding": r"wte|wpe",
     "other": r"h\.\d+\.attn\.bias",
 }
+_GPT_NEOX: dict[Kind, str] = {
+    "linear": r"layers\.\d+\.(attention\.(query_key_value|dense)|mlp\.dense_(h_to_4h|4h_to_h))",
+    "embedding": r"embed_in",
+    "other": r"layers\.\d+\.attention\.bias",
+}
 # Buffers that older versions of transformers saved, and that it now passes over.
-_STALE_BUFFER = re.compile(r".*(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)")
+_STALE_BUFFER = re.compile(r".*(rotary_emb\.inv_freq|\.(attn|attention)\.(masked_)?bias)")
 _MOST_BLOCKS = 10_000
 
 
@@ -78,6 +97,8 @@ class Family:
     """Regexes for the names of modules inside the base model."""
     shapes: Callable[["Family", dict[str, Any]], Shapes] = _decoder_shapes
     """The base model's tensors under a config. It raises where the config leaves them in doubt."""
+    head: str = "lm_head"
+    """What checkpoints call the language-model head, which transformers loads as lm_head."""
     ties_by_default: bool = False
     norms: tuple[str, ...] = ("input", "post_attention")
     norm_offset: float = 0.0
@@ -109,6 +130,7 @@ FAMILIES = {
     "gemma2": _GEMMA2,
     "gemma3_text": replace(_GEMMA2, name="Gemma3", qk_norm="head"),
     "gpt2": Family("GPT2", "transformer", _GPT2, _gpt2_shapes, ties_by_default=True),
+    "gpt_neox": Family("GPTNeoX", "gpt_neox", _GPT_NEOX, _gpt_neox_shapes, "embed_out"),
 }
 
 
@@ -128,8 +150,8 @@ def fits_table(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> bool
     }
     if ending not in ("ForCausalLM", "LMHeadModel"):
         return ending in ("Model", "TextModel") and found == expected
-    if "lm_head.weight" in found or not config.get("tie_word_embeddings", family.ties_by_default):
-        expected["lm_head.weight"] = next(iter(expected.values()))  # the shape of the embedding
+    if f"{family.head}.weight" in found or not config.get("tie_word_embeddings", family.ties_by_default):
+        expected[f"{family.head}.weight"] = next(iter(expected.values()))  # the shape of the embedding
     return found == expected
 
 
@@ -142,8 +164,8 @@ def known_graph(config: dict[str, Any], tensors: dict[str, StoredTensor]) -> Mod
     roles = {}
     for name, tensor in tensors.items():
         module = module_of(name)
-        if module.partition(".")[0] in ("lm_head", "score") and not evident_kind(tensor):
-            roles[name] = Role("head", module)
+        if module.partition(".")[0] in (family.head, "lm_head", "score") and not evident_kind(tensor):
+            roles[name] = Role("head", "lm_head" if module == family.head else module)
             continue
         inner = module.removeprefix(f"{family.prefix}.")
         listed = (kind for kind, pattern in family.modules.items() if re.fullmatch(pattern, inner))

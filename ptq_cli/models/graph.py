@@ -11,10 +11,13 @@ from ptq_cli.checkpoint.stacks import is_stack
 Kind = Literal[
     "linear", "transposed linear", "convolution", "transposed convolution", "fused experts", "embedding",
     "head", "router", "norm", "bias", "integer", "dtype", "empty", "shared", "converted", "unused", "tower",
-    "other",
+    "other", "token embedding", "token head",
 ]  # fmt: skip
 
+TOKEN_TABLES: tuple[Kind, ...] = ("token embedding", "token head")
+"""What an embedding and a head become in a plan that quantizes them. A tied pair counts as a head."""
 OUTPUT_AXES: dict[Kind, int] = {"linear": 0, "transposed linear": 1, "convolution": 0, "transposed convolution": 1}
+OUTPUT_AXES |= dict.fromkeys(TOKEN_TABLES, 0)
 REASONS: dict[Kind, str] = {
     "embedding": "embedding",
     "head": "output head",
@@ -154,10 +157,10 @@ def guess_graph(tensors: dict[str, StoredTensor], ties_embeddings: bool, has_bas
 
 
 def tied_heads(tensors: dict[str, StoredTensor], roles: dict[str, Role]) -> dict[str, str]:
-    head = tensors.get("lm_head.weight")
+    head = tensors.get("lm_head.weight") or tensors.get("embed_out.weight")
     embeddings = (name for name, role in roles.items() if role.kind == "embedding")
     twin = next((name for name in embeddings if head and tensors[name].shape == head.shape), None)
-    return {} if twin is None else {"lm_head.weight": twin}
+    return {head.name: twin} if head and twin else {}
 
 
 def _is_input_major(tensor: StoredTensor, tensors: dict[str, StoredTensor]) -> bool:

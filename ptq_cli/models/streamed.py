@@ -178,9 +178,11 @@ class StreamedModel:
 
     def reload(self, names: Iterable[str]) -> None:
         """Reads those source tensors again, after what `weights` gives for them has changed."""
-        keys = {name: key for key, name in self.sources.items()}
-        for name in names:
-            self.model.get_parameter(keys[name]).data = self._placed(self.weights.read(name))
+        changed = set(names)
+        for key, name in self.sources.items():
+            # A head that was left out has no values.
+            if name in changed and not (parameter := self.model.get_parameter(key)).is_meta:
+                parameter.data = self._placed(self.weights.read(name))
 
     @contextlib.contextmanager
     def holding(self, block: nn.Module) -> Iterator[None]:

@@ -9,13 +9,16 @@ from ptq_cli.adapters.open import open_source
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import sha256
 from ptq_cli.base.sizes import format_size
+from ptq_cli.checkpoint.checkpoint import is_gguf
 from ptq_cli.checkpoint.companions import companion_files
 from ptq_cli.distributed.worker import Worker
+from ptq_cli.formats.mixes import MIXES, gguf_name
+from ptq_cli.formats.schemes import named_scheme
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.make import make_plan
 from ptq_cli.plan.plan import Plan
 from ptq_cli.plan.resources import Resources, Workload
-from ptq_cli.recipe.model import BudgetKeys, Recipe
+from ptq_cli.recipe.model import Recipe
 from ptq_cli.release import resume
 from ptq_cli.release.destination import Staging, check_destination
 
@@ -26,7 +29,12 @@ if TYPE_CHECKING:
 _MOST_AT_ONCE = 4
 # On a GPU, one thread reads or writes while another computes.
 _GPU_AT_ONCE = 3
-_OWN_TO_A_WORKER: dict[str, set[str] | bool] = {"budget": {"sensitivity"}, "calibration": {"data"}, "gates": True}
+_OWN_TO_A_WORKER: dict[str, set[str] | bool] = {
+    "budget": {"sensitivity"},
+    "calibration": {"data"},
+    "gates": True,
+    "gguf_template": True,
+}
 
 
 @dataclass(frozen=True)
@@ -69,9 +77,15 @@ def plan_job(
     if shard_bytes < 1:
         raise InputError("The number of threads and the shard size must be at least 1.")
     checkpoint, world, device = open_source(source), worker.world, worker.backend.device
-    plan = None if recipe.budget else make_plan(checkpoint, recipe, code)
-    label = plan.recipe.scheme if plan else _budget_label(recipe.budget or BudgetKeys())
-    folder = Path(f"{checkpoint.name}-{label}") if output is None else Path(output).expanduser()
+    recipe = _with_target(recipe, output)
+    plan = None if recipe.budget or recipe.scheme in MIXES else make_plan(checkpoint, recipe, code)
+    folder = (
+        _default_output(checkpoint.name, plan.recipe if plan else recipe)
+        if output is None
+        else Path(output).expanduser()
+    )
+    if recipe.gguf_template and not is_gguf(folder):
+        raise InputError("A template is for a GGUF file. Give an output that ends in .gguf.")
     if world.is_leader:
         check_destination(folder, checkpoint, force)
     if recipe.gates and world.is_leader:
@@ -81,7 +95,11 @@ def plan_job(
     # Before any exchange that only some workers would make.
     world.require_same(lambda: {"the recipe": recipe.budget and recipe.model_dump(exclude=_OWN_TO_A_WORKER)})
     data = None
-    if plan is None:
+    if recipe.scheme in MIXES:
+        from ptq_cli.budget.mixes import plan_mix
+
+        plan = plan_mix(checkpoint, recipe, code, worker, folder, shard_bytes)
+    elif plan is None:
         from ptq_cli.budget.run import plan_within_budget
 
         plan = plan_within_budget(checkpoint, recipe, code, worker, folder, shard_bytes)
@@ -106,5 +124,23 @@ def plan_job(
     return Job(plan, code, data, samples, folder, shard_bytes, companions, worker, resources, shortfall)
 
 
-def _budget_label(budget: BudgetKeys) -> str:
-    return format_size(budget.fit).replace(" ", "") if budget.fit else f"{budget.bits_per_weight or 0:g}bpw"
+def _with_target(recipe: Recipe, output: str | os.PathLike[str] | None) -> Recipe:
+    """The recipe with GGUF as its target, if the output's name, the scheme or a template asks for that."""
+    is_file = output is not None and is_gguf(output)
+    if not (is_file or recipe.gguf_template or _is_gguf_name(recipe.scheme)):
+        return recipe
+    if recipe.target not in (None, "auto", "gguf", *(() if is_file or recipe.scheme in MIXES else ("ptq",))):
+        raise InputError(f"{recipe.target} does not load GGUF files or their types. Remove the target.")
+    return recipe if recipe.target == "ptq" else Recipe(**recipe.given() | {"target": "gguf"})
+
+
+def _is_gguf_name(scheme: str | None) -> bool:
+    return scheme is not None and (scheme in MIXES or named_scheme(scheme).block_type is not None)
+
+
+def _default_output(name: str, recipe: Recipe) -> Path:
+    label, budget = str(recipe.scheme), recipe.budget
+    if budget and recipe.scheme is None:
+        label = format_size(budget.fit).replace(" ", "") if budget.fit else f"{budget.bits_per_weight or 0:g}bpw"
+    label = gguf_name(label) if _is_gguf_name(recipe.scheme) else label
+    return Path(f"{name}-{label}{'.gguf' if recipe.target == 'gguf' else ''}")

@@ -1,6 +1,7 @@
 """The whole job: plan it, run its stages through one writing loop, and check the gates."""
 
 import os
+import shlex
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,8 +19,9 @@ from ptq_cli.models.usage import loading_lines
 from ptq_cli.pipeline.job import Job, plan_job
 from ptq_cli.pipeline.units import quantize_units
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.release.destination import Staging, staged_together
+from ptq_cli.release.destination import FileStaging, Staging, staged_together
 from ptq_cli.release.hashes import Hasher
+from ptq_cli.release.reader import open_release
 from ptq_cli.release.results import KeptTensor, Result
 from ptq_cli.release.writer import ReleaseWriter
 from ptq_cli.report.documents import plan_document, release_document
@@ -48,7 +50,8 @@ def quantize(
 
     `source` is a .safetensors file, a shard index, a model folder or a Hugging Face id. `recipe` is a
     Recipe, a YAML file or a preset's name. `model_factory` is a function that builds the module, or
-    "file.py:name". Sizes are in bytes. If the recipe's gates fail, it raises CheckError and writes no `output`.
+    "file.py:name". An `output` that ends in .gguf is a GGUF file, with its manifest beside it.
+    Sizes are in bytes. If the recipe's gates fail, it raises CheckError and writes no `output`.
     """
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else Recipe.load(recipe)
@@ -78,8 +81,14 @@ def quantize(
         if manifest is None:
             return {}
         document = {"output": str(job.output), "backend": worker.backend.name}
-        lines = loading_lines(staging.new, str(job.output), trusts_remote=trust_remote_code)
-        gates = {"verification": _check_gates(job, source, staging.new)} if plan.recipe.gates else {}
+        if isinstance(staging, FileStaging) and plan.form:
+            from ptq_cli.export.to_gguf import write_with_manifest
+
+            release, lines = staging.file, [f"llama-cli -m {shlex.quote(str(job.output))}"]
+            manifest = write_with_manifest(open_release(staging.new), plan.form, release, worker.progress)
+        else:
+            release, lines = staging.new, loading_lines(staging.new, str(job.output), trusts_remote=trust_remote_code)
+        gates = {"verification": _check_gates(job, source, release)} if plan.recipe.gates else {}
         return document | release_document(manifest, plan.source.config) | {"load_with": lines} | gates
 
 
@@ -117,7 +126,8 @@ def _check_gates(job: Job, source: str | os.PathLike[str], release: Path) -> dic
         document = verify(
             release,
             against=source if recipe.gates.needs_data else None,
-            target=None if recipe.target in ("auto", "ptq") else recipe.target,
+            target=None if recipe.target in ("auto", "gguf", "ptq") else recipe.target,
+            gguf_template=recipe.gguf_template,
             gates=recipe.gates.given(),
             model_factory=job.code.factory,
             trust_remote_code=job.code.trusts_remote,

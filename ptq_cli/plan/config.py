@@ -69,6 +69,9 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
         targets = [["Linear"]]
     else:
         targets = [_targets(weights, plan) for weights in members]
+    for head in plan.tables:  # vLLM's is no linear module, and may lie inside a language model
+        leaves = dict.fromkeys(re.escape(name.rpartition(".")[2]) for name in module_names(head.name, head.role))
+        targets[groups.index(_group(head))].append(f"re:(.*\\.)?({'|'.join(leaves)})$")
     formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",

@@ -33,7 +33,7 @@ def _explain(misfits: list[Layer], grouped: list[Layer]) -> str:
     size, width = first.scheme.block.size(first.shape)[1], first.shape[1]
     others = f" and {len(misfits) - 1} more layers" if len(misfits) > 1 else ""
     problem = f"The group size {size} does not divide the {width} inputs of {first.name}{others}."
-    if first.scheme.scale_format.is_microscaling:
+    if first.scheme.has_fixed_groups:
         return f"{problem} {first.scheme.name} has no other size: use --ignore, or a rule with another scheme."
     divisors = [divisor for divisor in range(2, width + 1) if width % divisor == 0]
     common = [divisor for divisor in divisors if all(layer.shape[1] % divisor == 0 for layer in grouped)]

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, config_dtype
@@ -17,24 +18,44 @@ from ptq_cli.plan.select import select
 from ptq_cli.plan.served import without_float_only
 from ptq_cli.plan.steps import check_steps, plan_transforms
 from ptq_cli.plan.survey import survey
+from ptq_cli.plan.tables import with_head_quantized
 from ptq_cli.plan.targets import SERVING, fused_objections, objections, split_objections, takes_negative_scales
 from ptq_cli.recipe.merge import overruled_method, resolve
 from ptq_cli.recipe.model import Recipe, ScaleKeys
 from ptq_cli.recipe.settings import LayerSettings, settings_for
 
+if TYPE_CHECKING:
+    from ptq_cli.ggml.form import GgufForm
+
 # Layers below this share of the weights are not worth a layout that no runtime loads.
 _MINOR_SHARE = 0.25
 
 
-def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: bool = False) -> Plan:
-    """The plan for a checkpoint under a recipe. A draft's schemes are not yet chosen, so no target checks them."""
+def make_plan(
+    source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: bool = False, form: "GgufForm | None" = None
+) -> Plan:
+    """The plan for a checkpoint under a recipe. A draft's schemes are not yet chosen, so no target checks them.
+
+    `form` is that of an earlier plan for the same GGUF file, which saves making it again.
+    """
     recipe = resolve(requested)
-    target = recipe.target or "auto"
+    target = _folder_target(recipe)
     notes = [note] if requested.method and (note := overruled_method(recipe)) else []
     source, graph = survey(source, recipe, code, notes)
     rotations, source, graph = plan_transforms(recipe, source, graph, notes)
+    if recipe.target == "gguf":
+        from ptq_cli.plan import gguf
+
+        gguf.check_steps_for_gguf(recipe)
+        form = form or gguf.gguf_form(source, graph, recipe.gguf_template)
+        source, graph = gguf.with_tables(source, graph, form)
+        notes += form.notes
+    elif recipe.quantize_head:
+        graph = with_head_quantized(source, graph)
     layer_settings, kept = select(graph, recipe)
     layers = [_layer(source, graph, name, settings) for name, settings in layer_settings.items()]
+    if form:
+        layers = gguf.settle_types(layers, recipe, graph, form, kept, notes)
     if target != "ptq":
         layers = without_float_only(layers, target, source.config, kept)
         convolutions = [layer for layer in layers if "convolution" in layer.role.kind]
@@ -64,20 +85,26 @@ def make_plan(source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: 
     kept |= {bias: f"bias, rounded to {bits} bits" for bias, bits in biases.items()}
     attentions = _attentions(source, graph) if recipe.kv_cache else {}
     units = work_units(layers)
-    plan = Plan(source, _spelt_out(recipe), graph, layout, units, kept, biases, attentions, rotations, notes)
+    plan = Plan(source, _spelt_out(recipe), graph, layout, units, kept, biases, attentions, rotations, notes, form)
     return plan if is_draft else _tried_in_transformers(plan, target, code)
 
 
 def under_settings(plan: Plan, layers: list[Layer], settings: LayerSettings) -> list[Layer]:
     """The layers as the plan would have them under other settings, whose group size is already chosen."""
     layers = [_layer(plan.source, plan.graph, each.name, settings) for each in layers]
-    return _with_scales_for(plan.recipe.target or "auto", layers, [])
+    return _with_scales_for(_folder_target(plan.recipe), layers, [])
+
+
+def _folder_target(recipe: Recipe) -> str:
+    """The runtime that has to load the folder. A GGUF file is written from one in ptq's own layout."""
+    return "ptq" if recipe.target == "gguf" else recipe.target or "auto"
 
 
 def _layer(source: Checkpoint, graph: ModuleGraph, name: str, settings: LayerSettings) -> Layer:
     # Runtimes cast scales to the config's dtype on loading, so they are rounded to it before codes are chosen.
     stated, tensor, scheme = config_dtype(source.config), source.tensors[name], settings.scheme
     scale_dtype = stated if stated in ("F16", "BF16") else tensor.dtype
+    scale_dtype = "F16" if scheme.block_type else scale_dtype
     packed = scheme.is_weight_only_integer or scheme.element.bits < 8
     return Layer(tensor, graph.roles[name], settings, scale_dtype, packed)
 

@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.header import StoredTensor
-from ptq_cli.formats.layout import Slot, WeightLayout
+from ptq_cli.formats.layout import Slot, WeightLayout, weight_layout
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.static import KV_CACHE, input_stem, static_slots
-from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph, Role, is_expert, module_of
+from ptq_cli.models.graph import OUTPUT_AXES, TOKEN_TABLES, ModuleGraph, Role, is_expert, module_of
 from ptq_cli.plan.rotation import Rotation
+from ptq_cli.plan.tables import equal_ties
 from ptq_cli.recipe.model import Recipe, Transform
 from ptq_cli.recipe.settings import LayerSettings
+
+if TYPE_CHECKING:
+    from ptq_cli.ggml.form import GgufForm
 
 LayoutName = Literal["compressed-tensors", "ptq"]
 
@@ -58,7 +62,8 @@ class Layer(Weight):
     @cached_property
     def layout(self) -> WeightLayout:  # type: ignore[override]
         outputs = self.tensor.shape[self.output_axis]
-        return WeightLayout(self.settings.scheme, (outputs, self.tensor.size // outputs), self.scale_dtype, self.packed)
+        shape = outputs, self.tensor.size // outputs
+        return weight_layout(self.settings.scheme, shape, self.scale_dtype, self.packed)
 
     @property
     def is_static(self) -> bool:
@@ -93,6 +98,8 @@ class Plan:
     """The modules whose cache gets scales, from their names in the source to those in the loaded model."""
     rotations: list[Rotation]
     notes: list[str]
+    form: "GgufForm | None" = None
+    """Where the tensors go in a GGUF file, if that is the target."""
     budget: dict[str, Any] | None = None
     """What the recipe's rules were chosen for, as the manifest has it."""
     dequantizes: bool = False
@@ -101,6 +108,15 @@ class Plan:
     @property
     def layers(self) -> list[Layer]:
         return [layer for unit in self.units for layer in unit]
+
+    @property
+    def tables(self) -> list[Layer]:
+        """The layers with a row for each token, which calibration solves before any block."""
+        return [each for each in self.layers if each.role.kind in TOKEN_TABLES]
+
+    @property
+    def block_layers(self) -> list[Layer]:
+        return [each for each in self.layers if each.role.kind not in TOKEN_TABLES]
 
     @cached_property
     def by_name(self) -> dict[str, Layer]:
@@ -119,7 +135,8 @@ class Plan:
     @property
     def end_loss_layers(self) -> list[Layer]:
         """The layers that the recipe rounds for the end loss. The two models give an expert different tokens."""
-        return [each for each in self.layers if each.settings.rounding.uses_end_loss and not is_expert(each.name)]
+        layers = self.block_layers
+        return [each for each in layers if each.settings.rounding.uses_end_loss and not is_expert(each.name)]
 
     @property
     def is_sequential(self) -> bool:
@@ -132,8 +149,7 @@ class Plan:
 
     def equal_ties(self) -> dict[str, str]:
         """Each tied tensor that equals its original, with the original's name. It reads both."""
-        tensors = self.source.tensors
-        return {copy: name for copy, name in self.graph.tied.items() if tensors[copy].equals(tensors[name])}
+        return equal_ties(self.source, self.graph)
 
     def slots(self, dropped: dict[str, str]) -> list[dict[str, Slot]]:
         """The output's tensors, in groups that stay in one file."""

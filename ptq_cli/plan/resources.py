@@ -12,7 +12,7 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.rows import SLICE
-from ptq_cli.models.graph import expert_place, is_expert
+from ptq_cli.models.graph import TOKEN_TABLES, expert_place, is_expert
 from ptq_cli.plan.plan import Layer, Plan, Unit
 from ptq_cli.rounding.methods import MOST_COUPLED_ROWS
 
@@ -25,7 +25,7 @@ _PER_SLICED_WEIGHT, _PER_WHOLE_WEIGHT, _PER_SCALE = 6, 20, 24
 _HESSIAN_COPIES, _LAYER_COPIES, _TUNING_COPIES = 3, 10, 10
 _BATCH_TOKENS, _BATCH_COPIES, _LOGIT_COPIES = 1024, 6, 4
 _GRAPH_COPIES, _PER_FACTOR = 2, 40
-_TABLES = ("embedding", "head")
+_TABLES = ("embedding", "head", *TOKEN_TABLES)
 # Only a run that is this far short is refused, since an estimate may be too high.
 _SURELY_SHORT = 0.6
 # Of free memory, what the page cache can be counted on to keep.
@@ -65,6 +65,7 @@ class Resources:
     @classmethod
     def of(cls, plan: Plan, other_files: int, load: Workload, limit: int | None) -> "Resources":
         disk = other_files + sum(slot.nbytes for group in plan.slots(plan.graph.tied) for slot in group.values())
+        disk *= 2 if plan.form else 1  # a GGUF file is written from a folder
         has_model = plan.recipe.has_data or plan.graph.basis in ("meta device", "model factory")
         base = _PROGRAM + _PER_TENSOR * len(plan.source.tensors) + _TRANSFORMERS * has_model
         base += _TORCH * (has_model or load.is_distributed or load.device != "cpu")
@@ -168,12 +169,12 @@ def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
     blocks: Counter[str] = Counter()
     tables = [0]
     for name, tensor in plan.source.tensors.items():
-        if (kind := plan.graph.roles[name].kind) == "embedding":
+        if (kind := plan.graph.roles[name].kind) in ("embedding", *TOKEN_TABLES):
             tables.append(tensor.nbytes + tensor.size * load.itemsize * (tensor.nbytes != tensor.size * load.itemsize))
         elif kind not in ("head", "unused"):
             blocks[_block_of(name)] += tensor.size
     outside, block = blocks.pop("", 0) * load.itemsize, max(blocks.values(), default=0) * load.itemsize
-    solved = [layer for layer in plan.layers if layer.uses_hessian and not load.measures]
+    solved = [layer for layer in plan.block_layers if layer.uses_hessian and not load.measures]
     streams = 1 + (plan.recipe.tuning is not None or any(each.settings.rounding.method.corrects for each in solved))
     solver = _FLOAT32 * max(
         (_HESSIAN_COPIES * each.shape[1] ** 2 + _LAYER_COPIES * each.tensor.size for each in solved), default=0
@@ -189,7 +190,7 @@ def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
     backward = sum(tensor.size for tensor in _tables(plan)) * load.itemsize + block
     if load.measures:
         held += backward + max(_LOGIT_COPIES * logits, _FLOAT32 * _HESSIAN_COPIES * widest**2)
-    elif coupled := plan.end_loss_layers:
+    elif (coupled := plan.end_loss_layers) or plan.tables:
         first = [each.shape[0] for each in coupled if _block_of(each.name) == _block_of(coupled[0].name)]
         sums = _FLOAT32 * sum(rows * min(rows, MOST_COUPLED_ROWS) for rows in first)
         held = max(held, backward + sums + _LOGIT_COPIES * logits * load.itemsize // _FLOAT32)

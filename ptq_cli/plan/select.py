@@ -44,7 +44,7 @@ def select(graph: ModuleGraph, recipe: Recipe) -> tuple[dict[str, LayerSettings]
         if not (names := matching(rule.match, "rule")):
             raise InputError(
                 f"The rule {rule.match!r} matches only tensors that ptq keeps in float, such as embeddings, "
-                "heads, norms and, without --quantize-vision, vision towers. Remove it."
+                "norms and, without --quantize-head or --quantize-vision, heads and vision towers. Remove it."
             )
         try:
             layer_settings |= dict.fromkeys(names, settings_for(under_rule(recipe, rule)))

@@ -36,6 +36,8 @@ def check_steps(recipe: Recipe, layers: list[Layer]) -> None:
         raise InputError(
             f"{rescalings[0]} would change weights whose shared scale is already fixed. Remove it, or scales.share."
         )
+    if head := next((layer for layer in layers if layer.role.kind == "token head" and layer.scheme.activations), None):
+        raise InputError(f"A head is quantized weight-only, not as {head.scheme.name}. Give {head.name} a rule.")
     if recipe.has_data:
         return
     if static := next((layer.scheme.name for layer in layers if layer.is_static), None):

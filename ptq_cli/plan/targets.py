@@ -126,7 +126,9 @@ def _marlin_objections(layers: Sequence[Weight], ways: int = 1, key_value_heads:
 
 
 def _inexpressible(layer: Weight) -> str | None:
-    if layer.role.kind != "linear":
+    if layer.scheme.block_type:
+        return f"the compressed-tensors layout has no {layer.scheme.label}"
+    if layer.role.kind not in ("linear", "token head"):
         return f"the compressed-tensors layout has no {layer.role.kind} layers"
     if not layer.name.endswith(".weight"):
         return "the compressed-tensors layout holds only a module's `weight`"
@@ -151,6 +153,8 @@ def _unloaded(layer: Weight) -> str | None:
 def _unserved(layer: Weight, target: str) -> str | None:
     scheme = layer.scheme
     granularity, bits = scheme.block.granularity, scheme.element.bits
+    if target == "sglang" and layer.role.kind == "token head":
+        return "it builds the head in float"
     if scheme.is_weight_only_integer:
         if target == "sglang" and bits not in (4, 8):
             return "weight-only integers must have 4 or 8 bits"

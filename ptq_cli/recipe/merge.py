@@ -3,6 +3,7 @@
 from typing import Any
 
 from ptq_cli.base.errors import InputError
+from ptq_cli.formats.mixes import MIXES
 from ptq_cli.formats.schemes import named_scheme
 from ptq_cli.recipe.efforts import EFFORT_KEYS, effort_keys
 from ptq_cli.recipe.files import method_keys, shipped_name
@@ -67,7 +68,7 @@ def overruled_method(resolved: Recipe) -> str | None:
 def _override(base: Keys, over: Keys) -> Keys:
     """Drops the inherited keys that only made sense beside a key that `over` replaces."""
     stale: set[str] = set()
-    if "scheme" in over and not named_scheme(over["scheme"]).is_weight_only_integer:
+    if "scheme" in over and (over["scheme"] in MIXES or not named_scheme(over["scheme"]).is_weight_only_integer):
         stale = {*_BLOCK_KEYS, "asymmetric"} if over["scheme"] != base.get("scheme") else set()
     if any(key in over for key in _BLOCK_KEYS):
         size = {"group": "group_size", "tile": "tile_size"}.get(over.get("granularity", ""))

@@ -11,14 +11,15 @@ from ptq_cli.base.sizes import parse_size
 from ptq_cli.base.text import folded
 from ptq_cli.base.validation import Section, explain
 from ptq_cli.checkpoint.hub import is_dataset_id
+from ptq_cli.formats.mixes import MIXES
 from ptq_cli.formats.scale_formats import Direction, RecipeName
-from ptq_cli.formats.schemes import Granularity, named_scheme
+from ptq_cli.formats.schemes import Granularity, named_scheme, scheme_key
 from ptq_cli.recipe.efforts import Effort
 from ptq_cli.recipe.files import read_recipe
 from ptq_cli.recipe.patterns import checked_pattern
 from ptq_cli.rounding.methods import RoundingKeys
 
-Target = Literal["auto", "transformers", "vllm", "sglang", "ptq"]
+Target = Literal["auto", "transformers", "vllm", "sglang", "gguf", "ptq"]
 Pattern = Annotated[
     str,
     AfterValidator(checked_pattern),
@@ -111,8 +112,16 @@ def _share(number: object) -> object:
 
 
 def _scheme_name(name: str) -> str:
+    if scheme_key(name) in MIXES:
+        raise ValueError(
+            f"{name} mixes types over a whole model. Name one type, such as {MIXES[scheme_key(name)].name}"
+        )
+    return _scheme_or_mix_name(name)
+
+
+def _scheme_or_mix_name(name: str) -> str:
     try:
-        return named_scheme(name).name
+        return key if (key := scheme_key(name)) in MIXES else named_scheme(name, MIXES).name
     except InputError as error:
         raise ValueError(error) from None
 
@@ -162,7 +171,9 @@ class BudgetKeys(Section):
         None, description="Of the weight files."
     )
     schemes: list[Annotated[str, AfterValidator(_scheme_name)]] = Field(
-        [f"w{bits}a16" for bits in range(2, 9)], min_length=1, description="The weight-only schemes to choose from."
+        [f"w{bits}a16" for bits in range(2, 9)],
+        min_length=1,
+        description="The weight-only schemes to choose from. For GGUF the default is all of its types.",
     )
     sensitivity: str | None = Field(None, description="The file of measurements; a path is relative to the recipe.")
 
@@ -200,6 +211,9 @@ class RecipeKeys(LayerKeys):
 
     model_config = ConfigDict(title="Recipe")
 
+    scheme: Annotated[str, AfterValidator(_scheme_or_mix_name)] | None = Field(
+        None, description="A scheme or a GGUF mix from `ptq methods`."
+    )
     effort: Effort | None = Field(None, description="Picks a method and sample counts; other keys override it.")
     target: Target | None = Field(None, description="The runtime that has to load the result.")
     tensor_parallel: PositiveInt | None = Field(None, description="The GPUs that a serving runtime will split it over.")
@@ -210,6 +224,10 @@ class RecipeKeys(LayerKeys):
     distillation: DistillationKeys | None = None
     kv_cache: Literal["fp8"] | None = Field(None, description="Store scales for a quantized attention cache.")
     quantize_vision: bool = Field(False, description="Take a language model's vision and audio towers too.")
+    quantize_head: bool = Field(False, description="Take a language model's untied head too. GGUF always does.")
+    gguf_template: str | None = Field(
+        None, description="llama.cpp's float GGUF of the same model; a path is relative to the recipe."
+    )
     ignore: list[Pattern] = Field([], description="Layers to keep in float.")
     rules: list[Rule] = Field([], description="Other settings for some layers.")
     gates: GateKeys | None = None
@@ -239,4 +257,6 @@ class Recipe(RecipeKeys):
                     section["data"] = str(path)
         if file := keys.get("budget", {}).get("sensitivity"):
             keys["budget"]["sensitivity"] = str(Path(source).parent / os.path.expanduser(file))  # noqa: PTH111
+        if file := keys.get("gguf_template"):
+            keys["gguf_template"] = str(Path(source).parent / os.path.expanduser(file))  # noqa: PTH111
         return cls(**keys)

@@ -11,6 +11,8 @@ from ptq_cli.scales.registry import bind_strategy
 
 _DEFAULT_GROUP = 128
 _DEFAULT_TILE = (128, 128)
+# Symmetric, and asymmetric.
+_GGUF_FORMS = {"w4a16": ("Q4_0", "Q4_1"), "w5a16": ("Q5_0", "Q5_1"), "w8a16": ("Q8_0",)}
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,9 @@ def settings_for(keys: Recipe) -> LayerSettings:
     """The layer settings for a resolved recipe, which names a scheme and a strategy."""
     scales = keys.scales or ScaleKeys()
     named = named_scheme(keys.scheme or "")
+    named = _for_gguf(named, keys) if keys.target == "gguf" else named
     scheme = replace(named, block=_block(named, keys))
-    is_free = not (keys.group_size or named.scale_format.is_microscaling)
+    is_free = not (keys.group_size or named.has_fixed_groups)
     picks_group_size = scheme.block.granularity == "group" and is_free
     shaping = Shaping(**{key: value for key, value in scales.given().items() if key in Shaping.__annotations__})
     scheme = _with_scale_format(_with_grid(scheme, bool(keys.asymmetric), scales), shaping)
@@ -52,7 +55,23 @@ def settings_for(keys: Recipe) -> LayerSettings:
     return settings
 
 
+def _for_gguf(scheme: Scheme, keys: LayerKeys) -> Scheme:
+    """The GGUF type that a scheme stands for in such a file."""
+    if scheme.block_type or scheme.name == "mxfp4a16":
+        return scheme
+    if scheme.name not in _GGUF_FORMS:
+        raise InputError(f"GGUF has no form for {scheme.name}. Use one of its types, such as Q4_K_M, or `ptq methods`.")
+    forms = _GGUF_FORMS[scheme.name]
+    return named_scheme(forms[-1] if keys.asymmetric else forms[0])
+
+
 def _with_grid(scheme: Scheme, asymmetric: bool, scales: ScaleKeys) -> Scheme:
+    if kind := scheme.block_type:
+        if asymmetric and not kind.has_offsets:
+            raise InputError(f"{kind.name} has no offsets, so it cannot be asymmetric. Q4_K, Q5_K and Q4_1 have them.")
+        if scales.narrow or (scales.signed is False and scheme.signed_scales):
+            raise InputError(f"{kind.name} settles its own grid. Remove scales.narrow and scales.signed.")
+        return scheme
     if not scheme.element.evenly_spaced:
         if asymmetric:
             raise InputError(f"{scheme.name} has no zero points, so it cannot be asymmetric. Use an integer scheme.")
@@ -84,13 +103,15 @@ def _with_activations(scheme: Scheme, keys: ActivationKeys) -> tuple[Scheme, Act
 def _with_scale_format(scheme: Scheme, shaping: Shaping) -> Scheme:
     """Only a format with two levels changes what is stored. The others restrict the values of the scheme's own."""
     own, asked = scheme.scale_format, shaping.scale_format
+    if scheme.has_terms and (shaping.format not in ("float", "coded") or shaping.minimum):
+        raise InputError(f"{scheme.label} has its own scale format. Remove scales.format and scales.minimum.")
     if own.is_microscaling and shaping.format not in ("float", own.recipe_name):
         raise InputError(f"{scheme.name} has its own scale format, and cannot store {shaping.format} scales.")
     if not asked.can_be_stored(scheme.block.rows):
         raise InputError(
             f"{asked.name.capitalize()} scales need one scale per channel or group. Change the granularity."
         )
-    return replace(scheme, scale_format=asked) if asked.is_two_level else scheme
+    return replace(scheme, scale_format=asked) if asked.is_two_level and not scheme.block_type else scheme
 
 
 def _block(scheme: Scheme, keys: LayerKeys) -> Block:
@@ -106,7 +127,7 @@ def _block(scheme: Scheme, keys: LayerKeys) -> Block:
         "group": Block(1, keys.group_size or own_group),
         "tile": Block(*(keys.tile_size or _DEFAULT_TILE)),
     }[granularity]
-    if scheme.scale_format.is_microscaling and block != scheme.block:
+    if scheme.has_fixed_groups and block != scheme.block:
         raise InputError(
             f"{scheme.name} is defined on groups of {scheme.block.columns}. Drop the granularity and group size."
         )

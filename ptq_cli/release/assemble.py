@@ -73,6 +73,8 @@ def portable_recipe(plan: Plan, calibration: CalibrationRecord | None) -> dict[s
     recipe = plan.recipe.given()
     if plan.recipe.gates and (data := plan.recipe.gates.data) and Path(data).exists():
         recipe["gates"]["data"] = Path(data).name
+    if template := plan.recipe.gguf_template:
+        recipe["gguf_template"] = Path(template).name
     if calibration is None or plan.recipe.calibration is None:
         return recipe
     used = {"data": calibration.data, "seq_len": calibration.seq_len}

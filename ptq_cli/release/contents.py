@@ -125,7 +125,7 @@ def _unstored(graph: ModuleGraph, checkpoint: Checkpoint) -> list[str]:
     if graph.basis == "meta device":
         return list(graph.unstored_linears)
     has_head = re.search("CausalLM|LMHead", str((checkpoint.config or {}).get("architectures")))
-    return ["lm_head"] if has_head and "lm_head.weight" not in graph.roles else []
+    return ["lm_head"] if has_head and all(role.module != "lm_head" for role in graph.roles.values()) else []
 
 
 def foreign_contents(checkpoint: Checkpoint) -> Contents:

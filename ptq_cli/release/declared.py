@@ -72,7 +72,8 @@ class Group(_Keys):
         alike = (
             name
             for name, known in SCHEMES.items()
-            if (known.element, known.scale_format, known.activations) == (weights.element, weights.storage, plain)
+            if not known.block_type
+            and (known.element, known.scale_format, known.activations) == (weights.element, weights.storage, plain)
         )
         unnamed = f"{'w' if weights.type == 'int' else 'fp'}{weights.num_bits}a{inputs.num_bits if inputs else 16}"
         return Scheme(next(alike, unnamed), weights.element, weights.block, weights.storage, kind, activations)

@@ -14,7 +14,7 @@ from pathlib import Path
 from ptq_cli.base.errors import CheckError, InputError, MachineError
 from ptq_cli.base.files import sync
 from ptq_cli.base.locks import try_lock
-from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST, Checkpoint
+from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST, Checkpoint, is_gguf, manifest_beside
 from ptq_cli.distributed.process_group import ProcessGroup
 
 _WORK = ".ptq-partial"
@@ -31,7 +31,8 @@ class Staging:
 
     @classmethod
     def towards(cls, output: Path) -> "Staging":
-        place = output.resolve()
+        # A link to an earlier file is replaced, and not what it points to.
+        place = output.parent.resolve() / output.name if is_gguf(output) else output.resolve()
         # A mount point cannot be renamed, and a shell that stands in a renamed folder is stranded.
         stays = place.is_dir() and (
             os.path.ismount(place) or place == Path.cwd() or not os.access(place.parent, os.W_OK)
@@ -39,7 +40,7 @@ class Staging:
         if stays or os.path.isdir(place / _WORK):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
             return cls(place, place / _WORK)
         digest = hashlib.sha256(os.fsencode(place.name)).hexdigest()[:8]
-        return cls(place, place.parent / f"{_WORK}-{place.name[:40]}-{digest}")
+        return (FileStaging if is_gguf(output) else cls)(place, place.parent / f"{_WORK}-{place.name[:40]}-{digest}")
 
     @property
     def new(self) -> Path:
@@ -92,8 +93,29 @@ class Staging:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
+class FileStaging(Staging):
+    """The same for a GGUF file, which is written from the folder `new`."""
+
+    @property
+    def file(self) -> Path:
+        return self.folder / "file" / self.place.name
+
+    def publish(self) -> None:
+        # The manifest goes first: with it in place, --force can replace whatever a crash leaves.
+        for path in (manifest_beside(self.file), self.file):
+            sync(path)
+            path.replace(self.place.with_name(path.name))
+        sync(self.place.parent)
+
+
 def check_destination(output: Path, source: Checkpoint, force: bool) -> None:
     """Raises InputError unless `output` is absent, empty, or a release that `force` may replace."""
+    if is_gguf(output):
+        if not os.path.isfile(manifest_beside(output)):  # noqa: PTH113 - Path.is_file raises on a name that is too long
+            check_absent(output)
+        elif os.path.lexists(output) and not force:
+            raise InputError(f"{output} already exists. Choose another name, or use `ptq quantize --force`.")
+        return
     if any(not part.strip() for part in output.parts) or "\0" in str(output):
         raise InputError(f"{str(output)!r} is not a usable folder name.")
     try:
@@ -186,7 +208,7 @@ def staged_file(output: Path) -> Iterator[Path]:
     check_absent(output)
     with _locked(output) as work:
         try:
-            yield (partial := work.folder / "file")
+            yield (partial := work.folder / "partial")
             sync(partial)
             check_absent(output)
             partial.rename(work.place)

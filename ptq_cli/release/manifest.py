@@ -16,10 +16,11 @@ from pydantic import (
     model_serializer,
 )
 
+from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import sha256
 from ptq_cli.checkpoint.checkpoint import CONFIG, Checkpoint, Stack
 from ptq_cli.formats.elements import ELEMENTS
-from ptq_cli.formats.layout import WeightLayout
+from ptq_cli.formats.layout import WeightLayout, weight_layout
 from ptq_cli.formats.scale_formats import STORED_SCALES, StoredName
 from ptq_cli.formats.schemes import Block, ZeroPoints, named_scheme
 
@@ -80,11 +81,19 @@ class CalibrationRecord(GrownRecord):
     self_written: SelfWrittenRecord | None = None
 
 
-class BudgetRecord(Record):
+class BudgetRecord(GrownRecord):
+    later_keys = ("mix",)
+
     bits_per_weight: float | None
     fit: int | None = Field(description="In bytes.")
-    basis: Literal["calibration", "weights"] = Field(description="What the layers' sensitivities came from.")
+    basis: Literal["calibration", "weights", "llama.cpp"] = Field(description="What the choice of schemes came from.")
     shares: dict[str, float] = Field(description="Of the quantized weights, by scheme.")
+    mix: str | None = Field(None, description="The name of llama.cpp's mix whose size `fit` is.")
+
+
+class GgufRecord(Record):
+    architecture: str
+    sources: dict[str, list[str]] = Field(description="For each tensor of the file, the entries that it holds.")
 
 
 class Summary(Record):
@@ -108,7 +117,7 @@ class Storage(Record):
     )
     output_axis: Literal[0, 1]
     packed: bool
-    scales: StoredName
+    scales: StoredName | Literal["gguf"]
     scale_dtype: Literal["F32", "F16", "BF16"]
     scale_bits: int | None = Field(None, ge=2, le=7, description="Of coded scales, without their sign.")
     signed_scales: bool
@@ -124,7 +133,7 @@ class Storage(Record):
             block=(scheme.block.rows, scheme.block.columns),
             output_axis=output_axis,
             packed=layout.packed,
-            scales=scheme.scale_format.name,
+            scales="gguf" if scheme.block_type else scheme.scale_format.name,
             scale_dtype=layout.scale_dtype,
             scale_bits=scheme.scale_format.bits or None,
             signed_scales=scheme.signed_scales,
@@ -134,6 +143,10 @@ class Storage(Record):
 
     def layout(self, scheme_name: str, shape: tuple[int, int]) -> WeightLayout:
         element, named = ELEMENTS[self.element], named_scheme(scheme_name)
+        if named.block_type:
+            return weight_layout(named, shape, self.scale_dtype, self.packed)
+        if self.scales == "gguf":
+            raise InputError(f"The manifest is damaged: {scheme_name} is no GGUF type.")
         scheme = replace(
             named,
             activations=named.activations and replace(named.activations, asymmetric=self.asymmetric_inputs),
@@ -289,11 +302,12 @@ SourceEntry = Annotated[
 class Manifest(GrownRecord):
     """What ptq did to a checkpoint."""
 
-    later_keys = ("distillation",)
+    later_keys = ("distillation", "gguf")
 
     format_version: Literal[1]
     ptq_version: str
-    layout: Literal["compressed-tensors", "ptq"]
+    layout: Literal["compressed-tensors", "ptq", "gguf"]
+    gguf: GgufRecord | None = None
     recipe: dict[str, Any] = Field(description="The resolved recipe, valid as a recipe file.")
     budget: BudgetRecord | None = Field(None, description="What the recipe's rules were chosen for.")
     source: SourceRecord
@@ -307,7 +321,7 @@ class Manifest(GrownRecord):
     )
     summary: Summary
     notes: list[str]
-    files: dict[str, FileRecord] = Field(description="Every other file of the folder.")
+    files: dict[str, FileRecord] = Field(description="Every other file of the folder, or the one GGUF file.")
     tensors: dict[str, SourceEntry]
 
     @cached_property

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -130,7 +130,9 @@ def layout_of(record: QuantizedRecord) -> WeightLayout:
 
 def as_planned(source: Checkpoint, manifest: Manifest) -> Checkpoint:
     """`source` with the tensors of `manifest.stored`: FP8 is dequantized, and stacks of experts are split."""
-    return unstacked(dequantized(source), manifest.stacks)
+    source = unstacked(dequantized(source), manifest.stacks)
+    absorbed = {name for name, each in manifest.tensors.items() if isinstance(each, KeptRecord) and each.absorbed}
+    return replace(source, tensors={name: each for name, each in source.tensors.items() if name not in absorbed})
 
 
 def open_model(path: str | os.PathLike[str]) -> Checkpoint | Release:

@@ -130,4 +130,4 @@ def code_slices(layer: Layer, weight: Array, scales: Scales, levels: Array | Non
         own = scales.take(slice(rows.start // height, -(-rows.stop // height))) if height else scales
         chosen = None if levels is None else levels[rows]
         quantized, errors = round_to_nearest(weight[rows], own, layer.scheme, limit, chosen)
-        yield layout.store_codes(quantized.codes), errors
+        yield layout.store_codes(quantized), errors

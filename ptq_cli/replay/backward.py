@@ -79,11 +79,14 @@ class BackwardReplay(Replay):
         """Why the gradients stop, once they do. Workers agree on it whenever a block is yielded."""
 
     def backpropagate(
-        self, progress: Progress, label: str, output_gradient: OutputGradient, observers: Observers
+        self, progress: Progress, label: str, output_gradient: OutputGradient, observers: Observers, ends: Observers
     ) -> Iterator[nn.Module]:
-        """Yields each block, last first, when the `observers` of its modules have seen every batch's gradients."""
+        """Yields each block, last first, when the `observers` of its modules have seen every batch's gradients.
+
+        `ends` observe modules that are not to become blocks of their own. They are done when all blocks are.
+        """
         self._stream.pause_at(observers)
-        with self._recording():
+        with self._recording(), self._tapping(ends):
             for event in self._forward(progress, f"{label}, forward", with_gradients=True):
                 if isinstance(event, nn.Module):
                     self._visits.append(_Visit(event))
@@ -93,8 +96,7 @@ class BackwardReplay(Replay):
                         self._send([outputs] if outputs.requires_grad else [], [gradient])
                         del outputs, gradient
         progress.start(f"{label}, backward", len(self._visits))
-        tap = partial(_tap, self._anchor)
-        with hooked(m.register_forward_hook(partial(tap, each), with_kwargs=True) for m, each in observers.items()):
+        with self._tapping({**observers, **ends}):
             while self._visits:
                 block, calls = (visit := self._visits.pop()).block, visit.calls
                 with self._stream.holding(block), torch.enable_grad():
@@ -110,6 +112,10 @@ class BackwardReplay(Replay):
     def step(self, paused: Pass) -> None:
         with self._noting_failure("The model's forward pass"):
             super().step(paused)
+
+    def _tapping(self, observers: Observers) -> contextlib.ExitStack:
+        tap = partial(_tap, self._anchor)
+        return hooked(m.register_forward_hook(partial(tap, each), with_kwargs=True) for m, each in observers.items())
 
     @contextlib.contextmanager
     def _noting_failure(self, what: str) -> Iterator[None]:

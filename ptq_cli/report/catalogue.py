@@ -3,6 +3,7 @@
 from typing import Any
 
 from ptq_cli.base.errors import InputError, suggest
+from ptq_cli.formats.mixes import MIXES, gguf_name
 from ptq_cli.formats.schemes import SCHEMES, Scheme, named_scheme
 from ptq_cli.recipe.files import shipped, shipped_name
 from ptq_cli.scales.registry import STRATEGIES, describe_strategy
@@ -12,7 +13,7 @@ def catalogue() -> dict[str, Any]:
     files = shipped().items()
     return {
         "methods": {name: file.description for name, file in files if file.is_method},
-        "schemes": {name: _describe(scheme) for name, scheme in SCHEMES.items()},
+        "schemes": _schemes(),
         "presets": {name: file.description for name, file in files if not file.is_method},
         "strategies": {name: describe_strategy(name)[0] for name in STRATEGIES},
     }
@@ -27,12 +28,20 @@ def entry(name: str) -> dict[str, Any]:
         description, options = describe_strategy(name)
         keys = "".join(f"  {option}: {value}\n" for option, value in options.items())
         return {"name": name, "kind": "strategy", "yaml": f"# {description}\nscales:\n  strategy: {name}\n{keys}"}
-    if key in (*SCHEMES, "int8", "int4"):
-        return {"name": key, "kind": "scheme", "yaml": f"# {_describe(named_scheme(key))}\nscheme: {key}\n"}
-    raise InputError(f"There is nothing called {name!r}. {suggest(key, [*shipped(), *SCHEMES, *STRATEGIES])}")
+    if key in (*_schemes(), "int8", "int4"):
+        description = _schemes().get(key) or _describe(named_scheme(key))
+        return {"name": key, "kind": "scheme", "yaml": f"# {description}\nscheme: {key}\n"}
+    raise InputError(f"There is nothing called {name!r}. {suggest(key, [*shipped(), *_schemes(), *STRATEGIES])}")
+
+
+def _schemes() -> dict[str, str]:
+    mixes = {name: f"A GGUF file no larger than llama.cpp's {gguf_name(name)}." for name in MIXES}
+    return {name: _describe(scheme) for name, scheme in SCHEMES.items()} | mixes
 
 
 def _describe(scheme: Scheme) -> str:
+    if kind := scheme.block_type:
+        return f"GGUF's {kind.name}: {kind.bits_per_weight:.3g} bits per weight, in blocks of {kind.size}."
     block = scheme.block
     extents = {"group": f"group of {block.columns}", "tile": f"{block.label} tile"}
     extent = extents.get(block.granularity, block.granularity)

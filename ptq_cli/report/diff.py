@@ -6,9 +6,10 @@ from itertools import zip_longest
 
 import numpy as np
 
+from ptq_cli.base.errors import InputError
+from ptq_cli.checkpoint.checkpoint import is_gguf
 from ptq_cli.release.figures import figure
-from ptq_cli.release.manifest import KeptRecord, QuantizedRecord
-from ptq_cli.release.reader import Release, open_release
+from ptq_cli.report.compared import Compared, compared_gguf, compared_release
 from ptq_cli.report.formats import Document
 from ptq_cli.verification.result import Check, concluded, gated
 
@@ -22,18 +23,16 @@ def diff(
     max_scale_change: float | None = None,
     max_size_increase: float | None = None,
 ) -> Document:
-    """Compares two releases. The limits are in dB, percent and percent; past one, CheckError has the document."""
-    releases = open_release(old), open_release(new)
-    for release in releases:
-        release.require_intact()
-    before, after = (release.manifest for release in releases)
-    changes = {name: _tensor_change(name, *releases) for name in dict.fromkeys([*before.stored, *after.stored])}
+    """Compares two releases or GGUF files. Past a limit, in dB, percent and percent, CheckError has the document."""
+    if is_gguf(old) != is_gguf(new):
+        raise InputError("A GGUF file can be compared only with another. `ptq export --to gguf` makes one of a folder.")
+    before, after = map(compared_gguf if is_gguf(old) else compared_release, (old, new))
+    if max_sqnr_drop is not None and None in (before.sections["recipe"], after.sections["recipe"]):
+        raise InputError("--max-sqnr-drop needs a ptq manifest beside both files. `ptq eval` measures any file.")
+    changes = {name: _tensor_change(name, before, after) for name in before.tensors | after.tensors}
     tensors = {name: change for name, change in changes.items() if change}
-    files = [{name: record.sha256 for name, record in each.files.items()} for each in (before, after)]
-    sections = {
-        section: _differences(*(each.model_dump(mode="json", include={section})[section] for each in (before, after)))
-        for section in ("recipe", "source", "calibration", "summary")
-    }
+    files = before.files, after.files
+    sections = {name: _differences(before.sections[name], after.sections[name]) for name in before.sections}
     document = {
         "old": os.fspath(old),
         "new": os.fspath(new),
@@ -46,7 +45,7 @@ def diff(
     checks = list(_layer_gates(tensors, "sqnr_drop", max_sqnr_drop, "drop in SQNR", " dB"))
     checks += _layer_gates(tensors, "scale_change", max_scale_change, "change in a layer's scales", "%")
     if max_size_increase is not None:
-        growth = figure(100 * (releases[1].checkpoint.nbytes / releases[0].checkpoint.nbytes - 1))
+        growth = figure(100 * (after.nbytes / before.nbytes - 1))
         message = f"The size changes by {growth:+.2f}%, and the limit is {max_size_increase:g}%."
         checks.append(gated("max_size_increase", growth, max_size_increase, growth <= max_size_increase, message, []))
     return concluded(document, checks)
@@ -66,39 +65,25 @@ def _flattened(value: object, path: str = "") -> Iterator[tuple[str, object]]:
         yield from _flattened(inner, f"{path}.{key}" if path else key)
 
 
-def _tensor_change(name: str, old: Release, new: Release) -> Document | None:
+def _tensor_change(name: str, old: Compared, new: Compared) -> Document | None:
     """A tensor's entry in the document, or None if its record and its bytes are the same in both releases."""
-    before, after = _side(name, old), _side(name, new)
-    change = {"status": "changed", "old": before, "new": after, "sqnr_drop": None, "scale_change": None}
+    before, after = old.tensors.get(name), new.tensors.get(name)
+    change: Document = {"status": "changed", "old": before, "new": after, "sqnr_drop": None, "scale_change": None}
     if before is None or after is None:
         return change | {"status": "removed" if before else "added"}
-    parts = [[release.checkpoint.tensors.get(part) for part in _parts(name, release)] for release in (old, new)]
-    if before == after and all(a and b and a.equals(b) for a, b in zip_longest(*parts)):
+    # A GGUF file without a manifest has no errors on record.
+    levels = [side["sqnr_db"] if "scale_max" in side else _FLOAT_DB for side in (before, after)]
+    is_alike = before == after or (None in levels and before["scheme"] == after["scheme"])
+    if is_alike and all(a and b and a.equals(b) for a, b in zip_longest(old.stored(name), new.stored(name))):
         return None
-    levels = [_FLOAT_DB if side["sqnr_db"] is None else side["sqnr_db"] for side in (before, after)]
-    return change | {"sqnr_drop": figure(levels[0] - levels[1]), "scale_change": _scale_change(name, old, new)}
+    if "scale_max" in before and "scale_max" in after:
+        change["scale_change"] = _scale_change(old.scales(name), new.scales(name))
+    return change | {"sqnr_drop": None if None in levels else figure(levels[0] - levels[1])}
 
 
-def _side(name: str, release: Release) -> Document | None:
-    record = release.manifest.stored.get(name)
-    if not isinstance(record, QuantizedRecord):
-        return None if record is None else {"scheme": record.dtype, "shape": record.shape, "sqnr_db": None}
-    keys = {"shape", "bits_per_weight", "sqnr_db", "scale_min", "scale_median", "scale_max", "fallback"}
-    return {"scheme": release.layer(name, record).scheme.label, **record.model_dump(mode="json", include=keys)}
-
-
-def _parts(name: str, release: Release) -> list[str]:
-    record = release.manifest.stored[name]
-    return [record.tied_to or name] if isinstance(record, KeptRecord) else list(release.layer(name, record).slots())
-
-
-def _scale_change(name: str, old: Release, new: Release) -> float | None:
+def _scale_change(before: np.ndarray, after: np.ndarray) -> float:
     """The RMS change of the magnitudes over their RMS, in percent. Unlike blocks are compared by their medians."""
-    before, after = old.manifest.stored[name], new.manifest.stored[name]
-    if not (isinstance(before, QuantizedRecord) and isinstance(after, QuantizedRecord)):
-        return None
-    first = np.abs(old.scales(name, before).values).astype(np.float64)
-    second = np.abs(new.scales(name, after).values).astype(np.float64)
+    first, second = np.abs(before).astype(np.float64), np.abs(after).astype(np.float64)
     if first.shape != second.shape:
         first, second = np.median(first, keepdims=True), np.median(second, keepdims=True)
     return figure(np.nan_to_num(100 * np.linalg.norm(second - first) / max(float(np.linalg.norm(first)), 1e-45)))

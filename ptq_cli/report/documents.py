@@ -4,6 +4,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ptq_cli.checkpoint.checkpoint import is_gguf
 from ptq_cli.models.usage import architecture_of
 from ptq_cli.plan.plan import Plan
 from ptq_cli.plan.resources import Resources
@@ -18,10 +19,15 @@ def plan_document(
     tensors = {name: records.kept_record(plan, name, tied.get(name)).model_dump(mode="json") for name in plan.kept}
     tensors |= {layer.name: records.planned_entry(layer) for layer in plan.layers}
     nbytes = sum(slot.nbytes for group in plan.slots(tied) for slot in group.values())
+    layout: str = plan.layout
+    if is_gguf(output):
+        from ptq_cli.plan.gguf import file_bytes
+
+        layout, nbytes = "gguf", file_bytes(plan, plan.layers)
     return {
         "output": str(output),
         "dry_run": True,
-        "layout": plan.layout,
+        "layout": layout,
         "layers_found_by": plan.graph.basis,
         "recipe": plan.recipe.given(),
         "budget": plan.budget,

@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 from ptq_cli.base.sizes import format_size
 from ptq_cli.base.text import printable
+from ptq_cli.formats.mixes import gguf_name
 from ptq_cli.formats.schemes import Block
 
 Document = dict[str, Any]
@@ -24,6 +25,8 @@ _FLOAT_COLUMNS = ("role", "weight_min", "weight_max", "peak_min", "peak_median",
 
 def scheme_label(record: Document) -> str:
     storage = record["storage"]
+    if storage["scales"] == "gguf":
+        return gguf_name(record["scheme"])
     asymmetric = "" if storage["zero_points"] == "none" else " asym"
     return f"{record['scheme']} {Block(*storage['block']).label}{asymmetric}"
 
@@ -41,7 +44,8 @@ def budget_lines(document: Document) -> list[str]:
     if not (budget := document.get("budget")):
         return []
     size = format_size(budget["fit"]) if budget["fit"] else f"{budget['bits_per_weight'] or 0:g} bits per weight"
-    basis = "measured sensitivity" if budget["basis"] == "calibration" else "weight error"
+    size += f" ({budget['mix']})" if budget.get("mix") else ""
+    basis = {"calibration": "measured sensitivity", "weights": "weight error"}.get(budget["basis"], "llama.cpp's rules")
     schemes: defaultdict[str, float] = defaultdict(float)
     for label, share in budget["shares"].items():
         schemes[label.partition(" ")[0]] += share
@@ -72,8 +76,8 @@ def setting_changes(document: Document) -> list[list[str]]:
 
     return [
         [f"{section}.{key}", shown(change["old"]), shown(change["new"])]
-        for section in ("recipe", "source", "calibration", "summary")
-        for key, change in document[section].items()
+        for section in ("recipe", "source", "calibration", "summary", "metadata")
+        for key, change in document.get(section, {}).items()
     ]
 
 

@@ -3,20 +3,20 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ptq_cli.base.arrays import row_ranges
 from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
-from ptq_cli.base.errors import InputError, listing, suggest
-from ptq_cli.checkpoint.checkpoint import Checkpoint, Stack
+from ptq_cli.base.errors import InputError
+from ptq_cli.checkpoint.checkpoint import Checkpoint, Stack, is_gguf
 from ptq_cli.checkpoint.fp8 import dequantized
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.formats.quantized import row_slices, slice_size
 from ptq_cli.models.families import known_graph
-from ptq_cli.models.graph import OUTPUT_AXES, Role, guess_graph, module_of
-from ptq_cli.recipe.patterns import checked_pattern, matches, nearest_names
+from ptq_cli.models.graph import OUTPUT_AXES, Role, guess_graph
 from ptq_cli.release.contents import foreign_contents
 from ptq_cli.release.figures import log_histogram, outliers
 from ptq_cli.release.manifest import QuantizedRecord
@@ -25,6 +25,10 @@ from ptq_cli.release.stored import StoredLayer
 from ptq_cli.report.documents import release_document
 from ptq_cli.report.foreign import foreign_document, intact_scales
 from ptq_cli.report.formats import Document
+from ptq_cli.report.names import filtered, find
+
+if TYPE_CHECKING:
+    from ptq_cli.report.gguf import GgufInspector
 
 _READERS = 2
 
@@ -34,7 +38,16 @@ def inspect(path: str | os.PathLike[str], *, tensor: str | None = None, filter: 
 
     `tensor` adds that tensor's channels. `filter` keeps the tensors that contain the text or match the pattern.
     """
-    return Inspector(path).document(tensor, filter)
+    return inspector_of(path).document(tensor, filter)
+
+
+def inspector_of(path: str | os.PathLike[str]) -> "Inspector | GgufInspector":
+    if not is_gguf(path):
+        return Inspector(path)
+    from ptq_cli.release.gguf import open_gguf
+    from ptq_cli.report.gguf import GgufInspector
+
+    return GgufInspector(open_gguf(path))
 
 
 class Inspector:
@@ -63,9 +76,9 @@ class Inspector:
     def document(self, tensor: str | None, filter: str | None) -> Document:
         names = list(self._quantized["tensors"] if self._quantized else self._checkpoint.tensors)
         homes = {part: name for name, stack in self._stacks.items() for part in stack.parts}
-        chosen = None if tensor is None else _find(tensor, [*names, *homes])
+        chosen = None if tensor is None else find(tensor, [*names, *homes])
         if filter is not None:
-            names = _filtered(filter, names)
+            names = filtered(filter, names)
         if self._quantized is None:
             return _float_document(self._checkpoint, self._roles, [chosen] if chosen else names, chosen)
         records = self._quantized["tensors"]
@@ -95,28 +108,6 @@ class Inspector:
     def _roles(self) -> dict[str, Role]:
         tensors = self._checkpoint.tensors
         return (known_graph(self._checkpoint.config or {}, tensors) or guess_graph(tensors, False)).roles
-
-
-def _find(wanted: str, names: list[str]) -> str:
-    for name in (wanted, f"{wanted}.weight"):
-        if name in names:
-            return name
-    ending = [name for name in names if name.endswith((f".{wanted}", f".{wanted}.weight"))]
-    if len(ending) == 1:
-        return ending[0]
-    if ending:
-        raise InputError(f"{wanted!r} could be {listing(ending)}. Give more of the name.")
-    raise InputError(f"There is no tensor {wanted!r}. {suggest(wanted, names)}")
-
-
-def _filtered(pattern: str, names: list[str]) -> list[str]:
-    try:
-        checked_pattern(pattern)
-    except ValueError as error:
-        raise InputError(f"The filter cannot be {pattern!r}: {error}.") from None
-    if found := [name for name in names if pattern in name or matches(pattern, (name, module_of(name)))]:
-        return found
-    raise InputError(f"The filter {pattern!r} matches nothing. {nearest_names(pattern, list(map(module_of, names)))}")
 
 
 def _channel_scales(name: str, layers: list[StoredLayer]) -> Document:

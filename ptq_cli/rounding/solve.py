@@ -1,14 +1,17 @@
 """Scales and codes for one matrix, by the cost of their errors in the layer's output."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from ptq_cli.base.arrays import Array, to_torch
-from ptq_cli.formats.quantized import Scales, converted
+from ptq_cli.formats.quantized import Scales, converted, joined
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.rounding.feedback import FactoredHessian, Rounded, round_with_feedback, spread_over
 from ptq_cli.rounding.methods import WeightSettings
 from ptq_cli.rounding.refine import descend, refit_scales
+from ptq_cli.rounding.refit_terms import refit_terms
 from ptq_cli.scales.choose import choose_scales, grid_of
 from ptq_cli.scales.grid import Grid
 
@@ -46,14 +49,16 @@ def solve(
         del rounded
     for _ in range(refinements):
         best = descend(target, best, factored.hessian, backend)
-        if fixed is None and may_move_scales(settings):
+        if scheme.has_terms and not settings.shaping.is_affine:
+            best = refit_terms(target, best, factored.hessian)
+        elif fixed is None and may_move_scales(settings):
             best = refit_scales(target, best, factored.hessian, grid_of(settings, dtype, best.scales.outer))
     return best, starts[0][1]
 
 
 def may_move_scales(settings: WeightSettings) -> bool:
-    """Whether scales may be refitted: each must belong to one row, and no `rescale` or `shift` may be undone."""
-    return settings.scheme.block.rows == 1 and not settings.shaping.is_affine
+    """Whether scales may move one by one: each must belong to one row, and no `rescale` or `shift` may be undone."""
+    return settings.scheme.block.rows == 1 and not (settings.shaping.is_affine or settings.scheme.has_terms)
 
 
 def search_scales(
@@ -92,7 +97,6 @@ def _mixed(first: Rounded, second: Rounded, takes_second: Tensor) -> Rounded:
         return second
     ours, theirs = first.scales, second.scales
     if ours is not theirs and takes_second.any():
-        rows = takes_second[:, None]
-        offsets = None if ours.zero_points is None else torch.where(rows, theirs.zero_points, ours.zero_points)  # type: ignore[arg-type]
-        ours = Scales(torch.where(rows, theirs.values, ours.values), offsets, ours.outer)
+        picks = torch.arange(len(takes_second), device=takes_second.device) + len(takes_second) * takes_second
+        ours = replace(joined([ours, theirs], axis=0), outer=ours.outer).take(picks)
     return Rounded(first.scheme, torch.where(takes_second, second.levels, first.levels), ours)

@@ -78,10 +78,15 @@ class Blocks:
 
 
 def least(candidates: Scales, errors: Array) -> Scales:
-    """Each block's candidate of least error: the first of equals, and never one whose error is NaN."""
+    """Each block's candidate of least error."""
+    flat = least_positions(errors)
+    return candidates.map(lambda array: array.reshape(-1)[flat][:, None])
+
+
+def least_positions(errors: Array) -> Array:
+    """Where each row's least error is in the flattened array: the first of equals, and never a NaN."""
     xp = namespace(errors)
     if xp.isnan(xp.max(errors)):
         errors = xp.where(xp.isnan(errors), math.inf, errors)
     rows, columns = errors.shape
-    flat = xp.argmin(errors, axis=1) + xp.arange(0, rows * columns, columns, device=errors.device)
-    return candidates.map(lambda array: array.reshape(-1)[flat][:, None])
+    return xp.argmin(errors, axis=1) + xp.arange(0, rows * columns, columns, device=errors.device)

@@ -17,6 +17,7 @@ from ptq_cli.kernel.backend import Backend
 from ptq_cli.scales.blocks import Blocks, Choice
 from ptq_cli.scales.grid import Grid, Shaping
 from ptq_cli.scales.registry import Strategy
+from ptq_cli.scales.terms import nearest_terms, searched_terms
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,29 @@ def choose_scales(
         for (values, down, channels), columns in zip(band, weights, strict=False):
             weighing = None if columns is None else _importance_rows(columns, values.shape[1], channels)
             blocks = Blocks.of(values, grid, backend, weighing, channels)
-            scales, unusable = finish(blocks, strategy(blocks))
-            parts.append(scales.map(methodcaller("reshape", down, -1)))
+            scales, unusable = (_in_terms if scheme.has_terms else _as_chosen)(blocks, settings, down)
+            parts.append(scales)
             fallen += unusable
             outer = outer if scales.outer is None else scales.outer
         bands.append(joined(parts, axis=1))
-    return replace(joined(bands, axis=0), outer=outer), fallen
+    return replace(joined(bands, axis=0), outer=None if scheme.has_terms else outer), fallen
+
+
+def _as_chosen(blocks: Blocks, settings: ScaleSettings, rows: int) -> tuple[Scales, int]:
+    scales, unusable = finish(blocks, settings.strategy(blocks))
+    return scales.map(methodcaller("reshape", rows, -1)), unusable
+
+
+def _in_terms(blocks: Blocks, settings: ScaleSettings, rows: int) -> tuple[Scales, int]:
+    """`_as_chosen` for a GGUF type with terms. mse searches them itself, and any other strategy says where they aim."""
+    kind, strategy, unusable = settings.scheme.block_type, settings.strategy, 0
+    assert kind is not None
+    if strategy.name == "mse" and not settings.shaping.is_affine:
+        terms = searched_terms(blocks, kind, **strategy.options)
+    else:
+        chosen, unusable = finish(blocks, strategy(blocks))
+        terms = nearest_terms(blocks, kind, chosen)
+    return Scales.of_terms(terms.reshape(rows, -1, *terms.shape[1:]), kind.element), unusable
 
 
 @np.errstate(all="ignore")

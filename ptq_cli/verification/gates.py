@@ -1,7 +1,8 @@
 """The limits that a user sets on a release."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
@@ -9,9 +10,36 @@ from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.code import ModelCode
 from ptq_cli.recipe.model import GateKeys
 from ptq_cli.release.figures import figure
-from ptq_cli.release.manifest import QuantizedRecord
+from ptq_cli.release.manifest import Manifest, QuantizedRecord
 from ptq_cli.verification.result import Check, gated
-from ptq_cli.verification.structure import ParsedRelease
+
+
+class Extent(NamedTuple):
+    size: int
+    nbytes: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What the gates need to know of a whole release."""
+
+    nbytes: int
+    """Of the weight files."""
+    quantized: dict[str, Extent]
+    kept: dict[str, Extent]
+    manifest: Manifest | None
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The checks of a folder or a file, before any gate."""
+
+    checks: list[Check]
+    manifest: Manifest | None
+    inventory: Inventory | None
+    """None if it is damaged, or of another source."""
+    sqnr: dict[str, float]
 
 
 def given_gates(gates: GateKeys) -> list[str]:
@@ -36,27 +64,25 @@ def check_gate_data(gates: GateKeys, source: Checkpoint, code: ModelCode) -> Non
     load_dataset(Request(gates.data, gates.samples, gates.seq_len, None, gates.column), reader)
 
 
-def weight_gates(gates: GateKeys, release: ParsedRelease, size: int, sqnr: dict[str, float]) -> Iterator[Check]:
-    """Yields the gates that need no data, given the `size` of the weight files and the `sqnr` of each layer."""
-    layers, manifest = release.layers, release.manifest
-    floats = {tensor.name: tensor for tensor in release.kept.values()}  # a tied tensor counts once
+def weight_gates(gates: GateKeys, inventory: Inventory, sqnr: dict[str, float]) -> Iterator[Check]:
+    """Yields the gates that need no data, given the `sqnr` of each layer."""
+    size, layers, floats, manifest = inventory.nbytes, inventory.quantized, inventory.kept, inventory.manifest
     if (limit := gates.min_sqnr) is not None:
         lowest, below = min(sqnr.values()), {name: value for name, value in sqnr.items() if value < limit}
         message = f"The lowest SQNR is {lowest:.2f} dB, and the limit is {limit:g}."
         count = f" {len(below)} of {len(sqnr)} layers are below it." if below else ""
         yield gated("min_sqnr", lowest, limit, not below, message + count, _by_sqnr(below))
     if (most := gates.max_size) is not None:
-        sizes = {name: tensor.nbytes for name, tensor in floats.items()}
-        sizes |= {layer.name: layer.layout.bits // 8 for layer in layers}
+        sizes = {name: each.nbytes for name, each in (floats | layers).items()}
         taken = f"The weights take {format_size(size)} ({size:,} bytes)"
         message = f"{taken}, and the limit is {format_size(most)} ({most:,})."
         largest = [f"{name} ({format_size(sizes[name])})" for name in sorted(sizes, key=lambda name: -sizes[name])]
         yield gated("max_size", size, most, size <= most, message, largest)
     if (limit := gates.min_coverage) is not None:
-        quantized = sum(layer.shape[0] * layer.shape[1] for layer in layers)
+        quantized = sum(each.size for each in layers.values())
         share = quantized / (quantized + sum(tensor.size for tensor in floats.values()))
         message = f"{share:.2%} of the weights are quantized, and the limit is {limit:.2%}."
-        largest = [f"{t.name} ({t.size:,} in {t.dtype})" for t in sorted(floats.values(), key=lambda t: -t.size)]
+        largest = [f"{name} ({t.size:,} in {t.dtype})" for name, t in sorted(floats.items(), key=lambda t: -t[1].size)]
         yield gated("min_coverage", figure(share), limit, share >= limit, message, largest)
     if gates.no_fallbacks and manifest:
         records = manifest.stored.items()

@@ -1,5 +1,6 @@
 """All checks of a release, in the order in which each rests on the last."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,18 +14,26 @@ from ptq_cli.base.errors import CheckError, InputError, suggest
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
 from ptq_cli.base.text import folded
-from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST, open_checkpoint, read_json_object
+from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST, Checkpoint, is_gguf, open_checkpoint, read_json_object
 from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.plan.targets import SERVING, split_objections
 from ptq_cli.recipe.model import GateKeys, Recipe
 from ptq_cli.release.manifest import QuantizedRecord
 from ptq_cli.verification.against import source_checks
-from ptq_cli.verification.gates import check_gate_data, given_gates, output_gates, weight_gates
+from ptq_cli.verification.gates import (
+    Extent,
+    Findings,
+    Inventory,
+    check_gate_data,
+    given_gates,
+    output_gates,
+    weight_gates,
+)
 from ptq_cli.verification.result import Check, concluded, judged, skipped
 from ptq_cli.verification.runtimes import loader_check, target_problems
 from ptq_cli.verification.structure import AFTER_FAILURE, ParsedRelease, structure_checks
 
-_TARGETS = ("transformers", *SERVING)
+_TARGETS = ("transformers", *SERVING, "gguf")
 
 
 def verify(
@@ -35,6 +44,7 @@ def verify(
     run: bool = False,
     tensor_parallel: int | None = None,
     gates: Mapping[str, Any] | None = None,
+    gguf_template: str | os.PathLike[str] | None = None,
     model_factory: Factory | None = None,
     trust_remote_code: bool = False,
     device: str = "auto",
@@ -42,7 +52,7 @@ def verify(
     activation_memory: int = DEFAULT_ACTIVATION_BYTES,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
-    """Check a release, or another tool's compressed-tensors folder, and return what `ptq verify --json` prints.
+    """Check a release, a GGUF file or another tool's compressed-tensors folder. Returns `ptq verify --json`'s document.
 
     With `run`, the model is loaded and used as its users would. `gates` has the keys of a recipe's `gates`.
     If anything fails, it raises CheckError, whose `document` is the same.
@@ -53,52 +63,46 @@ def verify(
         raise InputError(f"There is no target {target!r}. {suggest(str(target), _TARGETS)}")
     if limits.needs_data and against is None:
         raise InputError("--max-kl and --max-perplexity-increase compare with the source. Give --against SOURCE.")
-    folder, source = _folder(path), None if against is None else open_source(against)
-    code = ModelCode.of(model_factory, trust_remote_code)
+    if is_gguf(path) and (target not in (None, "gguf") or tensor_parallel):
+        raise InputError("A GGUF file is for llama.cpp. Remove --target and --tensor-parallel.")
+    if not is_gguf(path) and (target == "gguf" or gguf_template):
+        raise InputError(f"{os.fspath(path)} is no GGUF file. `ptq export --to gguf` makes one.")
+    place, source = (
+        Path(path).expanduser() if is_gguf(path) else _folder(path),
+        None if against is None else open_source(against),
+    )
+    code, template = ModelCode.of(model_factory, trust_remote_code), os.fspath(gguf_template or "") or None
     if source:
         check_gate_data(limits, source, code)
-    found = ParsedRelease()
     notes: list[str] = []
-    with np.errstate(all="ignore"):
-        checks = list(structure_checks(folder, found, max(threads, 1)))
-        is_whole = all(check["status"] != "failed" for check in checks)
-        checks += _runtime_checks(found, target, tensor_parallel or 1)
-        if target == "transformers" and found.checkpoint and found.declared:
-            checks.append(loader_check(found.checkpoint, found.kept if found.manifest else (), code, notes))
-        records = found.manifest.stored if found.manifest else {}
-        sqnr = {name: record.sqnr_db for name, record in records.items() if isinstance(record, QuantizedRecord)}
-        if source and found.is_readable:
-            same_tensors, same_errors, sqnr = source_checks(source, found, notes, progress)
-            checks += [same_tensors, same_errors]
-            is_whole &= same_tensors["status"] == "passed"
-        elif source:
-            checks += [skipped(name, AFTER_FAILURE) for name in ("source", "errors")]
+    if is_gguf(place):
+        from ptq_cli.verification.gguf import file_findings
 
-    if run and is_whole:
-        from ptq_cli.verification.use import use_check
-
-        with device_failures():
-            checks.append(use_check(folder, found.manifest is not None, code, notes))
-    elif run:
-        checks.append(skipped("run", AFTER_FAILURE))
-    if not is_whole or found.checkpoint is None:
+        found = file_findings(place, source, code, template, run, notes, progress)
+    else:
+        found = _folder_findings(place, source, code, target, tensor_parallel or 1, run, threads, notes, progress)
+    checks, sqnr = found.checks, found.sqnr
+    if found.inventory is None:
         checks += [skipped(name, AFTER_FAILURE) for name in given_gates(limits)]
     else:
         lacks_sqnr = limits.min_sqnr is not None and not sqnr
-        if found.manifest is None and (limits.needs_data or limits.no_fallbacks or lacks_sqnr):
+        if found.manifest is None and is_gguf(place) and (limits.no_fallbacks or lacks_sqnr):
+            raise InputError(f"{place} has no ptq manifest. It takes no --no-fallbacks, and --min-sqnr with --against.")
+        if found.manifest is None and not is_gguf(place) and (limits.needs_data or limits.no_fallbacks or lacks_sqnr):
             raise InputError(
-                f"{folder} has no ptq manifest. It takes --max-size, --min-coverage, and --min-sqnr with --against."
+                f"{place} has no ptq manifest. It takes --max-size, --min-coverage, and --min-sqnr with --against."
             )
-        checks += weight_gates(limits, found, found.checkpoint.nbytes, sqnr)
+        checks += weight_gates(limits, found.inventory, sqnr)
         if limits.needs_data and against and limits.data:
             from ptq_cli.evaluation.run import evaluate
 
             try:
                 figures = evaluate(
-                    folder,
+                    place,
                     against,
                     limits.data,
                     **limits.model_dump(include={"samples", "seq_len", "column"}),
+                    gguf_template=template,
                     model_factory=code.factory,
                     trust_remote_code=trust_remote_code,
                     device=device,
@@ -112,6 +116,48 @@ def verify(
                 checks.append(judged("outputs", [str(error)], ""))
     summary = found.manifest.summary.model_dump(mode="json") if found.manifest else None
     return concluded({"path": os.fspath(path), "summary": summary, "notes": notes}, checks)
+
+
+def _folder_findings(
+    folder: Path,
+    source: Checkpoint | None,
+    code: ModelCode,
+    target: str | None,
+    ways: int,
+    run: bool,
+    threads: int,
+    notes: list[str],
+    progress: Progress,
+) -> Findings:
+    found = ParsedRelease()
+    with np.errstate(all="ignore"):
+        checks = list(structure_checks(folder, found, max(threads, 1)))
+        is_whole = all(check["status"] != "failed" for check in checks)
+        checks += _runtime_checks(found, target, ways)
+        if target == "transformers" and found.checkpoint and found.declared:
+            checks.append(loader_check(found.checkpoint, found.kept if found.manifest else (), code, notes))
+        records = found.manifest.stored if found.manifest else {}
+        sqnr = {name: record.sqnr_db for name, record in records.items() if isinstance(record, QuantizedRecord)}
+        if source and found.is_readable:
+            same_tensors, same_errors, sqnr = source_checks(source, found, notes, progress)
+            checks += [same_tensors, same_errors]
+            is_whole &= same_tensors["status"] == "passed"
+        elif source:
+            checks += [skipped(name, AFTER_FAILURE) for name in ("source", "errors")]
+    if run and is_whole:
+        from ptq_cli.verification.use import use_check
+
+        with device_failures():
+            checks.append(use_check(folder, found.manifest is not None, code, notes))
+    elif run:
+        checks.append(skipped("run", AFTER_FAILURE))
+    if not is_whole or found.checkpoint is None:
+        return Findings(checks, found.manifest, None, sqnr)
+    layers = {
+        each.name: Extent(math.prod(each.shape), each.layout.bits // 8, each.scheme.name) for each in found.layers
+    }
+    kept = {each.name: Extent(each.size, each.nbytes, each.dtype) for each in found.kept.values()}  # a tied one once
+    return Findings(checks, found.manifest, Inventory(found.checkpoint.nbytes, layers, kept, found.manifest), sqnr)
 
 
 def _folder(path: str | os.PathLike[str]) -> Path:

@@ -16,6 +16,9 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 from transformers.tokenization_utils_base import generate_merges
 
+import ptq_cli
+from ptq_cli.export.to_gguf import write_float_gguf
+
 with contextlib.redirect_stdout(io.StringIO()):
     import this
 
@@ -47,7 +50,9 @@ def byte_level(kind):
     tokenizer, words = trained(plain, plain.alphabet()), pre_tokenizers.ByteLevel(add_prefix_space=False)
     llama3 = TikTokenConverter().pattern
     patterns = {"llama-bpe": llama3, "smaug-bpe": llama3, "qwen2": PRETOKENIZE_REGEX, "tekken": TEKKEN, "odd": r"\w+"}
-    if kind in patterns:
+    if kind == "removing":  # as OLMo 2 and Phi-4 spell Llama 3's
+        steps = [pre_tokenizers.Split(Regex(llama3), "removed", invert=True), plain]
+    elif kind in patterns:
         steps = [pre_tokenizers.Split(Regex(patterns[kind]), "isolated"), plain]
     else:
         steps = {"gpt-2": [words], "smollm": [pre_tokenizers.Digits(individual_digits=True), words]}[kind]
@@ -61,10 +66,15 @@ def pieces(kind):
     learnt = trained(pre_tokenizers.Metaspace(), []).get_vocab()
     texts = [text for text in sorted(learnt, key=learnt.get)[3:] if not set(text) & set("\n\t日🙂")][:250]
     vocabulary = {text: i for i, text in enumerate([*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *texts])}
+    if kind == "gemma pieces":
+        vocabulary["\t"] = vocabulary.pop("<0x09>")
     merges = generate_merges(vocabulary, {text: -index for text, index in vocabulary.items()})
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True, fuse_unk=True))
     if kind == "pieces":
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    elif kind == "gemma pieces":
+        tokenizer.normalizer = normalizers.Replace(" ", "▁")
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     else:
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     return tokenizer
@@ -104,6 +114,34 @@ def talker(tmp_path):
         return path
 
     return folder
+
+
+@pytest.fixture
+def to_gguf(tmp_path):
+    """Quantizes a source by recipe keys straight to a new file. Returns that, and the document."""
+    numbers = itertools.count()
+
+    def file(source, **keys):
+        path = tmp_path / f"model{next(numbers)}.gguf"
+        return path, ptq_cli.quantize(source, path, ptq_cli.Recipe(**keys), device="cpu")
+
+    return file
+
+
+@pytest.fixture
+def float_gguf():
+    def file(source):
+        write_float_gguf(str(source), source.with_suffix(".gguf"))
+        return source.with_suffix(".gguf")
+
+    return file
+
+
+@pytest.fixture
+def prose(tmp_path):
+    """A recipe's `calibration` keys, for the models here."""
+    (path := tmp_path / "prose.txt").write_text(PROSE * 4)
+    return {"data": str(path), "samples": 12, "seq_len": 64, "self_written": 0}
 
 
 @pytest.fixture

@@ -8,23 +8,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from llama_cpp import fields_in, tensors_in
 from support import logits, read_json, relative_error, save_tokenizer, weights_of
 
 import ptq_cli
-from ptq_cli.export import to_gguf
+from ptq_cli.export import gguf_writer
 
 DOWN, Q = "model.layers.1.mlp.down_proj.weight", "model.layers.0.self_attn.q_proj.weight"
-
-
-def tensors_in(file):
-    return {
-        each.name: (each.tensor_type.name, np.array(gguf.dequantize(each.data, each.tensor_type)))
-        for each in gguf.GGUFReader(file).tensors
-    }
-
-
-def fields_in(file):
-    return {key: field.contents() for key, field in gguf.GGUFReader(file).fields.items()}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +61,7 @@ def test_slices_of_rows_give_the_same_bytes(talker, quantized, exported, monkeyp
     file, _ = exported(folder)
     whole = file.read_bytes()
     file.unlink()
-    monkeypatch.setattr(to_gguf, "_SLICE", 50)
+    monkeypatch.setattr(gguf_writer, "_SLICE", 50)
     assert exported(folder)[0].read_bytes() == whole
 
 
@@ -137,18 +127,23 @@ def refusal(ptq, tmp_path):
 )
 def test_a_scheme_with_no_form(talker, quantized, refusal, keys, label):
     message = refusal(quantized(talker(), **keys))
-    assert label in message and "Quantize with w4a16, w5a16" in message
+    assert label in message and "or w4a16, w5a16" in message
 
 
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ({"family": "gemma"}, "GemmaForCausalLM .* Llama, Mistral, Qwen2 and Qwen3"),
+        ({"family": "gemma"}, "GemmaForCausalLM .* --gguf-template"),
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, "rope of type dynamic"),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "beta_fast": 8}}, "beta_fast 8"),
         ({"family": "qwen2", "head_dim": 64}, "heads that do not add up"),
         ({"family": "qwen3", "attention_bias": True}, "biases in attention"),
+        ({"family": "gemma2", "query_pre_attn_scalar": 64}, "query_pre_attn_scalar other than 32"),
+        ({"family": "gemma2", "query_pre_attn_scalar": 32, "tie_word_embeddings": False}, "no place for lm_head"),
+        ({"family": "gemma3_text", "query_pre_attn_scalar": 32, "layer_types": ["full_attention"] * 2}, "pattern"),
+        ({"family": "smollm3", "no_rope_layer_interval": 2}, "every fourth layer"),
+        ({"family": "qwen3_moe"}, "not normalized"),
         ({"intermediate_size": 200}, "rows of 200 weights"),
         ({"tokenizer": "odd"}, "splits text in a way .* Llama 3"),
         ({"vocab_size": 400}, "beyond the model's 400 embeddings"),

@@ -10,7 +10,7 @@ import pytest
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.formats.encode import round_to_nearest
 from ptq_cli.formats.layout import WeightLayout
-from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.quantized import Quantized, Scales
 from ptq_cli.formats.schemes import Block, Scheme
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.cuda import CudaBackend
@@ -55,7 +55,9 @@ def test_it_rounds_and_encodes():
 @pytest.mark.parametrize("packed", [True, False])
 def test_it_is_stored_and_restored(packed):
     layout = WeightLayout(SCHEME, MATRIX.shape, "F16", packed)
-    stored = layout.store_scales(SCALES) | {layout.code_suffix: layout.store_codes(np.uint8(CODES))}
+    stored = layout.store_scales(SCALES) | {
+        layout.code_suffix: layout.store_codes(Quantized(SCHEME, np.uint8(CODES), SCALES))
+    }
     words = [[sum(code << 3 * place for place, code in enumerate(row))] for row in CODES]
     assert stored[layout.code_suffix].tolist() == (words if packed else CODES)
     assert layout.bits == 4 * 16 + (2 * 32 if packed else 16 * 8)

@@ -28,7 +28,7 @@ def row_errors(weight, backend=NATIVE, dtype="F32", norm=2, **keys):
     scales, _ = choose_scales(matrix, settings, dtype, backend)
     quantized, _ = round_to_nearest(matrix, scales, settings.scheme, 1e30)
     layout = WeightLayout(settings.scheme, weight.shape, dtype, packed=True)
-    stored = layout.store_scales(quantized.scales) | {layout.code_suffix: layout.store_codes(quantized.codes)}
+    stored = layout.store_scales(quantized.scales) | {layout.code_suffix: layout.store_codes(quantized)}
     restored = layout.restore(stored.__getitem__).dequantize("F32")
     return (np.abs(restored.astype(np.float64) - weight.numpy()) ** norm).sum(axis=1)
 

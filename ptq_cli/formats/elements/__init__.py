@@ -3,8 +3,9 @@
 from ptq_cli.formats.elements.base import ElementFormat
 from ptq_cli.formats.elements.integer import IntFormat
 from ptq_cli.formats.elements.minifloat import E2M1, E4M3, E5M2
+from ptq_cli.formats.elements.nonlinear import IQ4
 
-__all__ = ["E2M1", "E4M3", "E5M2", "ELEMENTS", "FP8_DTYPES", "ElementFormat", "IntFormat"]
+__all__ = ["E2M1", "E4M3", "E5M2", "ELEMENTS", "FP8_DTYPES", "IQ4", "ElementFormat", "IntFormat"]
 
-ELEMENTS = {element.name: element for element in (*map(IntFormat, range(2, 9)), E4M3, E5M2, E2M1)}
+ELEMENTS = {element.name: element for element in (*map(IntFormat, range(2, 9)), E4M3, E5M2, E2M1, IQ4)}
 FP8_DTYPES = {element.byte_dtype: element for element in (E4M3, E5M2)}

@@ -7,11 +7,11 @@ import sys
 import numpy as np
 import torch
 
-from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IntFormat
+from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IQ4, IntFormat
 from ptq_cli.kernel.cuda import CudaBackend
 
 HEADER = struct.Struct("=6Q2f2i2d")
-ELEMENTS = [E2M1, E4M3, E5M2, *(IntFormat(bits, narrow) for bits in range(2, 9) for narrow in (False, True))]
+ELEMENTS = [E2M1, E4M3, E5M2, IQ4, *(IntFormat(bits, narrow) for bits in range(2, 9) for narrow in (False, True))]
 
 
 def read(rows, columns):

@@ -8,13 +8,10 @@ from typing import Any
 
 import gguf
 from gguf import Keys, TokenType
-from google.protobuf.message import DecodeError
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
-from transformers import AutoTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 
 from ptq_cli.base.errors import InputError, listing
-from ptq_cli.checkpoint.checkpoint import read_json_object
-from ptq_cli.models.architecture import from_folder
+from ptq_cli.ggml.settings import Settings
+from ptq_cli.ggml.tokenizer_files import adds_prefix_space, load_tokenizer, optional_json, refusal
 
 Spec = dict[str, Any]
 
@@ -39,42 +36,30 @@ _SPLITTERS = {
     ((_QWEN2, "bytes"), False): "qwen2",
     ((_TEKKEN, "bytes"), True): "tekken",
 }
-_PIECE_STEPS = {"a space first", "spaces marked"}
-_WHAT_WORKS = (
-    "GGUF holds SentencePiece BPE with byte fallback, and the byte-level BPE of GPT-2, SmolLM, Llama 3, Qwen2 and "
-    "Mistral NeMo."
-)
+_PIECE_STEPS = {"a space first", "spaces marked", "at spaces"}
+_NOT_STRIPPED_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}
 
 
 class GgufTokenizer:
     """A folder's tokenizer in GGUF's terms. It refuses one that llama.cpp would not match."""
 
-    def __init__(self, folder: Path, config: Any) -> None:
-        if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            raise InputError(f"{folder} has no tokenizer, which a GGUF file must hold. Quantize a model with one.")
-        self._folder, self._config = folder, config
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self._folder, self._settings, self._size = folder, settings, settings["vocab_size"]
         self.notes: list[str] = []
-        self._loaded = loaded = self._load()
-        if not hasattr(loaded, "backend_tokenizer"):
-            raise self._refusal(f"is a {type(loaded).__name__}")
-        spec = json.loads(loaded.backend_tokenizer.to_str())
-        # transformers replaces some of the steps that a model was trained with by those of the tokenizer's class.
-        trained = _optional_json(folder / "tokenizer.json") or spec
-        self._splitter, steps = self._pre_tokenizer_of(trained), _steps(trained)
-        self._has_prefix = self._adds_prefix_space("a space first" in steps)
-        if not self._splitter:
-            steps = ("a space first",) * self._has_prefix + ("spaces marked",)
+        self._loaded = load_tokenizer(folder)
+        spec = json.loads(self._loaded.backend.to_str())
+        self._splitter = self._pre_tokenizer_of(spec)
+        self._has_prefix = adds_prefix_space(folder, "a space first" in _steps(spec))
         self._merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in spec["model"]["merges"]]
-        templates = loaded.chat_template or {}
-        self._templates: dict[str, str] = {"default": templates} if isinstance(templates, str) else templates
         self._tokens, self._types = self._vocabulary(spec)
         self._ids, self._adds = self._special_ids()
-        if steps != _steps(spec):
-            self.notes.append(
-                "The file splits text as tokenizer.json does. This version of transformers splits some text otherwise."
-            )
-        quirks = ["lstrip", "rstrip", *(["normalized"] if "a space first" in _described(spec["normalizer"]) else [])]
-        if spaced := [each["content"] for each in spec["added_tokens"] if any(each[quirk] for quirk in quirks)]:
+        added = {each["content"]: each for each in spec["added_tokens"]}
+        stripped = {text for text, each in added.items() if each["rstrip"]}
+        self.strips_like_phi3 = "</s>" in stripped and stripped ^ added.keys() == _NOT_STRIPPED_IN_PHI3
+        """Whether its added tokens take the spaces after them, as llama.cpp's do in a model of that name."""
+        quirks = ["lstrip", *["rstrip"] * (not self.strips_like_phi3)]
+        quirks += ["normalized"] * ("a space first" in _described(spec["normalizer"]))
+        if spaced := [text for text, each in added.items() if any(each[quirk] for quirk in quirks)]:
             self.notes.append(f"llama.cpp does not treat the spaces around {listing(spaced)} as the tokenizer does.")
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
@@ -93,34 +78,13 @@ class GgufTokenizer:
             writer.add_uint32(key, index)
         writer.add_add_bos_token(self._adds[0])
         writer.add_add_eos_token(self._adds[1])
-        named = self._templates
+        named = self._loaded.templates
         others = {re.sub(r"[^0-9A-Za-z]", "_", name): text for name, text in named.items() if name != "default"}
         # Not by add_chat_template, which lists the names in an order that changes from run to run.
         writer.add_string(Keys.Tokenizer.CHAT_TEMPLATE, named.get("default", ""))
         writer.add_array(Keys.Tokenizer.CHAT_TEMPLATES, sorted(others))
         for name in sorted(others):
             writer.add_string(Keys.Tokenizer.CHAT_TEMPLATE_N.format(name=name), others[name])
-
-    def _load(self) -> Any:
-        loaded = from_folder(AutoTokenizer, "tokenizer", self._folder, trusts_remote=False)
-        if type(loaded) is not PreTrainedTokenizerFast or (self._folder / "tokenizer.json").exists():
-            return loaded
-        try:
-            model = ModelProto.FromString((self._folder / "tokenizer.model").read_bytes())
-        except (FileNotFoundError, DecodeError):  # there is none, or it is not SentencePiece's
-            return loaded
-        # For Mistral, transformers imitates SentencePiece with steps that llama.cpp has no name for. llama.cpp has
-        # SentencePiece's BPE built in, and Llama's class reads the same file as just that.
-        if model.trainer_spec.model_type != TrainerSpec.BPE:
-            raise self._refusal(f"is of type {TrainerSpec.ModelType.Name(model.trainer_spec.model_type).title()}")
-        if model.normalizer_spec.precompiled_charsmap or model.normalizer_spec.remove_extra_whitespaces:
-            raise self._refusal("normalizes characters or spaces, which llama.cpp does not")
-        has_prefix = self._adds_prefix_space(model.normalizer_spec.add_dummy_prefix)
-        return from_folder(LlamaTokenizer, "tokenizer", self._folder, trusts_remote=False, add_prefix_space=has_prefix)
-
-    def _adds_prefix_space(self, default: bool) -> bool:
-        stated = _optional_json(self._folder / "tokenizer_config.json").get("add_prefix_space")
-        return stated if isinstance(stated, bool) else default
 
     def _pre_tokenizer_of(self, spec: Spec) -> str | None:
         """llama.cpp's name for a byte-level pre-tokenizer, or None for SentencePiece."""
@@ -131,15 +95,17 @@ class GgufTokenizer:
             raise self._refusal("marks the ends of words")
         if splitter := _SPLITTERS.get((steps, bool(model.get("ignore_merges")))):
             return splitter
-        if "spaces marked" not in steps or not _PIECE_STEPS.issuperset(steps):
+        if "spaces marked" not in steps or steps[0] == "at spaces" or not _PIECE_STEPS.issuperset(steps):
             raise self._refusal(f"splits text in a way that llama.cpp has no name for ({'; '.join(steps) or 'none'})")
-        if not model.get("byte_fallback") or not all(byte in model["vocab"] for byte in _BYTES):
+        # Gemma has a tab in place of that byte's token, and llama.cpp takes either.
+        lacking = (text for byte, text in enumerate(_BYTES) if byte > 127 or chr(byte) not in model["vocab"])
+        if not model.get("byte_fallback") or not all(text in model["vocab"] for text in lacking):
             raise self._refusal("has no byte fallback")
         return None
 
     def _vocabulary(self, spec: Spec) -> tuple[list[str], list[TokenType]]:
         """The text and the type of each token id, padded to the rows of the embeddings."""
-        size, byte_tokens = self._config.vocab_size, set() if self._splitter else set(_BYTES)
+        size, byte_tokens = self._size, set() if self._splitter else set(_BYTES)
         entries = {index: (text, TokenType.NORMAL) for text, index in spec["model"]["vocab"].items()}
         # llama.cpp aborts if two ids have one text.
         taken = {*spec["model"]["vocab"], *(added["content"] for added in spec["added_tokens"])}
@@ -153,7 +119,7 @@ class GgufTokenizer:
                 taken.add(text)
             entries[added["id"]] = text, kind
         entries |= {index: (text, TokenType.BYTE) for index, (text, _) in entries.items() if text in byte_tokens}
-        if not self._splitter and (unknown := self._loaded.unk_token_id) in entries:
+        if not self._splitter and (unknown := self._loaded.id_of("unk_token")) in entries:
             entries[unknown] = entries[unknown][0], TokenType.UNKNOWN
         self._check_beyond({index: text for index, (text, _) in entries.items() if index >= size}, spec)
         for index in set(range(size)) - entries.keys():
@@ -166,14 +132,14 @@ class GgufTokenizer:
     def _check_beyond(self, beyond: dict[int, str], spec: Spec) -> None:
         """Tokens with no row of embeddings cannot be in the file. Only added ones that nothing uses may be left out."""
         loaded, added = self._loaded, {each["id"] for each in spec["added_tokens"]}
-        templates, around_texts = "\n".join(self._templates.values()), loaded("").input_ids
-        named = {text for name, text in loaded.special_tokens_map.items() if re.search(rf"\b{name}\b", templates)}
+        templates, around_texts = "\n".join(loaded.templates.values()), loaded.backend.encode("").ids
+        named = {text for name, text in loaded.special_tokens.items() if re.search(rf"\b{name}\b", templates)}
         uses = {
             "in its vocabulary": [text for index, text in beyond.items() if index not in added],
             "in its chat template": [text for text in beyond.values() if text in named or text in templates],
             "around every text": [text for index, text in beyond.items() if index in around_texts],
         }
-        where = f"beyond the model's {self._config.vocab_size} embeddings"
+        where = f"beyond the model's {self._size} embeddings"
         for use, texts in uses.items():
             if texts:
                 raise InputError(
@@ -185,32 +151,29 @@ class GgufTokenizer:
 
     def _special_ids(self) -> tuple[dict[str, int], tuple[bool, bool]]:
         """The special tokens' ids by their GGUF keys, and whether each text gets a BOS and an EOS token."""
-        loaded, config = self._loaded, self._config
-        encoded = loaded("a", return_special_tokens_mask=True)
+        loaded, config = self._loaded, self._settings.stated
+        encoded = loaded.backend.encode("a")
         marks = "".join(map(str, encoded.special_tokens_mask))
         if not re.fullmatch("1?0*1?", marks):
             raise self._refusal("puts several tokens before or after each text")
         adds = marks.startswith("1"), marks.endswith("01")
-        stops = _optional_json(self._folder / "generation_config.json").get("eos_token_id")
-        ends = self._valid(encoded.input_ids[-1:] if adds[1] else [], loaded.eos_token_id, config.eos_token_id, stops)
+        stops = optional_json(self._folder / "generation_config.json").get("eos_token_id")
+        ends = self._valid(encoded.ids[-1:] * adds[1], loaded.id_of("eos_token"), config.get("eos_token_id"), stops)
+        ends = ends or self._valid(self._settings["eos_token_id"])
         if not ends:
             raise InputError(f"The model in {self._folder} names no eos token, so llama.cpp would stop at a wrong one.")
-        starts = self._valid(encoded.input_ids[:1] if adds[0] else [], loaded.bos_token_id, config.bos_token_id, ends)
+        starts = self._valid(encoded.ids[:1] * adds[0], loaded.id_of("bos_token"), config.get("bos_token_id"), ends)
         keys = Keys.Tokenizer
         ids = dict(zip((keys.EOS_ID, keys.EOT_ID, keys.EOM_ID), ends, strict=False))
-        firsts = {keys.BOS_ID: starts, keys.UNK_ID: loaded.unk_token_id, keys.PAD_ID: loaded.pad_token_id}
+        firsts = {keys.BOS_ID: starts, keys.UNK_ID: loaded.id_of("unk_token"), keys.PAD_ID: loaded.id_of("pad_token")}
         return ids | {key: valid[0] for key, given in firsts.items() if (valid := self._valid(given))}, adds
 
     def _valid(self, *given: object) -> list[int]:
         flat = [index for each in given for index in (each if isinstance(each, list) else [each])]
-        return list(dict.fromkeys(i for i in flat if isinstance(i, int) and 0 <= i < self._config.vocab_size))
+        return list(dict.fromkeys(i for i in flat if isinstance(i, int) and 0 <= i < self._size))
 
     def _refusal(self, problem: str) -> InputError:
-        return InputError(f"The tokenizer in {self._folder} {problem}. {_WHAT_WORKS}")
-
-
-def _optional_json(path: Path) -> Spec:
-    return read_json_object(path) if path.exists() else {}
+        return refusal(self._folder, problem)
 
 
 def _steps(spec: Spec) -> tuple[str, ...]:
@@ -229,6 +192,10 @@ def _described(step: Spec | None) -> Iterator[str]:
             yield "single digits"
         case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
             yield pattern
+        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
+            yield pattern  # the patterns above match all of any text, so this removes nothing
+        case {"type": "Split", "pattern": {"String": " "}}:
+            yield "at spaces"  # which does nothing once they are marked
         case {"type": "ByteLevel"}:
             yield from ["a space first"] if step.get("add_prefix_space") else []
             yield from ["words as GPT-2", "bytes"] if step.get("use_regex", True) else ["bytes"]

@@ -1,4 +1,4 @@
-"""GGUF's blocks of 32 weights, filled with a release's own codes. docs/gguf.md has the mapping."""
+"""GGUF's blocks of 32 weights, filled with the codes of a scheme that is no GGUF type. docs/gguf.md has the mapping."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from ptq_cli.formats.block_types import BLOCK_TYPES
 from ptq_cli.formats.layout import WeightLayout
-from ptq_cli.formats.packing import pack
 from ptq_cli.release.stored import StoredLayer
 
 BLOCK = 32
-WHAT_WORKS = "w4a16, w5a16, symmetric w8a16 or mxfp4a16, per channel or in groups of a multiple of 32"
+WHAT_WORKS = "a GGUF type, or w4a16, w5a16, symmetric w8a16 or mxfp4a16, per channel or in groups of a multiple of 32"
 
 # By the element, and whether there are zero points.
 _INTEGER_TYPES = {
@@ -41,6 +41,8 @@ class Drift:
 def block_type(layout: WeightLayout) -> Type | None:
     """The type that holds such a layer without rounding it again, if its rows are whole blocks."""
     scheme = layout.scheme
+    if scheme.block_type:
+        return Type[scheme.block_type.name]
     if scheme.block.columns and scheme.block.columns % BLOCK:
         return None
     native = _NATIVE_TYPES.get((scheme.element.name, scheme.scale_format.name))
@@ -55,15 +57,15 @@ def carried_rows(layer: StoredLayer, slices: list[slice], drift: Drift) -> Itera
     for rows in slices:
         where = np.ix_(np.arange(rows.start, rows.stop) // height, across)
         codes, steps = layer.codes(rows).reshape(-1, BLOCK), scales.values[where].reshape(-1, 1)
-        if kind == Type.MXFP4:
-            fields = [layer.scheme.scale_format.store(steps)["_scale"]]
+        if kind is None or kind == Type.MXFP4:
+            fields = layer.scheme.scale_format.store(steps)["_scale"], (codes[:, :16] & 15) | (codes[:, 16:] << 4)
+            blocks = np.concatenate(fields, axis=1)
         else:
             zero_points = None if scales.zero_points is None else scales.zero_points[where].reshape(-1, 1)
-            fields = [_in_fp16(codes, steps, zero_points, 1 << (bits - 1), drift).view(np.uint8)]
-        if bits == 5:
-            fields.append(pack(codes >> 4, 1, 1))
-        fields.append(codes ^ 0x80 if bits == 8 else (codes[:, :16] & 15) | (codes[:, 16:] << 4))
-        yield np.concatenate(fields, axis=1).reshape(rows.stop - rows.start, -1)
+            factors = _in_fp16(codes, steps, zero_points, 1 << (bits - 1), drift).astype(np.float32)
+            factors[:, 1:] *= -1  # an offset is taken away
+            blocks = BLOCK_TYPES[kind.name].pack(codes, np.stack([factors, np.ones_like(factors)], axis=2))
+        yield blocks.reshape(rows.stop - rows.start, -1)
 
 
 @np.errstate(over="ignore", invalid="ignore")

@@ -1,0 +1,75 @@
+"""What `ptq eval` measures: a release or a GGUF file, as weights for its source's architecture."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ptq_cli.base.arrays import to_torch
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.checkpoint.checkpoint import Checkpoint, is_gguf
+from ptq_cli.models.code import ModelCode
+from ptq_cli.models.streamed import StreamedModel, Weights
+from ptq_cli.release.gguf import open_gguf
+from ptq_cli.release.gguf_pair import GgufPair
+from ptq_cli.release.manifest import Manifest, QuantizedRecord
+from ptq_cli.release.reader import as_planned, open_release
+from ptq_cli.release.simulate import attach_quantizers
+
+
+@dataclass(frozen=True)
+class Candidate:
+    source: Checkpoint
+    """The original, with the tensors that the candidate's stand for."""
+    checkpoint: Checkpoint
+    """Its config builds the candidate's model."""
+    weights: Weights
+    manifest: Manifest | None
+    layers: dict[str, str]
+    """The module of each quantized weight."""
+    finish: Callable[[StreamedModel], list[RemovableHandle]]
+    """Does to the prepared model what its weights alone do not, and returns any hooks."""
+
+
+def open_candidate(
+    path: str | os.PathLike[str], source: Checkpoint, code: ModelCode, template: str | None
+) -> Candidate:
+    """Raises InputError if `path` is damaged, or was not made from a model like `source`."""
+    if is_gguf(path):
+        return _of_gguf(path, source, code, template)
+    if template:
+        raise InputError("--gguf-template is for a GGUF file.")
+    release = open_release(path)
+    source, records = as_planned(source, release.manifest), release.manifest.stored
+    release.require_intact()
+    if differing := release.differences_from(source):
+        raise InputError(f"{source.name} is not the source of this release: they differ in {listing(differing)}.")
+    shapes = {name: record.shape for name, record in records.items()}
+    weights = Weights(shapes, lambda name: to_torch(release.weight(name, "F32")), source.stacks)
+    layers = {name: record.module for name, record in records.items() if isinstance(record, QuantizedRecord)}
+
+    def finish(stream: StreamedModel) -> list[RemovableHandle]:
+        return attach_quantizers(stream.model, release, stream.aliases)
+
+    return Candidate(source, release.checkpoint, weights, release.manifest, layers, finish)
+
+
+def _of_gguf(path: str | os.PathLike[str], source: Checkpoint, code: ModelCode, template: str | None) -> Candidate:
+    release = open_gguf(path)
+    release.require_intact()
+    pair = GgufPair(release.file, source, code, template)
+    pair.require_readable()
+    source = pair.source
+    shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
+    weights = Weights(shapes, lambda name: to_torch(pair.weight(name)), source.stacks)
+
+    def finish(stream: StreamedModel) -> list[RemovableHandle]:
+        if pair.is_untied:
+            head = to_torch(pair.head()).to(stream.device)
+            stream.model.get_output_embeddings().weight = nn.Parameter(head, requires_grad=False)  # type: ignore[operator]
+        return []
+
+    layers = {name: pair.graph.roles[name].module for name in pair.quantized}
+    return Candidate(source, source, weights, release.manifest, layers, finish)

@@ -1,0 +1,160 @@
+"""Reading any GGUF file's header, and saying what is wrong with a damaged one.
+
+The gguf package's reader takes seconds for a vocabulary, and never ends on a damaged count.
+"""
+
+import math
+import mmap
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType as ValueType
+from gguf.gguf_writer import GGUFValue
+
+from ptq_cli.base import limits
+from ptq_cli.base.dtypes import DTYPES, WEIGHT_DTYPES, widen
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.files import reading
+from ptq_cli.checkpoint.header import StoredTensor
+from ptq_cli.checkpoint.stamps import Stamp
+
+# struct's letter for each type of value, by its number.
+_LETTERS = {ValueType(number): letter for number, letter in enumerate("BbHhIif?  Qqd") if letter != " "}
+_MOST_AXES = 4
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    name: str
+    shape: tuple[int, ...]
+    type: Type
+    data: StoredTensor
+    """Its bytes, as [rows, bytes in a row]. The entries of a vector count as one row."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_quantized(self) -> bool:
+        return gguf.GGML_QUANT_SIZES[self.type][0] > 1
+
+    def values(self, rows: slice | None = None) -> np.ndarray:
+        """Those rows, or all, in float32, as llama.cpp decodes them."""
+        stored = self.data.read(rows)
+        if not self.is_quantized:
+            return widen(stored.view(DTYPES[self.type.name]))
+        try:
+            with np.errstate(all="ignore"):
+                return gguf.dequantize(stored, self.type)
+        except NotImplementedError:
+            raise InputError(f"{self.name} is {self.type.name}, which the gguf package cannot decode.") from None
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    path: Path
+    metadata: dict[str, GGUFValue]
+    """Strings are bytes, since a token need not be UTF-8."""
+    tensors: dict[str, GgufTensor]
+
+    def text(self, key: str) -> str | None:
+        value = self.metadata[key].value if key in self.metadata else None
+        return value.decode(errors="replace") if isinstance(value, bytes) else None
+
+    @property
+    def nbytes(self) -> int:
+        return self.path.stat().st_size
+
+    @property
+    def is_float(self) -> bool:
+        return all(each.type.name in WEIGHT_DTYPES for each in self.tensors.values())
+
+
+def read_gguf(path: Path) -> GgufFile:
+    """The metadata and the places of the tensors. Raises InputError unless all of them lie within the file."""
+    stamp = Stamp.of(path)
+    with reading(path), path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise InputError(f"{path} is not a GGUF file: it does not begin with GGUF. Download it again.")
+        size = os.fstat(file.fileno()).st_size
+        with mmap.mmap(file.fileno(), min(size, limits.HEADER_BYTES), access=mmap.ACCESS_READ) as content:
+            try:
+                metadata, tensors = _Header(content).parse(stamp)
+            except (ValueError, KeyError, struct.error) as error:
+                cause = "it ends too early" if isinstance(error, struct.error) else error
+                raise InputError(f"{path} has a damaged header ({cause}). Download or write it again.") from error
+    if size < (end := max((each.data.offset + each.data.nbytes for each in tensors.values()), default=0)):
+        raise InputError(f"{path} is truncated: it has {size:,} bytes and needs {end:,}. Download or copy it again.")
+    if "split.count" in metadata and metadata["split.count"].value not in (0, 1):
+        raise InputError(f"{path} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
+    if not tensors:
+        raise InputError(f"{path} holds no tensors.")
+    return GgufFile(path, metadata, tensors)
+
+
+class _Header:
+    def __init__(self, content: mmap.mmap) -> None:
+        self._content, self._position = content, len(b"GGUF")
+
+    def parse(self, stamp: Stamp) -> tuple[dict[str, GGUFValue], dict[str, GgufTensor]]:
+        version, tensor_count, key_count = self._numbers("IQQ")
+        if version not in (2, 3):
+            raise ValueError(f"its version is {version}, and ptq reads little-endian files of version 2 or 3")
+        if max(tensor_count, key_count) > limits.TENSORS:
+            raise ValueError(f"it counts {tensor_count:,} tensors and {key_count:,} keys")
+        metadata = {self._string().decode(): self._value() for _ in range(key_count)}
+        entries = {self._string().decode(): self._entry() for _ in range(tensor_count)}
+        if (len(metadata), len(entries)) != (key_count, tensor_count):
+            raise ValueError("a name appears twice")
+        stated = metadata.get("general.alignment")
+        alignment = stated.value if stated else gguf.GGUF_DEFAULT_ALIGNMENT
+        if type(alignment) is not int or alignment.bit_count() != 1:
+            raise ValueError("its alignment is no power of two")
+        start, expected, tensors = self._position + -self._position % alignment, 0, {}
+        for name, (shape, kind, offset) in entries.items():
+            weights, nbytes = gguf.GGML_QUANT_SIZES[kind]
+            if shape[-1] % weights or 0 in shape or offset != expected:
+                raise ValueError(f"{name!r} is not in its place, or cannot be {kind.name} {list(shape)}")
+            rows = math.prod(shape[:-1]), shape[-1] // weights * nbytes
+            data = StoredTensor("U8", rows, name, stamp.path, start + offset, stamp=stamp)
+            tensors[name], expected = (
+                GgufTensor(name, shape, kind, data),
+                offset + data.nbytes + -data.nbytes % alignment,
+            )
+        return metadata, tensors
+
+    def _entry(self) -> tuple[tuple[int, ...], Type, int]:
+        if not 1 <= (axes := self._numbers("I")[0]) <= _MOST_AXES:
+            raise ValueError(f"a tensor has {axes} axes")
+        *shape, kind, offset = self._numbers(f"{axes}QIQ")
+        if kind not in gguf.GGML_QUANT_SIZES:
+            raise ValueError(f"a tensor has the type {kind}, which this version of the gguf package does not know")
+        return tuple(shape[::-1]), Type(kind), offset
+
+    def _value(self) -> GGUFValue:
+        if (kind := ValueType(self._numbers("I")[0])) != ValueType.ARRAY:
+            return GGUFValue(self._items(kind, 1)[0], kind)
+        inner, count = self._numbers("IQ")
+        return GGUFValue(self._items(ValueType(inner), count), kind, ValueType(inner))
+
+    def _items(self, kind: ValueType, count: int) -> list[Any]:
+        if kind == ValueType.ARRAY:
+            raise ValueError("it nests arrays, which llama.cpp does not read")
+        if kind == ValueType.STRING:
+            return [self._string() for _ in range(count)]
+        return list(self._numbers(f"{count}{_LETTERS[kind]}"))
+
+    def _string(self) -> bytes:
+        return bytes(self._numbers(f"{self._numbers('Q')[0]}s")[0])
+
+    def _numbers(self, letters: str) -> tuple[Any, ...]:
+        values = struct.unpack_from(f"<{letters}", self._content, self._position)
+        self._position += struct.calcsize(f"<{letters}")
+        return values
