@@ -1,6 +1,10 @@
 """Text from users' files: reading it as they save it, and keeping it from acting as anything but text."""
 
 import codecs
+import io
+import re
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from ptq_cli.base.errors import InputError
@@ -10,20 +14,32 @@ _BYTE_ORDER_MARKS = (
     *((mark, "utf-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
     *((mark, "utf-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
 )
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_PIECE = 1 << 16
 
 
 def decoded(raw: bytes, path: Path | str) -> str:
     """A file's bytes as text, with plain newlines and no byte order mark. Errors name `path`."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        cause = "binary data" if b"\0" in raw else "in another encoding"
-        raise InputError(f"{path}, line {line}, is not UTF-8: it seems to be {cause}. Save it as UTF-8 text.") from None
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte order mark. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return "".join(text_pieces(io.BufferedReader(io.BytesIO(raw)), path))
+
+
+def text_pieces(file: io.BufferedReader, path: Path | str, *, by_line: bool = False) -> Iterator[str]:
+    """Yields what `decoded` would give, a line or some thousand characters at a time."""
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if file.peek(4).startswith(mark)), "utf-8-sig")
+    line = 1
+    # Undecodable bytes are let through and found afterwards, since a decoder that reads ahead cannot name their line.
+    with io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf-8-sig" else "replace") as text:
+        for piece in text if by_line else iter(partial(text.read, _PIECE), ""):
+            if not piece.isascii() and (bad := _UNDECODED.search(piece)):
+                line += piece.count("\n", 0, bad.start())
+                cause = "binary data" if "\0" in piece else "in another encoding"
+                raise InputError(f"{path}, line {line}, is not UTF-8: it seems to be {cause}. Save it as UTF-8 text.")
+            if "\0" in piece:
+                raise InputError(
+                    f"{path} holds NUL bytes: it is binary, or UTF-16 with no byte order mark. Save it as UTF-8."
+                )
+            line += piece.count("\n")
+            yield piece
 
 
 def folded(name: str) -> str:

@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 DRAFT_TYPE = "q5-1"
 """It divides any row that another GGUF type does, and suits any method."""
 _CLOSE_ENOUGH = 0.98
+_PRICES_OF_A_BIT = np.geomspace(1e3, 1e-20, 1000)
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Allocator:
             basis="calibration" if measured else "weights",
             shares=shares_of([*self._ruled, *(layer for option in chosen for layer in option.layers)]),
         )
+        record = record.model_copy(update={"max_kl": budget.max_kl}) if budget.max_kl else record
         notes = []
         if not measured:
             notes.append("Schemes were chosen by weight error alone. --calib measures what each layer costs.")
@@ -106,6 +108,21 @@ class Allocator:
         if size < _CLOSE_ENOUGH * self._limit:
             notes.append(f"The result takes only {self._worded(size)}: no larger choice both fits and loses less.")
         return Allocation(self._recipe(chosen), record, notes)
+
+    def curve(
+        self, measured: Mapping[str, Sensitivity], backend: Backend, threads: int, progress: Progress
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Rising bits per weight, from the least to the most that gain anything, and the loss predicted for each."""
+        losses, prices = predicted_losses(self._menus, measured, backend, threads, progress), _PRICES_OF_A_BIT[:, None]
+        bits, total = (
+            np.full(len(prices), float(sum(layer.layout.bits for layer in self._ruled))),
+            np.zeros(len(prices)),
+        )
+        for menu, loss in zip(self._menus, losses, strict=True):
+            sizes = np.array([option.bits for option in menu])
+            picks = (loss + prices * sizes).argmin(axis=1)
+            bits, total = bits + sizes[picks], total + loss[picks]
+        return bits / self._weights, total
 
     def _recipe(self, chosen: list[Option]) -> Recipe:
         return Recipe(**self._keys | {"rules": [*rules_for(chosen), *self._keys.get("rules", ())]})

@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ptq_cli.base.cache import cache_folder
 from ptq_cli.base.errors import InputError
 from ptq_cli.budget.allocate import Allocator
@@ -32,8 +34,7 @@ def plan_within_budget(
     form: "GgufForm | None" = None,
 ) -> Plan:
     """The plan with a scheme chosen for each layer. `form` is as `make_plan` takes it."""
-    named = Path(recipe.budget.sensitivity).expanduser() if recipe.budget and recipe.budget.sensitivity else None
-    if named and named.resolve().is_relative_to(output.resolve()):
+    if (named := _named_file(recipe)) and named.resolve().is_relative_to(output.resolve()):
         raise InputError(f"{named} is inside the output folder, which must stay empty. Keep it elsewhere.")
     own = None
     if worker.world.is_leader:
@@ -45,6 +46,25 @@ def plan_within_budget(
     assert allocation is not None
     plan, record = make_plan(source, allocation.recipe, code, form=form), allocation.record.model_dump(mode="json")
     return replace(plan, budget=record, notes=allocation.notes + plan.notes)
+
+
+def predicted_curve(
+    source: Checkpoint, recipe: Recipe, code: ModelCode, worker: Worker, shard_bytes: int
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Rising bits per weight that the recipe can reach, and if there are measurements, the KL predicted for each."""
+    curve = None
+    if worker.world.is_leader:
+        allocator = Allocator(recipe, source, code, shard_bytes)
+        measured = _sensitivities(allocator.plan, digest(fingerprint(source)), code, worker, _named_file(recipe))
+        bits, losses = allocator.curve(measured, best_cpu_backend(1, lambda _: None), worker.threads, worker.progress)
+        curve = bits, losses if measured else None
+    shared = worker.world.broadcast(curve)
+    assert shared is not None
+    return shared
+
+
+def _named_file(recipe: Recipe) -> Path | None:
+    return Path(recipe.budget.sensitivity).expanduser() if recipe.budget and recipe.budget.sensitivity else None
 
 
 def _sensitivities(

@@ -24,8 +24,8 @@ from ptq_cli.models.code import ModelCode
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.plan.resources import LIBRARY_BYTES, distillation_bytes, end_loss_disk_bytes
-from ptq_cli.recipe.model import CalibrationKeys
-from ptq_cli.release.manifest import CalibrationRecord
+from ptq_cli.recipe.model import CalibrationKeys, GateKeys
+from ptq_cli.release.manifest import Basis, CalibrationRecord
 from ptq_cli.release.resume import digest, fingerprint
 
 FITTING_USES = ("fit", "held back")
@@ -33,6 +33,10 @@ TUNING_USES = ("tune", "check")
 
 _HOLD_BACK_EVERY = 8
 _MOST_FOR_CHECKING = 12
+_FEWEST_HELD_BACK, _MOST_HELD_BACK = 4, 32
+# A verdict needs less certainty than a gate does.
+_TOKENS_FOR_A_VERDICT = 8192
+_SEED_FOR_HELD_BACK = 1 << 20
 # Where the data has too few samples to give distillation fresh ones.
 _LEAST_FOR_DISTILLING = 0.25
 _POSITIONS_IN_AN_IMAGE = 256
@@ -57,7 +61,7 @@ class CalibrationData:
     given: Dataset | None
     """The user's samples, or None where the model is to write them all."""
     writing: Writing | None
-    is_language_model: bool
+    reader: Reader
     end_loss_layers: Sequence[Layer] = ()
     """The layers that are rounded for the end loss."""
     notes: tuple[str, ...] = ()
@@ -71,6 +75,9 @@ class CalibrationData:
         keys, device = plan.recipe.calibration or CalibrationKeys(), worker.backend.device
         fresh = plan.recipe.distillation.fresh if plan.recipe.distillation and is_for_rounding else 0
         request = Request(keys.data or "", keys.samples * (1 + fresh), keys.seq_len, keys.seed, keys.column)
+        gates = plan.recipe.gates or GateKeys()
+        spare = 0 if gates.data else min(_MOST_HELD_BACK, max(keys.samples, _FEWEST_HELD_BACK))
+        request = replace(request, spare=spare, needs_spare=gates.needs_data)
         stream = StreamedModel(plan.source, code, weights_of(plan.source))
         reader = Reader(stream.model, plan.source.folder, code.trusts_remote)
         # Probing for folds, and tuning, look at smaller differences than bf16 can show.
@@ -80,7 +87,9 @@ class CalibrationData:
         if missing := [each.name for each in plan.layers if each.is_static and not stream.module(each.role.module)]:
             raise unobserved_error(missing, "are no modules of their own in the model, so no hook sees their input")
         given = None if request.data == SELF else load_dataset(request, reader)
-        data = cls(plan, code, request, dtype, given, None, reader.is_language_model)
+        data = cls(plan, code, request, dtype, given, None, reader)
+        if given and request.spare and request.needs_spare and not given.held_back:
+            raise InputError(f"{given.name} is too small to hold samples back for the gates. Give more, or --data.")
         if given is None:
             if not reader.is_causal:
                 raise InputError("--calib self needs a causal language model. Give this one a file of data.")
@@ -130,6 +139,10 @@ class CalibrationData:
         return f"holds the whole model in memory: it needs {format_size(needed)}, and {format_size(free)} is free"
 
     @property
+    def is_language_model(self) -> bool:
+        return self.reader.is_language_model
+
+    @property
     def tokens(self) -> int:
         """The positions in all samples: an estimate, for data that is no text."""
         given = sum(each.tokens or _POSITIONS_IN_AN_IMAGE for each in self.given.samples) if self.given else 0
@@ -173,6 +186,34 @@ class CalibrationData:
                 record["self_written"]["samples_sha256"] = sha256_of(written)
                 dataset = replace(dataset, samples=given.samples + written)
         return Samples(dataset, CalibrationRecord(**record))
+
+    def for_judging(self, device: str, progress: Progress) -> tuple[Dataset, Basis]:
+        """Samples that calibration has not seen, or where the data has none to spare, some that it has."""
+        if self.given is None:
+            assert self.writing is not None
+            writing = replace(self.writing, count=self.request.spare, seed=self.writing.seed + _SEED_FOR_HELD_BACK)
+            name, samples = SELF, replace(self, writing=writing)._written(device, progress)
+        else:
+            name, samples = (
+                self.given.name,
+                self.given.held_back or self.request.draw(self.given.samples, self.request.spare),
+            )
+        if not self.request.needs_spare:
+            tokens = sum(each.tokens for each in samples)
+            samples = self.request.draw(
+                samples, max(len(samples) * _TOKENS_FOR_A_VERDICT // max(tokens, 1), _FEWEST_HELD_BACK)
+            )
+        is_held_back = self.given is None or self.given.held_back
+        return Dataset(name, samples, None), "held-back samples" if is_held_back else "calibration samples"
+
+    def first_sample(self) -> str | None:
+        """The first given sample as the model will see it: its text with the special tokens, or its tensors' shapes."""
+        if self.given is None:
+            return None
+        inputs = self.given.samples[0].inputs
+        if self.given.is_text:
+            return str(self.reader.tokenizer.decode(inputs["input_ids"], clean_up_tokenization_spaces=False))
+        return ", ".join(f"{name} {list(tensor.shape)}" for name, tensor in inputs.items())
 
     def shared_samples(self, worker: Worker) -> Samples:
         """`samples` for every worker, of whom only the leader writes."""

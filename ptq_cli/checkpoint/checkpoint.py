@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
@@ -28,6 +29,7 @@ ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _SHARD_NAME = re.compile(r".*-\d+-of-0*(?P<count>\d+)\.safetensors")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+_TORCH_WEIGHTS = "pytorch_model*.bin"
 _CONFIG_DTYPES = {"float16": "F16", "bfloat16": "BF16", "float32": "F32"}
 
 
@@ -172,8 +174,27 @@ def _entry_in_folder(folder: Path, given: str) -> Path:
     if found:
         raise InputError(f"{given} holds several checkpoints ({listing(p.name for p in found)}). Name one.")
     if pickles := sorted(path.name for path in folder.glob("*") if path.suffix in _PICKLE_SUFFIXES):
-        raise InputError(f"{given} holds only pickle weights ({listing(pickles)}). {PICKLE_ADVICE}")
+        command = f" If you trust it, run: {_conversion_command(folder)}" if any(folder.glob(_TORCH_WEIGHTS)) else ""
+        raise InputError(f"{given} holds only pickle weights ({listing(pickles)}). {PICKLE_ADVICE}{command}")
+    if not os.path.exists(given) and hub.is_model_id(given):  # noqa: PTH110
+        repository, _, revision = given.partition("@")
+        local = Path(repository.rpartition("/")[2])
+        download = f"hf download {repository}{f' --revision {revision}' if revision else ''} --local-dir {local}"
+        raise InputError(
+            f"{given} holds no .safetensors file. If it has a pytorch_model.bin that you trust, convert that, and "
+            f"quantize the folder {local}. Run: {download} && {_conversion_command(local)}"
+        )
     raise InputError(f"{given} holds no .safetensors file. Give a model that has safetensors weights.")
+
+
+def _conversion_command(folder: Path) -> str:
+    """A shell command that writes model.safetensors from a folder's pickles. Tied tensors need a copy each."""
+    program = (
+        "import sys, pathlib, torch, safetensors.torch as s; d = pathlib.Path(sys.argv[1]); "
+        f's.save_file({{k: v.clone().contiguous() for f in d.glob("{_TORCH_WEIGHTS}") '
+        f'for k, v in torch.load(f, "cpu", weights_only=True).items()}}, d / "{WEIGHTS}", dict(format="pt"))'
+    )
+    return shlex.join(["python", "-c", program, str(folder)])
 
 
 def _entry_for_file(path: Path) -> Path:

@@ -1,7 +1,9 @@
 """Downloads from the Hugging Face Hub."""
 
+import os
 import re
 from pathlib import Path
+from urllib.parse import unquote
 
 from ptq_cli.base.errors import InputError, MachineError, PtqError, message_of
 
@@ -12,19 +14,31 @@ OTHER_WEIGHTS = (
     *("openvino/*", "original/*.safetensors"),
 )
 
-_ID = re.compile(r"(?P<owner>\w[\w.-]*)/(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+_ID = re.compile(r"((?P<owner>\w[\w.-]*)/)?(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
+_FILE_IN_URL = re.compile(r"/resolve/[^/]+/([^?]+)")
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt", ".gguf")
-_DATA_SUFFIXES = (".txt", ".md", ".jsonl", ".csv", ".tsv", ".parquet", ".npz")
+_DATA_SUFFIXES = (".txt", ".md", ".jsonl", ".csv", ".tsv", ".parquet", ".npz", ".gz", ".zst", ".bz2")
 
 
 def is_model_id(text: str) -> bool:
-    """Whether `text`, which is no local path, reads as owner/name[@revision] rather than as a mistyped one."""
+    """Whether `text`, which is no local path, reads as [owner/]name[@revision] rather than as a mistyped one."""
     return _ID.fullmatch(text) is not None and not text.endswith(_FILE_SUFFIXES) and len(text) < 256
 
 
 def is_dataset_id(text: str) -> bool:
-    """Whether `text` reads as owner/name[:subset]."""
-    return is_model_id(text.partition(":")[0]) and "@" not in text and not text.lower().endswith(_DATA_SUFFIXES)
+    """Whether `text` reads as owner/name[:subset[:split]]."""
+    repository = text.partition(":")[0]
+    return (
+        is_model_id(repository) and "/" in repository and "@" not in text and not text.lower().endswith(_DATA_SUFFIXES)
+    )
+
+
+def id_of(source: str) -> str | None:
+    """The Hub's id of a source that is one, or that lies in the Hub's cache."""
+    if not os.path.exists(path := Path(source).expanduser()):  # noqa: PTH110 - Path.exists raises on a name that is too long
+        return source.partition("@")[0]
+    cached = re.search(r"/models--([^/]+)/snapshots/", f"{path.absolute().as_posix()}/")
+    return cached and cached[1].replace("--", "/")
 
 
 def download_model(model_id: str) -> Path:
@@ -34,14 +48,26 @@ def download_model(model_id: str) -> Path:
     try:
         return Path(snapshot_download(repository, revision=revision or None, ignore_patterns=list(OTHER_WEIGHTS)))
     except Exception as error:
-        raise download_error(model_id, error) from error
+        problem = download_error(model_id, error)
+        if "/" not in repository and isinstance(problem, MachineError):  # more likely a mistyped folder
+            problem = InputError(f"{model_id} does not exist here, and the Hub did not give it: {message_of(error)}.")
+        raise problem from error
 
 
 def download_error(repository: str, error: Exception) -> PtqError:
     """A failed download as InputError if the Hub refused it, and otherwise as MachineError."""
     cause: BaseException | None = error
     while cause is not None:
-        status = getattr(getattr(cause, "response", None), "status_code", None)
+        response = getattr(cause, "response", None)
+        status = getattr(response, "status_code", None)
+        if (
+            status == 404
+            and "EntryNotFound" in type(cause).__name__
+            and (file := _FILE_IN_URL.search(str(getattr(response, "url", ""))))
+        ):
+            return InputError(
+                f"The Hub lists {unquote(file[1])} in {repository}, but does not serve it. Try another @revision."
+            )
         if status in (401, 403, 404) or type(cause).__name__ == "HFValidationError":
             return InputError(
                 f"{repository} is neither a local path nor a Hugging Face repository that you can read. "

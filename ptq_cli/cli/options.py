@@ -27,6 +27,14 @@ TensorParallel = Annotated[int | None, Option(min=1, metavar="N", help="It has t
 GgufTemplate = Annotated[
     str | None, Option(metavar="FLOAT.gguf", help="llama.cpp's conversion of the source, for a family that ptq lacks.")
 ]
+MinSqnr = Annotated[float | None, Option(metavar="DB", help="Gate: for every quantized layer.")]
+MaxPerplexityIncrease = Annotated[str | None, Option(metavar="PERCENT", help="Gate: measured as KL is.")]
+MaxSize = Annotated[str | None, Option(metavar="SIZE", help="Gate: of the weight files.")]
+MinCoverage = Annotated[
+    str | None, Option(metavar="SHARE", help="Gate: of all weights that are quantized, as 0.9 or 90%.")
+]
+NoFallbacks = Annotated[bool | None, Option("--no-fallbacks", help="Gate: no layer took a fallback.")]
+GATES = ("min_sqnr", "max_kl", "max_perplexity_increase", "max_size", "min_coverage", "no_fallbacks")
 Junit = Annotated[Path | None, Option(metavar="FILE", help="Write the checks as JUnit XML.")]
 Markdown = Annotated[Path | None, Option(metavar="FILE", help="Write them for a job summary or a model card.")]
 

@@ -27,6 +27,10 @@ def quantize(
     scheme: Annotated[
         str | None, Option(metavar="NAME", help="Such as w4a16 or Q4_K_M; see `ptq methods`. Default: w8a16.")
     ] = None,
+    bits: Annotated[int | None, Option(min=2, max=8, metavar="N", help="The scheme wNa16.")] = None,
+    max_kl: Annotated[
+        float | None, Option(metavar="NATS", help="Find the smallest model within this. With a scheme or size, a gate.")
+    ] = None,
     bits_per_weight: Annotated[
         float | None, Option(metavar="X", help="Choose each layer's scheme, for at most this mean.")
     ] = None,
@@ -50,6 +54,9 @@ def quantize(
     quantize_head: Annotated[
         bool | None, Option("--quantize-head", help="Take a language model's untied head too. GGUF always does.")
     ] = None,
+    keep_dtype: Annotated[
+        str | None, Option(metavar="bf16|fp16", help="Narrow the float32 tensors that stay in float.")
+    ] = None,
     gguf_template: options.GgufTemplate = None,
     config: Annotated[str | None, Option(metavar="FILE|PRESET", help="A recipe; flags override it.")] = None,
     target: Annotated[
@@ -64,6 +71,18 @@ def quantize(
     seq_len: options.SeqLen = None,
     column: options.Column = None,
     seed: Annotated[int | None, Option(min=0, metavar="N", help="Draws the samples. Default: 0.")] = None,
+    gate_data: Annotated[
+        str | None, Option("--data", metavar="DATA", help="Judge the result on this, and not on held-back samples.")
+    ] = None,
+    min_sqnr: options.MinSqnr = None,
+    max_perplexity_increase: options.MaxPerplexityIncrease = None,
+    max_size: options.MaxSize = None,
+    min_coverage: options.MinCoverage = None,
+    no_fallbacks: options.NoFallbacks = None,
+    card: Annotated[bool, Option("--card", help="Write a model card for the Hub.")] = False,
+    base_model: Annotated[
+        str | None, Option(metavar="ID", help="For the card, a local source's id on the Hub.")
+    ] = None,
     model_factory: options.ModelFactory = None,
     trust_remote_code: options.Trust = False,
     activation_memory: options.ActivationMemory = "4GB",
@@ -86,22 +105,9 @@ def quantize(
     from ptq_cli.cli import summaries
     from ptq_cli.cli.checks import Reports, show_checks
     from ptq_cli.distributed.launch import process_group_for
-    from ptq_cli.recipe.merge import with_flags
 
     options.run_plugins(plugin)
-    keys = options.given(context, "method", "scheme", "granularity", "group_size", "asymmetric", "ignore")
-    keys |= options.given(
-        context, "effort", "quantize_vision", "quantize_head", "gguf_template", "target", "tensor_parallel"
-    )
-    sections = {
-        "calibration": options.given(context, "data", "samples", "seq_len", "column", "seed"),
-        "budget": options.given(context, "bits_per_weight", "fit", "sensitivity"),
-    }
-    recipe = ptq_cli.Recipe(**keys, **{name: section for name, section in sections.items() if section})
-    if config is not None:
-        recipe = with_flags(ptq_cli.Recipe.load(config), recipe)
-    if (samples or seq_len or column) and not recipe.has_data:
-        raise ptq_cli.InputError("--samples, --seq-len and --column describe calibration data. Give --calib too.")
+    recipe = _recipe(context)
     reports = Reports(f"ptq quantize {source}", junit, markdown)
     if (junit or markdown) and recipe.gates is None:
         recipe = ptq_cli.Recipe(**recipe.given(), gates={})
@@ -117,6 +123,8 @@ def quantize(
             **options.model_arguments(context),
             max_shard_size=parse_size(max_shard_size),
             max_memory=None if max_memory is None else parse_size(max_memory),
+            card=card,
+            base_model=base_model,
             force=force,
             dry_run=dry_run,
             progress=progress,
@@ -130,3 +138,31 @@ def quantize(
     for note in (*document["notes"], *document.get("verification", {}).get("notes", ())):
         tell("note", note)
     (print_json if json else summaries.show_plan if dry_run else summaries.show_result)(document)
+
+
+def _recipe(context: Context) -> "ptq_cli.Recipe":
+    from ptq_cli.recipe.merge import with_flags
+
+    flags = context.params
+    keys = options.given(context, "method", "scheme", "granularity", "group_size", "asymmetric", "ignore", "effort")
+    keys |= options.given(context, "quantize_vision", "quantize_head", "keep_dtype", "gguf_template", "target")
+    keys |= options.given(context, "tensor_parallel")
+    if flags["bits"] and keys.setdefault("scheme", scheme := f"w{flags['bits']}a16") != scheme:
+        raise ptq_cli.InputError("--bits names a scheme. Give either it or --scheme.")
+    sampling = options.given(context, "samples", "seq_len", "column")
+    sections = {
+        "calibration": options.given(context, "data", "seed") | sampling,
+        "budget": options.given(context, "bits_per_weight", "fit", "sensitivity"),
+        "gates": options.given(context, *options.GATES)
+        | ({"data": flags["gate_data"]} | sampling if flags["gate_data"] else {}),
+    }
+    recipe = ptq_cli.Recipe(**keys, **{name: section for name, section in sections.items() if section})
+    if flags["config"] is not None:
+        recipe = with_flags(ptq_cli.Recipe.load(flags["config"]), recipe)
+    if sampling and not (recipe.has_data or flags["gate_data"]):
+        raise ptq_cli.InputError("--samples, --seq-len and --column describe calibration data. Give --calib too.")
+    budget = recipe.given().get("budget", {})
+    if flags["max_kl"] is not None and not (recipe.scheme or budget.keys() & {"bits_per_weight", "fit"}):
+        gates = {key: value for key, value in recipe.given()["gates"].items() if key != "max_kl"}
+        recipe = ptq_cli.Recipe(**recipe.given() | {"budget": budget | {"max_kl": flags["max_kl"]}, "gates": gates})
+    return recipe

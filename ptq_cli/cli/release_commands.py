@@ -103,14 +103,12 @@ def verify(
     run: Annotated[bool, Option("--run", help="Load it and use it: generate, encode or a forward pass.")] = False,
     tensor_parallel: options.TensorParallel = None,
     gguf_template: options.GgufTemplate = None,
-    min_sqnr: Annotated[float | None, Option(metavar="DB", help="Gate: for every quantized layer.")] = None,
+    min_sqnr: options.MinSqnr = None,
     max_kl: Annotated[float | None, Option(metavar="NATS", help="Gate: needs --against and --data.")] = None,
-    max_perplexity_increase: Annotated[str | None, Option(metavar="PERCENT", help="Gate: needs the same.")] = None,
-    max_size: Annotated[str | None, Option(metavar="SIZE", help="Gate: of the weight files.")] = None,
-    min_coverage: Annotated[
-        str | None, Option(metavar="SHARE", help="Gate: of all weights that are quantized, as 0.9 or 90%.")
-    ] = None,
-    no_fallbacks: Annotated[bool | None, Option("--no-fallbacks", help="Gate: no layer took a fallback.")] = None,
+    max_perplexity_increase: options.MaxPerplexityIncrease = None,
+    max_size: options.MaxSize = None,
+    min_coverage: options.MinCoverage = None,
+    no_fallbacks: options.NoFallbacks = None,
     config: Annotated[
         str | None, Option(metavar="FILE", help="Take a recipe's gates and target; flags override.")
     ] = None,
@@ -133,8 +131,7 @@ def verify(
 
     recipe = ptq_cli.Recipe.load(config) if config is not None else ptq_cli.Recipe()
     gates = recipe.given().get("gates", {}) | options.given(context, "data", "samples", "seq_len", "column")
-    gates |= options.given(context, "min_sqnr", "max_kl", "max_perplexity_increase")
-    gates |= options.given(context, "max_size", "min_coverage", "no_fallbacks")
+    gates |= options.given(context, *options.GATES)
     if data is not None and not gates.keys() & {"max_kl", "max_perplexity_increase"}:
         raise ptq_cli.InputError("--data is for --max-kl and --max-perplexity-increase. Give one, or use `ptq eval`.")
     reports = Reports(f"ptq verify {path}", junit, markdown)

@@ -11,17 +11,29 @@ from ptq_cli.base.text import printable
 from ptq_cli.cli.checks import show_checks
 from ptq_cli.cli.tables import kept_line, print_table
 from ptq_cli.cli.terminal import console, print_lines
-from ptq_cli.report.formats import Document, budget_lines, data_line, distillation_lines, scheme_label, totals_line
+from ptq_cli.report.formats import (
+    Document,
+    budget_lines,
+    bytes_lines,
+    data_line,
+    distillation_lines,
+    quality_lines,
+    scheme_label,
+    schemes_line,
+    totals_line,
+)
+from ptq_cli.verification.verdict import verdict_by_kl
 
-_WORST_LAYERS = 15
+_WORST_LAYERS, _SHOWN_CHARACTERS = 15, 600
 _SERVERS = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server --model-path"}
 
 
 def show_result(document: Document) -> None:
     quantized = {name: record for name, record in document["tensors"].items() if record["quantized"]}
     worst = sorted(quantized, key=lambda name: quantized[name]["sqnr_db"])[:3]
-    schemes = ", ".join(dict.fromkeys(map(scheme_label, quantized.values())))
-    schemes = document["budget"].get("mix", "mixed") if document["budget"] else schemes
+    schemes, verdict = schemes_line(document), [*quality_lines(document), *filter(None, [document["advice"]])]
+    if command := document.get("measure_with"):
+        verdict.append(f"Measure it on data of your own with: {command}")
     how_to_load = ["Load it with:", *(f"  {line}" for line in document["load_with"])]
     if (server := _SERVERS.get(document["recipe"].get("target"))) and document["architecture"]:
         how_to_load = ["Serve it with:", f"  {server} {shlex.quote(document['output'])}"]
@@ -32,19 +44,21 @@ def show_result(document: Document) -> None:
     print_lines(
         f"Wrote {document['output']}: {schemes}, method {document['recipe']['method']}, on {document['backend']}",
         f"  {totals_line(document['summary'])}",
-        *(f"  {line}" for line in budget_lines(document)),
+        *(f"  {line}" for line in bytes_lines(document) + budget_lines(document)),
         *([f"  {data_line(document['calibration'])}"] if document["calibration"] else []),
         *(f"  {line}" for line in distillation_lines(document)),
         "Worst layers, by SQNR:",
         *(f"  {quantized[name]['sqnr_db']:5.1f} dB  {name}" for name in worst),
         *how_to_load,
         f"See every layer with: ptq inspect {shlex.quote(document['output'])}",
+        *verdict,
     )
 
 
 def show_plan(document: Document) -> None:
     disk, memory = (format_size(document["needs"][key]) for key in ("disk_bytes", "memory_bytes"))
     spilled, whole = (document["needs"][key] for key in ("temporary_disk_bytes", "distillation_bytes"))
+    sample = document["first_sample"]
     rows: Counter[tuple[str, ...]] = Counter()
     for name, record in document["tensors"].items():
         if record["quantized"]:
@@ -60,13 +74,22 @@ def show_plan(document: Document) -> None:
     print_lines(
         kept_line(document["tensors"]),
         totals_line(document["summary"]),
+        *bytes_lines(document),
         *budget_lines(document),
         *([data_line(document["calibration"])] if document["calibration"] else []),
+        *(["The first sample, as the model will see it:", *_shortened(sample)] if sample else []),
         f"It needs {disk} of disk and about {memory} of memory.",
         *([f"The backward pass needs about {format_size(spilled)} more disk, in TMPDIR."] if spilled else []),
         *([f"Distillation holds the whole model, in about {format_size(whole)} on each device."] if whole else []),
         f"{len(document['units'])} work units; layers found by {document['layers_found_by']}. No model was written.",
     )
+
+
+def _shortened(text: str) -> list[str]:
+    """Its lines, indented, with the middle of a long text left out."""
+    if (left_out := len(text) - 2 * _SHOWN_CHARACTERS) > 0:
+        text = f"{text[:_SHOWN_CHARACTERS]} [{left_out:,} more characters] {text[-_SHOWN_CHARACTERS:]}"
+    return [f"  | {line}" for line in text.split("\n")]
 
 
 def show_evaluation(document: Document) -> None:
@@ -82,7 +105,7 @@ def show_evaluation(document: Document) -> None:
             lines.append(f"{key.capitalize():17}{document[key]:{form}} (original {document[f'original_{key}']:{form}})")
     if "cosine" in document:
         lines.append(f"Output SQNR      {_decibels(document)} dB, cosine {document['cosine']:.5f}")
-    print_lines(*lines)
+    print_lines(*lines, *([f"Verdict          {verdict_by_kl(document['kl'])}"] if "kl" in document else []))
 
 
 def _show_layers(document: Document) -> None:

@@ -13,7 +13,15 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
 from ptq_cli.base.text import printable
 from ptq_cli.cli.terminal import console, print_lines
-from ptq_cli.report.formats import Document, budget_lines, data_line, scheme_label, totals_line
+from ptq_cli.report.formats import (
+    Document,
+    budget_lines,
+    bytes_lines,
+    data_line,
+    quality_lines,
+    scheme_label,
+    totals_line,
+)
 
 _BARS, _PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 _NARROWEST_NAME = 14
@@ -50,7 +58,7 @@ def show_tensors(document: Document) -> None:
     heading, names = short_names(list(shown))
     columns, records = {"tensor": names}, shown.values()
     lines = [f"{format_size(summary['bytes'])}, {summary['weights']:,} weights" if is_float else totals_line(summary)]
-    lines += budget_lines(document)
+    lines += bytes_lines(document) + budget_lines(document) + quality_lines(document)
     if not is_float:
         labels = [scheme_label(record) for record in records]
         if len(set(labels)) == 1:

@@ -22,7 +22,7 @@ def image_dataset(folder: Path, request: Request, reader: Reader) -> Dataset:
     )
     if not paths:
         raise InputError(f"{folder} holds no images. Give a folder of images, or one file of text or tensors.")
-    drawn = request.draw(paths)
+    drawn, spare = request.draw_apart(paths)
     in_folders = all(path.parent != folder for path in drawn)
     labels = [reader.class_of(path.parent.name if in_folders else path.stem) for path in drawn]
     notes = [f"Each image's {'folder' if in_folders else 'file'} name is taken as its class."]
@@ -33,7 +33,10 @@ def image_dataset(folder: Path, request: Request, reader: Reader) -> Dataset:
         Sample(_pixels(path, reader), None if label is None else torch.tensor(label))
         for path, label in zip(drawn, labels, strict=True)
     ]
-    return Dataset(folder.resolve().name, samples, hashlib.sha256(contents).hexdigest(), notes=notes)
+    held_back = [Sample(_pixels(path, reader)) for path in spare]
+    return Dataset(
+        folder.resolve().name, samples, hashlib.sha256(contents).hexdigest(), notes=notes, held_back=held_back
+    )
 
 
 def _pixels(path: Path, reader: Reader) -> dict[str, Tensor]:

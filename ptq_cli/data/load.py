@@ -1,19 +1,21 @@
 """From what a user names as data to samples."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.files import reading, sha256
 from ptq_cli.checkpoint.hub import is_dataset_id
-from ptq_cli.data.hub import download_dataset
+from ptq_cli.data.files import format_of
+from ptq_cli.data.hub import find_split
 from ptq_cli.data.images import image_dataset
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request
-from ptq_cli.data.tables import TABLE_SUFFIXES, read_documents, read_text
+from ptq_cli.data.tables import TABLE_SUFFIXES
 from ptq_cli.data.tensors import TENSOR_SUFFIXES, tensor_dataset
-from ptq_cli.data.text import documents_of, text_dataset
+from ptq_cli.data.text import text_dataset
 
 _TEXT_SUFFIXES = (".txt", ".md", "")
 
@@ -40,22 +42,20 @@ def _load(request: Request, reader: Reader) -> Dataset:
     path = Path(request.data).expanduser()
     if request.data and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
         return image_dataset(path, request, reader)
+    files: Iterable[Path]
     if os.path.isfile(path):  # noqa: PTH113
-        name, files = path.name, [path]
+        named, first, files = Dataset(path.name, [], sha256(path)), path, [path]
     elif is_dataset_id(request.data):
-        name, files = request.data, download_dataset(request)
+        split = find_split(request)
+        first, files = split.download(split.shards[0]), map(split.download, split.shards)
+        named = Dataset(request.data, [], sha256(first), notes=split.notes, is_from_hub=True, split=split.name)
     else:
         raise InputError(f"{request.data!r} is not a file, a folder or a Hugging Face dataset id.")
-    named, suffix = Dataset(name, [], sha256(files[0])), files[0].suffix.lower()
-    if suffix in TENSOR_SUFFIXES:
-        return tensor_dataset(named, files[0], request, reader)
-    if suffix in TABLE_SUFFIXES:
-        documents = [document for file in files for document in read_documents(file, request.column)]
-    elif suffix in _TEXT_SUFFIXES:
-        documents = documents_of("\n".join(map(read_text, files)), request, reader)
-    else:
+    if first.suffix.lower() in TENSOR_SUFFIXES:
+        return tensor_dataset(named, first, request, reader)
+    if (suffix := format_of(first)) not in (*TABLE_SUFFIXES, *_TEXT_SUFFIXES):
         known = listing((".txt", *TABLE_SUFFIXES, *TENSOR_SUFFIXES), 9)
         raise InputError(
             f"ptq cannot read {suffix} files such as {request.data}. It reads {known}, and images in a folder."
         )
-    return text_dataset(named, documents, suffix in _TEXT_SUFFIXES, request, reader)
+    return text_dataset(named, files, suffix in _TEXT_SUFFIXES, request, reader)

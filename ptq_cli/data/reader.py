@@ -41,6 +41,10 @@ class Reader:
         return self.is_language_model and not self.is_encoder_decoder
 
     @property
+    def decoder_start(self) -> int:
+        return getattr(self.config, "decoder_start_token_id", None) or getattr(self.config, "pad_token_id", None) or 0
+
+    @property
     def text_config(self) -> Any:
         return text_config(self.config) if self.config else None
 

@@ -25,6 +25,10 @@ class Request:
     seed: int | None
     """None is for scoring: samples are evenly spaced, and plain text is cut into whole windows."""
     column: str | None = None
+    spare: int = 0
+    """How many further samples to hold back, as far as there are any."""
+    needs_spare: bool = False
+    """Whether to hold back up to a quarter of the input even if that leaves fewer than `samples`."""
 
     def draw(self, items: Sequence[Item], count: int | None = None) -> list[Item]:
         """`count` of `items`, by default `samples`, from across all of them and in their order."""
@@ -32,6 +36,15 @@ class Request:
         if self.seed is None:
             return [items[i * len(items) // count] for i in range(count)]
         return [items[i] for i in sorted(random.Random(self.seed).sample(range(len(items)), count))]
+
+    def draw_apart(self, items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
+        """What `draw` gives, and other items to hold back."""
+        taken = self.draw(range(len(items)))
+        rest = sorted(set(range(len(items))) - set(taken))
+        spare = self.draw(rest, self.spare) if self.spare else []
+        if self.needs_spare and (short := min(self.spare, len(items) // 4) - len(spare)) > 0:
+            spare += self.draw(taken, short)
+        return [items[i] for i in taken if i not in spare], [items[i] for i in spare]
 
 
 @dataclass(frozen=True)
@@ -73,8 +86,16 @@ class Dataset:
     tokens_dropped: int = 0
     notes: list[str] = field(default_factory=list)
     is_text: bool = False
+    held_back: list[Sample] = field(default_factory=list)
+    """Further samples, which calibration does not see."""
+    is_from_hub: bool = False
+    split: str | None = None
+    rows: int = 0
+    """Of a table, those that were read."""
+    rows_skipped: dict[str, int] = field(default_factory=dict)
 
     def describe(self) -> dict[str, Any]:
+        rows = {"rows": self.rows, "rows_skipped": self.rows_skipped} if self.rows else {}
         return {
             "data": self.name,
             "data_sha256": self.data_sha256,
@@ -83,6 +104,8 @@ class Dataset:
             "seq_len": self.seq_len,
             "tokens_used": sum(sample.tokens for sample in self.samples),
             "tokens_dropped": self.tokens_dropped,
+            **rows,
+            **({"split": self.split} if self.split else {}),
         }
 
     def batches(self, size: int | None = None, uses: Sequence[str] | None = None) -> list[Batch]:

@@ -1,151 +1,134 @@
-"""Text files and tables, as documents with optional labels."""
+"""The rows of a table, one at a time."""
 
+import contextlib
 import csv
-import io
 import itertools
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ptq_cli.base.errors import InputError, listing, message_of
-from ptq_cli.base.text import decoded, folded
+from ptq_cli.base.errors import InputError, message_of
+from ptq_cli.base.text import folded
+from ptq_cli.data.files import format_of, read_text
 
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
 
-_TEXT_COLUMNS = ("text", "messages", "conversations", "conversation", "content", "sentence", "document", "prompt")
-_LABEL_COLUMNS = ("label", "labels")
-_SPEAKERS = {"human": "user", "gpt": "assistant"}
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 5
+_PARQUET_ROWS = 256
+_LONGEST_CELL = 2**31 - 1
 
 Row = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Document:
-    content: str | list[dict[str, Any]]
-    """Text, or the messages of a chat."""
-    label: object = None
-
-
-def read_text(path: Path) -> str:
-    if not (text := decoded(path.read_bytes(), path)).strip():
-        raise InputError(f"{path} is empty.")
-    return text
-
-
-def read_documents(path: Path, column: str | None) -> list[Document]:
-    wanted = _TEXT_COLUMNS if column is None else (folded(column),)
-    if not (rows := _rows(path, wanted)):
-        raise InputError(f"{path} is empty: it has no rows.")
-    names = list(dict.fromkeys(name for row in rows for name in row))
-    known = {folded(name) for name in names}
-    chosen = next((name for name in wanted if name in known), None)
-    if chosen is None:
-        lacking, columns = f"column {column!r}" if column else "text column", listing(map(repr, names), 12)
-        raise InputError(f"{path} has no {lacking}. Its columns are {columns}; name one with --column.")
-    spellings = [name for name in names if folded(name) == chosen]
-    if any(sum(name in row for name in spellings) > 1 for row in rows):
-        if column not in spellings:
-            raise InputError(f"{path} has the columns {listing(map(repr, spellings))}. Name one exactly with --column.")
-        spellings = [column]
-    label = next((name for name in _LABEL_COLUMNS if name in known), None)
-    labels = [name for name in names if folded(name) == label]
-    documents = [
-        Document(content, _field(row, labels))
-        for number, row in enumerate(rows, start=1)
-        if (content := _content(_field(row, spellings), f"{path}, row {number}: {spellings[0]!r}"))
-    ]
-    if not documents:
-        raise InputError(f"The column {spellings[0]!r} of {path} is empty.")
-    return documents
-
-
-def _field(row: Row, spellings: list[str]) -> object:
-    return next((row[name] for name in spellings if name in row), None)
-
-
-def _content(value: object, where: str) -> str | list[dict[str, Any]] | None:
-    if value is None:
-        return None
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode() if value.strip() else None  # JSON can hold half a surrogate pair
-    if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        if all("role" in message for message in value):
-            return value
-        if all("from" in message and "value" in message for message in value):
-            return [{"role": _SPEAKERS.get(m["from"], m["from"]), "content": m["value"]} for m in value]
-    raise InputError(f"{where} is neither text nor a list of messages with a role and content.")
-
-
-def _rows(path: Path, wanted: Sequence[str]) -> list[Row]:
-    suffix = path.suffix.lower()
+def read_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
+    """Yields each row by its columns' names. A header is known by having one of the `columns`, folded."""
+    suffix = format_of(path)
     if suffix == ".parquet":
         return _parquet_rows(path)
-    text = read_text(path)
     if suffix in (".csv", ".tsv"):
-        return _delimited_rows(path, text, wanted, is_tsv=suffix == ".tsv")
-    items = _json_items(path, text, by_line=suffix == ".jsonl")
-    return [item if isinstance(item, dict) else {"text": item} for item in items]
+        return _delimited_rows(path, columns, is_tsv=suffix == ".tsv")
+    items = _json_lines(path) if suffix == ".jsonl" or _has_json_lines(path) else _json_items(path)
+    return (item if isinstance(item, dict) else {"text": item} for item in items)
 
 
-def _json_items(path: Path, text: str, by_line: bool) -> list[Any]:
-    items = []
-    for number, piece in enumerate(text.split("\n") if by_line else [text], start=1):
-        try:
-            items += [json.loads(piece)] if piece.strip() else []
-        except (ValueError, RecursionError) as error:
-            if not by_line and "Extra data" in str(error):
-                return _json_items(path, text, by_line=True)
-            line = number if by_line else getattr(error, "lineno", 1)
-            raise InputError(f"{path}, line {line}, is not valid JSON: {getattr(error, 'msg', error)}.") from None
-    if by_line:
-        return items
-    whole = items[0]
-    if isinstance(whole, dict) and "messages" not in whole:
-        # Either one list of rows under some key, or a list for each column.
-        lists = {key: value for key, value in whole.items() if isinstance(value, list)}
-        if len(lists) == 1 and all(isinstance(row, dict) and "role" not in row for row in next(iter(lists.values()))):
-            return next(iter(lists.values()))
-        if len({len(values) for values in lists.values()}) == 1:
-            return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
-    return whole if isinstance(whole, list) else [whole]
+def _json_lines(path: Path) -> Iterator[Any]:
+    # Not pyarrow's reader, which needs one type for each field, and a message's content is text, a list or null.
+    for number, line in enumerate(read_text(path, by_line=True), start=1):
+        if not line.isspace():
+            yield _parsed(line, path, number)
 
 
-def _delimited_rows(path: Path, text: str, wanted: Sequence[str], is_tsv: bool) -> list[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    lines = io.StringIO(text).readlines()
-    start, delimiter = _find_header(lines, wanted, is_tsv)
-    problem = ""
-    # Many tab-separated files, such as GLUE's, hold quotation marks that quote nothing.
-    for quoting in (csv.QUOTE_MINIMAL, csv.QUOTE_NONE) if delimiter == "\t" else (csv.QUOTE_MINIMAL,):
-        reader = csv.reader(lines[start:], delimiter=delimiter, quoting=quoting, strict=True, skipinitialspace=True)
-        try:
-            filled = (cells for cells in reader if any(cell.strip() for cell in cells))
-            header: list[str] = next(filled, [])
-            if twice := [name for name in header if folded(name) in wanted and header.count(name) > 1]:
-                raise InputError(f"{path}, line {start + 1}, names the column {twice[0]!r} twice. Rename one.")
-            return [_row(header, cells) for cells in filled]
-        except csv.Error as error:
-            problem = f"{path}, line {start + reader.line_num}, is not a valid row: {error}."
-    raise InputError(problem)
+def _has_json_lines(path: Path) -> bool:
+    """Whether a whole value on the first line is followed by more, as in C4's .json files."""
+    lines = list(itertools.islice((line for line in read_text(path, by_line=True) if not line.isspace()), 2))
+    with contextlib.suppress(InputError):
+        return len(lines) == 2 and _parsed(lines[0], path, 1) is not None
+    return False
 
 
-def _find_header(lines: list[str], wanted: Sequence[str], is_tsv: bool) -> tuple[int, str]:
+def _parsed(text: str, path: Path, line: int | None) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        number = line or getattr(error, "lineno", 1)
+        raise InputError(f"{path}, line {number}, is not valid JSON: {getattr(error, 'msg', error)}.") from None
+
+
+def _json_items(path: Path) -> list[Any]:
+    """The rows of one JSON value: a list of them, a single one, or a table in any form that pandas writes."""
+    whole = _parsed("".join(read_text(path)), path, None)
+    if isinstance(whole, list):
+        return [whole] if _is_chat(whole) else whole
+    if not isinstance(whole, dict) or any(map(_is_chat, whole.values())):
+        return [whole]
+    match whole:
+        case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):
+            return [dict(zip(map(str, names), row, strict=False)) for row in rows]
+    if whole and all(isinstance(value, dict) for value in whole.values()):
+        if all(key.isdigit() for key in whole):
+            return list(whole.values())
+        indices = dict.fromkeys(index for column in whole.values() for index in column)
+        return [{name: column.get(index) for name, column in whole.items()} for index in indices]
+    lists = {key: value for key, value in whole.items() if isinstance(value, list)}
+    if len(lists) == 1 and all(isinstance(row, dict) for row in next(iter(lists.values()))):
+        return next(iter(lists.values()))
+    if len({len(values) for values in lists.values()}) == 1:
+        return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    return [whole]
+
+
+def _is_chat(value: object) -> bool:
+    turns = value if isinstance(value, list) else []
+    return bool(turns) and all(
+        isinstance(each, dict) and ("role" in each or {"from", "value"} <= each.keys()) for each in turns
+    )
+
+
+def _delimited_rows(path: Path, columns: Sequence[str], is_tsv: bool) -> Iterator[Row]:
+    csv.field_size_limit(_LONGEST_CELL)
+    start, delimiter = _find_header(read_text(path, by_line=True), columns, is_tsv)
+
+    def lines() -> Iterator[str]:
+        return itertools.islice(read_text(path, by_line=True), start, None)
+
+    # Many tab-separated files, such as GLUE's, hold quotation marks that quote nothing. If all lines have as many
+    # tabs, each is a row, and a mark must not join it to the next.
+    is_by_line = delimiter == "\t" and len({line.count("\t") for line in lines() if not line.isspace()}) == 1
+    reader = csv.reader(lines(), delimiter=delimiter, strict=True, skipinitialspace=True)
+    filled = (cells for cells in (map(_cells, lines()) if is_by_line else reader) if any(map(str.strip, cells)))
+    try:
+        header: list[str] = next(filled, [])
+        if twice := [name for name in header if folded(name) in columns and header.count(name) > 1]:
+            raise InputError(f"{path}, line {start + 1}, names the column {twice[0]!r} twice. Rename one.")
+        yield from (_row(header, cells) for cells in filled)
+    except csv.Error as error:
+        raise InputError(f"{path}, line {start + reader.line_num}, is not a valid row: {error}.") from None
+
+
+def _cells(line: str) -> list[str]:
+    cells = line.rstrip("\n").split("\t")
+    return [each[1:-1].replace('""', '"') if _is_quoted(each) else each for each in cells]
+
+
+def _is_quoted(cell: str) -> bool:
+    return len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1].replace('""', "")
+
+
+def _find_header(lines: Iterable[str], columns: Sequence[str], is_tsv: bool) -> tuple[int, str]:
     """The header's line number and delimiter. Before it, a spreadsheet may have put titles and `sep=;`."""
     # Not csv.Sniffer, which fails on a table of one column, and pyarrow skips only a known number of titles.
-    filled = (index for index, line in enumerate(lines) if line.strip(f'{_DELIMITERS}" \n'))
-    starts = list(itertools.islice(filled, _MOST_TITLE_ROWS + 1)) or [0]
-    for count, start in enumerate(starts):
-        delimiter = max("\t" + _DELIMITERS if is_tsv else _DELIMITERS, key=lines[start].count)
-        rows = [next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True)) for index in starts]
+    filled = ((index, line) for index, line in enumerate(lines) if line.strip(f'{_DELIMITERS}" \n'))
+    firsts = dict(itertools.islice(filled, _MOST_TITLE_ROWS + 1)) or {0: ""}
+    for count, (start, line) in enumerate(firsts.items()):
+        delimiter = max("\t" + _DELIMITERS if is_tsv else _DELIMITERS, key=line.count)
+        rows = [next(csv.reader([each], delimiter=delimiter, skipinitialspace=True)) for each in firsts.values()]
         *titles, header = ([folded(cell) for cell in row if cell.strip()] for row in rows[: count + 1])
         # A word in a row of data could pass for a column's name, so the lines before have to look like titles.
-        if set(header) & set(wanted) and all(len(title) < 2 for title in titles):
+        if set(header) & set(columns) and all(len(title) < 2 for title in titles):
             return start, delimiter
-    return starts[0], "\t" if is_tsv else max(_DELIMITERS, key=lines[starts[0]].count)
+    return min(firsts), "\t" if is_tsv else max(_DELIMITERS, key=firsts[min(firsts)].count)
 
 
 def _row(header: list[str], cells: list[str]) -> Row:
@@ -155,11 +138,12 @@ def _row(header: list[str], cells: list[str]) -> Row:
     return dict(zip(header, cells, strict=False))
 
 
-def _parquet_rows(path: Path) -> list[Row]:
+def _parquet_rows(path: Path) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        rows: list[Row] = pyarrow.parquet.read_table(path).to_pylist()
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            for batch in file.iter_batches(_PARQUET_ROWS):
+                yield from batch.to_pylist()
     except (pyarrow.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {message_of(error)}.") from None
-    return rows

@@ -39,18 +39,27 @@ def tensor_dataset(named: Dataset, path: Path, request: Request, reader: Reader)
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and not tensor.isfinite().all():
             raise InputError(f"{name!r} in {path} holds NaN or Inf values.")
-    everything = [
-        sample
+    rows = (
+        ({name: t[row] for name, t in tensors.items()}, None if labels is None else labels[row])
         for row in range(counts.pop())
-        if (sample := _unpadded({name: t[row] for name, t in tensors.items()}, None if labels is None else labels[row]))
+    )
+    lacks_decoder = reader.is_encoder_decoder and "decoder_input_ids" in names
+    lacks_decoder &= not any(name.startswith("decoder_input") for name in tensors)
+    everything = [
+        sample for row in rows if (sample := _unpadded(*(_with_decoder(*row, reader) if lacks_decoder else row)))
     ]
+    notes = list(named.notes)
+    if lacks_decoder and (labels is None or labels.ndim < 2):
+        notes.append(
+            f"{path.name} has no labels, so the decoder sees only its first token. Add them for better results."
+        )
     if not everything:
         raise InputError(f"The attention mask of {path} hides every sample.")
-    drawn = request.draw(everything)
+    drawn, spare = request.draw_apart(everything)
     if longest := max(len(sample.inputs.get("input_ids", ())) for sample in drawn):
         reader.seq_len(longest)
     dropped = sum(sample.tokens for sample in everything) - sum(sample.tokens for sample in drawn)
-    return replace(named, samples=drawn, seq_len=longest or None, tokens_dropped=dropped)
+    return replace(named, samples=drawn, held_back=spare, notes=notes, seq_len=longest or None, tokens_dropped=dropped)
 
 
 def _read(path: Path) -> dict[str, Tensor]:
@@ -61,6 +70,17 @@ def _read(path: Path) -> dict[str, Tensor]:
             return {name: torch.from_numpy(arrays[name]) for name in sorted(arrays.files)}
     except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"{path} is not a .npz file of numeric arrays ({type(error).__name__}).") from None
+
+
+def _with_decoder(
+    inputs: dict[str, Tensor], label: Tensor | None, reader: Reader
+) -> tuple[dict[str, Tensor], Tensor | None]:
+    """Gives the decoder its targets, one step behind, as training does. Negative ones are padding."""
+    start = torch.tensor([reader.decoder_start])
+    if label is None or label.ndim != 1 or label.is_floating_point() or not len(targets := label[label >= 0].long()):
+        return inputs | {"decoder_input_ids": start}, label if label is not None and label.ndim == 0 else None
+    inputs = {name: each for name, each in inputs.items() if name != "decoder_attention_mask"}
+    return inputs | {"decoder_input_ids": torch.cat([start, targets[:-1]])}, targets
 
 
 def _unpadded(inputs: dict[str, Tensor], label: Tensor | None) -> Sample | None:

@@ -1,72 +1,144 @@
 """From documents to samples of tokens. A long document is split, and a short one is used as it is."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from ptq_cli.base.errors import InputError
-from ptq_cli.base.user_code import blaming
+from ptq_cli.base.errors import InputError, is_device_failure, message_of
+from ptq_cli.data.documents import Document, RowCount, read_documents
+from ptq_cli.data.files import read_text
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request, Sample
-from ptq_cli.data.tables import Document
+from ptq_cli.data.selection import Piece, cut, piece_size, pieces_of, select
 
-# Past this many characters, documents are drawn before they are tokenized.
-_MOST_CHARACTERS = 8_000_000
-_PIECE_CHARACTERS = 50_000
 _NO_CLASS = -1
+# A tokenizer takes some 200 bytes for each character that it is given at once.
+_CHARACTERS_AT_ONCE = 100_000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class _Window:
-    tokens: list[int]
+    tokens: np.ndarray
     is_chat: bool
     label: object
 
 
-def documents_of(text: str, request: Request, reader: Reader) -> list[Document]:
-    """A text file's documents: running text, except that a model such as a classifier is scored on its lines."""
-    if request.seed is None and not reader.is_language_model:
-        return [Document(line) for line in text.split("\n") if line.strip()]
-    step = len(text) if len(text) <= _MOST_CHARACTERS else _PIECE_CHARACTERS
-    return [Document(text[start : start + step]) for start in range(0, len(text), step)]
-
-
-def text_dataset(
-    named: Dataset, documents: list[Document], is_plain: bool, request: Request, reader: Reader
-) -> Dataset:
-    """`named` with samples drawn from the tokenized `documents`. `is_plain` says that they came from a text file."""
-    seq_len, notes = reader.seq_len(request.seq_len), []
-    size = sum(len(str(document.content)) for document in documents)
-    if size > (budget := max(_MOST_CHARACTERS, 16 * request.samples * seq_len)):
-        kept = request.draw(documents, max(request.samples, len(documents) * budget // size))
-        notes.append(f"{len(kept) / len(documents):.1%} of {named.name} was drawn; dropped tokens are counted in that.")
-        documents = kept
+def text_dataset(named: Dataset, files: Iterable[Path], is_plain: bool, request: Request, reader: Reader) -> Dataset:
+    """`named` with samples drawn from the `files`, which are tables unless `is_plain`."""
+    seq_len, count, notes, tokenizer = reader.seq_len(request.seq_len), RowCount(), list(named.notes), reader.tokenizer
+    if is_plain:
+        pieces = _plain_pieces(
+            files, piece_size(seq_len), by_line=request.seed is None and not reader.is_language_model
+        )
+    else:
+        pieces = pieces_of(read_documents(files, named.name, request.column, count), piece_size(seq_len))
+    kept, share = select(pieces, request, seq_len, is_endless=named.is_from_hub)
+    if share < 1:
+        whole = f"the start of {named.name}" if named.is_from_hub else named.name
+        notes.append(f"{share:.1%} of {whole} was drawn; dropped tokens are counted in that.")
     # Scoring a language model on plain text follows the usual protocol: whole windows, and no special tokens.
     is_protocol = is_plain and request.seed is None and reader.is_causal
-    before, after = ([], []) if is_protocol else _special_tokens(reader.tokenizer)
+    before, after = ([], []) if is_protocol else _special_tokens(tokenizer)
     room = seq_len - len(before) - len(after)
     if room < 1:
         raise InputError(f"A sequence length of {seq_len} leaves no room beside the special tokens. Raise --seq-len.")
     windows: list[_Window] = []
     total = 0
-    for document, tokens in zip(documents, _tokenize(documents, reader.tokenizer), strict=True):
+    for document, tokens in _tokenized(_as_texts(kept, tokenizer, count), tokenizer):
         total += len(tokens)
         # A label belongs to the whole document, so a classifier reads only its start.
         end = min(len(tokens), room) if document.label is not None and not reader.is_language_model else len(tokens)
-        is_chat = not isinstance(document.content, str)
+        is_chat = not (isinstance(document.content, str) or (document.is_exchange and not tokenizer.chat_template))
         windows += [_Window(tokens[start : start + room], is_chat, document.label) for start in range(0, end, room)]
+    if count.skipped and not windows:
+        raise InputError(f"No row can be used. {' '.join(count.sentences(named.name)[:2])}")
     if is_plain and (reader.is_language_model or request.seed is not None):
         windows = [window for window in windows if len(window.tokens) == room] or windows
-    drawn = request.draw(windows)
-    samples = [_sample(w, *(([], []) if w.is_chat else (before, after)), reader) for w in drawn]
+    drawn, spare = request.draw_apart(windows)
+    samples, held_back = ([_sample(each, before, after, reader) for each in some] for some in (drawn, spare))
     unknown = [window.label for window in drawn if window.label is not None and reader.class_of(window.label) is None]
     if unknown and request.seed is None and not reader.is_language_model:
         notes.append(f"Accuracy leaves out {len(unknown)} samples whose label, such as {unknown[0]!r}, is no class.")
+    notes += count.sentences(named.name) + _notes_on_tools(kept, tokenizer)
     dropped = total - sum(len(window.tokens) for window in drawn)
-    notes = named.notes + notes
-    return replace(named, samples=samples, seq_len=seq_len, tokens_dropped=dropped, notes=notes, is_text=True)
+    named = replace(named, rows=count.read, rows_skipped=count.skipped, notes=notes, is_text=True)
+    return replace(named, samples=samples, held_back=held_back, seq_len=seq_len, tokens_dropped=dropped)
+
+
+def _plain_pieces(files: Iterable[Path], size: int, by_line: bool) -> Iterator[Piece]:
+    """A text file is running text, except that a model such as a classifier is scored on its lines."""
+    texts = (text for path in files for text in read_text(path, by_line=by_line))
+    if by_line:
+        return pieces_of((Document(line.rstrip("\n")) for line in texts if not line.isspace()), size)
+    return (Piece(number, Document(text), number > 0) for number, text in enumerate(cut(texts, size)))
+
+
+def _as_texts(pieces: list[Piece], tokenizer: Any, count: RowCount) -> Iterator[tuple[Document | None, str]]:
+    """Yields short texts, each with its document, or with None if it goes on from the one before."""
+    last = None
+    for piece in pieces:
+        if (text := _rendered(piece.document, tokenizer, count)) is not None:
+            for index, part in enumerate(cut([text])):
+                yield None if index or (piece.continues and last == piece.number - 1) else piece.document, part
+        last = piece.number
+
+
+def _rendered(document: Document, tokenizer: Any, count: RowCount) -> str | None:
+    if isinstance(content := document.content, str):
+        return content
+    if not tokenizer.chat_template:
+        if document.is_exchange:
+            return "\n".join(message["content"] for message in content)
+        raise InputError(
+            f"Row {document.row} holds chat messages, and the model has no chat template. Give plain text."
+        )
+    try:
+        text: str = tokenizer.apply_chat_template(content, tools=document.tools, tokenize=False)
+    except Exception as error:  # a template can raise anything
+        if is_device_failure(error):
+            raise
+        count.skip(document.row, f"does not suit the chat template ({message_of(error)[:200]})")
+        return None
+    return text.encode(errors="replace").decode()
+
+
+def _tokenized(texts: Iterable[tuple[Document | None, str]], tokenizer: Any) -> Iterator[tuple[Document, np.ndarray]]:
+    """Yields each document with the tokens that its texts would give if they were joined."""
+    # After a word, as in the whole, so that no tokenizer takes it for the start of a text.
+    lead = len(tokenizer("a", add_special_tokens=False).input_ids)
+    documents: list[tuple[Document, list[np.ndarray]]] = []
+    for batch in _batched(texts):
+        is_led = [document is None and text.startswith(" ") for document, text in batch]
+        inputs = ["a" * led + text for led, (_, text) in zip(is_led, batch, strict=True)]
+        found = tokenizer(inputs, add_special_tokens=False, return_attention_mask=False, verbose=False).input_ids
+        for (document, _), led, tokens in zip(batch, is_led, found, strict=True):
+            documents += [] if document is None else [(document, [])]
+            documents[-1][1].append(np.array(tokens[lead * led :], np.int64))
+    return ((document, np.concatenate(parts)) for document, parts in documents)
+
+
+def _batched(texts: Iterable[tuple[Document | None, str]]) -> Iterator[list[tuple[Document | None, str]]]:
+    batch, size = [], 0
+    for each in texts:
+        batch.append(each)
+        if (size := size + len(each[1])) >= _CHARACTERS_AT_ONCE:
+            yield batch
+            batch, size = [], 0
+    yield from [batch] if batch else []
+
+
+def _notes_on_tools(pieces: list[Piece], tokenizer: Any) -> list[str]:
+    if not (rows := [each.document.row for each in pieces if each.document.tools]):
+        return []
+    if "tools" in str(tokenizer.chat_template):
+        return []
+    return [
+        f"The chat template has no place for tools, so it leaves out those of {len(rows):,} rows, from row {rows[0]}."
+    ]
 
 
 def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -76,18 +148,11 @@ def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     return wrapped[:start], wrapped[start + len(bare) :]
 
 
-def _tokenize(documents: list[Document], tokenizer: Any) -> list[list[int]]:
-    if not tokenizer.chat_template and not all(isinstance(document.content, str) for document in documents):
-        raise InputError("The data holds chat messages, and the model has no chat template. Give plain text.")
-    render = partial(tokenizer.apply_chat_template, tokenize=False)
-    with blaming("The chat template"):
-        texts = [each.content if isinstance(each.content, str) else render(each.content) for each in documents]
-    tokens: list[list[int]] = tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
-    return tokens
-
-
 def _sample(window: _Window, before: list[int], after: list[int], reader: Reader) -> Sample:
-    tokens = window.tokens
+    tokens = window.tokens.tolist()
+    # A chat template adds its own special tokens, and so did whoever rendered a text with one.
+    before = [] if window.is_chat or tokens[: len(before)] == before else before
+    after = [] if window.is_chat or (not before and tokens[len(tokens) - len(after) :] == after) else after
     if not (reader.is_encoder_decoder and reader.is_language_model):
         index = reader.class_of(window.label)
         label = None if reader.is_language_model else torch.tensor(_NO_CLASS if index is None else index)
@@ -97,9 +162,8 @@ def _sample(window: _Window, before: list[int], after: list[int], reader: Reader
     # The encoder reads the first half, and the decoder continues with the second.
     middle = (len(tokens) + 1) // 2
     targets = tokens[middle:] or tokens
-    start = getattr(reader.config, "decoder_start_token_id", None) or reader.config.pad_token_id or 0
     inputs = {
         "input_ids": torch.tensor(before + tokens[:middle] + after),
-        "decoder_input_ids": torch.tensor([start, *targets[:-1]]),
+        "decoder_input_ids": torch.tensor([reader.decoder_start, *targets[:-1]]),
     }
     return Sample(inputs, torch.tensor(targets))

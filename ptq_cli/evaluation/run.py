@@ -1,6 +1,9 @@
 """`ptq eval`: a release and its source, side by side, one block at a time."""
 
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +15,8 @@ from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
-from ptq_cli.data.samples import Request
-from ptq_cli.evaluation.candidates import open_candidate
+from ptq_cli.data.samples import Dataset, Request
+from ptq_cli.evaluation.candidates import Candidate, open_candidate
 from ptq_cli.evaluation.layers import LayerErrors
 from ptq_cli.evaluation.metrics import Comparison
 from ptq_cli.models.code import Factory, ModelCode
@@ -53,24 +56,41 @@ def evaluate(
     source, manifest, notes = candidate.source, candidate.manifest, []
     if manifest and manifest.source.changed_files(source):
         notes.append(f"The files of {source.name} are not the ones that were quantized.")
-    original = StreamedModel(source, code, weights_of(source))
-    quantized = StreamedModel(candidate.checkpoint, code, candidate.weights)
-    if quantized.model is original.model:
-        raise InputError("The model factory must build a new module each time that it is called.")
-    reader = Reader(original.model, source.folder, trust_remote_code)
-    dataset = load_dataset(Request(os.fspath(data), samples, seq_len, None, column), reader)
-    if manifest and (calibration := manifest.calibration) and dataset.data_sha256 == calibration.data_sha256:
+    request = Request(os.fspath(data), samples, seq_len, None, column)
+    runner = Runner(code, device, threads, activation_memory, progress)
+    figures = runner.compare(candidate, partial(load_dataset, request), per_layer)
+    if manifest and manifest.calibration and figures["data"]["data_sha256"] == manifest.calibration.data_sha256:
         notes.append("This is the calibration data, so these figures flatter the model. Score it on other data.")
+    return figures | {"notes": notes + figures["notes"]}
 
-    comparison = Comparison(reader)
-    with torch_threads(threads), device_failures():
-        for stream in (original, quantized):
-            stream.prepare(device, torch.float32)
-        quantizers = candidate.finish(quantized)
-        layers = LayerErrors(original, quantized, candidate.layers, manifest)
-        replay = Replay([original, quantized], dataset.batches(), activation_memory)
-        with hooked(quantizers), hooked(layers.hooks() if per_layer else ()):
-            for batch, outputs in replay.outputs(progress, "Evaluating"):
-                comparison.add(batch, outputs)
-    figures = comparison.figures() | (layers.figures() if per_layer else {})
-    return {**figures, "data": dataset.describe(), "notes": notes + dataset.notes}
+
+@dataclass(frozen=True)
+class Runner:
+    code: ModelCode
+    device: str
+    threads: int
+    activation_bytes: int
+    progress: Progress
+
+    def compare(
+        self, candidate: Candidate, read: Callable[[Reader], Dataset], per_layer: bool = False
+    ) -> dict[str, Any]:
+        """`ptq eval`'s document, on the samples that `read` gives."""
+        source = candidate.source
+        original = StreamedModel(source, self.code, weights_of(source))
+        quantized = StreamedModel(candidate.checkpoint, self.code, candidate.weights)
+        if quantized.model is original.model:
+            raise InputError("The model factory must build a new module each time that it is called.")
+        dataset = read(reader := Reader(original.model, source.folder, self.code.trusts_remote))
+        comparison = Comparison(reader)
+        with torch_threads(self.threads), device_failures():
+            for stream in (original, quantized):
+                stream.prepare(self.device, torch.float32)
+            quantizers = candidate.finish(quantized)
+            layers = LayerErrors(original, quantized, candidate.layers, candidate.manifest)
+            replay = Replay([original, quantized], dataset.batches(), self.activation_bytes)
+            with hooked(quantizers), hooked(layers.hooks() if per_layer else ()):
+                for batch, outputs in replay.outputs(self.progress, "Evaluating"):
+                    comparison.add(batch, outputs)
+        figures = comparison.figures() | (layers.figures() if per_layer else {})
+        return {**figures, "data": dataset.describe(), "notes": dataset.notes}

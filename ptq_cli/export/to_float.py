@@ -35,7 +35,7 @@ def export_float(path: str | os.PathLike[str], output: Path, progress: Progress)
         writer = ShardWriter(folder, ({name: slot} for name, slot in slots.items()), DEFAULT_SHARD_BYTES)
         progress.start("Exporting", sum(slot.size for slot in slots.values()))
         for name in slots:
-            if isinstance(kept := records.get(name), KeptRecord):
+            if isinstance(kept := records.get(name), KeptRecord) and not kept.narrowed_to:
                 writer.copy(release.kept(name, kept), name)
             else:
                 writer.write(name, release.weight(name))

@@ -25,7 +25,8 @@ from ptq_cli.models.graph import is_in_block
 from ptq_cli.plan.gguf import gguf_form
 from ptq_cli.plan.survey import survey
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.release.destination import check_absent, staged_file
+from ptq_cli.release.assemble import write_manifest
+from ptq_cli.release.destination import check_absent, clear, staged_file
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import FileRecord, GgufRecord, KeptRecord, Manifest
 from ptq_cli.release.reader import Release, open_release
@@ -67,6 +68,7 @@ def write_with_manifest(release: Release, form: GgufForm, path: Path, progress: 
     """Writes a release that was planned for `form`, and beside the file its manifest, which it returns."""
     stored, manifest = _stored(release), release.manifest
     path.parent.mkdir(exist_ok=True)
+    clear(path.parent, but=[])
     write_gguf(path, form, stored, _types(release, form, stored), _label(manifest, stored), progress)
     sources = {each.name: list(dict.fromkeys(part.source for part in each.parts)) for each in form.tensors}
     changes = {
@@ -76,7 +78,7 @@ def write_with_manifest(release: Release, form: GgufForm, path: Path, progress: 
         "summary": manifest.summary.model_copy(update={"bytes": file_size(path)}),
     }
     manifest = manifest.model_copy(update=changes)
-    manifest_beside(path).write_bytes(manifest.model_dump_json(indent=2).encode() + b"\n")
+    write_manifest(manifest, manifest_beside(path))
     return manifest
 
 

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ptq_cli.adapters.open import open_source
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import sha256
 from ptq_cli.base.sizes import format_size
-from ptq_cli.checkpoint.checkpoint import is_gguf
+from ptq_cli.checkpoint.checkpoint import Checkpoint, is_gguf
 from ptq_cli.checkpoint.companions import companion_files
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.formats.mixes import MIXES, gguf_name
@@ -39,6 +38,8 @@ _OWN_TO_A_WORKER: dict[str, set[str] | bool] = {
 
 @dataclass(frozen=True)
 class Job:
+    source: Checkpoint
+    """As it was opened. The plan has its own view of it."""
     plan: Plan
     code: ModelCode
     data: "CalibrationData | None"
@@ -63,7 +64,7 @@ class Job:
 
 
 def plan_job(
-    source: str | os.PathLike[str],
+    checkpoint: Checkpoint,
     output: str | os.PathLike[str] | None,
     recipe: Recipe,
     code: ModelCode,
@@ -76,8 +77,7 @@ def plan_job(
     """Makes the plan, reads the data, and checks the destination and that all workers were given the same."""
     if shard_bytes < 1:
         raise InputError("The number of threads and the shard size must be at least 1.")
-    checkpoint, world, device = open_source(source), worker.world, worker.backend.device
-    recipe = _with_target(recipe, output)
+    world, device = worker.world, worker.backend.device
     plan = None if recipe.budget or recipe.scheme in MIXES else make_plan(checkpoint, recipe, code)
     folder = (
         _default_output(checkpoint.name, plan.recipe if plan else recipe)
@@ -91,7 +91,7 @@ def plan_job(
     if recipe.gates and world.is_leader:
         from ptq_cli.verification.gates import check_gate_data
 
-        check_gate_data(recipe.gates, checkpoint, code)
+        check_gate_data(recipe.gates, checkpoint, code, holds_back=recipe.has_data)
     # Before any exchange that only some workers would make.
     world.require_same(lambda: {"the recipe": recipe.budget and recipe.model_dump(exclude=_OWN_TO_A_WORKER)})
     data = None
@@ -121,7 +121,15 @@ def plan_job(
     resources = Resources.of(plan, other_bytes, load, worker.max_memory)
     shortfall = resources.shortfall(Staging.towards(folder).folder, worker.local_count)
     worker = replace(worker, activation_bytes=resources.activation_bytes)
-    return Job(plan, code, data, samples, folder, shard_bytes, companions, worker, resources, shortfall)
+    return Job(checkpoint, plan, code, data, samples, folder, shard_bytes, companions, worker, resources, shortfall)
+
+
+def completed(recipe: Recipe, output: str | os.PathLike[str] | None) -> Recipe:
+    """The recipe with the target and the gate that its other keys, or the output's name, imply."""
+    if recipe.budget and (limit := recipe.budget.max_kl):
+        gates = recipe.given().get("gates", {})
+        recipe = Recipe(**recipe.given() | {"gates": gates | {"max_kl": min(limit, gates.get("max_kl", limit))}})
+    return _with_target(recipe, output)
 
 
 def _with_target(recipe: Recipe, output: str | os.PathLike[str] | None) -> Recipe:
@@ -142,5 +150,6 @@ def _default_output(name: str, recipe: Recipe) -> Path:
     label, budget = str(recipe.scheme), recipe.budget
     if budget and recipe.scheme is None:
         label = format_size(budget.fit).replace(" ", "") if budget.fit else f"{budget.bits_per_weight or 0:g}bpw"
+        label = f"kl{budget.max_kl:g}" if budget.max_kl else label
     label = gguf_name(label) if _is_gguf_name(recipe.scheme) else label
     return Path(f"{name}-{label}{'.gguf' if recipe.target == 'gguf' else ''}")

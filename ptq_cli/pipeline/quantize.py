@@ -1,14 +1,13 @@
-"""The whole job: plan it, run its stages through one writing loop, and check the gates."""
+"""The whole job: plan it, write it, judge it, and check the gates."""
 
 import os
 import shlex
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from ptq_cli.adapters.open import open_source
 from ptq_cli.base.devices import device_failures
-from ptq_cli.base.errors import CheckError, MachineError
+from ptq_cli.base.errors import CheckError, InputError, MachineError
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
 from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES
@@ -16,16 +15,19 @@ from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.models.usage import loading_lines
-from ptq_cli.pipeline.job import Job, plan_job
-from ptq_cli.pipeline.units import quantize_units
+from ptq_cli.pipeline.job import Job, completed, plan_job
+from ptq_cli.pipeline.quality import Figures, with_quality
+from ptq_cli.pipeline.smallest import at_size, write_smallest
+from ptq_cli.pipeline.write import write_release
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.destination import FileStaging, Staging, staged_together
-from ptq_cli.release.hashes import Hasher
+from ptq_cli.release.manifest import Manifest
 from ptq_cli.release.reader import open_release
-from ptq_cli.release.results import KeptTensor, Result
-from ptq_cli.release.writer import ReleaseWriter
+from ptq_cli.report.card import Card
 from ptq_cli.report.documents import plan_document, release_document
-from ptq_cli.transforms.hadamard import rotated
+from ptq_cli.verification.verdict import advice
+
+_MORE_THAN_ANY_SCHEME = 64
 
 
 def quantize(
@@ -40,6 +42,8 @@ def quantize(
     max_shard_size: int = DEFAULT_SHARD_BYTES,
     activation_memory: int = DEFAULT_ACTIVATION_BYTES,
     max_memory: int | None = None,
+    card: bool = False,
+    base_model: str | None = None,
     force: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
@@ -52,71 +56,76 @@ def quantize(
     Recipe, a YAML file or a preset's name. `model_factory` is a function that builds the module, or
     "file.py:name". An `output` that ends in .gguf is a GGUF file, with its manifest beside it.
     Sizes are in bytes. If the recipe's gates fail, it raises CheckError and writes no `output`.
+    With `card` it writes a model card, which names `base_model` if the source is not on the Hub.
     """
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else Recipe.load(recipe)
     worker = Worker.of(_world, _workers, device, threads, activation_memory, max_memory, progress or Progress())
     code = ModelCode.of(model_factory, trust_remote_code)
-    job = plan_job(source, output, recipe, code, worker, max_shard_size, force=force, dry_run=dry_run)
+    checkpoint, recipe = open_source(source), completed(recipe, output)
+    model_card = Card.of(checkpoint, os.fspath(source), base_model, worker.progress) if card or base_model else None
+
+    def planned(keys: Recipe) -> Job:
+        return plan_job(checkpoint, output, keys, code, worker, max_shard_size, force=force, dry_run=dry_run)
+
+    search = None
+    if recipe.searches_size:
+        from ptq_cli.budget.run import predicted_curve
+        from ptq_cli.budget.search import SizeSearch
+
+        if not (recipe.has_data or (recipe.gates and recipe.gates.data)):
+            raise InputError(
+                "--max-kl needs data to measure on. Give --calib DATA, or --calib self for a language model."
+            )
+        curve = predicted_curve(checkpoint, at_size(recipe, _MORE_THAN_ANY_SCHEME), code, worker, max_shard_size)
+        search = SizeSearch(recipe.gates.max_kl or 0 if recipe.gates else 0, *curve)
+    job = planned(at_size(recipe, search.next_size() or 0) if search else recipe)
     if dry_run:
-        notes = [*(job.data.notes if job.data else ()), *filter(None, [job.shortfall])]
-        return plan_document(job.plan, job.output, job.samples, job.resources, notes)
+        notes = [*(job.data.notes if job.data else ()), *(job.data.given.notes if job.data and job.data.given else ())]
+        notes += [*filter(None, [job.shortfall]), *["This is the first size that --max-kl would try."] * bool(search)]
+        shown = {"first_sample": job.data and job.data.first_sample()}
+        return plan_document(job.plan, job.output, job.samples, job.resources, notes) | shown
     if job.shortfall:
         raise MachineError(job.shortfall)
 
-    plan, at_once = job.plan, job.resources.units_at_once
-    with staged_together(job.output, plan.source, force, _world) as staging, device_failures():
-        pool = ThreadPoolExecutor(at_once)
-        try:
-            hasher = Hasher(pool, _world, job.resources.overflows_cache(plan))
-            writer = ReleaseWriter(
-                plan, staging, max_shard_size, job.companions, job.identity, hasher, at_once, worker.progress
-            )
-            for result in _stages(job, staging, writer, pool) if writer.start() else ():
-                writer.add(result)
-                del result  # a block's codes, before the next block is solved
-            manifest = writer.finish()
-        finally:
-            pool.shutdown(cancel_futures=True)
-        if manifest is None:
-            return {}
-        document = {"output": str(job.output), "backend": worker.backend.name}
-        if isinstance(staging, FileStaging) and plan.form:
-            from ptq_cli.export.to_gguf import write_with_manifest
-
-            release, lines = staging.file, [f"llama-cli -m {shlex.quote(str(job.output))}"]
-            manifest = write_with_manifest(open_release(staging.new), plan.form, release, worker.progress)
-        else:
-            release, lines = staging.new, loading_lines(staging.new, str(job.output), trusts_remote=trust_remote_code)
-        gates = {"verification": _check_gates(job, source, release)} if plan.recipe.gates else {}
-        return document | release_document(manifest, plan.source.config) | {"load_with": lines} | gates
+    with staged_together(job.output, job.plan.source, force, _world) as staging, device_failures():
+        if search:
+            job, manifest, figures = write_smallest(search, job, lambda bits: planned(at_size(recipe, bits)), staging)
+        elif manifest := write_release(job, staging):
+            manifest, figures = with_quality(job, staging.new, manifest)
+        return _concluded(job, source, staging, manifest, figures, model_card) if manifest else {}
 
 
-def _stages(job: Job, staging: Staging, writer: ReleaseWriter, pool: ThreadPoolExecutor) -> Iterator[Result]:
-    """Yields this worker's results that are not yet written: solved blocks, kept tensors, then the other layers."""
-    plan, world = job.plan, job.worker.world
-    source, inputs = rotated(plan.source, plan.rotations), None
-    if job.data:
-        from ptq_cli.calibration.run import Calibration
+def _concluded(
+    job: Job,
+    source: str | os.PathLike[str],
+    staging: Staging,
+    manifest: Manifest,
+    figures: Figures | None,
+    card: Card | None,
+) -> dict[str, Any]:
+    """Makes a judged release ready to publish, and returns its document. Raises CheckError if a gate fails."""
+    plan, output = job.plan, str(job.output)
+    if isinstance(staging, FileStaging) and plan.form:
+        from ptq_cli.export.to_gguf import write_with_manifest
 
-        calibration = Calibration(plan, job.data, source, writer.resumed_blocks, writer.shards.read)
-        calibrated = yield from calibration.run(job.worker)
-        yield calibrated
-        source, inputs = calibrated.source, calibrated.inputs
-        if plan.recipe.distillation:
-            from ptq_cli.distillation.run import distill
+        release, lines = staging.file, [f"llama-cli -m {shlex.quote(output)}"]
+        manifest = write_with_manifest(open_release(staging.new), plan.form, release, job.worker.progress)
+    else:
+        release, lines = staging.new, loading_lines(staging.new, output, trusts_remote=job.code.trusts_remote)
+    gates = {"verification": _check_gates(job, source, release, figures)} if plan.recipe.gates else {}
+    manifest = card.write(release, staging.place.name, manifest, job.code) if card else manifest
+    assert manifest.quality is not None
+    next_steps = {"advice": advice(manifest) if manifest.quality.verdict in ("poor", "unusable") else None}
+    if manifest.quality.basis in ("weights", "calibration samples"):
+        template = ["--gguf-template", plan.recipe.gguf_template] if plan.recipe.gguf_template else []
+        command = ["ptq", "eval", output, "--against", os.fspath(source), "--data", "held-out.txt", *template]
+        next_steps["measure_with"] = shlex.join(command)
+    document = {"output": output, "backend": job.worker.backend.name} | release_document(manifest, plan.source.config)
+    return document | {"load_with": lines} | next_steps | gates
 
-            yield from quantize_units(job, source, inputs, set(writer.written), pool)
-            written = writer.all_written()
-            distilled = distill(job.data, calibrated, written, writer.shards.read, staging.distillation, job.worker)
-            yield distilled
-            source = distilled.source
-    for name in world.partition(list(plan.kept), lambda name: source.tensors[name].nbytes * (name not in writer.tied)):
-        yield KeptTensor(name, source)
-    yield from quantize_units(job, source, inputs or {}, set(writer.written), pool)
 
-
-def _check_gates(job: Job, source: str | os.PathLike[str], release: Path) -> dict[str, Any]:
+def _check_gates(job: Job, source: str | os.PathLike[str], release: Path, figures: Figures | None) -> dict[str, Any]:
     """Returns `verify`'s document for the staged `release`, or raises CheckError and leaves it there."""
     from ptq_cli.verification.run import verify
 
@@ -135,6 +144,7 @@ def _check_gates(job: Job, source: str | os.PathLike[str], release: Path) -> dic
             threads=worker.threads,
             activation_memory=worker.activation_bytes,
             progress=worker.progress,
+            _figures=figures,
         )
     except CheckError as error:
         kept = f"The result is kept in {release}, and a run with other gates reuses it."

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ptq_cli.checkpoint.checkpoint import config_dtype
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.formats.scale_formats import ScaleFormat
 from ptq_cli.formats.schemes import Activations, Block
@@ -36,7 +37,11 @@ PTQ_LAYOUT = {
 
 def release_config(plan: Plan) -> dict[str, Any]:
     """The config.json of the result."""
-    return {**(plan.source.config or {}), "quantization_config": quantization_config(plan)}
+    config = plan.source.config or {}
+    # Or transformers would take the dtype of a narrowed tensor for the model's, and round the scales to it.
+    if config and not config_dtype(config) and any(map(plan.narrowed_dtype, plan.kept)):
+        config = config | {"dtype": "float32"}
+    return {**config, "quantization_config": quantization_config(plan)}
 
 
 def wants_dequantize(plan: Plan) -> bool:

@@ -98,7 +98,7 @@ def file_types(plan: Plan, layers: Iterable[Layer]) -> dict[str, Type]:
     """The type of each tensor of the plan's file, if it had these `layers`."""
     assert plan.form is not None
     quantized = {each.name: Type[kind.name if (kind := each.scheme.block_type) else "MXFP4"] for each in layers}
-    return plan.form.types(quantized, {name: tensor.dtype for name, tensor in plan.source.tensors.items()})
+    return plan.form.types(quantized, {name: plan.kept_slot(name).dtype for name in plan.kept})
 
 
 def file_bytes(plan: Plan, layers: Iterable[Layer]) -> int:

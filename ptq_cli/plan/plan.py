@@ -1,5 +1,6 @@
 """The plan as a value. The rest of the program executes it."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from ptq_cli.ggml.form import GgufForm
 
 LayoutName = Literal["compressed-tensors", "ptq"]
+
+# Small tensors whose last digits, or whose range, a model depends on.
+_NEEDS_FLOAT32 = re.compile(r"running_|e_score_correction|dt_bias|mask|\.attn\.bias$")
 
 
 class Weight:
@@ -147,6 +151,17 @@ class Plan:
     def cache_dtype(self) -> str:
         return self.units[0][0].scale_dtype
 
+    def narrowed_dtype(self, name: str) -> Literal["F16", "BF16"] | None:
+        """What the recipe's `keep_dtype` makes of a kept tensor, or None if it stays as it is."""
+        is_exempt = self.graph.roles[name].kind == "other" or name in self.rounded_biases or _NEEDS_FLOAT32.search(name)
+        if self.recipe.keep_dtype is None or self.source.tensors[name].dtype != "F32" or is_exempt:
+            return None
+        return "F16" if self.recipe.keep_dtype == "fp16" else "BF16"
+
+    def kept_slot(self, name: str) -> Slot:
+        tensor = self.source.tensors[name]
+        return Slot(dtype, tensor.shape) if (dtype := self.narrowed_dtype(name)) else tensor
+
     def equal_ties(self) -> dict[str, str]:
         """Each tied tensor that equals its original, with the original's name. It reads both."""
         return equal_ties(self.source, self.graph)
@@ -155,8 +170,8 @@ class Plan:
         """The output's tensors, in groups that stay in one file."""
         stems = (f"{name}.{kind}" for name in self.attentions for kind in "kv")
         return [static_slots(stem, KV_CACHE, self.cache_dtype) for stem in stems] + [
-            self.by_name[name].slots() if name in self.by_name else {name: tensor}
-            for name, tensor in self.source.tensors.items()
+            self.by_name[name].slots() if name in self.by_name else {name: self.kept_slot(name)}
+            for name in self.source.tensors
             if name not in dropped
         ]
 

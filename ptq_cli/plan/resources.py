@@ -136,6 +136,15 @@ def distillation_bytes(plan: Plan, itemsize: int) -> int:
     return itemsize * (weights + graph) + _PER_FACTOR * factors
 
 
+def judging_bytes(plan: Plan) -> int:
+    """The memory of running the result beside its source: for each, the tables, a block and a batch's logits."""
+    blocks: Counter[str] = Counter()
+    for name, tensor in plan.source.tensors.items():
+        blocks[_block_of(name)] += tensor.size
+    weights = blocks.pop("", 0) + max(blocks.values(), default=0)
+    return LIBRARY_BYTES + 2 * _FLOAT32 * (weights + _BATCH_TOKENS * _vocabulary(plan))
+
+
 def _tables(plan: Plan) -> list[StoredTensor]:
     return [tensor for name, tensor in plan.source.tensors.items() if plan.graph.roles[name].kind in _TABLES]
 

@@ -14,7 +14,7 @@ Keys = dict[str, Any]
 _DEFAULTS = {"method": "mse", "scheme": "w8a16", "target": "auto"}
 _BLOCK_KEYS = ("granularity", "group_size", "tile_size")
 _WHOLE_MODEL_STEPS = {"transforms", "tuning", "distillation"}
-_BUDGET_SIZES = {"bits_per_weight", "fit"}
+_BUDGET_SIZES = {"bits_per_weight", "fit", "max_kl"}
 
 
 def with_flags(recipe: Recipe, flags: Recipe) -> Recipe:

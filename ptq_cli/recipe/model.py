@@ -142,7 +142,7 @@ class GateKeys(Section):
     )
     no_fallbacks: bool = False
     data: str | None = Field(
-        None, description="For max_kl and max_perplexity_increase; a path is relative to the recipe."
+        None, description="To measure on, in place of held-back samples; a path is relative to the recipe."
     )
     column: str | None = None
     samples: PositiveInt = 128
@@ -169,6 +169,9 @@ class BudgetKeys(Section):
     )
     fit: Annotated[PositiveInt, BeforeValidator(_bytes, int | str)] | None = Field(
         None, description="Of the weight files."
+    )
+    max_kl: float | None = Field(
+        None, gt=0, description="In place of a size: the smallest model with at most this KL on held-back samples."
     )
     schemes: list[Annotated[str, AfterValidator(_scheme_name)]] = Field(
         [f"w{bits}a16" for bits in range(2, 9)],
@@ -225,6 +228,7 @@ class RecipeKeys(LayerKeys):
     kv_cache: Literal["fp8"] | None = Field(None, description="Store scales for a quantized attention cache.")
     quantize_vision: bool = Field(False, description="Take a language model's vision and audio towers too.")
     quantize_head: bool = Field(False, description="Take a language model's untied head too. GGUF always does.")
+    keep_dtype: Literal["bf16", "fp16"] | None = Field(None, description="For float32 tensors that stay in float.")
     gguf_template: str | None = Field(
         None, description="llama.cpp's float GGUF of the same model; a path is relative to the recipe."
     )
@@ -245,6 +249,10 @@ class Recipe(RecipeKeys):
     @property
     def has_data(self) -> bool:
         return self.calibration is not None and self.calibration.data is not None
+
+    @property
+    def searches_size(self) -> bool:
+        return bool(self.budget and self.budget.max_kl and not (self.budget.bits_per_weight or self.budget.fit))
 
     @classmethod
     def load(cls, source: str | os.PathLike[str]) -> Self:

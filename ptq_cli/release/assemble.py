@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from ptq_cli.base.errors import listing
+from ptq_cli.base.files import replace_file
 from ptq_cli.base.version import __version__
 from ptq_cli.models.graph import expert_place
 from ptq_cli.plan.plan import Plan
@@ -18,6 +19,7 @@ from ptq_cli.release.manifest import (
     CalibrationRecord,
     DistillationRecord,
     KeptRecord,
+    Manifest,
     QuantizedRecord,
     TransformRecord,
 )
@@ -66,6 +68,10 @@ def manifest_of(
         "notes": plan.notes + notes + _routing_notes(tokens) + _quality_notes(quantized),
         "tensors": records.by_source_name(plan.source, {n: r.model_dump() for n, r in (quantized | kept).items()}),
     }
+
+
+def write_manifest(manifest: Manifest, path: Path) -> None:
+    replace_file(path, manifest.model_dump_json(indent=2).encode() + b"\n")
 
 
 def portable_recipe(plan: Plan, calibration: CalibrationRecord | None) -> dict[str, Any]:

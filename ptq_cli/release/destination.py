@@ -102,7 +102,7 @@ class FileStaging(Staging):
 
     def publish(self) -> None:
         # The manifest goes first: with it in place, --force can replace whatever a crash leaves.
-        for path in (manifest_beside(self.file), self.file):
+        for path in sorted(self.file.parent.iterdir(), key=lambda each: each == self.file):
             sync(path)
             path.replace(self.place.with_name(path.name))
         sync(self.place.parent)

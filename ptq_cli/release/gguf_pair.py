@@ -71,7 +71,7 @@ class GgufPair:
         """The file's values in those rows, less any offset, as [rows, columns]."""
         stored = self._file.tensors[tensor.name]
         values = stored.values().reshape(-1, 1)[rows] if len(tensor.shape) == 1 else stored.values(rows)
-        return values - np.float32(tensor.offset)
+        return np.asarray(values - np.float32(tensor.offset))
 
     def original(self, part: Part) -> np.ndarray:
         matrix = as_matrix(widen(self.source.tensors[part.source].read()), self._axis(part.source))

@@ -20,12 +20,14 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import sha256
 from ptq_cli.checkpoint.checkpoint import CONFIG, Checkpoint, Stack
 from ptq_cli.formats.elements import ELEMENTS
-from ptq_cli.formats.layout import WeightLayout, weight_layout
+from ptq_cli.formats.layout import Slot, WeightLayout, weight_layout
 from ptq_cli.formats.scale_formats import STORED_SCALES, StoredName
 from ptq_cli.formats.schemes import Block, ZeroPoints, named_scheme
 
 FORMAT_VERSION = 1
 EndLossName = Literal["kl", "outputs"]
+Verdict = Literal["near lossless", "slight loss", "noticeable loss", "poor", "unusable"]
+Basis = Literal["held-back samples", "given data", "calibration samples", "weights"]
 
 
 class Record(BaseModel):
@@ -68,7 +70,7 @@ class SelfWrittenRecord(Record):
 
 
 class CalibrationRecord(GrownRecord):
-    later_keys = ("self_written",)
+    later_keys = ("self_written", "rows", "rows_skipped", "split")
 
     data: str = Field(description="The name of the file, folder or dataset, or self.")
     data_sha256: str | None = Field(description="Of the file, or of a folder's file names and sizes.")
@@ -79,16 +81,36 @@ class CalibrationRecord(GrownRecord):
     tokens_used: NonNegativeInt
     tokens_dropped: NonNegativeInt
     self_written: SelfWrittenRecord | None = None
+    rows: NonNegativeInt | None = Field(None, description="Of a table, those that were read.")
+    rows_skipped: dict[str, int] | None = Field(None, description="How many of them were of no use, by the reason.")
+    split: str | None = Field(None, description="Of a Hugging Face dataset.")
+
+
+class QualityRecord(Record):
+    """How far the model moved. Without data, all but `weight_sqnr_db` are null."""
+
+    verdict: Verdict
+    basis: Basis
+    weight_sqnr_db: float = Field(description="From the mean of the layers' relative errors, each by its size.")
+    data: str | None = None
+    samples: PositiveInt | None = None
+    kl: float | None = None
+    kl_standard_error: float | None = None
+    top1_agreement: float | None = None
+    perplexity: float | None = None
+    original_perplexity: float | None = None
+    output_sqnr_db: float | None = Field(None, description="For a model that is no language model.")
 
 
 class BudgetRecord(GrownRecord):
-    later_keys = ("mix",)
+    later_keys = ("mix", "max_kl")
 
     bits_per_weight: float | None
     fit: int | None = Field(description="In bytes.")
     basis: Literal["calibration", "weights", "llama.cpp"] = Field(description="What the choice of schemes came from.")
     shares: dict[str, float] = Field(description="Of the quantized weights, by scheme.")
     mix: str | None = Field(None, description="The name of llama.cpp's mix whose size `fit` is.")
+    max_kl: float | None = Field(None, description="The limit under which `bits_per_weight` was searched.")
 
 
 class GgufRecord(Record):
@@ -173,10 +195,16 @@ class BiasGrid(Record):
 
 class KeptRecord(TensorRecord):
     quantized: Literal[False]
+    narrowed_to: Literal["F16", "BF16"] | None = Field(None, description="What it is stored as, if not its dtype.")
     reason: str
     tied_to: str | None = Field(None, description="The tensor that holds its values; it is not stored itself.")
     absorbed: bool = Field(False, description="It is not stored: an FP8 source's scale, or as `reason` says.")
     grid: BiasGrid | None = Field(None, description="For a bias that was rounded, and is still stored as floats.")
+
+    @property
+    def slot(self) -> Slot:
+        """As it is stored."""
+        return Slot(self.narrowed_to or self.dtype, tuple(self.shape))
 
 
 class ChannelError(Record):
@@ -302,7 +330,7 @@ SourceEntry = Annotated[
 class Manifest(GrownRecord):
     """What ptq did to a checkpoint."""
 
-    later_keys = ("distillation", "gguf")
+    later_keys = ("distillation", "gguf", "quality")
 
     format_version: Literal[1]
     ptq_version: str
@@ -320,6 +348,7 @@ class Manifest(GrownRecord):
         {}, description="By each layer's experts in the source, the calibration tokens that each of them saw."
     )
     summary: Summary
+    quality: QualityRecord | None = None
     notes: list[str]
     files: dict[str, FileRecord] = Field(description="Every other file of the folder, or the one GGUF file.")
     tensors: dict[str, SourceEntry]

@@ -57,19 +57,20 @@ class Release:
         return StoredLayer(name, role, layout_of(record), self.checkpoint)
 
     def kept(self, name: str, record: KeptRecord) -> StoredTensor:
-        return self.stored(record.tied_to or name, Slot(record.dtype, tuple(record.shape)))
+        return self.stored(record.tied_to or name, record.slot)
 
     def scales(self, name: str, record: QuantizedRecord) -> Scales:
         layout = layout_of(record)
         return layout.restore_scales(self._reader(name, layout))
 
     def weight(self, name: str, dtype: str | None = None) -> np.ndarray:
-        """A source tensor's values in its shape: dequantized to `dtype` or its own, or as stored if it was kept."""
+        """A source tensor's values in its shape: dequantized to `dtype` or its own, or in its own if it was kept."""
         if name not in self.manifest.stored:
             return self._joined(name, dtype)
         record = self.manifest.stored[name]
         if isinstance(record, KeptRecord):
-            return self.kept(name, record).read()
+            values = self.kept(name, record).read()
+            return widen(values) if record.narrowed_to else values
         layout = layout_of(record)
         matrix = layout.restore(self._reader(name, layout)).dequantize(dtype or record.dtype)
         return from_matrix(matrix, tuple(record.shape), record.storage.output_axis)

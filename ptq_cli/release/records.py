@@ -131,6 +131,7 @@ def kept_record(
         shape=list(tensor.shape),
         dtype=tensor.dtype,
         dequantized_from=_stored_dtype(tensor),
+        narrowed_to=plan.narrowed_dtype(tied_to or name),
         reason=reason,
         tied_to=tied_to,
         grid=grid,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ptq_cli.base.dtypes import LIMITS, narrow, widen
-from ptq_cli.base.errors import CheckError
+from ptq_cli.base.errors import CheckError, InputError
 from ptq_cli.checkpoint.shards import ShardWriter
 from ptq_cli.formats.encode import SquaredErrors
 from ptq_cli.formats.static import input_stem, store_static
@@ -33,10 +33,10 @@ def write_layer(quantized: QuantizedLayer, shards: ShardWriter) -> WrittenLayer:
     return written_layer(quantized, SquaredErrors.joined(errors))
 
 
-def write_kept(kept: KeptTensor, bits: int | None, shards: ShardWriter) -> BiasGrid | None:
-    """Writes a tensor in its dtype, as runtimes need. With `bits`, it rounds to a symmetric grid, and returns that."""
+def write_kept(kept: KeptTensor, dtype: str, bits: int | None, shards: ShardWriter) -> BiasGrid | None:
+    """Writes a tensor in a float `dtype`, or as it is. With `bits`, it rounds to a symmetric grid, and returns that."""
     name, tensor, grid = kept.name, kept.source.tensors[kept.name], None
-    if bits is None and name not in kept.source.edits:
+    if bits is None and name not in kept.source.edits and dtype == tensor.dtype:
         shards.copy(tensor)
         return None
     if bits is not None:
@@ -46,9 +46,11 @@ def write_kept(kept: KeptTensor, bits: int | None, shards: ShardWriter) -> BiasG
     def stored(values: np.ndarray) -> np.ndarray:
         if grid:
             values = (np.round(values.astype(np.float64) / grid.scale) * grid.scale).astype(np.float32)
-        if not np.abs(values).max(initial=0) <= LIMITS[tensor.dtype].largest:
-            raise CheckError(f"A transform takes {name} beyond the range of {tensor.dtype}. Remove that step.")
-        return narrow(values, tensor.dtype)
+        if np.abs(values).max(initial=0) <= LIMITS[dtype].largest:
+            return narrow(values, dtype)
+        if dtype != tensor.dtype:
+            raise InputError(f"{name} has values beyond the range of {dtype}. Use --keep-dtype bf16, or leave it out.")
+        raise CheckError(f"A transform takes {name} beyond the range of {dtype}. Remove that step.")
 
     shards.write_pieces(name, (stored(widen(values)) for values in kept.source.slices(name)))
     return grid

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ptq_cli.base.errors import InputError, MachineError, listing
-from ptq_cli.base.files import copy_files, file_size, replace_file, sync
+from ptq_cli.base.files import copy_files, file_size, sync
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import CONFIG, INDEX, MANIFEST, RECIPE
 from ptq_cli.checkpoint.shards import ShardWriter, write_json
@@ -16,7 +16,7 @@ from ptq_cli.distributed.process_group import SINGLE_PROCESS
 from ptq_cli.plan.config import release_config
 from ptq_cli.plan.plan import Plan
 from ptq_cli.release import resume
-from ptq_cli.release.assemble import manifest_of, portable_recipe, recipe_text
+from ptq_cli.release.assemble import manifest_of, portable_recipe, recipe_text, write_manifest
 from ptq_cli.release.destination import Staging, clear
 from ptq_cli.release.hashes import Hasher
 from ptq_cli.release.journal import Journal
@@ -119,7 +119,7 @@ class ReleaseWriter:
         """Waits for all writes, and adds the other files and last the manifest. Only the leader gets that back."""
         manifest = self._reused if self._is_complete else self._new_manifest()
         if manifest:
-            replace_file(self._staging.new / MANIFEST, manifest.model_dump_json(indent=2).encode() + b"\n")
+            write_manifest(manifest, self._staging.new / MANIFEST)
         return manifest
 
     def _add_together(self, own_layers: Iterable[QuantizedLayer]) -> tuple[dict[str, WrittenLayer], dict[str, int]]:
@@ -144,7 +144,8 @@ class ReleaseWriter:
 
     def _write_kept(self, kept: KeptTensor) -> dict[str, KeptRecord]:
         name, tied_to = kept.name, self.tied.get(kept.name)
-        grid = None if tied_to else write_kept(kept, self._plan.rounded_biases.get(name), self.shards)
+        dtype = self._plan.kept_slot(name).dtype
+        grid = None if tied_to else write_kept(kept, dtype, self._plan.rounded_biases.get(name), self.shards)
         return {name: kept_record(self._plan, name, tied_to, grid, name in kept.source.edits)}
 
     def _checksums(self, layers: dict[str, WrittenLayer]) -> dict[str, int]:

@@ -12,7 +12,7 @@ from ptq_cli.release.manifest import KeptRecord, Manifest
 from ptq_cli.release.reader import open_release
 from ptq_cli.report.formats import Document, scheme_label
 
-SECTIONS = ("recipe", "source", "calibration", "summary")
+SECTIONS = ("recipe", "source", "calibration", "summary", "quality")
 _KEYS = ("shape", "bits_per_weight", "sqnr_db", "scale_min", "scale_median", "scale_max", "fallback")
 
 
@@ -74,5 +74,5 @@ def _sections(manifest: Manifest | None) -> Document:
 
 def _side(record: Document) -> Document:
     if not record["quantized"]:
-        return {"scheme": record["dtype"], "shape": record["shape"], "sqnr_db": None}
+        return {"scheme": record.get("narrowed_to") or record["dtype"], "shape": record["shape"], "sqnr_db": None}
     return {"scheme": scheme_label(record), **{key: record[key] for key in _KEYS}}

@@ -1,15 +1,21 @@
 """The documents of a plan and of a finished release."""
 
+import math
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from ptq_cli.base.dtypes import DTYPES
 from ptq_cli.checkpoint.checkpoint import is_gguf
+from ptq_cli.models.graph import REASONS
 from ptq_cli.models.usage import architecture_of
 from ptq_cli.plan.plan import Plan
 from ptq_cli.plan.resources import Resources
 from ptq_cli.release import records
 from ptq_cli.release.manifest import Manifest
+
+_TABLE = re.compile(r"(^|\.)(lm_head|embed_(tokens|in|out)|wte|word_embeddings|tok_embeddings)$")
 
 
 def plan_document(
@@ -24,7 +30,7 @@ def plan_document(
         from ptq_cli.plan.gguf import file_bytes
 
         layout, nbytes = "gguf", file_bytes(plan, plan.layers)
-    return {
+    document = {
         "output": str(output),
         "dry_run": True,
         "layout": layout,
@@ -38,8 +44,25 @@ def plan_document(
         "tensors": records.by_source_name(plan.source, tensors),
         "needs": asdict(needs),
     }
+    return _with_parts(document)
 
 
 def release_document(manifest: Manifest, config: dict[str, Any] | None) -> dict[str, Any]:
     left_out = {"format_version", "ptq_version", "source", "files", *(manifest.model_extra or ())}
-    return {"architecture": architecture_of(config), **manifest.model_dump(mode="json", exclude=left_out)}
+    document = {"architecture": architecture_of(config), **manifest.model_dump(mode="json", exclude=left_out)}
+    return _with_parts(document)
+
+
+def _with_parts(document: dict[str, Any]) -> dict[str, Any]:
+    """The document with where its bytes are: in quantized layers, in the embeddings and the head, or elsewhere."""
+    parts = {"quantized": 0, "embeddings": 0}
+    for name, record in document["tensors"].items():
+        for each in record.get("parts", {name: record}).values():
+            size = math.prod(each["shape"])
+            if each["quantized"]:
+                parts["embeddings" if _TABLE.search(each["module"]) else "quantized"] += round(
+                    size * each["bits_per_weight"] / 8
+                )
+            elif each["reason"] in (REASONS["embedding"], REASONS["head"]) and each["dtype"] in DTYPES:
+                parts["embeddings"] += size * DTYPES[each.get("narrowed_to") or each["dtype"]].itemsize
+    return document | {"bytes_by_part": parts | {"other": max(document["summary"]["bytes"] - sum(parts.values()), 0)}}

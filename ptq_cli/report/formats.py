@@ -40,6 +40,37 @@ def totals_line(summary: Document) -> str:
     )
 
 
+def schemes_line(document: Document) -> str:
+    if budget := document["budget"]:
+        return str(budget.get("mix", "mixed"))
+    return ", ".join(dict.fromkeys(scheme_label(each) for each in document["tensors"].values() if each["quantized"]))
+
+
+def bytes_lines(document: Document) -> list[str]:
+    parts = document.get("bytes_by_part", {})
+    return [f"Of that: {', '.join(f'{name} {format_size(size)}' for name, size in parts.items())}"] if parts else []
+
+
+def quality_line(quality: Document) -> str:
+    """A verdict, and the figures that it rests on."""
+    if quality["basis"] == "weights":
+        decibels = f"{quality['weight_sqnr_db']:.1f} dB"
+        return f"probably {quality['verdict']}, going by the weights' error alone (mean SQNR {decibels})"
+    if quality["kl"] is None:
+        found = f"the outputs have an SQNR of {quality['output_sqnr_db']:.1f} dB"
+    else:
+        found = f"KL {quality['kl']:.3g}, top-1 agreement {quality['top1_agreement']:.1%}"
+    if quality["perplexity"] is not None:
+        found += f", perplexity {quality['original_perplexity']:.4g} -> {quality['perplexity']:.4g}"
+    kind = {"given data": "samples", "calibration samples": "samples that calibration may have seen,"}
+    samples = f"{quality['samples']} {kind.get(quality['basis'], quality['basis'])} of {quality['data']}"
+    return f"{quality['verdict']}: {found}, on {samples}"
+
+
+def quality_lines(document: Document) -> list[str]:
+    return [f"Verdict: {quality_line(quality)}."] if (quality := document.get("quality")) else []
+
+
 def budget_lines(document: Document) -> list[str]:
     if not (budget := document.get("budget")):
         return []
@@ -58,7 +89,9 @@ def data_line(record: Document) -> str:
         return f"Data: {record['data']}"
     tokens = f"; {record['tokens_used']:,} tokens used, {record['tokens_dropped']:,} dropped"
     mixed = f"; plus {own['samples']} self-written" if (own := record.get("self_written")) else ""
-    return f"Data: {record['samples']} samples of {record['data']}{tokens if record['tokens_used'] else ''}{mixed}"
+    name = record["data"] + (f", split {record['split']}" if record.get("split") else "")
+    rows = f"; {record['rows']:,} rows, {sum(record['rows_skipped'].values()):,} left out" if record.get("rows") else ""
+    return f"Data: {record['samples']} samples of {name}{rows}{tokens if record['tokens_used'] else ''}{mixed}"
 
 
 def distillation_lines(document: Document) -> list[str]:
@@ -76,7 +109,7 @@ def setting_changes(document: Document) -> list[list[str]]:
 
     return [
         [f"{section}.{key}", shown(change["old"]), shown(change["new"])]
-        for section in ("recipe", "source", "calibration", "summary", "metadata")
+        for section in ("recipe", "source", "calibration", "summary", "quality", "metadata")
         for key, change in document.get(section, {}).items()
     ]
 
@@ -138,28 +171,28 @@ def junit(title: str, document: Document) -> str:
 
 
 def markdown(title: str, document: Document) -> str:
-    parts = [f"### {_escaped(title)}: {'passed' if document['passed'] else 'FAILED'}"]
+    parts = [f"### {escaped(title)}: {'passed' if document['passed'] else 'FAILED'}"]
     if "identical" in document:
         rows = tensor_changes(document)
-        parts.append(_table(("Setting", "Old", "New"), setting_changes(document)))
+        parts.append(table(("Setting", "Old", "New"), setting_changes(document)))
         parts.append(f"{len(rows)} tensors changed, and {document['unchanged_tensors']} did not.")
-        parts.append(_table(("Tensor", "Scheme", "SQNR, dB", "Change", "Scales"), rows[:_MOST_ROWS]))
+        parts.append(table(("Tensor", "Scheme", "SQNR, dB", "Change", "Scales"), rows[:_MOST_ROWS]))
     elif document["summary"]:
-        parts.append(_escaped(totals_line(document["summary"])))
+        parts.append(escaped(totals_line(document["summary"])))
     checks = document["checks"]
     rows = [[check["name"], check["status"].replace("failed", "FAILED"), check["message"]] for check in checks]
-    parts.append(_table(("Check", "Result", "Finding"), rows))
+    parts.append(table(("Check", "Result", "Finding"), rows))
     details = [f"{check['name']}: {line}" for check in checks for line in other_kinds(check)]
-    parts.append("\n".join(f"- {_escaped(line)}" for line in (*details, *document.get("notes", ()))))
+    parts.append("\n".join(f"- {escaped(line)}" for line in (*details, *document.get("notes", ()))))
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [titles, ["---"] * len(titles), *([_escaped(cell) for cell in row] for row in rows)]
+def table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [titles, ["---"] * len(titles), *([escaped(cell) for cell in row] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) if rows else ""
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     """`text` with all escaped that Markdown could read as markup, HTML, mathematics, emoji, a mention or a link."""
     return _MARKUP.sub(r"\\\g<0>", printable(text))
 
@@ -183,12 +216,12 @@ def _rows(document: Document) -> Iterable[Sequence[object]]:
     is_float = document["kind"] == "float"
     columns = _FLOAT_COLUMNS if is_float else ("quantized", "reason", "scheme", *_QUANTIZED_COLUMNS)
     inputs = _INPUT_COLUMNS if document.get("calibration") else ()
-    table: list[Sequence[object]] = [("tensor", "shape", "dtype", *columns, *(f"input_{key}" for key in inputs))]
+    lines: list[Sequence[object]] = [("tensor", "shape", "dtype", *columns, *(f"input_{key}" for key in inputs))]
     for name, record in document["tensors"].items():
         own = record | ({"scheme": scheme_label(record)} if record["quantized"] else {})
         figures = [*map(own.get, columns), *map((record.get("inputs") or {}).get, inputs)]
-        table.append((name, "x".join(map(str, record["shape"])), record["dtype"], *figures))
-    return table
+        lines.append((name, "x".join(map(str, record["shape"])), record["dtype"], *figures))
+    return lines
 
 
 def _cell(value: object) -> object:

@@ -94,11 +94,15 @@ def _tiles(document: Document, records: Document) -> dict[str, str]:
     if document["kind"] == "float":
         return tiles | {"Weights": f"{summary['weights']:,}"}
     share = summary["quantized_weights"] / max(summary["quantized_weights"] + summary["kept_weights"], 1)
+    quality = document.get("quality") or {}
     known = {
         "Source": summary["source_bytes"] and format_size(summary["source_bytes"]),
         "Bits per weight": f"{summary['bits_per_weight']:.2f}",
         "Quantized": f"{share:.1%}",
         "SQNR": summary["sqnr_db"] and f"{summary['sqnr_db']:.1f} dB",
+        "Verdict": quality and ("probably " * (quality["basis"] == "weights") + quality["verdict"]),
+        "KL": quality.get("kl") is not None and f"{quality['kl']:.3g} on {quality['data']}",
+        "Top-1 agreement": quality.get("top1_agreement") is not None and f"{quality['top1_agreement']:.1%}",
         "Scheme": ", ".join(dict.fromkeys(map(scheme_label, records.values()))),
         "Method": (document["recipe"] or {}).get("method"),
         "Calibration": document["calibration"] and f"{document['calibration']['samples']} samples",

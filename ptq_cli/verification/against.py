@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
+from ptq_cli.base.dtypes import WEIGHT_DTYPES, narrow, widen
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import Checkpoint
@@ -120,6 +120,8 @@ def _is_kept(stored: StoredTensor, source: EditedCheckpoint, name: str, record: 
         return True
     if stored.dtype not in WEIGHT_DTYPES or original.dtype not in WEIGHT_DTYPES or not stored.size:
         return False
+    if isinstance(record, KeptRecord) and record.narrowed_to and not (name in source.edits or tuned):
+        return stored.read().tobytes() == narrow(original.read(), record.narrowed_to).tobytes()
     if isinstance(record, KeptRecord) and not (record.grid or name in source.edits or tuned):
         return False
     expected, found = (

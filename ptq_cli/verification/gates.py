@@ -47,11 +47,11 @@ def given_gates(gates: GateKeys) -> list[str]:
     return [name for name in names if (limit := getattr(gates, name)) is not None and limit is not False]
 
 
-def check_gate_data(gates: GateKeys, source: Checkpoint, code: ModelCode) -> None:
-    """Loads the data of the KL and perplexity gates, so that an InputError comes before the slow part."""
-    if not gates.needs_data:
+def check_gate_data(gates: GateKeys, source: Checkpoint, code: ModelCode, holds_back: bool = False) -> None:
+    """Loads the gates' data, so that an InputError comes before the slow part. They need none if a run `holds_back`."""
+    if not (gates.needs_data or gates.data):
         return
-    if gates.data is None:
+    if gates.data is None and not holds_back:
         raise InputError("max_kl and max_perplexity_increase need data to measure on. Give --data, or `data` in gates.")
     from ptq_cli.data.load import load_dataset
     from ptq_cli.data.reader import Reader
@@ -61,7 +61,8 @@ def check_gate_data(gates: GateKeys, source: Checkpoint, code: ModelCode) -> Non
     reader = Reader(StreamedModel(source, code, weights_of(source)).model, source.folder, code.trusts_remote)
     if gates.max_perplexity_increase is not None and not reader.is_language_model:
         raise InputError(f"{source.name} is no language model, so it has no perplexity. Use max_kl or min_sqnr.")
-    load_dataset(Request(gates.data, gates.samples, gates.seq_len, None, gates.column), reader)
+    if gates.data is not None:
+        load_dataset(Request(gates.data, gates.samples, gates.seq_len, None, gates.column), reader)
 
 
 def weight_gates(gates: GateKeys, inventory: Inventory, sqnr: dict[str, float]) -> Iterator[Check]:

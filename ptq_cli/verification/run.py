@@ -32,6 +32,7 @@ from ptq_cli.verification.gates import (
 from ptq_cli.verification.result import Check, concluded, judged, skipped
 from ptq_cli.verification.runtimes import loader_check, target_problems
 from ptq_cli.verification.structure import AFTER_FAILURE, ParsedRelease, structure_checks
+from ptq_cli.verification.verdict import advice
 
 _TARGETS = ("transformers", *SERVING, "gguf")
 
@@ -51,6 +52,7 @@ def verify(
     threads: int | None = None,
     activation_memory: int = DEFAULT_ACTIVATION_BYTES,
     progress: Progress | None = None,
+    _figures: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Check a release, a GGUF file or another tool's compressed-tensors folder. Returns `ptq verify --json`'s document.
 
@@ -72,7 +74,7 @@ def verify(
         None if against is None else open_source(against),
     )
     code, template = ModelCode.of(model_factory, trust_remote_code), os.fspath(gguf_template or "") or None
-    if source:
+    if source and limits.needs_data and _figures is None:
         check_gate_data(limits, source, code)
     notes: list[str] = []
     if is_gguf(place):
@@ -93,7 +95,9 @@ def verify(
                 f"{place} has no ptq manifest. It takes --max-size, --min-coverage, and --min-sqnr with --against."
             )
         checks += weight_gates(limits, found.inventory, sqnr)
-        if limits.needs_data and against and limits.data:
+        if limits.needs_data and _figures is not None:
+            checks += output_gates(limits, _figures, sqnr)
+        elif limits.needs_data and against and limits.data:
             from ptq_cli.evaluation.run import evaluate
 
             try:
@@ -114,6 +118,8 @@ def verify(
                 notes += figures["notes"]
             except CheckError as error:
                 checks.append(judged("outputs", [str(error)], ""))
+    for check in (each for each in checks if each["status"] == "failed" and "limit" in each):
+        check["message"] += f" {advice(found.manifest, check['name'])}"
     summary = found.manifest.summary.model_dump(mode="json") if found.manifest else None
     return concluded({"path": os.fspath(path), "summary": summary, "notes": notes}, checks)
 

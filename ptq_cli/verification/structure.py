@@ -140,7 +140,7 @@ def _recorded_layers(release: Release, problems: list[str]) -> list[StoredLayer]
 
     for name, record in records.items():
         if isinstance(record, KeptRecord):
-            expect(record.tied_to or name, Slot(record.dtype, tuple(record.shape)))
+            expect(record.tied_to or name, record.slot)
             continue
         try:
             layer, before = release.layer(name, record), len(problems)
@@ -164,7 +164,7 @@ def _recorded_layers(release: Release, problems: list[str]) -> list[StoredLayer]
 
 def _summary_problems(release: Release, layers: list[StoredLayer]) -> Iterator[str]:
     records = release.manifest.stored.values()
-    kept = [Slot(record.dtype, tuple(record.shape)) for record in records if isinstance(record, KeptRecord)]
+    kept = [record.slot for record in records if isinstance(record, KeptRecord)]
     for key, value in totals(layers, kept, release.checkpoint.nbytes).items():
         if (stated := getattr(release.manifest.summary, key)) != value:
             yield f"The manifest's summary has {key} {stated:,}, and the files give {value:,}."

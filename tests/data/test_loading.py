@@ -9,27 +9,13 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from support import randn, save, tiny_model, words
+from support import randn, save, words
 
 from ptq_cli import InputError
-from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
-from ptq_cli.data.samples import Request
 
 TEXTS = ["w1 w2 w3", 'w4 "w5, w6', "w7"]
 TOKENS = [[1, 5, 6, 7], [1, 8, 2, 10], [1, 11]]
-
-
-@pytest.fixture
-def load(tmp_path, tiny):
-    def dataset(name, content=None, family="llama", samples=100, seq_len=16, seed=0, column=None, folder=None):
-        if content is not None:
-            (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        data = str(tmp_path / name) if (tmp_path / name).exists() else name
-        reader = Reader(tiny_model(family), folder or tiny(family), trusts_remote=False)
-        return load_dataset(Request(data, samples, seq_len, seed, column), reader)
-
-    return dataset
 
 
 def tokens_of(dataset):
@@ -90,7 +76,7 @@ def test_long_samples_are_split_short_ones_used_and_both_counted(load):
 
 @pytest.mark.parametrize("most_characters", [10**9, 1000])
 def test_samples_are_drawn_across_the_whole_input_by_the_seed(load, monkeypatch, most_characters):
-    monkeypatch.setattr("ptq_cli.data.text._MOST_CHARACTERS", most_characters)
+    monkeypatch.setattr("ptq_cli.data.selection._KEPT_CHARACTERS", most_characters)
     rows = json.dumps([f"w{index} " * 15 for index in range(90) for _ in range(10)])
     first, again, other = ([t[1] for t in tokens_of(load("a.json", rows, samples=20, seed=s))] for s in (0, 0, 1))
     assert first == again != other
@@ -137,21 +123,6 @@ def test_images_their_classes_and_a_corrupt_one(load, tmp_path):
         load("images")
 
 
-def test_a_dataset_id_picks_the_subset_and_the_split(load, monkeypatch, tmp_path):
-    files = {"README.md": "", "en/train-0.jsonl": "w1", "en/test-0.jsonl": "w2", "de/train-0.jsonl": "w3"}
-
-    def download(repository, name, repo_type):
-        assert (repository, repo_type) == ("some/data", "dataset")
-        (tmp_path / "shard.jsonl").write_text(json.dumps({"text": files[name]}))
-        return tmp_path / "shard.jsonl"
-
-    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda *_, **__: list(files))
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert [tokens_of(load("some/data:en", seed=seed)) for seed in (0, None)] == [[[1, 5]], [[1, 6]]]
-    with pytest.raises(InputError, match="subsets, as owner/name:subset: de, en"):
-        load("some/data")
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
@@ -161,7 +132,7 @@ def test_a_dataset_id_picks_the_subset_and_the_split(load, monkeypatch, tmp_path
         ("a.txt", "w1\ncafé".encode("latin-1"), "line 2, is not UTF-8"),
         ("a.txt", "w1 w2".encode("utf-16-le"), "no byte order mark"),
         ("a.jsonl", '{"text": "w1"}\n{"text": ', "line 2, is not valid JSON"),
-        ("a.jsonl", '{"text": 5}', "row 1: 'text' is neither text nor"),
+        ("a.jsonl", '{"text": {"a": 5}}', "row 1 is neither text nor"),
         ("a.json", "[]", "no rows"),
         ("a.csv", "text\n", "no rows"),
         ("a.csv", "text,id\nw1,1\nw2,2,3\n", "line 3, is not a valid row"),

@@ -55,9 +55,12 @@ def test_every_method(talker, to_gguf, prose, method):
 @pytest.mark.parametrize("is_tied", [False, True])
 def test_data_lowers_the_loss_of_embeddings_and_heads(talker, to_gguf, prose, is_tied):
     def narrow_down(model):
-        """As in a trained model, some directions of the stream matter far more than others."""
-        model.model.norm.weight[8:] *= 0.1
-        model.model.layers[0].input_layernorm.weight[8:] *= 0.1
+        """As in a trained model, the blocks read and write a few directions of the stream far more than others."""
+        directions = torch.linalg.qr(torch.randn(256, 8, generator=torch.Generator().manual_seed(0))).Q
+        onto = directions @ directions.T
+        for name, weight in model.model.layers.named_parameters():
+            if name.endswith("_proj.weight"):
+                weight.copy_(6 * (onto @ weight if "o_proj" in name or "down_proj" in name else weight @ onto))
 
     source = talker(**WIDE, dtype=torch.float32, tie_word_embeddings=is_tied, edit=narrow_down)
     keys = {"ignore": ["*_proj"], "rules": [{"match": "*", "scheme": "Q3_K"}], "scheme": "Q3_K"}

@@ -1,0 +1,39 @@
+"""Data files, compressed or not, as streams of text."""
+
+import io
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+
+from ptq_cli.base.errors import InputError, message_of
+from ptq_cli.base.text import text_pieces
+
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".bz2")
+
+
+def format_of(path: PurePath) -> str:
+    """The suffix that says what a file holds: .json for a.json.gz."""
+    suffix = path.suffix.lower()
+    return PurePath(path.stem).suffix.lower() if suffix in COMPRESSED_SUFFIXES else suffix
+
+
+def read_text(path: Path, *, by_line: bool = False) -> Iterator[str]:
+    """Yields the file's text in pieces, or in lines. Raises InputError at the end if it was blank."""
+    is_blank = True
+    try:
+        for piece in text_pieces(_opened(path), path, by_line=by_line):
+            is_blank &= piece.isspace()
+            yield piece
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or message_of(error)}.") from error
+    if is_blank:
+        raise InputError(f"{path} is empty.")
+
+
+def _opened(path: Path) -> io.BufferedReader:
+    if path.suffix.lower() not in COMPRESSED_SUFFIXES:
+        return path.open("rb")
+    import pyarrow
+
+    return io.BufferedReader(
+        pyarrow.input_stream(path, {".gz": "gzip", ".zst": "zstd"}.get(path.suffix.lower(), "bz2"))
+    )

@@ -1,0 +1,54 @@
+"""Running a job's stages through one writing loop."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from ptq_cli.pipeline.job import Job
+from ptq_cli.pipeline.units import quantize_units
+from ptq_cli.release.destination import Staging
+from ptq_cli.release.hashes import Hasher
+from ptq_cli.release.manifest import Manifest
+from ptq_cli.release.results import KeptTensor, Result
+from ptq_cli.release.writer import ReleaseWriter
+from ptq_cli.transforms.hadamard import rotated
+
+
+def write_release(job: Job, staging: Staging) -> Manifest | None:
+    """Fills `staging.new`, or finishes what an earlier run began there. Only the leader gets the manifest."""
+    plan, worker, at_once = job.plan, job.worker, job.resources.units_at_once
+    pool = ThreadPoolExecutor(at_once)
+    try:
+        hasher = Hasher(pool, worker.world, job.resources.overflows_cache(plan))
+        writer = ReleaseWriter(
+            plan, staging, job.shard_bytes, job.companions, job.identity, hasher, at_once, worker.progress
+        )
+        for result in _stages(job, staging, writer, pool) if writer.start() else ():
+            writer.add(result)
+            del result  # a block's codes, before the next block is solved
+        return writer.finish()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _stages(job: Job, staging: Staging, writer: ReleaseWriter, pool: ThreadPoolExecutor) -> Iterator[Result]:
+    """Yields this worker's results that are not yet written: solved blocks, kept tensors, then the other layers."""
+    plan, world = job.plan, job.worker.world
+    source, inputs = rotated(plan.source, plan.rotations), None
+    if job.data:
+        from ptq_cli.calibration.run import Calibration
+
+        calibration = Calibration(plan, job.data, source, writer.resumed_blocks, writer.shards.read)
+        calibrated = yield from calibration.run(job.worker)
+        yield calibrated
+        source, inputs = calibrated.source, calibrated.inputs
+        if plan.recipe.distillation:
+            from ptq_cli.distillation.run import distill
+
+            yield from quantize_units(job, source, inputs, set(writer.written), pool)
+            written = writer.all_written()
+            distilled = distill(job.data, calibrated, written, writer.shards.read, staging.distillation, job.worker)
+            yield distilled
+            source = distilled.source
+    for name in world.partition(list(plan.kept), lambda name: source.tensors[name].nbytes * (name not in writer.tied)):
+        yield KeptTensor(name, source)
+    yield from quantize_units(job, source, inputs or {}, set(writer.written), pool)

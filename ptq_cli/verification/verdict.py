@@ -1,0 +1,73 @@
+"""What a release's figures mean in plain words, and what to try if they are poor. docs/quality.md has the bands."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from ptq_cli.release.figures import figure, sqnr_db
+from ptq_cli.release.manifest import Basis, Manifest, QualityRecord, QuantizedRecord, Verdict
+
+VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
+
+# Where each verdict after the first begins.
+_KL_BANDS = (0.01, 0.05, 0.2, 0.7)
+_WEIGHT_BANDS_DB = (33.0, 26.0, 18.0, 12.0)
+_OUTPUT_BANDS_DB = (30.0, 20.0, 14.0, 7.0)
+_FIGURES = ("kl", "kl_standard_error", "top1_agreement", "perplexity", "original_perplexity")
+_GATE_ADVICE = {
+    "max_size": "Try --fit with that size, or --keep-dtype bf16 for a float32 model.",
+    "min_coverage": "Try ignoring fewer layers, --quantize-head, or a GGUF file, which takes the embeddings too.",
+    "no_fallbacks": "Try more or other calibration data. `ptq inspect` gives each fallback's cause.",
+    "min_sqnr": "Try more bits or smaller groups, or a rule that gives the worst layers more bits.",
+}
+
+
+def judge(manifest: Manifest, figures: dict[str, Any] | None = None, basis: Basis = "weights") -> QualityRecord:
+    """The verdict by the `figures` of `ptq eval`, or without them by the weights' error."""
+    layers = [each for each in manifest.stored.values() if isinstance(each, QuantizedRecord)]
+    # The overall SQNR follows the layers with the largest weights, which need not be those that matter.
+    noise = sum(math.prod(each.shape) * 10 ** (-each.sqnr_db / 10) for each in layers)
+    weights = figure(sqnr_db(sum(math.prod(each.shape) for each in layers), noise))
+    if figures is None or figures.get("kl", figures.get("sqnr_db")) is None:
+        return QualityRecord(verdict=_by_decibels(weights, _WEIGHT_BANDS_DB), basis="weights", weight_sqnr_db=weights)
+    kl, outputs = figures.get("kl"), figures.get("sqnr_db")
+    return QualityRecord(
+        verdict=_by_decibels(figures["sqnr_db"], _OUTPUT_BANDS_DB) if kl is None else verdict_by_kl(kl),
+        basis=basis,
+        weight_sqnr_db=weights,
+        data=figures["data"]["data"],
+        samples=figures["data"]["samples"],
+        output_sqnr_db=outputs,
+        **{key: figures.get(key) for key in _FIGURES},
+    )
+
+
+def verdict_by_kl(kl: float) -> Verdict:
+    return VERDICTS[bisect_right(_KL_BANDS, kl)]
+
+
+def _by_decibels(decibels: float, bands: tuple[float, ...]) -> Verdict:
+    return VERDICTS[sum(decibels < start for start in bands)]
+
+
+def advice(manifest: Manifest | None, gate: str | None = None) -> str:
+    """What to try for a failed `gate`, or without one for a model that loses too much."""
+    if gate in _GATE_ADVICE or manifest is None:
+        return _GATE_ADVICE.get(gate or "", "Try more bits, or calibration data.")
+    *others, last = _remedies(manifest)
+    return f"Try {', '.join(others)}, or {last}."
+
+
+def _remedies(manifest: Manifest) -> Iterator[str]:
+    layers = [each for each in manifest.stored.values() if isinstance(each, QuantizedRecord)]
+    if manifest.calibration is None:
+        yield "--calib with some of your data"
+    elif all(each.rounding is None or each.rounding.kind != "realign" for each in layers):
+        yield "--method realign"
+    elif manifest.distillation is None:
+        yield "more --samples and --effort best"
+    if manifest.recipe.get("scheme") in ("w8a8", "w8a8-static") and not manifest.transforms:
+        yield "--method smoothquant"
+    yield "more bits" if manifest.summary.bits_per_weight < 8 else "a weight-only scheme with smaller groups"
+    yield "--max-kl with no scheme, which finds the smallest model that is good enough"
