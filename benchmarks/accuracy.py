@@ -35,7 +35,6 @@ OURS = {
     "realign-self": {"method": "realign", "scheme": "w4a16"},
     "mse": {"method": "mse", "scheme": "w4a16"},
     **{f"budget-{bits}": {"method": "realign", "budget": {"bits_per_weight": bits}} for bits in (3.5, 4.25, 5)},
-    "gguf": {"method": "realign", "scheme": "w4a16", "group_size": 32},
 }
 # The peer's steps, its scheme as bits or a preset's name, and its weight observer. Times are relative to the first.
 THEIRS = {
@@ -56,8 +55,6 @@ def windows(model: Path, text: Path, count: int) -> torch.Tensor:
 
 
 def in_float32(folder: Path) -> torch.nn.Module:
-    if folder.suffix == ".gguf":
-        return AutoModelForCausalLM.from_pretrained(folder.parent, gguf_file=folder.name, dtype=torch.float32)
     is_microscaled = "fp4-pack" in (folder / "config.json").read_text()
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16 if is_microscaled else torch.float32)
     model(torch.ones(1, 1, dtype=torch.long))  # the first pass decodes the weights
@@ -111,10 +108,6 @@ def main() -> None:
             line += f"{run.seconds / baseline:7.2f} x" if baseline else ""
             if row.startswith("budget"):
                 line += f"{ptq_cli.inspect(output)['summary']['bits_per_weight']:7.3f} bits"
-            if row == "gguf":
-                file = Path(scratch, "model.gguf")
-                export, output = measure(*PTQ, "export", output, "--to", "gguf", "-o", file), file
-                line += f"   {file.stat().st_size / 1e6:.1f} MB, exported in {export.seconds:.0f} s"
             if arguments.test:
                 line += f"   KL {divergence(model, output, windows(model, arguments.test, arguments.windows)):.4f}"
             print(line, flush=True)

@@ -30,3 +30,14 @@ def test_a_frozen_release_opens_whole(ptq, tmp_path, name, layout):
     torch.testing.assert_close(logits, expected.pop("logits"), rtol=0, atol=2e-3)
     assert ptq("export", folder, "--to", "float", "-o", "float").code == 0
     torch.testing.assert_close(load_file(tmp_path / "float" / "model.safetensors"), expected, rtol=0, atol=0)
+
+
+def test_a_frozen_gguf_file_opens_whole(ptq):
+    file = FROZEN / "v1" / "gguf" / "model.gguf"
+    manifest, shown = read_json(file.with_name("model.gguf.ptq_manifest.json")), ptq_cli.inspect(file)
+    checks = {each["name"]: each["status"] for each in ptq("verify", file, "--json").json["checks"]}
+    assert set(checks.values()) == {"passed"} and "hashes" in checks
+    assert all(shown[key] == manifest[key] for key in ("recipe", "calibration", "quality", "summary"))
+    for name, (source,) in manifest["gguf"]["sources"].items():
+        assert shown["tensors"][name].get("sqnr_db") == manifest["tensors"][source].get("sqnr_db")
+    assert ptq_cli.Recipe(**manifest["recipe"]).given() == manifest["recipe"]
