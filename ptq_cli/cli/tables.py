@@ -2,6 +2,7 @@
 
 import math
 import sys
+import textwrap
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import takewhile
@@ -58,7 +59,8 @@ def show_tensors(document: Document) -> None:
     heading, names = short_names(list(shown))
     columns, records = {"tensor": names}, shown.values()
     lines = [f"{format_size(summary['bytes'])}, {summary['weights']:,} weights" if is_float else totals_line(summary)]
-    lines += bytes_lines(document) + budget_lines(document) + quality_lines(document)
+    lines += bytes_lines(document) + budget_lines(document)
+    lines += textwrap.wrap(" ".join(quality_lines(document)), console().width, break_on_hyphens=False)
     if not is_float:
         labels = [scheme_label(record) for record in records]
         if len(set(labels)) == 1:

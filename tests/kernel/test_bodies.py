@@ -1,5 +1,6 @@
 """Every body against the definition, worked out in float64 by searching the format's list of values."""
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ptq_cli.formats.elements import E2M1, E4M3, E5M2, ELEMENTS, IntFormat
+from ptq_cli.formats.elements import E2M1, E4M3, E5M2, ELEMENTS, IQ4, IntFormat
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.kernel.selfcheck import NORMS, mismatch
 
@@ -23,6 +24,8 @@ each_layout = pytest.mark.parametrize(("width", "candidates"), [(19, 47), (301, 
 def grid_of(element):
     if isinstance(element, IntFormat):
         return np.arange(element.lowest, element.highest + 1)
+    if element == IQ4:
+        return np.array(gguf.quants.IQ4_NL.kvalues)
     values = np.arange(1 << element.bits, dtype=np.uint8).view(DTYPES[element]).astype(np.float64)
     return np.unique(values[np.isfinite(values)])
 
@@ -58,7 +61,7 @@ def test_every_code_and_tie_has_its_exact_error(backend, element, width, candida
     beyond = np.outer(grid[[0, -1]], np.float32([1.03125, 1.125, 1.5, 2])).ravel()
     points = np.concatenate([grid, (grid[1:] + grid[:-1]) / 2, beyond])
     points = np.concatenate([points, np.nextafter(points, np.inf), np.nextafter(points, -np.inf)])
-    values = torch.zeros(len(points), width)
+    values = torch.full((len(points), width), min(grid, key=abs))
     values[torch.arange(len(points)), torch.arange(len(points)) % width] = torch.from_numpy(points)
 
     errors = backend.quantize_error(values, torch.ones(len(points), candidates), element, norm=1.0)

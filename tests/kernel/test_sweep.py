@@ -1,21 +1,26 @@
 """The column sweep, in every body, against its definition in float64 and ml_dtypes' rounding."""
 
+import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from support import randn
 
-from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IntFormat
+from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IQ4, IntFormat
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.reference import TorchBackend
 
 pytestmark = pytest.mark.xdist_group("kernel-builds")
 FLOATS = {E2M1: ml_dtypes.float4_e2m1fn, E4M3: ml_dtypes.float8_e4m3fn, E5M2: ml_dtypes.float8_e5m2}
 GRIDS = [(IntFormat(4), False), (IntFormat(8, narrow=True), False), (IntFormat(2), True), *((e, False) for e in FLOATS)]
+GRIDS.append((IQ4, False))
 
 
 def rounded(ratios, element):
+    if element == IQ4:
+        table = torch.tensor(gguf.quants.IQ4_NL.kvalues).double()
+        return table[(ratios[..., None] - table).abs().argmin(dim=-1)]
     clipped = ratios.clip(element.lowest, element.highest).numpy()
     return torch.tensor(clipped.astype(FLOATS[element]).astype(np.float64) if element in FLOATS else clipped.round())
 

@@ -55,7 +55,9 @@ while kills < rounds:
     kills += finish(child) == -signal.SIGKILL
     for path in (folder / name, *folder.glob(f".ptq-partial-{name}*/new")):
         if (path / "ptq_manifest.json").exists():
-            assert hashes(path) == expected
+            # A staged release is whole before it is judged.
+            unjudged = {"quality": None} if path.name == "new" else {}
+            assert json.loads(hashes(path)) | unjudged == json.loads(expected) | unjudged
         elif (path / "config.json").exists():
             assert path.name == "new"
             assert (path / "model.safetensors").read_bytes() == (folder / "unbroken/model.safetensors").read_bytes()

@@ -67,7 +67,7 @@ def test_the_backward_pass_gives_autograds_gradients_with_one_block_in_memory(ti
         found.append(gradients.flatten(0, 1).T @ layer_inputs.flatten(0, 1))
 
     replay, observers = BackwardReplay(stream, [Batch(inputs, None, 2)], 1 << 30), {stream.module(path): observe}
-    blocks = replay.backpropagate(Progress(), "", lambda out: (out.logits, 2 * out.logits.detach()), observers)
+    blocks = replay.backpropagate(Progress(), "", lambda out: (out.logits, 2 * out.logits.detach()), observers, {})
     assert (list(blocks), replay.failure) == (stream.blocks[::-1], None)
     assert relative_error(sum(found), expected.T if family == "gpt2" else expected) < 1e-4
 

@@ -32,7 +32,7 @@ def unrounded(monkeypatch, tmp_path, quantized):
             changed.update({name: torch.tensor(edited.read(name)) for name in edited.tensors})
             return quantize_units(job, edited, *others)
 
-        monkeypatch.setattr("ptq_cli.pipeline.quantize.quantize_units", recording)
+        monkeypatch.setattr("ptq_cli.pipeline.write.quantize_units", recording)
         data = None if steps == [HADAMARD] else {"data": str(save_inputs(tmp_path / "inputs.safetensors", model))}
         folder = quantized(source, scheme="w8a8", calibration=data, transforms=steps)
         original = load_file(source / "model.safetensors")
