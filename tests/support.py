@@ -81,6 +81,7 @@ _UNUSUAL = {
         | {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "q_lora_rank": 64, "kv_lora_rank": 32}
         | {"qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 32},
     ),
+    "granitemoe": ("GraniteMoeForCausalLM", _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "gpt_oss": ("GptOssForCausalLM", _DECODER | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "qwen3_moe": (
         "Qwen3MoeForCausalLM",

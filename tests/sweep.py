@@ -21,6 +21,7 @@ import ptq_cli
 from ptq_cli.base.progress import Progress
 from ptq_cli.export.to_float import export_float
 from ptq_cli.models.architecture import quietly
+from ptq_cli.models.graph import is_expert
 
 PORTABLE = "Loads in transformers"
 
@@ -61,14 +62,25 @@ def _outcome(source, output, recipe, model_class, inputs):
     document = ptq_cli.quantize(source, output, recipe, device="cpu", threads=1)
     export_float(output, exported := output.with_suffix(".float"), Progress())
     _assert_same(as_printed(document["load_with"]), model_class.from_pretrained(exported), inputs)
-    if plan["layout"] == "compressed-tensors":
+    assert not _lacks_support(document), "experts took a fallback"
+    is_served_only = any(note.startswith("transformers will not load") for note in plan["notes"])
+    if plan["layout"] == "compressed-tensors" and not is_served_only:
         ptq_cli.verify(output, target="transformers")
         return PORTABLE, plan["tensors"]
     with pytest.raises(ValueError, match=r"ptq_cli\.load"):
         model_class.from_pretrained(output)
+    if is_served_only:
+        ptq_cli.verify(output, target="vllm")
+        return "For vLLM and SGLang: transformers cannot load the experts as separate matrices", plan["tensors"]
     [reason] = (note.partition(": ")[2] for note in plan["notes"] if note.startswith("Only ptq_cli.load"))
     reason = reason.replace(model_class.__name__, "its class")
     return "ptq's layout: " + re.sub(r" \(.*|\.$| of \S+\.\S+", "", reason), plan["tensors"]
+
+
+def _lacks_support(document):
+    """Whether calibration could watch none of the experts."""
+    experts = [each for name, each in document["tensors"].items() if is_expert(name) and each["quantized"]]
+    return bool(experts) and all("calibration gave it no input" in str(each["fallback"]) for each in experts)
 
 
 @torch.no_grad()
@@ -87,6 +99,10 @@ def _assert_same(model, exported, inputs):
         model.hf_quantizer.compressor.decompress_model(model)
     weights = dict(model.named_parameters())
     for name, expected in exported.named_parameters():
+        if name not in weights:  # transformers keeps Llama 4's quantized experts apart
+            stem, leaves = name.rpartition(".")[0], ["gate_proj", "up_proj"] if "gate" in name else ["down_proj"]
+            apart = ([weights[f"{stem}.{number}.{leaf}.weight"] for leaf in leaves] for number in range(len(expected)))
+            weights[name] = torch.stack([torch.cat(each).T for each in apart])
         assert torch.equal(weights[name], expected), name
 
 

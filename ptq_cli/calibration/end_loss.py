@@ -1,6 +1,6 @@
 """One backward pass through the original model, to learn what each position and output of a layer costs in the end."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.checkpoint.edits import Rescale
 from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.worker import Worker
+from ptq_cli.models.experts import mixtures_in
 from ptq_cli.models.graph import TOKEN_TABLES
 from ptq_cli.models.outputs import error_probe, kl_probe
 from ptq_cli.models.spill import Scratch
@@ -30,24 +31,29 @@ from ptq_cli.rounding.slabs import output_tiles
 class EndLoss:
     name: EndLossName | None = None
     costs: Mapping[str, OutputCosts] = field(default_factory=dict)
+    """By `Layer.cost_key`."""
     failures: Mapping[str, str] = field(default_factory=dict)
     """The fallback to record for each layer that has no costs, though it was meant to."""
     blocks: Mapping[str, OutputCosts] = field(default_factory=dict)
     """Where tuning follows, the costs of each block's output, by its path."""
     tables: Mapping[str, TableMoments | str] = field(default_factory=dict)
     """This worker's moments of the embeddings and the head, or why there are none."""
+    last_projections: Container[str] = ()
+    """The experts' layers whose outputs add up to the mixture's, and so share its Hessian."""
 
     def squared_norms(self, layers: Iterable[Layer], batch: Batch) -> Tensor | None:
         """The squared gradient at each position of a batch, over layers that share an input."""
-        stored = (self.costs[each.name].squared_norms.get(batch.number) for each in layers if each.name in self.costs)
+        keys = dict.fromkeys(each.cost_key for each in layers)
+        stored = (self.costs[key].squared_norms.get(batch.number) for key in keys if key in self.costs)
         parts = [each.load() for each in stored if each]
         return sum(parts[1:], parts[0]) if len({part.shape for part in parts}) == 1 else None
 
     def output_hessians(self, layer: Layer, source: EditedCheckpoint) -> list[Tensor]:
         """The tiles of a layer's output Hessian, for its rows as any smoothing since has scaled them."""
-        if layer.name not in self.costs:
+        has_its_outputs = layer.cost_key == layer.name or layer.name in self.last_projections
+        if layer.cost_key not in self.costs or not has_its_outputs:
             return []
-        hessians = [each.load() for each in self.costs[layer.name].hessians]
+        hessians = [each.load() for each in self.costs[layer.cost_key].hessians]
         for edit in source.edits.get(layer.name, ()):
             if isinstance(edit, Rescale) and edit.axis == layer.output_axis:
                 factors = to_torch(edit.factors).to(hessians[0].device)
@@ -68,9 +74,8 @@ def measure_end_loss(
     weights = replace(weights_of(checkpoint), read=lambda name: to_torch(source.read(name)))
     stream = StreamedModel(checkpoint, data.code, weights)
     stream.prepare(device, compute_dtype(checkpoint, device))
-    modules = stream.modules_of({layer.name: layer.role.module for layer in layers})
+    modules, heights, last_projections = _costed_modules(stream, layers)
     replay, scratch = BackwardReplay(stream, batches, worker.activation_bytes, world), Scratch()
-    heights = {modules[layer.name]: layer.shape[0] for layer in layers if layer.name in modules}
     tuned = [each for each in stream.blocks if each not in heights] if data.plan.recipe.tuning else []
     moments: dict[nn.Module, GradientMoments] = {}
 
@@ -105,4 +110,25 @@ def measure_end_loss(
     costs = {name: each for name, each in found.items() if isinstance(each, OutputCosts)}
     failures = {name: f"no end loss: {each.rstrip('.')}" for name, each in found.items() if isinstance(each, str)}
     by_table = {name: replay.failure or each for name, each in table_moments.items()}
-    return EndLoss("kl" if data.is_language_model else "outputs", costs, failures, blocks, by_table)
+    return EndLoss("kl" if data.is_language_model else "outputs", costs, failures, blocks, by_table, last_projections)
+
+
+def _costed_modules(
+    stream: StreamedModel, layers: Sequence[Layer]
+) -> tuple[dict[str, nn.Module], dict[nn.Module, int], set[str]]:
+    """The modules whose outputs have costs, by key; their widths; and the experts' last projections.
+
+    The two models send a token to different experts, so those take the costs of their mixture's output.
+    """
+    modules, heights, lasts, mixtures = {}, {}, set(), mixtures_in(stream.model)
+    for layer in layers:
+        if (module := stream.module(layer.role.module)) is None:
+            continue
+        if layer.cost_key == layer.name:
+            modules[layer.name], heights[module] = module, layer.shape[0]
+        elif found := mixtures.get(module):
+            mixture, number = found
+            last = mixture.projection(number, -1)
+            modules[layer.cost_key], heights[mixture] = mixture, len(last.get_parameter("weight"))
+            lasts |= {layer.name} if module is last and mixture.is_linear else set()
+    return modules, heights, lasts

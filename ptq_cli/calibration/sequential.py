@@ -1,10 +1,12 @@
 """Quantizing layers in the order in which they run, each on the inputs that the quantized ones before it give."""
 
 import contextlib
+import inspect
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -12,13 +14,16 @@ from ptq_cli.base.arrays import to_torch
 from ptq_cli.calibration.data import FITTING_USES
 from ptq_cli.calibration.dataflow import Dataflow, Residuals, trace_dataflow
 from ptq_cli.calibration.end_loss import EndLoss
-from ptq_cli.calibration.original import record_original, take_residual, tap_residuals
+from ptq_cli.calibration.experts import Mixture, Routed, observe_expert
+from ptq_cli.calibration.original import OUTPUT, Originals, record_original, take_residual, tap_residuals
 from ptq_cli.calibration.stage import Solution, Stage
 from ptq_cli.checkpoint.checkpoint import natural_order
 from ptq_cli.checkpoint.edited import EditedCheckpoint
+from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.formats.quantized import Scales, converted
 from ptq_cli.kernel.backend import Backend
+from ptq_cli.models.experts import mixtures_in
 from ptq_cli.models.graph import is_expert
 from ptq_cli.models.matrices import is_one_product
 from ptq_cli.models.spill import return_freed_memory
@@ -60,6 +65,11 @@ class BlockSolver:
         self._due: set[str] = set()
         self._starved: dict[str, ObserverSet | None] = {}
         self._shared_scales: dict[str, Scales] = {}
+        self._mixtures: dict[nn.Module, dict[int, list[str]]] = {}
+        """The names of each separated expert's layers."""
+        homes = mixtures_in(self._stream.model)
+        for name, (mixture, number) in ((name, homes[each]) for name, each in modules.items() if each in homes):
+            self._mixtures.setdefault(mixture, {}).setdefault(number, []).append(name)
         self.left_out: dict[str, str] = {}
         """The layers that error feedback cannot take, each with the reason."""
 
@@ -75,7 +85,9 @@ class BlockSolver:
 
     def attached(self) -> contextlib.ExitStack:
         """Hooks the input of every layer. Hooks that were added later would miss the passes that already wait there."""
-        return hooked(tap_input(module, partial(self._before_layer, name)) for name, module in self._modules.items())
+        layers = (tap_input(module, partial(self._before_layer, name)) for name, module in self._modules.items())
+        mixtures = (each.register_forward_pre_hook(self._before_mixture, with_kwargs=True) for each in self._mixtures)
+        return hooked(itertools.chain(layers, mixtures))
 
     def solve(self, block: nn.Module, source: EditedCheckpoint) -> Iterator[list[Solution]]:
         """Yields the block's layers stage by stage, each already in the model.
@@ -88,19 +100,22 @@ class BlockSolver:
         names = {name for name in modules if name not in self._solved and name not in self.left_out}
         if not names or not any(replay.world.all_gather(bool(waiting))):
             return
-        traced = [trace_dataflow(call, modules) for call in replay.calls(block, replay.sample(block, 1))]
+        mixtures = {self._stream.path(each): each for each in self._mixtures if each in inside}
+        by_output = {path + OUTPUT: each for path, each in mixtures.items()}
+        traced = [trace_dataflow(call, modules, by_output) for call in replay.calls(block, replay.sample(block, 1))]
         dataflow = replay.world.first_given(traced[0] if traced else None) or Dataflow()
         self.left_out |= {name: "it is not one matrix product" for name in names if not is_one_product(modules[name])}
         self.left_out |= dict.fromkeys(names & dataflow.repeated, "it runs more than once in a pass")
         due = names - self.left_out.keys()
-        # The two models route a token to different experts, so an expert has no original to aim at.
+        # The two models route a token to different experts, so only their mixture has an original to aim at.
         experts = {name for name in due if is_expert(name)}
         corrected = {name for name in due - experts if self._layers[name].settings.rounding.method.corrects}
-        self._residuals = {name: ports for name, ports in dataflow.residuals.items() if name in corrected}
-        firsts = [name for name in sorted(corrected) if self._stage_of(name, dataflow, due)[0].name == name]
-        originals: dict[int, dict[str, Tensor]] = {}
+        self._residuals = {name: each for name, each in dataflow.residuals.items() if name in {*corrected, *by_output}}
+        firsts = [name for name in sorted(corrected) if self._stage_of(name, dataflow.siblings, due)[0].name == name]
+        originals: Originals = {}
         for stream in replay.streams[1:]:
-            watched = stream.modules_of({name: self._layers[name].role.module for name in firsts})
+            paths = {name: self._layers[name].role.module for name in firsts}
+            watched = stream.modules_of(paths | {path + end: path for path in mixtures for end in ("", OUTPUT)})
             originals = record_original(replay, FITTING_USES, watched, self._residuals)
             if not self._will_tune:
                 stream.release()
@@ -118,6 +133,9 @@ class BlockSolver:
                 walks.append(Walk(replay, each, self._due.__contains__, is_real=is_real, is_kept=is_kept))
                 closing.callback(walks[-1].close)
             while self._due and (name := _next_layer(walks, replay.world, not experts.isdisjoint(self._due))):
+                if mixture := next((each for each in self._mixtures if self._first_due(each) == name), None):
+                    yield from self._solve_mixture(mixture, name, walks, originals, source)
+                    continue
                 stage = self._observe_stage(name, dataflow, walks, originals)
                 yield self._solve_stage(*stage, source) if stage else []
                 del stage
@@ -131,7 +149,7 @@ class BlockSolver:
         self._recorder.ignored -= self._due
         self._due = set()
 
-    def _stage_of(self, name: str, dataflow: Dataflow, due: set[str]) -> list[Layer]:
+    def _stage_of(self, name: str, siblings: Mapping[str, list[str]], due: set[str]) -> list[Layer]:
         """The layers that are given the same input as `name`, and can share its Hessian."""
 
         def needs(layer: Layer) -> object:
@@ -139,18 +157,18 @@ class BlockSolver:
             reading = layer.shape[1] if "linear" in layer.role.kind else module
             return settings.rounding, layer.scheme.activations, settings.activations, layer.scale_dtype, reading
 
-        siblings = [self._layers[other] for other in dataflow.siblings.get(name, [name]) if other in due]
-        return [layer for layer in siblings if needs(layer) == needs(self._layers[name])]
+        layers = [self._layers[other] for other in siblings.get(name, [name]) if other in due]
+        return [layer for layer in layers if needs(layer) == needs(self._layers[name])]
 
     def _observe_stage(
-        self, name: str, dataflow: Dataflow, walks: list[Walk], originals: dict[int, dict[str, Tensor]]
+        self, name: str, dataflow: Dataflow, walks: list[Walk], originals: Originals
     ) -> tuple[Stage, dict[str, InputStats]] | None:
         """Gathers the statistics of the input at which the batches wait. None if there is too little of it."""
-        layers = self._stage_of(name, dataflow, self._due)
+        layers = self._stage_of(name, dataflow.siblings, self._due)
         first, axis = self._layers[name], channel_axis(self._modules[name])
         observed = ObserverSet(name, observers={key: make() for key, make in observers_of(first).items()})
         stage = Stage(layers, self._modules, name in self._residuals, self._end_loss, self._replay.world)
-        has_held_back = any(self._replay.world.all_gather(any(walk.batch.use == "held back" for walk in walks)))
+        held_back_share = self._held_back_shares(walks)
 
         def stops() -> Iterator[tuple[Walk, Stop]]:
             for walk in walks:
@@ -162,8 +180,7 @@ class BlockSolver:
         def add(walk: Walk, stop: Stop, static: Scales | None) -> None:
             scheme, original = first.scheme.activations, originals.get(walk.batch.number, {}).pop(name, None)
             inputs = stop.inputs if scheme is None else quantize_input(scheme, static, axis, stop.inputs)
-            share = float(walk.batch.use == "held back") if has_held_back else _HELD_BACK_POSITIONS
-            stage.add(walk.batch, stop, inputs, original, share)
+            stage.add(walk.batch, stop, inputs, original, held_back_share(walk.batch))
 
         for walk, stop in stops():
             observed.update(stop.inputs.movedim(axis, -1), walk.batch.size)
@@ -178,6 +195,44 @@ class BlockSolver:
         for walk, stop in stops() if first.is_static else ():
             add(walk, stop, stats[name].static_scale)
         return stage, stats
+
+    def _held_back_shares(self, walks: list[Walk]) -> Callable[[Batch], float]:
+        has_whole_ones = any(self._replay.world.all_gather(any(walk.batch.use == "held back" for walk in walks)))
+        return lambda batch: float(batch.use == "held back") if has_whole_ones else _HELD_BACK_POSITIONS
+
+    def _solve_mixture(
+        self, experts: Any, name: str, walks: list[Walk], originals: Originals, source: EditedCheckpoint
+    ) -> Iterator[list[Solution]]:
+        """Yields the stages of all the `experts` at which the batches wait. `name` is the first of their layers."""
+        path, world, batches = self._stream.path(experts), self._replay.world, []
+        for walk in walks:
+            if (stop := walk.stop()) and stop.module is experts:
+                (inputs, chosen, weights), own = stop.args, originals.get(walk.batch.number, {})
+                costs = self._end_loss.squared_norms([self._layers[name]], walk.batch)
+                wanted = own.pop(path + OUTPUT, None)
+                if wanted is not None and stop.residual is not None and stop.residual.numel() == wanted.numel():
+                    wanted = wanted.to(inputs.device) - stop.residual.reshape(wanted.shape)
+                elif path + OUTPUT in self._residuals:
+                    wanted = None
+                batches.append(Routed(walk.batch, inputs, chosen, weights, costs, own.pop(path, None), wanted))
+        mixture, held_back_share = Mixture(experts, batches, world), self._held_back_shares(walks)
+        del batches
+        for number, names in sorted(self._mixtures[experts].items()):
+            shares = list(mixture.shares(number))
+            lasts = [each for each in names if self._modules[each] is experts.projection(number, -1)]
+            firsts = [each for each in names if each not in lasts]
+            for first in (each for each in (*firsts, *lasts) if each in self._due):
+                layers = self._stage_of(first, dict.fromkeys(firsts, firsts), self._due)
+                has_residual = first in lasts and path + OUTPUT in self._residuals
+                stage = Stage(layers, self._modules, has_residual, self._end_loss, world)
+                own_shares = [each.activated(experts, number) for each in shares] if first in lasts else shares
+                if stats := observe_expert(stage, own_shares, held_back_share, world):
+                    yield self._solve_stage(stage, stats, source)
+                else:
+                    self._starved |= dict.fromkeys(each.name for each in layers)
+                    self._due -= self._starved.keys()
+            if self._layers[name].tensor.size > _WORTH_TRIMMING:
+                return_freed_memory()
 
     def _solve_stage(self, stage: Stage, stats: dict[str, InputStats], source: EditedCheckpoint) -> list[Solution]:
         units, fixed = {}, {}
@@ -204,6 +259,15 @@ class BlockSolver:
     def _mark_solved(self, layer: Layer, stats: InputStats) -> None:
         self._solved[layer.name] = replace(stats, importance=None)
         self._due.discard(layer.name)
+
+    def _first_due(self, mixture: nn.Module) -> str | None:
+        return next((name for names in self._mixtures[mixture].values() for name in names if name in self._due), None)
+
+    def _before_mixture(self, mixture: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        residual = take_residual(self._stream.path(mixture) + OUTPUT, self._residuals)
+        if (name := self._first_due(mixture)) and (running := current_pass()) and self._stream.resident:
+            given = inspect.signature(mixture.forward).bind(*args, **kwargs).args
+            running.pause(Stop(self._stream.resident, mixture, given, {}, name, residual))
 
     def _before_layer(self, name: str, inputs: Tensor) -> Tensor:
         residual = take_residual(name, self._residuals)

@@ -90,16 +90,27 @@ class Stage:
         is_paired = original is not None and original.shape == paired_shape
         originals = rows_of(original.to(rows.device), stop.module) if original is not None and is_paired else None
         costs = self._end_loss.squared_norms(self.layers, batch)
-        cut = len(rows) - int(held_back_share * len(rows))
-        for moments, part in ((self._main, slice(cut)), (self._held_back, slice(cut, None))):
-            if not len(rows[part]):
-                continue
+        for moments, part in self._parts(len(rows), held_back_share):
             own_originals = None if originals is None else originals[part]
             own_costs = costs[part] if costs is not None and len(costs) == len(rows) else None
             if residual is None:
                 moments.add(rows[part], own_originals, own_costs)
             else:
                 moments.add_with_residual(rows[part], residual[part], own_originals, own_costs)
+
+    def add_routed(
+        self, inputs: Tensor, factors: Tensor, originals: Tensor | None, wanted: Tensor | None, held_back_share: float
+    ) -> None:
+        """Adds an expert's tokens, as `Moments.add_weighed` takes them."""
+        aims = (originals, wanted) if self._keys.method.corrects else (None, None)
+        for moments, part in self._parts(len(inputs), held_back_share) if self.layers[0].uses_hessian else ():
+            own = (None if each is None else each[part].float() for each in aims)
+            moments.add_weighed(inputs[part].float(), factors[part], *own)
+
+    def _parts(self, count: int, held_back_share: float) -> list[tuple[Moments, slice]]:
+        cut = count - int(held_back_share * count)
+        parts = (self._main, slice(0, cut)), (self._held_back, slice(cut, count))
+        return [(moments, part) for moments, part in parts if part.stop > part.start]
 
     def solve(
         self,
@@ -146,9 +157,10 @@ class Stage:
             for layer, levels, scales in zip(unit, *parts, strict=True):
                 name, own = layer.name, Rounded(rounded.scheme, levels.contiguous(), scales)
                 own_offsets = offsets(targets[name], own, hessian, couplings[name]) if with_offsets else None
-                end_loss = self._end_loss.name if name in self._end_loss.costs and fitted.factored else None
+                end_loss = self._end_loss.name if layer.cost_key in self._end_loss.costs and fitted.factored else None
                 own_record = record.model_copy(update={"shrunk_rows": shrunk_rows[name], "end_loss": end_loss})
-                taken = "; ".join(filter(None, (fallback, fitted.fallback, self._end_loss.failures.get(name)))) or None
+                failure = self._end_loss.failures.get(layer.cost_key)
+                taken = "; ".join(filter(None, (fallback, fitted.fallback, failure))) or None
                 module, weight, inputs = self._modules[name], weights[name], stats[name]
                 yield Solution(layer, module, weight, own, inputs, own_record, taken, name not in fixed, own_offsets)
 

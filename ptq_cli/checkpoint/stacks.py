@@ -1,7 +1,7 @@
 """A 3-D tensor that holds a layer's experts, seen as one matrix for each expert and projection."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,6 +16,24 @@ _PROJECTION = re.compile(r"(?:(.*)\.)?([^.]*(?:proj|linear|w\d|fc\d)[^.]*?)(\.we
 # transformers loads the matrices of these families only under the names that their first checkpoints had.
 _NUMBERED_FAMILIES = ("mixtral", "phimoe", "minimax", "minimax_m2", "lfm2_moe")
 _NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """Two stacks, of which the first holds each expert's gate and up rows. Their shapes give their orientation."""
+
+    gate_up: str
+    down: str
+    is_split: bool = True
+    """Whether runtimes take its experts as gate_proj, up_proj and down_proj."""
+
+
+# By the ends of their names, as transformers' conversion tables have them.
+_PAIRS = (
+    _Pair("gate_up_proj", "down_proj"),
+    _Pair("block_sparse_moe.input_linear", "block_sparse_moe.output_linear"),  # Granite
+    _Pair("experts.fc1", "experts.fc2", is_split=False),  # Aria
+)
 
 
 @dataclass(frozen=True)
@@ -53,46 +71,75 @@ def is_stack(tensor: StoredTensor) -> bool:
 
 def unstacked(checkpoint: Checkpoint, names: Container[str]) -> Checkpoint:
     """`checkpoint` with each stack among `names` replaced by its experts' matrices."""
-    tensors, stacks = {}, {}
+    chosen = (each for name, each in checkpoint.tensors.items() if name in names and is_stack(each))
+    return unstacked_as(checkpoint, {each.name: _described(each, checkpoint) for each in chosen})
+
+
+def unstacked_as(checkpoint: Checkpoint, stacks: Mapping[str, Stack]) -> Checkpoint:
+    """The same, by descriptions such as a manifest's. One that does not fit its tensor is passed over."""
+    tensors, used = {}, {}
     for name, tensor in checkpoint.tensors.items():
-        if name not in names or not is_stack(tensor):
+        if name not in stacks or not (parts := _matrices(tensor, stacks[name])):
             tensors[name] = tensor
             continue
-        parts = _matrices(tensor, checkpoint)
         if taken := [part.name for part in parts if part.name in checkpoint.tensors or part.name in tensors]:
             raise InputError(f"{checkpoint.name} holds both {name} and {listing(taken)}. Remove one of the two forms.")
         tensors |= {part.name: part for part in parts}
-        stacks[name] = Stack(tensor.shape, tuple(part.name for part in parts), parts[0].is_transposed)
-    return replace(checkpoint, tensors=tensors, stacks=stacks) if stacks else checkpoint
+        used[name] = stacks[name]
+    return replace(checkpoint, tensors=tensors, stacks=used) if used else checkpoint
 
 
-def _matrices(stack: StoredTensor, checkpoint: Checkpoint) -> list[ExpertMatrix]:
-    tensors, match = checkpoint.tensors, _PROJECTION.fullmatch(stack.name)
+def _described(stack: StoredTensor, checkpoint: Checkpoint) -> Stack:
+    match = _PROJECTION.fullmatch(stack.name)
     assert match is not None
-    prefix, leaf, ending = f"{match[1]}." if match[1] else "", match[2], match[3] or ""
-    gate_up, down = (tensors.get(prefix + each + ending) for each in ("gate_up_proj", "down_proj"))
-    is_transposed = is_pair = False
-    if gate_up and down and len(gate_up.shape) == len(down.shape) == 3:
-        experts, first, second = down.shape
-        is_transposed = gate_up.shape == (experts, second, 2 * first)
-        if not (is_pair := is_transposed or gate_up.shape == (experts, 2 * second, first)):
-            raise InputError(
-                f"{gate_up.name} is {list(gate_up.shape)}, which does not fit the {list(down.shape)} of {down.name}. "
-                "Export the model again."
-            )
-    # GPT-OSS, which has these biases, interleaves its gate and up rows.
-    is_halved = is_pair and stack is gate_up and f"{stack.name}_bias" not in tensors
-    leaves = ["gate_proj", "up_proj"] if is_halved else [leaf]
+    prefix, leaves, is_transposed = f"{match[1]}." if match[1] else "", [match[2]], False
+    if paired := _paired(stack.name.removesuffix(".weight"), match[3] or "", checkpoint.tensors):
+        pair, gate_up, down = paired
+        is_transposed = _is_transposed(gate_up, down)
+        # GPT-OSS, which has these biases, interleaves its gate and up rows, so they stay one matrix.
+        if pair.is_split and f"{gate_up.name}_bias" not in checkpoint.tensors:
+            leaves = ["gate_proj", "up_proj"] if stack is gate_up else ["down_proj"]
     if (checkpoint.config or {}).get("model_type") in _NUMBERED_FAMILIES:
         leaves = [_NUMBERED.get(each, each) for each in leaves]
-    outputs, inputs = stack.shape[:0:-1] if is_transposed else stack.shape[1:]
     prefix += "" if prefix.rpartition(".")[0].rpartition(".")[2] == "experts" else "experts."
-    shape = (outputs // len(leaves), inputs)
+    parts = (f"{prefix}{expert}.{leaf}.weight" for expert in range(stack.shape[0]) for leaf in leaves)
+    return Stack(stack.shape, tuple(parts), is_transposed)
+
+
+def _paired(
+    stem: str, ending: str, tensors: Mapping[str, StoredTensor]
+) -> tuple[_Pair, StoredTensor, StoredTensor] | None:
+    for pair in _PAIRS:
+        for own in (each for each in (pair.gate_up, pair.down) if f".{stem}".endswith(f".{each}")):
+            gate_up, down = (tensors.get(stem.removesuffix(own) + each + ending) for each in (pair.gate_up, pair.down))
+            if gate_up and down and len(gate_up.shape) == len(down.shape) == 3:
+                # Elsewhere, names as common as fc1 belong to experts without a gate.
+                return (pair, gate_up, down) if pair.is_split or gate_up.size == 2 * down.size else None
+    return None
+
+
+def _is_transposed(gate_up: StoredTensor, down: StoredTensor) -> bool:
+    experts, first, second = down.shape
+    if gate_up.shape not in ((experts, second, 2 * first), (experts, 2 * second, first)):
+        raise InputError(
+            f"{gate_up.name} is {list(gate_up.shape)}, which does not fit the {list(down.shape)} of {down.name}. "
+            "Export the model again."
+        )
+    return gate_up.shape[1] == second
+
+
+def _matrices(tensor: StoredTensor, stack: Stack) -> list[ExpertMatrix]:
+    if tensor.shape != stack.shape or not is_stack(tensor):
+        return []
+    outputs, inputs = tensor.shape[:0:-1] if stack.is_transposed else tensor.shape[1:]
+    each, rest = divmod(len(stack.parts), tensor.shape[0])
+    if rest or not each or outputs % each:
+        return []
+    shape = (outputs // each, inputs)
     return [
         ExpertMatrix(
-            stack.dtype, shape, f"{prefix}{expert}.{each}.weight", stack.path, -1,
-            stack, expert, position * shape[0], is_transposed,
+            tensor.dtype, shape, name, tensor.path, -1,
+            tensor, index // each, index % each * shape[0], stack.is_transposed,
         )
-        for expert in range(stack.shape[0])
-        for position, each in enumerate(leaves)
+        for index, name in enumerate(stack.parts)
     ]  # fmt: skip

@@ -29,6 +29,7 @@ def inspect(
     ] = "name",
     top: Annotated[int | None, Option(min=1, metavar="N", help="Only the first N rows.")] = None,
     activations: Annotated[bool, Option("--activations", help="Show input ranges and outlier channels.")] = False,
+    experts: Annotated[bool, Option("--experts", help="Show each expert, and not one row for a layer's.")] = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained report.")] = None,
     csv: Annotated[Path | None, Option(metavar="FILE", help="Write the table for a spreadsheet.")] = None,
     json: options.Json = False,
@@ -37,12 +38,16 @@ def inspect(
     """Show scale ranges and errors, or a float model's weight ranges."""
     from ptq_cli.cli import tables
     from ptq_cli.cli.report_files import require_writable, save
+    from ptq_cli.report.experts import with_experts_folded, with_experts_opened
     from ptq_cli.report.formats import spreadsheet
     from ptq_cli.report.inspection import inspector_of
 
     require_writable(html, csv)
     inspector = inspector_of(path)
-    document = tables.arranged(inspector.document(tensor, filter), sort, top)
+    document = inspector.document(tensor, filter)
+    if document.get("recipe") and not (html or csv or json or tensor):
+        document = with_experts_opened(document) if experts or activations else with_experts_folded(document)
+    document = tables.arranged(document, sort, top)
     if html:
         from ptq_cli.report.page import html_page
 

@@ -103,6 +103,8 @@ def show_evaluation(document: Document) -> None:
     for key, form in (("perplexity", ".3f"), ("accuracy", ".2%")):
         if key in document:
             lines.append(f"{key.capitalize():17}{document[key]:{form}} (original {document[f'original_{key}']:{form}})")
+    if "routing_changed" in document:
+        lines.append(f"Routing changed  for {document['routing_changed']:.2%} of the tokens in a layer of experts")
     if "cosine" in document:
         lines.append(f"Output SQNR      {_decibels(document)} dB, cosine {document['cosine']:.5f}")
     print_lines(*lines, *([f"Verdict          {verdict_by_kl(document['kl'])}"] if "kl" in document else []))

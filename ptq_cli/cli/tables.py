@@ -67,7 +67,11 @@ def show_tensors(document: Document) -> None:
             lines.append(f"Scheme: {labels[0]}")
         else:
             columns["scheme"] = list(map(printable, labels))
-    columns["shape"] = ["x".join(map(str, record["shape"])) for record in records]
+    columns["shape"] = [
+        f"{r['experts']} experts" if "experts" in r else "x".join(map(str, r["shape"])) for r in records
+    ]
+    if any(record.get("tokens") for record in records):
+        columns["tokens"] = [_span(record.get("tokens", [])) for record in records]
     for end in ("min", "median", "max"):
         columns[end] = [_number(record[f"{stem}_{end}"]) for record in records]
     columns[f"{stem}s"] = [_sparkline(record[f"{stem}_histogram"]) for record in records]
@@ -81,6 +85,8 @@ def show_tensors(document: Document) -> None:
         columns["SQNR"] = [f"{record['sqnr_db']:.1f}" + ("!" if record["fallback"] else "") for record in records]
         columns["clip%"] = [f"{100 * record['clipped']:.2f}" for record in records]
         legend += " SQNR is in dB." + (" --activations shows what calibration saw." if document["calibration"] else "")
+    if any("experts" in record for record in records):
+        legend += " A row of experts has the SQNR of the worst; --experts opens it."
     print_table(lines + heading, columns)
     footer = [legend, *([] if is_float else [kept_line(document["tensors"]), *document["notes"]])]
     console().print("\n".join(printable(line) for line in footer if line), style="dim")
@@ -177,6 +183,10 @@ def print_table(heading: list[str], columns: dict[str, list[str]]) -> None:
         for row in zip(*columns.values(), strict=True):
             text.append("\n" + line(row), style="yellow" if row[-1].endswith(("outlier", "Inf")) else None)
     out.print(text, soft_wrap=True)
+
+
+def _span(counts: list[int]) -> str:
+    return "-".join(map(str, sorted({min(counts), max(counts)}))) if counts else ""
 
 
 def _number(value: float) -> str:

@@ -19,6 +19,7 @@ from ptq_cli.data.samples import Dataset, Request
 from ptq_cli.evaluation.candidates import Candidate, open_candidate
 from ptq_cli.evaluation.layers import LayerErrors
 from ptq_cli.evaluation.metrics import Comparison
+from ptq_cli.evaluation.routing import RoutingChanges
 from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.models.streamed import StreamedModel, weights_of
 from ptq_cli.replay.replay import Replay
@@ -88,9 +89,10 @@ class Runner:
                 stream.prepare(self.device, torch.float32)
             quantizers = candidate.finish(quantized)
             layers = LayerErrors(original, quantized, candidate.layers, candidate.manifest)
+            routing = RoutingChanges(original, quantized)
             replay = Replay([original, quantized], dataset.batches(), self.activation_bytes)
-            with hooked(quantizers), hooked(layers.hooks() if per_layer else ()):
+            with hooked(quantizers), hooked(routing.hooks()), hooked(layers.hooks() if per_layer else ()):
                 for batch, outputs in replay.outputs(self.progress, "Evaluating"):
                     comparison.add(batch, outputs)
-        figures = comparison.figures() | (layers.figures() if per_layer else {})
+        figures = comparison.figures() | routing.figures() | (layers.figures() if per_layer else {})
         return {**figures, "data": dataset.describe(), "notes": dataset.notes}

@@ -22,6 +22,7 @@ _PROJECTIONS = {
     **dict.fromkeys(("gate_proj", "w1"), ("gate",)),
     **dict.fromkeys(("up_proj", "w3"), ("up",)),
     **dict.fromkeys(("down_proj", "w2", "output_linear"), ("down",)),
+    # Older releases of Granite have these whole.
     "input_linear": ("gate", "up"),
 }
 

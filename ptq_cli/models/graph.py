@@ -1,6 +1,7 @@
 """What each tensor is in its model, and a guess at that from names and shapes alone."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -73,6 +74,10 @@ class ModuleGraph:
     """For an expert's matrix, the 3-D tensor that holds it in the source."""
     unsplittable: frozenset[str] = frozenset()
     """Stacks of experts that transformers cannot load from separate matrices."""
+
+    def has_unsplittable(self, names: Iterable[str]) -> bool:
+        """Whether any of these matrices is an expert's that transformers would not load."""
+        return any(self.stack_of.get(name) in self.unsplittable for name in names)
 
 
 class ExpertPlace(NamedTuple):

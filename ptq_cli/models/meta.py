@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.checkpoint.checkpoint import Checkpoint
@@ -115,8 +116,13 @@ def _is_head(model: nn.Module, path: str, module: nn.Module) -> bool:
 
 def _unsplittable(model: nn.Module, checkpoint: Checkpoint) -> frozenset[str]:
     state, rename = model.state_dict(), key_renamer(model)
-    stacks = unstacked(checkpoint, checkpoint.tensors).stacks
-    return frozenset(name for name, stack in stacks.items() if rename(stack.parts[0])[0] not in state)
+    stacks, modules = unstacked(checkpoint, checkpoint.tensors).stacks, dict(model.named_modules())
+    unloaded = (name for name, stack in stacks.items() if rename(stack.parts[0])[0] not in state)
+    owners = {name: modules.get(rename(name)[0].rpartition(".")[0]) for name in unloaded}
+    # For a quantized model, transformers replaces some modules of experts by a list of separate ones.
+    patches: dict[str, Any] = MODULES_TO_PATCH_FOR_QUANTIZATION
+    replaced = {name for name, patch in patches.items() if "compressed-tensors" in patch["quantization_methods"]}
+    return frozenset(name for name, owner in owners.items() if type(owner).__name__ not in replaced)
 
 
 def _needing_weight(model: nn.Module) -> frozenset[str]:

@@ -6,6 +6,7 @@ import inspect
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -79,12 +80,14 @@ class StreamedModel:
         homes = {part: name for name, stack in weights.stacks.items() for part in stack.parts}
         keys = {name: loaded[homes.get(name, name)][0] for name in weights.shapes}
         state = self.model.state_dict()
-        experts = separate_experts(self.model, keys, {name: tuple(shape) for name, shape in weights.shapes.items()})
+        shapes = {name: tuple(shape) for name, shape in weights.shapes.items()}
+        self._separate = partial(separate_experts, keys=keys, shapes=shapes)
+        experts = self._separate(self.model)
         self._shapes = weights.joined_shapes(apart=experts)
         renamed = {name: (experts[name], False) if name in experts else loaded[name] for name in self._shapes}
         # Other tensors that transformers merges or splits on loading cannot come in one by one.
         self.is_whole = any(is_reshaped and key in state for key, is_reshaped in renamed.values())
-        self._aliases = {} if self.is_whole else {module_of(name): module_of(key) for name, key in experts.items()}
+        self._aliases = {module_of(name): module_of(key) for name, key in experts.items()}
         self.sources = {key: name for name, (key, is_reshaped) in renamed.items() if not is_reshaped}
         """The source's name for each of the model's tensors."""
         if not self.is_whole:
@@ -101,6 +104,9 @@ class StreamedModel:
         self.device, self.dtype = device, dtype
         if self.is_whole:
             self.model = whole_model(self._checkpoint, self._code, self.weights.state(), dtype).to(device)
+            for name, key in self._separate(self.model).items():
+                weight = nn.Parameter(self._placed(self.weights.read(name)), requires_grad=False)
+                self.model.get_submodule(module_of(key)).weight = weight
         # Some models take no `use_cache` argument, and a cache would grow each time that a block is run aside.
         for config in (getattr(module, "config", None) for module in self.model.modules()):
             if isinstance(config, PreTrainedConfig) and getattr(config, "use_cache", False):

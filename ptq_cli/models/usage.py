@@ -40,7 +40,8 @@ def loading_lines(folder: Path, shown_as: str, *, trusts_remote: bool, uses_enco
     """Statements that leave the release in `folder` in the variable `model`. They name it by the path `shown_as`."""
     config = read_json_object(folder / CONFIG)
     section, architecture = config["quantization_config"], architecture_of(config) or ""
-    if section.get("format") == "ptq" or not architecture.isidentifier():
+    is_refused = section.get("format") == "ptq" or section.get("quantization_status", "compressed") != "compressed"
+    if is_refused or not architecture.isidentifier():
         return ["import ptq_cli", f"model = ptq_cli.load({shown_as!r}{'' if architecture else ', your_module'})"]
     loader = next((auto for end, auto in _AUTO_CLASSES.items() if re.search(f"({end})$", architecture)), architecture)
     arguments = [repr(shown_as)]

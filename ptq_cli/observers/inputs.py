@@ -29,9 +29,14 @@ def observers_of(layer: Layer) -> ObserverFactories:
     return {SecondMoment: SecondMoment, **(observers_for(layer.settings.activations) if layer.is_static else {})}
 
 
-def input_stats(layer: Layer, observed: ObserverSet) -> InputStats:
-    """The record of a layer's input, the importance of its columns, and any static scale."""
-    stats = InputStats(_record(observed), _importance(observed, layer))
+def input_stats(layer: Layer, observed: ObserverSet, borrowed: int = 0) -> InputStats:
+    """The record of a layer's input, the importance of its columns, and any static scale.
+
+    Of the tokens that an expert has `observed`, so many were `borrowed`.
+    """
+    record = _record(observed)
+    record = record.model_copy(update={"positions": record.positions - borrowed, "borrowed": borrowed or None})
+    stats = InputStats(record, _importance(observed, layer))
     return _with_static_scale(stats, layer, observed, layer.settings.activations) if layer.is_static else stats
 
 

@@ -28,8 +28,16 @@ class Moments:
 
     def add(self, inputs: Tensor, originals: Tensor | None = None, costs: Tensor | None = None) -> None:
         """Adds a batch. On `inputs`, the layers are to give what they gave on `originals` in the original model."""
-        factors, (rows, columns) = None if costs is None else emphasis(costs).sqrt(), self._weight.shape
-        if originals is None:
+        self.add_weighed(inputs, None if costs is None else emphasis(costs).sqrt(), originals)
+
+    def add_weighed(
+        self, inputs: Tensor, factors: Tensor | None, originals: Tensor | None, wanted: Tensor | None = None
+    ) -> None:
+        """`add`, with a factor for each position's errors. The `wanted` outputs may take the place of `originals`."""
+        rows, columns = self._weight.shape
+        if wanted is not None:
+            self._add(inputs, factors, cross_term=wanted - self._outputs(inputs))
+        elif originals is None:
             self._add(inputs, factors)
         elif 2 * rows <= columns:  # less work, and a smaller sum
             self._add(inputs, factors, cross_term=self._outputs(originals - inputs))

@@ -34,6 +34,9 @@ PTQ_LAYOUT = {
     "config_groups": {"ptq": {"targets": ["Linear"], "weights": {"ptq_layout": "open it with ptq_cli.load"}}},
 }
 
+# It would invent the experts that it cannot load, too. It checks this key, which vLLM and SGLang never read.
+SERVED_ONLY = "compressed for vLLM, SGLang or ptq_cli.load"
+
 
 def release_config(plan: Plan) -> dict[str, Any]:
     """The config.json of the result."""
@@ -80,7 +83,7 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
     formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
-        "quantization_status": "compressed",
+        "quantization_status": SERVED_ONLY if plan.graph.has_unsplittable(plan.by_name) else "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{i}": {"targets": targets[i], **group} for i, group in enumerate(groups)},
         "ignore": _float_linears(plan),
@@ -153,8 +156,9 @@ def _float_linears(plan: Plan) -> list[str]:
     if rewritten := [name for name, needs_regex in served if needs_regex]:
         names.add(_any_of(rewritten))
     for name in plan.kept:
-        if plan.graph.roles[name].kind == "fused experts":
-            names.add(f"re:{re.escape(name.rpartition('.')[0])}($|\\.)")
+        if (role := plan.graph.roles[name]).kind == "fused experts":
+            # Runtimes look a stack up as its first expert's matrices, under the name that it has once loaded.
+            names.update(f"re:{re.escape(each.rpartition('.')[0])}($|\\.)" for each in (name, role.module))
     return sorted(names | _float_towers(plan))
 
 

@@ -4,16 +4,16 @@ from ptq_cli.base.errors import InputError, listing
 from ptq_cli.formats.schemes import CHANNEL, Block
 from ptq_cli.plan.plan import Layer
 
-_DEFAULT_SIZES = (128, 64, 32)
+DEFAULT_GROUP_SIZES = (128, 64, 32)
 
 
 def settle_group_sizes(layers: list[Layer], notes: list[str]) -> list[Layer]:
     """Picks the sizes that the recipe left open, and refuses those that do not divide."""
     if undecided := [layer for layer in layers if layer.settings.picks_group_size]:
-        uneven = [layer.name for layer in undecided if layer.shape[1] % _DEFAULT_SIZES[-1]]
+        uneven = [layer.name for layer in undecided if layer.shape[1] % DEFAULT_GROUP_SIZES[-1]]
         widths = {layer.shape[1] for layer in undecided if layer.name not in uneven}
-        size = next(size for size in _DEFAULT_SIZES if all(width % size == 0 for width in widths))
-        if widths and size != _DEFAULT_SIZES[0]:
+        size = next(size for size in DEFAULT_GROUP_SIZES if all(width % size == 0 for width in widths))
+        if widths and size != DEFAULT_GROUP_SIZES[0]:
             notes.append(f"The group size is {size}, the largest of 128, 64 and 32 that divides every width.")
         if uneven:
             notes.append(f"No default group size divides {listing(uneven)}: one scale per channel there.")

@@ -10,6 +10,7 @@ from ptq_cli.formats.schemes import FLOAT_SCALES
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import ModuleGraph, is_expert, module_of
 from ptq_cli.plan.config import wants_dequantize
+from ptq_cli.plan.experts import is_only_for_servers, serving_notes, with_groups
 from ptq_cli.plan.fit import loading_fault
 from ptq_cli.plan.fused import work_units
 from ptq_cli.plan.groups import settle_group_sizes
@@ -63,13 +64,16 @@ def make_plan(
     if target not in ("ptq", *SERVING):
         narrow = [layer for layer in _unpackable(layers, graph) if layer.scheme.element.bits < 8]
         layers = _without_if_minor(layers, narrow, "transformers cannot load this layer packed", kept, notes)
-    layers = settle_group_sizes(layers, notes)
+    layers = settle_group_sizes(layers if is_draft else with_groups(layers, recipe, target, notes), notes)
+    if (is_open := target == "auto" and not is_draft) and is_only_for_servers(layers, graph, source.config):
+        target = "vllm"
     layers = _with_scales_for(target, layers, notes)
     for layer in layers:
         layer.settings.check()
     check_steps(recipe, layers)
     judged = [] if is_draft and target != "auto" else layers
     layout = _choose_layout(target, judged, graph, notes)
+    notes += serving_notes(layers, graph) if is_open and layout == "compressed-tensors" else ()
     if layout == "compressed-tensors" and _unpackable(layers, graph) and target not in SERVING:
         # transformers takes integer experts only packed.
         layers = [one if is_expert(one.name) else replace(one, packed=one.scheme.element.bits < 8) for one in layers]
@@ -168,7 +172,7 @@ def _choose_layout(target: str, layers: list[Layer], graph: ModuleGraph, notes: 
     if target == "auto" and (problem := next(fused_objections(layers, graph), None)):
         notes.append(f"vLLM and SGLang cannot serve the result: {problem}.")
     if target in SERVING and (problem := next(objections("transformers", layers, graph), None)):
-        notes.append(f"Load the result only in {target}: {problem}.")
+        notes.append(f"transformers will not load the result, though {target} and ptq_cli.load will: {problem}.")
     is_microscaled = (layer.scheme.scale_format.is_microscaling and layer.scale_dtype != "BF16" for layer in layers)
     if target not in SERVING and any(is_microscaled):
         notes.append('transformers runs NVFP4 and MX weights only with dtype="bfloat16".')

@@ -10,7 +10,7 @@ from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import Slot, WeightLayout, weight_layout
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.static import KV_CACHE, input_stem, static_slots
-from ptq_cli.models.graph import OUTPUT_AXES, TOKEN_TABLES, ModuleGraph, Role, is_expert, module_of
+from ptq_cli.models.graph import OUTPUT_AXES, TOKEN_TABLES, ModuleGraph, Role, module_of
 from ptq_cli.plan.rotation import Rotation
 from ptq_cli.plan.tables import equal_ties
 from ptq_cli.recipe.model import Recipe, Transform
@@ -73,6 +73,12 @@ class Layer(Weight):
     def is_static(self) -> bool:
         """Whether calibration has to find a scale for its input."""
         return self.scheme.activations is not None and self.scheme.activations.needs_calibration
+
+    @property
+    def cost_key(self) -> str:
+        """What its end loss goes by: its name, or for an expert that of its layer's experts."""
+        before, experts, _ = f".{self.name}".partition(".experts.")
+        return (before + experts).strip(".")
 
     @property
     def uses_hessian(self) -> bool:
@@ -138,9 +144,8 @@ class Plan:
 
     @property
     def end_loss_layers(self) -> list[Layer]:
-        """The layers that the recipe rounds for the end loss. The two models give an expert different tokens."""
-        layers = self.block_layers
-        return [each for each in layers if each.settings.rounding.uses_end_loss and not is_expert(each.name)]
+        """The layers that the recipe rounds for the end loss."""
+        return [each for each in self.block_layers if each.settings.rounding.uses_end_loss]
 
     @property
     def is_sequential(self) -> bool:

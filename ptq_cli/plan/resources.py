@@ -4,6 +4,7 @@ import math
 import re
 import shutil
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -117,8 +118,15 @@ def end_loss_disk_bytes(plan: Plan, tokens: int, itemsize: int) -> int:
     if not (layers := plan.end_loss_layers):
         return 0
     blocks = len({_block_of(layer.name) for layer in plan.layers})
-    hessians = sum(layer.shape[0] * min(layer.shape[0], MOST_COUPLED_ROWS) + tokens for layer in layers)
+    hessians = sum(rows * min(rows, MOST_COUPLED_ROWS) + tokens for rows in _costed_heights(layers))
     return (blocks + 2) * tokens * _hidden_width(plan) * itemsize + _FLOAT32 * hessians
+
+
+def _costed_heights(layers: list[Layer]) -> Iterable[int]:
+    heights: dict[str, int] = {}
+    for layer in layers:
+        heights[layer.cost_key] = max(heights.get(layer.cost_key, 0), layer.shape[0])
+    return heights.values()
 
 
 def distillation_bytes(plan: Plan, itemsize: int) -> int:
@@ -193,14 +201,15 @@ def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
     inside = (3 * hidden + widest) * plan.is_sequential
     activations = load.tokens * load.itemsize * (2 * streams * hidden + inside + 4 * hidden * (streams - 1))
     # Batches that wait before experts stay in memory whatever the budget.
-    held += load.tokens * load.itemsize * inside * any(is_expert(layer.name) for layer in solved)
+    if any(is_expert(layer.name) for layer in solved):
+        held += load.tokens * load.itemsize * (inside + 3 * hidden * (streams - 1))
     held += _BATCH_TOKENS * _BATCH_COPIES * _FLOAT32 * widest
     logits = _BATCH_TOKENS * _FLOAT32 * _vocabulary(plan)
     backward = sum(tensor.size for tensor in _tables(plan)) * load.itemsize + block
     if load.measures:
         held += backward + max(_LOGIT_COPIES * logits, _FLOAT32 * _HESSIAN_COPIES * widest**2)
     elif (coupled := plan.end_loss_layers) or plan.tables:
-        first = [each.shape[0] for each in coupled if _block_of(each.name) == _block_of(coupled[0].name)]
+        first = _costed_heights([each for each in coupled if _block_of(each.name) == _block_of(coupled[0].name)])
         sums = _FLOAT32 * sum(rows * min(rows, MOST_COUPLED_ROWS) for rows in first)
         held = max(held, backward + sums + _LOGIT_COPIES * logits * load.itemsize // _FLOAT32)
     return outside + max(held, *tables), activations

@@ -201,6 +201,6 @@ def _suits_experts(scheme: Scheme, target: str) -> bool:
     is_channel_fp8 = scheme.element == E4M3 and scheme.name != "fp8" and granularity == "channel"
     if scheme.name.startswith("mxfp4") or is_channel_fp8:
         return True
-    served = {"fp8": "tensor", "fp8-block": "tile", "w8a8": "channel"}
-    served |= dict.fromkeys(("nvfp4", "nvfp4a16", "mxfp8"), "group")
-    return target == "vllm" and served.get(scheme.name) == granularity
+    served = {"fp8": "tensor", "fp8-block": "tile", "nvfp4": "group", "nvfp4a16": "group"}
+    served |= {"w8a8": "channel", "mxfp8": "group"} if target == "vllm" else {}
+    return target in SERVING and served.get(scheme.name) == granularity

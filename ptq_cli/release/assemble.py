@@ -65,7 +65,7 @@ def manifest_of(
         "kv_cache": calibrated.kv_cache if calibrated else {},
         "expert_tokens": tokens,
         "summary": records.summary(plan, nbytes, sqnr),
-        "notes": plan.notes + notes + _routing_notes(tokens) + _quality_notes(quantized),
+        "notes": plan.notes + notes + _routing_notes(tokens, quantized) + _quality_notes(quantized),
         "tensors": records.by_source_name(plan.source, {n: r.model_dump() for n, r in (quantized | kept).items()}),
     }
 
@@ -97,7 +97,7 @@ def recipe_text(plan: Plan, calibration: CalibrationRecord | None) -> str:
 
 def _thin_data_notes(plan: Plan, quantized: dict[str, QuantizedRecord]) -> list[str]:
     damped = {name: each for name, each in quantized.items() if each.rounding and each.rounding.damping is not None}
-    solved = {name: each.inputs.positions for name, each in damped.items() if each.inputs}
+    solved = {name: seen.positions + (seen.borrowed or 0) for name, each in damped.items() if (seen := each.inputs)}
     widths = {name: plan.by_name[name].shape[1] for name in solved}
     if not (thin := [name for name, count in solved.items() if count < _POSITIONS_PER_COLUMN * widths[name]]):
         return []
@@ -123,12 +123,14 @@ def _expert_tokens(quantized: dict[str, QuantizedRecord]) -> dict[str, list[int]
     return {name: [seen.get(number, 0) for number in range(max(seen) + 1)] for name, seen in layers.items()}
 
 
-def _routing_notes(tokens: dict[str, list[int]]) -> list[str]:
+def _routing_notes(tokens: dict[str, list[int]], quantized: dict[str, QuantizedRecord]) -> list[str]:
     if not (counts := [count for layer in tokens.values() for count in layer]):
         return []
+    seldom = {name.rsplit(".", 2)[0] for name, each in quantized.items() if each.inputs and each.inputs.borrowed}
+    borrowing = f" {len(seldom):,} experts saw few, and were also fitted on others' tokens." if seldom else ""
     return [
         f"Each expert saw from {min(counts):,} to {max(counts):,} calibration tokens, and the median one "
-        f"{statistics.median_low(counts):,}. The manifest's expert_tokens has them all."
+        f"{statistics.median_low(counts):,}. The manifest's expert_tokens has them all.{borrowing}"
     ]
 
 

@@ -11,7 +11,8 @@ from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import WeightLayout
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.models.code import ModelCode
-from ptq_cli.models.graph import ModuleGraph, Role
+from ptq_cli.models.graph import ModuleGraph, Role, expert_place
+from ptq_cli.plan.config import SERVED_ONLY
 from ptq_cli.plan.plan import module_names
 from ptq_cli.plan.survey import roles_in
 from ptq_cli.release.declared import Declared, Group, Targets
@@ -50,7 +51,7 @@ def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozen
     contents = Contents(graph, kept=kept, config=checkpoint.config, embeddings=embeddings)
     targets, used = Targets(declared), set()
     problems = contents.problems
-    if (status := declared.quantization_status) != "compressed":
+    if (status := declared.quantization_status) not in ("compressed", SERVED_ONLY):
         problems.append(f"quantization_status is {status!r}, so runtimes would not unpack the weights.")
     problems += [f"{parts[name][0]} has no weight matrix beside it." for name, shape in shapes.items() if not shape]
 
@@ -69,6 +70,8 @@ def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozen
             cause = "ignores it" if is_ignored else "has no scheme for it"
             problems.append(f"{name} is quantized, but the config {cause}.")
         else:
+            # transformers has no place for the separate experts of some families, which servers do load.
+            role = replace(role, kind="linear") if expert_place(name) else role
             layer = _layer(name, role, scheme, declared.packs(group), floats[name].shape, checkpoint)
             found = layer.misfits() + _misdeclared(layer, group)
             found += [f"{part} has no place in {scheme.label}." for part in parts[name] if part not in layer.slots()]

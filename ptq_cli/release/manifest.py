@@ -184,7 +184,7 @@ class Storage(Record):
 class TensorRecord(Record):
     shape: list[NonNegativeInt] = Field(description="In the source.")
     dtype: str = Field(description="In the source, or for an FP8 weight what it was dequantized to.")
-    dequantized_from: str | None = Field(None, description="The dtype of a weight that the source has in FP8.")
+    dequantized_from: str | None = Field(None, description="For a quantized source: an FP8 dtype, MXFP4 or INT4.")
     transformed: bool = Field(False, description="A transform changed it, and errors are against the changed tensor.")
 
 
@@ -219,13 +219,16 @@ class SwampedRows(Record):
     lowest_sqnr_db: float = Field(description="With nearest rounding.")
 
 
-class InputRecord(Record):
+class InputRecord(GrownRecord):
     """What calibration saw at a layer's input."""
+
+    later_keys = ("borrowed",)
 
     minimum: float
     maximum: float
     median_peak: float = Field(description="The median of the channels' largest magnitudes.")
     positions: NonNegativeInt = Field(description="Tokens, or pixels, seen.")
+    borrowed: PositiveInt | None = Field(None, description="For an expert, further tokens that were routed to others.")
     outlier_count: NonNegativeInt = Field(description="Channels whose peak is 4 times the median or more.")
     outlier_channels: list[NonNegativeInt] = Field(description="The largest few, largest first.")
     strategy: str | None = None

@@ -24,7 +24,7 @@ from ptq_cli.checkpoint.checkpoint import (
 )
 from ptq_cli.checkpoint.fp8 import dequantized
 from ptq_cli.checkpoint.header import StoredTensor
-from ptq_cli.checkpoint.stacks import unstacked
+from ptq_cli.checkpoint.stacks import unstacked_as
 from ptq_cli.formats.layout import Slot, WeightLayout, from_matrix
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.models.graph import Kind, Role
@@ -131,7 +131,7 @@ def layout_of(record: QuantizedRecord) -> WeightLayout:
 
 def as_planned(source: Checkpoint, manifest: Manifest) -> Checkpoint:
     """`source` with the tensors of `manifest.stored`: FP8 is dequantized, and stacks of experts are split."""
-    source = unstacked(dequantized(source), manifest.stacks)
+    source = unstacked_as(dequantized(source), manifest.stacks)
     absorbed = {name for name, each in manifest.tensors.items() if isinstance(each, KeptRecord) and each.absorbed}
     return replace(source, tensors={name: each for name, each in source.tensors.items() if name not in absorbed})
 

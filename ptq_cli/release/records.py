@@ -11,8 +11,8 @@ from ptq_cli.adapters.views import Merged
 from ptq_cli.base.arrays import Array, to_numpy
 from ptq_cli.base.errors import CheckError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, natural_order
-from ptq_cli.checkpoint.fp8 import Dequantized
 from ptq_cli.checkpoint.header import StoredTensor
+from ptq_cli.checkpoint.packed import Decoded
 from ptq_cli.checkpoint.stacks import ExpertMatrix
 from ptq_cli.formats.encode import SquaredErrors
 from ptq_cli.formats.layout import Slot
@@ -140,10 +140,10 @@ def kept_record(
 
 
 def _stored_dtype(tensor: StoredTensor) -> str | None:
-    """The FP8 dtype in which the source holds a weight that is dequantized as it is read."""
+    """The format in which the source holds a weight that is dequantized as it is read."""
     tensor = tensor.stack if isinstance(tensor, ExpertMatrix) else tensor
     tensor = tensor.base if isinstance(tensor, Merged) else tensor
-    return tensor.codes.dtype if isinstance(tensor, Dequantized) else None
+    return tensor.source_format if isinstance(tensor, Decoded) else None
 
 
 def by_source_name(source: Checkpoint, records: dict[str, Document]) -> dict[str, Document]:
@@ -151,7 +151,7 @@ def by_source_name(source: Checkpoint, records: dict[str, Document]) -> dict[str
     entries = dict(records)
     for name, stack in source.stacks.items():
         parts = {part: entries.pop(part) for part in stack.parts}
-        entries[name] = _stack_entry(parts) | {
+        entries[name] = summary_of_parts(parts) | {
             "shape": list(stack.shape),
             "transposed": stack.is_transposed,
             "parts": parts,
@@ -162,8 +162,8 @@ def by_source_name(source: Checkpoint, records: dict[str, Document]) -> dict[str
     return {name: entries[name] for name in sorted(entries, key=natural_order)}
 
 
-def _stack_entry(parts: dict[str, Document]) -> Document:
-    """The manifest keys of a stack of experts, summarized from those of its quantized parts."""
+def summary_of_parts(parts: dict[str, Document]) -> Document:
+    """The manifest keys of several experts' matrices, summarized from those of the quantized ones."""
     quantized = [part for part in parts.values() if part["quantized"]]
 
     def each(key: str) -> list[Any]:

@@ -12,7 +12,7 @@ VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
 # Where each verdict after the first begins.
 _KL_BANDS = (0.01, 0.05, 0.2, 0.7)
-_WEIGHT_BANDS_DB = (33.0, 26.0, 18.0, 12.0)
+_WEIGHT_BANDS_DB = (35.0, 28.0, 21.0, 15.0)
 _OUTPUT_BANDS_DB = (30.0, 20.0, 14.0, 7.0)
 _FIGURES = ("kl", "kl_standard_error", "top1_agreement", "perplexity", "original_perplexity")
 _GATE_ADVICE = {

@@ -260,10 +260,16 @@ def test_a_bare_checkpoint_needs_a_factory_that_fits(ptq, tmp_path, flags, messa
         ("bert", {"kv_cache": "fp8"}, "kv_cache needs self_attn modules"),
         ("llama", {"scheme": "fp8", "activations": {"asymmetric": True}}, "have no zero point"),
         ("llama", {"scheme": "fp8", "activations": {"strategy": "kl"}}, "evenly spaced"),
-        ("gpt_oss", {"scheme": "w8a8-static"}, "no modules of their own"),
     ],
     ids=str,
 )
 def test_what_calibration_cannot_do_is_caught_while_planning(tiny, planned, calibration, family, keys, message):
     with pytest.raises(InputError, match=message):
         planned(tiny(family), **{"calibration": calibration} | keys)
+
+
+def test_static_scales_are_refused_for_experts_that_cannot_be_watched(monkeypatch, tiny, planned, calibration):
+    assert planned(tiny("gpt_oss"), scheme="w8a8-static", calibration=calibration)["layout"] == "ptq"
+    monkeypatch.setattr("ptq_cli.models.streamed.separate_experts", lambda *_: {})
+    with pytest.raises(InputError, match="no modules of their own"):
+        planned(tiny("gpt_oss"), scheme="w8a8-static", calibration=calibration)

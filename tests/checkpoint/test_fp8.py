@@ -33,6 +33,8 @@ def in_tiles(weight, tile, dtype=torch.float8_e4m3fn):
         ((200, 300), (1, 300), "weight_scale", lambda s: s.bfloat16()),
         ((200, 300), (1, 300), "weight_scale", lambda s: s[:, 0]),
         ((200, 64), (1, 32), "weight_scale", lambda s: s.to(torch.float8_e8m0fnu).view(torch.uint8)),
+        ((256, 384), (128, 128), "weight_scale", lambda s: s[:, None, :, None]),
+        ((200, 300), (200, 300), "qscale_weight", lambda s: s.reshape(1)),
         ((3, 200, 300), (128, 128), "weight_scale_inv", lambda s: s),
         ((3, 200, 300), (200, 300), "weight_scale", lambda s: s.flatten()),
     ],
@@ -45,6 +47,13 @@ def test_every_form_of_scale(tmp_path, shape, tile, suffix, store, dtype):
     view = dequantized(open_checkpoint(save(tmp_path / "a.safetensors", tensors))).tensors["a.weight"]
     assert torch.equal(torch.from_numpy(view.read()), expected)
     assert torch.equal(torch.from_numpy(view.read_flat(8_001, 4_000)), expected.flatten()[8_001:12_001])
+
+
+def test_every_code_of_amds_fp8(tmp_path):
+    codes = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fnuz).reshape(2, -1)
+    file = save(tmp_path / "a.safetensors", {"a.weight": codes, "a.weight_scale": torch.ones(1), "a.bias": randn(2)})
+    found = torch.from_numpy(dequantized(open_checkpoint(file)).tensors["a.weight"].read())
+    torch.testing.assert_close(found, codes.float(), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("family", "is_stacked"), [("deepseek_v3", False), ("qwen3_moe", True)])

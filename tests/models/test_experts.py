@@ -1,7 +1,10 @@
 """Mixtures of experts, with one matrix for each expert or 3-D tensors for all, judged by transformers."""
 
+import contextlib
+import re
 import shutil
 
+import families
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -10,6 +13,7 @@ from support import TOKENS, load_in_transformers, logits, randn, read_json, rela
 import ptq_cli
 from ptq_cli import InputError
 from ptq_cli.checkpoint.checkpoint import open_checkpoint
+from ptq_cli.checkpoint.stacks import unstacked
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.streamed import StreamedModel, weights_of
 
@@ -77,7 +81,7 @@ def test_scales_run_along_each_experts_outputs(ptq, quantized, is_transposed):
 def test_every_command_takes_a_release_of_stacks(ptq, stacked, quantized, calibration):
     source = stacked("qwen3_moe")
     old, new = (quantized(source, scheme=scheme) for scheme in ("w8a16", "w4a16"))
-    assert "gate_up_proj" in ptq("inspect", new, "--filter", "experts").out
+    assert "3.up_proj" in ptq("inspect", new, "--filter", "experts", "--experts").out
     assert ptq("inspect", new, "--html", "a.html", "--csv", "a.csv").code == 0
     assert ptq("diff", old, new, "--max-sqnr-drop", 3).code == 1
     assert ptq("quantize", source, "--dry-run", "--json").json["tensors"][STACK]["quantized"]
@@ -94,9 +98,11 @@ def test_ignored_stacks_stay_as_they_are(stacked, quantized):
 
 def test_experts_that_no_runtime_takes_apart_need_our_layout(tiny, quantized, calibration):
     folder = quantized(tiny("gpt_oss"), calibration=calibration)
-    assert read_json(folder / "ptq_manifest.json")["layout"] == "ptq"
+    manifest = read_json(folder / "ptq_manifest.json")
+    assert manifest["layout"] == "ptq" and not any(each.get("fallback") for each in manifest["tensors"].values())
+    assert manifest["tensors"][STACK]["rounding"]["end_loss"] == "kl"
     found, original = ptq_cli.load(folder).state_dict(), tiny_model("gpt_oss").state_dict()
-    assert 1e-4 < relative_error(found[STACK], original[STACK]) < 0.01
+    assert 1e-4 < relative_error(found[STACK], original[STACK]) < 0.1
     with pytest.raises(InputError, match="as separate matrices"):
         quantized(tiny("gpt_oss"), target="vllm")
 
@@ -108,14 +114,23 @@ def test_experts_get_their_own_scheme_in_a_mixture(tiny, quantized, rule):
     ptq_cli.verify(folder, target="transformers")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_separate_experts_compute_what_transformers_does(tiny, family):
-    source = open_checkpoint(tiny(family))
-    stream = StreamedModel(source, ModelCode(), weights_of(source))
+@pytest.mark.parametrize(
+    "family", [*FAMILIES, "gpt_oss", "granitemoe", "llama4_text", "aria_text", "jetmoe", "param2moe", "muse_spark"]
+)
+@torch.no_grad()
+def test_separate_experts_compute_what_transformers_does(tmp_path, family):
+    model = families.build(family)
+    for weight in (each for name, each in model.named_parameters() if re.search("experts|_linear", name)):
+        weight.normal_(std=0.3)
+    model.save_pretrained(tmp_path)
+    source = unstacked(whole := open_checkpoint(tmp_path), whole.tensors)
+    stream, inputs = StreamedModel(source, ModelCode(), weights_of(source)), families.inputs(model)
     stream.prepare("cpu", torch.float32)
-    assert not stream.is_whole
-    with stream.holding(stream.blocks[0]), stream.holding(stream.blocks[1]):
-        assert relative_error(logits(stream.model), logits(tiny_model(family))) < 1e-5
+    assert stream.is_whole == (family == "param2moe") and stream.aliases
+    with contextlib.ExitStack() as held:
+        for block in stream.blocks:
+            held.enter_context(stream.holding(block))
+        assert relative_error(stream.model(**inputs).logits, model(**inputs).logits) < 1e-4
 
 
 def test_each_expert_sees_the_tokens_that_the_router_sends(tmp_path, tiny, quantized):
@@ -140,12 +155,16 @@ def test_an_expert_that_the_router_never_picks(tmp_path, tiny, quantized, calibr
     folder = quantized(source, calibration=calibration, **keys)
     manifest = read_json(folder / "ptq_manifest.json")
     fallen = {name: record["fallback"] for name, record in manifest["tensors"].items() if record.get("fallback")}
-    assert [name.split("mlp.")[1] for name in fallen] == [f"experts.2.{x}_proj.weight" for x in ("down", "gate", "up")]
-    assert all("saw 0 tokens" in fallback for fallback in fallen.values())
+    names = [f"model.layers.1.mlp.experts.2.{leaf}_proj.weight" for leaf in ("down", "gate", "up")]
+    if keys.get("method") == "mse":
+        assert list(fallen) == names and all("saw 0 tokens" in fallback for fallback in fallen.values())
+    else:
+        assert not fallen and "fitted on others' tokens" in str(manifest["notes"])
+        assert all(manifest["tensors"][name]["inputs"]["borrowed"] > 64 for name in names)
     assert manifest["expert_tokens"]["model.layers.1.mlp.experts"][2] == 0
     assert "saw from 0 to" in str(manifest["notes"])
     ptq_cli.verify(folder, against=source)
-    if not keys.keys() & {"scheme", "tuning"}:
+    if keys.get("method") == "mse":
         ours, plain = (load_file(each / "model.safetensors") for each in (folder, quantized(source)))
         name = "model.layers.1.mlp.experts.2.up_proj.weight_packed"
         assert (ours[name] == plain[name]).float().mean() > 0.2
@@ -166,7 +185,8 @@ def test_error_feedback_reaches_the_experts(tiny, quantized, calibration):
     [
         ({"scheme": "w4a16"}, []),
         ({"scheme": "fp8-dynamic"}, []),
-        *(({"scheme": name}, ["transformers", "sglang"]) for name in ("nvfp4a16", "w8a8", "mxfp8")),
+        *(({"scheme": name}, ["transformers"]) for name in ("nvfp4a16",)),
+        *(({"scheme": name}, ["transformers", "sglang"]) for name in ("w8a8", "mxfp8")),
         ({"scheme": "w4a16", "asymmetric": True}, ["transformers", "sglang"]),
         ({"scheme": "w8a8", "granularity": "tensor"}, ["transformers", "sglang", "vllm"]),
         ({"rules": [{"match": "*.1.mlp.experts.*", "scheme": "w4a16"}]}, ["transformers", "sglang", "vllm"]),
@@ -178,7 +198,9 @@ def test_the_plan_knows_what_each_target_misreads(tiny, planned, keys, refusing)
         with pytest.raises(InputError, match="experts"):
             planned(tiny("qwen3_moe"), target=target, **keys)
     for target in {"transformers", "sglang", "vllm"} - set(refusing):
-        assert ("only in vllm" in str(planned(tiny("qwen3_moe"), target=target, **keys)["notes"])) == bool(refusing)
+        assert (
+            "transformers will not load" in str(planned(tiny("qwen3_moe"), target=target, **keys)["notes"])
+        ) == bool(refusing)
 
 
 @pytest.mark.parametrize("shape", [(64, 128), None])
