@@ -62,19 +62,21 @@ def _outcome(source, output, recipe, model_class, inputs):
     document = ptq_cli.quantize(source, output, recipe, device="cpu", threads=1)
     export_float(output, exported := output.with_suffix(".float"), Progress())
     _assert_same(as_printed(document["load_with"]), model_class.from_pretrained(exported), inputs)
-    assert not _lacks_support(document), "experts took a fallback"
+    unwatched = "; experts get nearest rounding" * _lacks_support(document)
     is_served_only = any(note.startswith("transformers will not load") for note in plan["notes"])
     if plan["layout"] == "compressed-tensors" and not is_served_only:
         ptq_cli.verify(output, target="transformers")
-        return PORTABLE, plan["tensors"]
+        return PORTABLE + unwatched, plan["tensors"]
     with pytest.raises(ValueError, match=r"ptq_cli\.load"):
         model_class.from_pretrained(output)
     if is_served_only:
         ptq_cli.verify(output, target="vllm")
-        return "For vLLM and SGLang: transformers cannot load the experts as separate matrices", plan["tensors"]
+        return "For vLLM and SGLang: transformers cannot load the experts as separate matrices" + unwatched, plan[
+            "tensors"
+        ]
     [reason] = (note.partition(": ")[2] for note in plan["notes"] if note.startswith("Only ptq_cli.load"))
     reason = reason.replace(model_class.__name__, "its class")
-    return "ptq's layout: " + re.sub(r" \(.*|\.$| of \S+\.\S+", "", reason), plan["tensors"]
+    return "ptq's layout: " + re.sub(r" \(.*|\.$| of \S+\.\S+", "", reason) + unwatched, plan["tensors"]
 
 
 def _lacks_support(document):

@@ -79,7 +79,7 @@ class SeparateExperts(nn.Module):
 
     def _biased(self, values: Tensor, stack: str, number: int) -> Tensor:
         biases: Tensor | None = getattr(self, f"{stack}_bias", None)
-        return values if biases is None else values + biases[number]
+        return values if biases is None else torch.add(values, biases[number])
 
 
 class SeparateProjections(nn.ModuleList):
