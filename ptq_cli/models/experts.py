@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from types import MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -61,13 +61,12 @@ class SeparateExperts(nn.Module):
         """The input of an expert's last projection."""
         inner = torch.cat([self.projection(number, index)(inputs) for index in range(len(self.leaves) - 1)], dim=-1)
         fused, inner = self._fused[0], self._biased(inner, "gate_up_proj" if self._has_gate else "up_proj", number)
-        found: Tensor
         if self._weighs_inputs:
             gate, up = inner.chunk(2, dim=-1)
             found = fused.act_fn(gate) * up
         else:
             found = fused._apply_gate(inner) if self._has_gate else fused.act_fn(inner)
-        return found
+        return cast(Tensor, found)
 
     def finished(self, number: int, projected: Tensor) -> Tensor:
         """An expert's output, from that of its last projection."""
@@ -79,7 +78,7 @@ class SeparateExperts(nn.Module):
 
     def _biased(self, values: Tensor, stack: str, number: int) -> Tensor:
         biases: Tensor | None = getattr(self, f"{stack}_bias", None)
-        return values if biases is None else torch.add(values, biases[number])
+        return values if biases is None else values + biases[number]
 
 
 class SeparateProjections(nn.ModuleList):
