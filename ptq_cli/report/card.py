@@ -29,6 +29,8 @@ _README = "README.md"
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.S | re.M)
 # These describe the source's scores and ancestry, which are not the result's.
 _NOT_INHERITED = ("model-index", "base_model", "base_model_relation", "new_version")
+# The source's weights in these formats are left behind.
+_FORMAT_TAGS = ("onnx", "transformers.js", "openvino", "gguf", "mlx", "tf", "jax")
 _SERVERS = {"vllm": ("vLLM", "vllm serve"), "sglang": ("SGLang", "python -m sglang.launch_server --model-path")}
 
 
@@ -70,7 +72,7 @@ class Card:
         metadata = {key: value for key, value in self.metadata.items() if key not in _NOT_INHERITED}
         metadata |= {"base_model": self.base_model} if self.base_model else {}
         tags = tags if isinstance(tags := metadata.get("tags") or [], list) else [tags]
-        tags = [*tags, *(each for each in ("quantized", "ptq", manifest.layout) if each not in tags)]
+        tags = [*(each for each in tags if each not in _FORMAT_TAGS), "quantized", "ptq", manifest.layout]
         metadata |= {"base_model_relation": "quantized", "tags": list(dict.fromkeys(map(str, tags)))}
         if manifest.layout != "compressed-tensors":
             metadata.pop("library_name", None)

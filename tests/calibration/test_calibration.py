@@ -270,6 +270,6 @@ def test_what_calibration_cannot_do_is_caught_while_planning(tiny, planned, cali
 
 def test_static_scales_are_refused_for_experts_that_cannot_be_watched(monkeypatch, tiny, planned, calibration):
     assert planned(tiny("gpt_oss"), scheme="w8a8-static", calibration=calibration)["layout"] == "ptq"
-    monkeypatch.setattr("ptq_cli.models.streamed.separate_experts", lambda *_: {})
+    monkeypatch.setattr("ptq_cli.models.streamed.separate_experts", lambda model, keys, shapes: {})
     with pytest.raises(InputError, match="no modules of their own"):
         planned(tiny("gpt_oss"), scheme="w8a8-static", calibration=calibration)

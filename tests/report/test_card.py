@@ -17,7 +17,7 @@ import ptq_cli
 SOURCE_CARD = """\ufeff---\r
 license: apache-2.0\r
 base_model: some/ancestor\r
-tags: [chat]\r
+tags: [chat, onnx]\r
 model-index: [{name: x, results: []}]\r
 ---\r
 # Mine\r
@@ -55,7 +55,7 @@ def test_the_card_parses_and_its_lines_load_the_model(ptq, source, tmp_path, fla
         "quantized",
         "apache-2.0",
     )
-    assert "chat" in keys["tags"] and "model-index" not in keys
+    assert {"chat", "onnx"} & set(keys["tags"]) == {"chat"} and "model-index" not in keys
     assert re.search(r"Scheme.*Size.*bits per weight.*Quality.*Licence.*# Mine\n\nIt knows \*things\*", card.text, re.S)
     assert [re.search("vllm|sglang", block)[0] for block in blocks(card, "sh")] == servers
     model = as_printed(blocks(card, "python"))

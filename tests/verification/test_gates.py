@@ -45,9 +45,8 @@ def test_each_gate_passes_at_the_true_figure_and_fails_just_past_it(ptq, tiny, q
 
 def test_no_fallbacks(ptq, tiny, quantized, calibration):
     assert ptq("verify", quantized(tiny()), "--no-fallbacks").code == 0
-    result = ptq(
-        "verify", quantized(tiny("mixtral"), calibration=calibration | {"samples": 1, "seq_len": 8}), "--no-fallbacks"
-    )
+    starved = quantized(tiny("mixtral"), method="mse", calibration=calibration | {"samples": 1, "seq_len": 8})
+    result = ptq("verify", starved, "--no-fallbacks")
     assert (result.code, "24 layers took a fallback" in result.err, "experts.0" in result.err) == (1, True, True)
 
 
