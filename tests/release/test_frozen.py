@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import read_json
+from support import TOKENS, read_json, save
 
 import ptq_cli
 
@@ -41,3 +41,11 @@ def test_a_frozen_gguf_file_opens_whole(ptq):
     for name, (source,) in manifest["gguf"]["sources"].items():
         assert shown["tensors"][name].get("sqnr_db") == manifest["tensors"][source].get("sqnr_db")
     assert ptq_cli.Recipe(**manifest["recipe"]).given() == manifest["recipe"]
+
+
+def test_experts_are_split_as_their_manifest_says(ptq, tmp_path):
+    folder, source = FROZEN / "v1" / "granite", FROZEN / "granite-source"
+    assert "experts.0.input_linear" in ptq("inspect", folder, "--experts").out
+    assert ptq("verify", folder, "--against", source).code == 0
+    data = save(tmp_path / "tokens.safetensors", {"input_ids": TOKENS})
+    assert 0 < ptq_cli.evaluate(folder, source, data)["kl"] < 0.01
