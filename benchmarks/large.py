@@ -13,16 +13,12 @@ import os
 import shutil
 from pathlib import Path
 
-import numpy as np
 from processes import PTQ, Run, measure
-from safetensors.numpy import save_file
+from synthetic import LLAMA_3_8B, generated, random_tokens
 
-from ptq_cli.base.dtypes import narrow
 from ptq_cli.checkpoint.checkpoint import open_checkpoint
-from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
-from ptq_cli.formats.layout import Slot
 
-HIDDEN, INNER, CACHED, VOCABULARY = 4096, 14336, 1024, 128256
+VOCABULARY = 128256
 # The blocks and the vocabulary of each checkpoint.
 MODELS = {"tenth": (3, 18432), "whole": (32, VOCABULARY), "four-blocks": (4, VOCABULARY)}
 ROWS = {
@@ -32,37 +28,6 @@ ROWS = {
     "two-workers": ("whole", ["--threads", "1", "--workers", "2"]),
     "calibrated": ("four-blocks", ["--calib", "{folder}/tokens.safetensors"]),
 }
-LAYERS = {
-    "self_attn.q_proj": (HIDDEN, HIDDEN),
-    "self_attn.k_proj": (CACHED, HIDDEN),
-    "self_attn.v_proj": (CACHED, HIDDEN),
-    "self_attn.o_proj": (HIDDEN, HIDDEN),
-    "mlp.gate_proj": (INNER, HIDDEN),
-    "mlp.up_proj": (INNER, HIDDEN),
-    "mlp.down_proj": (HIDDEN, INNER),
-    "input_layernorm": (HIDDEN,),
-    "post_attention_layernorm": (HIDDEN,),
-}
-
-
-def generate(folder: Path, blocks: int, vocabulary: int) -> None:
-    shapes = {"model.embed_tokens": (vocabulary, HIDDEN), "lm_head": (vocabulary, HIDDEN), "model.norm": (HIDDEN,)}
-    shapes |= {f"model.layers.{block}.{name}": shape for block in range(blocks) for name, shape in LAYERS.items()}
-    slots = {f"{name}.weight": Slot("BF16", shape) for name, shape in shapes.items()}
-    folder.mkdir(parents=True, exist_ok=True)
-    writer = ShardWriter(folder, ({name: slot} for name, slot in slots.items()), DEFAULT_SHARD_BYTES)
-    generator = np.random.default_rng(0)
-    pool = narrow(generator.standard_normal(1 << 24, np.float32) / 64, "BF16")
-    for name, slot in slots.items():
-        if len(slot.shape) == 1:
-            writer.write(name, narrow(np.ones(slot.shape, np.float32), "BF16"))
-        else:
-            starts = generator.integers(len(pool) - slot.shape[1], size=slot.shape[0])
-            writer.write_pieces(name, (pool[start : start + slot.shape[1]] for start in starts))
-    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "bfloat16"}
-    config |= {"hidden_size": HIDDEN, "intermediate_size": INNER, "vocab_size": vocabulary, "num_hidden_layers": blocks}
-    config |= {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
-    write_json(folder / "config.json", config)
 
 
 def compare(runs: dict[str, Run], weights: dict[str, int]) -> None:
@@ -90,10 +55,8 @@ def main() -> None:
     runs: dict[str, list[Run]] = {row: [] for row in arguments.rows}
     for row in arguments.rows * arguments.repeats:
         model, flags = ROWS[row]
-        if not (folder / model / "config.json").exists():
-            generate(folder / model, *MODELS[model])
-        tokens = np.random.default_rng(0).integers(VOCABULARY, size=(arguments.samples, 512))
-        save_file({"input_ids": tokens}, folder / "tokens.safetensors")
+        generated(folder / model, LLAMA_3_8B, *MODELS[model])
+        random_tokens(folder, arguments.samples, VOCABULARY)
         output = folder / f"result-{row}"
         command = [*PTQ, "quantize", folder / model, "-o", output, "--scheme", "w4a16", "--device", "cpu", "--json"]
         command += [flag.format(folder=folder) for flag in flags]

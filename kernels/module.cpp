@@ -13,6 +13,7 @@ using namespace nb::literals;
 namespace {
 
 using Input = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Inputs = nb::ndarray<const float, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
 using Output = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 nb::list bodies() {
@@ -45,14 +46,15 @@ void quantize_error(const std::string& body, const Input& values, const Input& s
 }
 
 void sweep(const std::string& body, const Input& values, const Input& anchors, const Input& scales,
-           const Input& zero_points, const Input& feedback, const Output& levels, const Output& errors,
-           float lowest, float highest, int mantissa_bits, int min_exponent, size_t threads) {
+           const Input& zero_points, const Inputs& feedback, const Output& levels, const Output& errors,
+           const Output& misses, float lowest, float highest, int mantissa_bits, int min_exponent, size_t threads) {
   if (values.shape(0) > ptq::kMostSweepColumns) throw std::invalid_argument("The panel is too wide.");
   const ptq::Sweep job{values.data(),   anchors.data(),
                        scales.data(),   zero_points.is_valid() ? zero_points.data() : nullptr,
                        feedback.data(), levels.data(),
-                       errors.data(),   values.shape(0),
-                       values.shape(1), {lowest, highest, mantissa_bits, min_exponent}};
+                       errors.data(),   misses.data(),
+                       values.shape(0), values.shape(1),
+                       feedback.shape(0), {lowest, highest, mantissa_bits, min_exponent}};
   nb::gil_scoped_release unlocked;
   ptq::sweep(ptq::find_body(body), job, threads);
 }
@@ -84,8 +86,8 @@ NB_MODULE(_native, module) {
              "importance"_a.none(), "errors"_a.noconvert(), "lowest"_a, "highest"_a, "mantissa_bits"_a,
              "min_exponent"_a, "norm"_a, "unit"_a, "threads"_a);
   module.def("sweep", &sweep, "body"_a, "values"_a, "anchors"_a, "scales"_a, "zero_points"_a.none(), "feedback"_a,
-             "levels"_a.noconvert(), "errors"_a.noconvert(), "lowest"_a, "highest"_a, "mantissa_bits"_a,
-             "min_exponent"_a, "threads"_a);
+             "levels"_a.noconvert(), "errors"_a.noconvert(), "misses"_a.noconvert(), "lowest"_a, "highest"_a,
+             "mantissa_bits"_a, "min_exponent"_a, "threads"_a);
   module.def("count_high_halves", &count_high_halves, "words"_a, "counts"_a.noconvert());
   module.def("probe", &probe, "body"_a, "kind"_a, "rounds"_a);
 }

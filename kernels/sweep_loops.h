@@ -13,9 +13,9 @@ constexpr size_t kStripVectors = 8;
 template <class Grid>
 void sweep_strip(const Sweep& job, size_t first, size_t count, Grid grid) {
   Floats errors[kMostSweepColumns][kStripVectors];
-  const size_t vectors = vectors_for(count);
+  const size_t vectors = vectors_for(count), matrix = first / (job.rows / job.matrices);
   for (size_t column = 0; column < job.columns; ++column) {
-    const float* feedback = job.feedback + column * job.columns;
+    const float* feedback = job.feedback + (matrix * job.columns + column) * job.columns;
     Floats carried[kStripVectors];
     for (size_t v = 0; v < kStripVectors; ++v) carried[v] = errors[column][v] = Floats(0.0f);
     for (size_t earlier = 0; earlier < column; ++earlier) {
@@ -33,6 +33,7 @@ void sweep_strip(const Sweep& job, size_t first, size_t count, Grid grid) {
       errors[column][v] = subtract_product(load_up_to(job.anchors + at, left, 0.0f), level, scale);
       store_up_to(job.levels + at, left, level);
       store_up_to(job.errors + at, left, errors[column][v]);
+      store_up_to(job.misses + at, left, subtract_product(value, level, scale));
     }
   }
 }
@@ -40,8 +41,11 @@ void sweep_strip(const Sweep& job, size_t first, size_t count, Grid grid) {
 void sweep_rows(const Sweep& job, size_t first, size_t last) {
   with_grid<Floats>(job.element, job.zero_points, [&](auto grid) {
     constexpr size_t kStrip = kStripVectors * kWidth;
-    for (size_t row = first; row < last; row += kStrip) {
-      sweep_strip(job, row, last - row < kStrip ? last - row : kStrip, grid);
+    const size_t height = job.rows / job.matrices;
+    for (size_t row = first, count; row < last; row += count) {
+      count = height - row % height < last - row ? height - row % height : last - row;
+      count = count < kStrip ? count : kStrip;
+      sweep_strip(job, row, count, grid);
     }
   });
 }

@@ -8,13 +8,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_torch
 from ptq_cli.calibration.data import FITTING_USES
 from ptq_cli.calibration.dataflow import Dataflow, Residuals, trace_dataflow
 from ptq_cli.calibration.end_loss import EndLoss
-from ptq_cli.calibration.experts import Mixture, Routed, observe_expert
+from ptq_cli.calibration.experts import Mixture, Routed, Share, observe_expert
 from ptq_cli.calibration.original import OUTPUT, Originals, record_original, take_residual, tap_residuals
 from ptq_cli.calibration.stage import Solution, Stage
 from ptq_cli.checkpoint.checkpoint import natural_order
@@ -36,12 +37,16 @@ from ptq_cli.release.values import Read, written_input_scale
 from ptq_cli.replay.replay import Replay, current_pass
 from ptq_cli.replay.taps import channel_axis, hooked, tap_input
 from ptq_cli.replay.walk import Stop, Walk
+from ptq_cli.rounding.feedback import panels
+from ptq_cli.rounding.slabs import Problem, batch_size, solve_together
 from ptq_cli.scales.choose import choose_together
 
 # Where no whole sample is held back, this share of the positions is.
 _HELD_BACK_POSITIONS = 0.25
 # After a smaller layer, faulting the pages in again costs more than they are worth.
 _WORTH_TRIMMING = 1 << 20
+
+_Posed = tuple[Stage, list[Problem]]
 
 
 class BlockSolver:
@@ -137,7 +142,7 @@ class BlockSolver:
                     yield from self._solve_mixture(mixture, name, walks, originals, source)
                     continue
                 stage = self._observe_stage(name, dataflow, walks, originals)
-                yield self._solve_stage(*stage, source) if stage else []
+                yield self._solve_stages([self._pose(*stage, source)]) if stage else []
                 del stage
                 if self._layers[name].tensor.size > _WORTH_TRIMMING:
                     return_freed_memory()
@@ -145,7 +150,7 @@ class BlockSolver:
             for name in sorted(self._starved, key=natural_order):
                 stats = {name: starved_stats(self._layers[name], self._starved[name], self._solved)}
                 alone = Stage([self._layers[name]], self._modules, False, self._end_loss, replay.world)
-                yield self._solve_stage(alone, stats, source)
+                yield self._solve_stages([self._pose(alone, stats, source)])
         self._recorder.ignored -= self._due
         self._due = set()
 
@@ -217,31 +222,50 @@ class BlockSolver:
                 batches.append(Routed(walk.batch, inputs, chosen, weights, costs, own.pop(path, None), wanted))
         mixture, held_back_share = Mixture(experts, batches, world), self._held_back_shares(walks)
         del batches
-        for number, names in sorted(self._mixtures[experts].items()):
-            shares = list(mixture.shares(number))
-            lasts = [each for each in names if self._modules[each] is experts.projection(number, -1)]
-            firsts = [each for each in names if each not in lasts]
-            for first in (each for each in (*firsts, *lasts) if each in self._due):
-                layers = self._stage_of(first, dict.fromkeys(firsts, firsts), self._due)
-                has_residual = first in lasts and path + OUTPUT in self._residuals
-                stage = Stage(layers, self._modules, has_residual, self._end_loss, world)
-                own_shares = [each.activated(experts, number) for each in shares] if first in lasts else shares
-                if stats := observe_expert(stage, own_shares, held_back_share, world):
-                    yield self._solve_stage(stage, stats, source)
-                else:
-                    self._starved |= dict.fromkeys(each.name for each in layers)
-                    self._due -= self._starved.keys()
-            if self._layers[name].tensor.size > _WORTH_TRIMMING:
+        sizes = [sum(self._layers[each].tensor.size for each in names) for names in self._mixtures[experts].values()]
+        numbers = sorted(self._mixtures[experts])
+        for batch in panels(len(numbers), max(2 * batch_size(torch.device(self.backend.device)) // max(sizes), 1)):
+            shares = {number: list(mixture.shares(number)) for number in numbers[batch]}
+            for is_last in (False, True):
+                posed = [
+                    self._pose(*observed, source)
+                    for number, own in shares.items()
+                    for observed in self._observe_expert(experts, number, own, is_last, held_back_share)
+                ]
+                yield self._solve_stages(posed)
+                del posed
+            if max(sizes) > _WORTH_TRIMMING:
                 return_freed_memory()
 
-    def _solve_stage(self, stage: Stage, stats: dict[str, InputStats], source: EditedCheckpoint) -> list[Solution]:
+    def _observe_expert(
+        self, experts: Any, number: int, shares: list[Share], is_last: bool, held_back_share: Callable[[Batch], float]
+    ) -> Iterator[tuple[Stage, dict[str, InputStats]]]:
+        """Yields the stages of an expert's last projection, or else of its others, unless their inputs are all zero."""
+        last, world = experts.projection(number, -1), self._replay.world
+        names = [each for each in self._mixtures[experts][number] if (self._modules[each] is last) == is_last]
+        has_residual = is_last and self._stream.path(experts) + OUTPUT in self._residuals
+        shares = [each.activated(experts, number) for each in shares] if is_last else shares
+        while names := [each for each in names if each in self._due]:
+            layers = self._stage_of(names[0], {names[0]: names}, self._due)
+            self._due -= {layer.name for layer in layers}
+            stage = Stage(layers, self._modules, has_residual, self._end_loss, world)
+            if stats := observe_expert(stage, shares, held_back_share, world):
+                yield stage, stats
+            else:
+                self._starved |= dict.fromkeys(layer.name for layer in layers)
+
+    def _pose(self, stage: Stage, stats: dict[str, InputStats], source: EditedCheckpoint) -> _Posed:
         units, fixed = {}, {}
         for layer in stage.layers:
             unit = self._units[layer.name]
             if not all(each.name in stats for each in unit):
                 fixed[layer.name], unit = self._scales_from_weights(unit, source)[layer.name], (layer,)
             units[unit[0].name] = unit
-        solutions = list(stage.solve(list(units.values()), fixed, stats, source, self.backend, self._will_tune))
+        return stage, stage.pose(list(units.values()), fixed, stats, source, self.backend)
+
+    def _solve_stages(self, posed: list[_Posed]) -> list[Solution]:
+        solved = iter(solve_together([each for _, problems in posed for each in problems], self._replay.world))
+        solutions = [each for stage, _ in posed for each in stage.solutions(solved, self._will_tune)]
         for solution in solutions:
             solution.install()
             self._mark_solved(solution.layer, solution.inputs)

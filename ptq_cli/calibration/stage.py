@@ -24,7 +24,7 @@ from ptq_cli.replay.walk import Stop
 from ptq_cli.rounding.feedback import Rounded
 from ptq_cli.rounding.fit import Fit, fit
 from ptq_cli.rounding.refine import offsets
-from ptq_cli.rounding.slabs import Problem, solve_together
+from ptq_cli.rounding.slabs import Problem
 from ptq_cli.rounding.solve import placed
 from ptq_cli.scales.choose import split_scales
 
@@ -112,61 +112,68 @@ class Stage:
         parts = (self._main, slice(0, cut)), (self._held_back, slice(cut, count))
         return [(moments, part) for moments, part in parts if part.stop > part.start]
 
-    def solve(
+    def pose(
         self,
         units: list[Unit],
         fixed: Mapping[str, Scales],
         stats: Mapping[str, InputStats],
         source: EditedCheckpoint,
         backend: Backend,
-        with_offsets: bool,
-    ) -> Iterator[Solution]:
-        """Rounds each of the `units` into which the layers divide. A layer with `fixed` scales is a unit of its own."""
-        fitted, columns = self._fit(), stats[self.layers[0].name].importance
+    ) -> list[Problem]:
+        """Fits the layers, and gives what is left to round for each of the `units` into which they divide.
+
+        A layer with `fixed` scales is a unit of its own.
+        """
+        self._units, self._fixed, self._stats, self._fitted = units, fixed, stats, self._fit()
+        columns, correction = stats[self.layers[0].name].importance, self._fitted.correction
         importance = None if columns is None else to_torch(columns).to(self._weight.device)
+        target = self._weight if correction is None else correction.add_(self._weight.T).T
+        self._targets = {name: part.T for name, part in self._by_layer(target).items()}
+        self._couplings = {layer.name: self._end_loss.output_hessians(layer, source) for layer in self.layers}
+
+        def problem(unit: Unit) -> Problem:
+            first, parts = unit[0], [self._targets[layer.name] for layer in unit]
+            stacked = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+            scales, tiles = fixed.get(first.name), [self._couplings[layer.name] for layer in unit]
+            outputs = [tile for own in tiles for tile in own] if all(tiles) else None
+            factored = self._fitted.factored
+            return Problem(stacked, first.settings, first.scale_dtype, factored, scales, importance, backend, outputs)
+
+        return list(map(problem, units))
+
+    def solutions(self, solved: Iterator[tuple[Rounded, str | None]], with_offsets: bool) -> Iterator[Solution]:
+        """The layers, given what `solve_together` made of the posed problems. Takes as many results as it posed."""
+        fitted, weights = self._fitted, self._by_layer(self._weight)
         record = RoundingRecord(
             kind=self._keys.kind if fitted.factored else "nearest",
             damping=fitted.damping,
             correction_damping=fitted.correction_damping,
+            correction_step=fitted.step,
             residual=self._has_residual and fitted.correction is not None,
         )
-        target = self._weight.T if fitted.correction is None else fitted.correction.add_(self._weight.T)
-        heights = [layer.shape[0] for layer in self.layers]
-        names = [layer.name for layer in self.layers]
-        targets = dict(zip(names, target.split(heights, dim=1), strict=True))
-        weights = dict(zip(names, self._weight.split(heights), strict=True))
-        is_shrunk = torch.zeros(len(self._weight)) if fitted.is_shrunk is None else fitted.is_shrunk
-        shrunk_rows = {name: int(part.sum()) for name, part in zip(names, is_shrunk.split(heights), strict=True)}
-
-        couplings = {layer.name: self._end_loss.output_hessians(layer, source) for layer in self.layers}
-
-        def problem(unit: Unit) -> Problem:
-            first, parts = unit[0], [targets[layer.name] for layer in unit]
-            stacked = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
-            scales, tiles = fixed.get(first.name), [couplings[layer.name] for layer in unit]
-            outputs = [tile for own in tiles for tile in own] if all(tiles) else None
-            return Problem(
-                stacked, first.settings, first.scale_dtype, fitted.factored, scales, importance, backend, outputs
-            )
-
+        is_shrunk = self._by_layer(torch.zeros(len(self._weight)) if fitted.is_shrunk is None else fitted.is_shrunk)
         hessian = fitted.factored.hessian if fitted.factored else None
-        solved = solve_together(list(map(problem, units)), self._world)
-        for unit, (rounded, fallback) in zip(units, solved, strict=True):
+        for unit, (rounded, fallback) in zip(self._units, solved, strict=False):
             heights = [layer.shape[0] for layer in unit]
             parts = rounded.levels.split(heights, dim=1), split_scales(rounded.scales, heights, rounded.scheme)
             for layer, levels, scales in zip(unit, *parts, strict=True):
                 name, own = layer.name, Rounded(rounded.scheme, levels.contiguous(), scales)
-                own_offsets = offsets(targets[name], own, hessian, couplings[name]) if with_offsets else None
+                ideal = offsets(self._targets[name], own, hessian, self._couplings[name]) if with_offsets else None
                 end_loss = self._end_loss.name if layer.cost_key in self._end_loss.costs and fitted.factored else None
-                own_record = record.model_copy(update={"shrunk_rows": shrunk_rows[name], "end_loss": end_loss})
+                own_record = record.model_copy(update={"shrunk_rows": int(is_shrunk[name].sum()), "end_loss": end_loss})
                 failure = self._end_loss.failures.get(layer.cost_key)
                 taken = "; ".join(filter(None, (fallback, fitted.fallback, failure))) or None
-                module, weight, inputs = self._modules[name], weights[name], stats[name]
-                yield Solution(layer, module, weight, own, inputs, own_record, taken, name not in fixed, own_offsets)
+                module, inputs, is_free = self._modules[name], self._stats[name], name not in self._fixed
+                yield Solution(layer, module, weights[name], own, inputs, own_record, taken, is_free, ideal)
+
+    def _by_layer(self, rows: Tensor) -> dict[str, Tensor]:
+        parts = rows.split([layer.shape[0] for layer in self.layers])
+        return {layer.name: part for layer, part in zip(self.layers, parts, strict=True)}
 
     def _fit(self) -> Fit:
         parts = [found for moments in (self._main, self._held_back) if (found := moments.statistics(self._world))]
         del self._main, self._held_back
         if not parts:
             return Fit()
-        return fit(self._weight, parts[0], parts[1] if len(parts) > 1 else None, self._keys, self._world)
+        held_back, bits = parts[1] if len(parts) > 1 else None, self.layers[0].scheme.element.bits
+        return fit(self._weight, parts[0], held_back, self._keys, self._world, bits)

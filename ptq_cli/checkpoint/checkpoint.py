@@ -43,8 +43,14 @@ class Stack:
 
     def join(self, read: Callable[[str], np.ndarray]) -> np.ndarray:
         rows = np.concatenate([read(part) for part in self.parts])
-        experts = rows.reshape(self.shape[0], -1, rows.shape[1])
-        return np.ascontiguousarray(experts.swapaxes(1, 2)) if self.is_transposed else experts
+        experts = rows.reshape(self.experts, -1, rows.shape[1])
+        whole = np.ascontiguousarray(experts.swapaxes(1, 2)) if self.is_transposed else experts
+        return whole if len(self.shape) == 3 else whole.reshape(-1, whole.shape[2])
+
+    @property
+    def experts(self) -> int:
+        """A 2-D stack has its experts one below the other, each as one matrix."""
+        return self.shape[0] if len(self.shape) == 3 else len(self.parts)
 
 
 @dataclass(frozen=True)

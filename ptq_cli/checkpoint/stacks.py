@@ -1,5 +1,6 @@
-"""A 3-D tensor that holds a layer's experts, seen as one matrix for each expert and projection."""
+"""A tensor that holds a layer's experts, seen as one matrix for each expert and projection."""
 
+import math
 import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
@@ -13,6 +14,8 @@ from ptq_cli.checkpoint.header import StoredTensor
 
 _EXPERTS = re.compile(r"expert|moe")
 _PROJECTION = re.compile(r"(?:(.*)\.)?([^.]*(?:proj|linear|w\d|fc\d)[^.]*?)(\.weight)?", re.S)
+# DBRX's stacks are 2-D, and its config says of how many experts.
+_FLAT = re.compile(r"(.*\.ffn\.experts)\.mlp\.(w1|v1|w2)", re.S)
 # transformers loads the matrices of these families only under the names that their first checkpoints had.
 _NUMBERED_FAMILIES = ("mixtral", "phimoe", "minimax", "minimax_m2", "lfm2_moe")
 _NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
@@ -44,20 +47,22 @@ class ExpertMatrix(StoredTensor):
     expert: int
     first_row: int
     is_transposed: bool
+    extent: tuple[int, int]
+    """The shape of the expert's part of the stack."""
 
     @property
     def is_row_major(self) -> bool:
         return not self.is_transposed
 
     def read_flat(self, start: int, count: int) -> np.ndarray:
-        size, start = self.stack.size // self.stack.shape[0], start + self.first_row * self.shape[1]
+        size, start = math.prod(self.extent), start + self.first_row * self.shape[1]
         if not self.is_transposed:
             return self.stack.read_flat(self.expert * size + start, count)
-        expert = self.stack.read_flat(self.expert * size, size).reshape(self.stack.shape[1:])
+        expert = self.stack.read_flat(self.expert * size, size).reshape(self.extent)
         return expert.T.ravel()[start : start + count]
 
     def release_flat(self, start: int, count: int) -> None:
-        size, start = self.stack.size // self.stack.shape[0], start + self.first_row * self.shape[1]
+        size, start = math.prod(self.extent), start + self.first_row * self.shape[1]
         if not self.is_transposed:
             self.stack.release_flat(self.expert * size + start, count)
         elif start + count == size:  # the matrices of an expert share their pages, so the last one releases them
@@ -66,7 +71,8 @@ class ExpertMatrix(StoredTensor):
 
 def is_stack(tensor: StoredTensor) -> bool:
     is_named_so = _EXPERTS.search(tensor.name) and _PROJECTION.fullmatch(tensor.name) and "bias" not in tensor.name
-    return len(tensor.shape) == 3 and tensor.size > 0 and tensor.dtype in WEIGHT_DTYPES and bool(is_named_so)
+    is_named_so = _FLAT.fullmatch(tensor.name) if len(tensor.shape) == 2 else is_named_so and len(tensor.shape) == 3
+    return bool(is_named_so) and tensor.size > 0 and tensor.dtype in WEIGHT_DTYPES
 
 
 def unstacked(checkpoint: Checkpoint, names: Container[str]) -> Checkpoint:
@@ -90,6 +96,11 @@ def unstacked_as(checkpoint: Checkpoint, stacks: Mapping[str, Stack]) -> Checkpo
 
 
 def _described(stack: StoredTensor, checkpoint: Checkpoint) -> Stack:
+    if len(stack.shape) == 2 and (flat := _FLAT.fullmatch(stack.name)):
+        settings = (checkpoint.config or {}).get("ffn_config")
+        count = settings.get("moe_num_experts") if isinstance(settings, dict) else None
+        experts = range(count if isinstance(count, int) and count <= stack.shape[0] else 0)
+        return Stack(stack.shape, tuple(f"{flat[1]}.{expert}.{flat[2]}.weight" for expert in experts), flat[2] == "w2")
     match = _PROJECTION.fullmatch(stack.name)
     assert match is not None
     prefix, leaves, is_transposed = f"{match[1]}." if match[1] else "", [match[2]], False
@@ -129,17 +140,18 @@ def _is_transposed(gate_up: StoredTensor, down: StoredTensor) -> bool:
 
 
 def _matrices(tensor: StoredTensor, stack: Stack) -> list[ExpertMatrix]:
-    if tensor.shape != stack.shape or not is_stack(tensor):
+    if tensor.shape != stack.shape or not is_stack(tensor) or not stack.parts or tensor.shape[0] % stack.experts:
         return []
-    outputs, inputs = tensor.shape[:0:-1] if stack.is_transposed else tensor.shape[1:]
-    each, rest = divmod(len(stack.parts), tensor.shape[0])
+    extent = tensor.size // (stack.experts * tensor.shape[-1]), tensor.shape[-1]
+    outputs, inputs = extent[::-1] if stack.is_transposed else extent
+    each, rest = divmod(len(stack.parts), stack.experts)
     if rest or not each or outputs % each:
         return []
     shape = (outputs // each, inputs)
     return [
         ExpertMatrix(
             tensor.dtype, shape, name, tensor.path, -1,
-            tensor, index // each, index % each * shape[0], stack.is_transposed,
+            tensor, index // each, index % each * shape[0], stack.is_transposed, extent,
         )
         for index, name in enumerate(stack.parts)
     ]  # fmt: skip

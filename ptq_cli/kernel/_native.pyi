@@ -33,6 +33,7 @@ def sweep(
     feedback: NDArray[np.float32],
     levels: NDArray[np.float32],
     errors: NDArray[np.float32],
+    misses: NDArray[np.float32],
     lowest: float,
     highest: float,
     mantissa_bits: int,

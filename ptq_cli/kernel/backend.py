@@ -9,8 +9,6 @@ import numpy as np
 from ptq_cli.base.arrays import Array, namespace, to_torch
 from ptq_cli.formats.elements import ElementFormat
 
-MOST_SWEEP_COLUMNS = 128
-
 
 class ErrorInputs(NamedTuple):
     """The tensors of `Backend.quantize_error`, in the order of the native bodies."""
@@ -29,6 +27,14 @@ class SweepInputs(NamedTuple):
     scales: Array
     zero_points: Array | None
     feedback: Array
+
+
+class Swept(NamedTuple):
+    """What `Backend.sweep` gives, in the order of the native bodies."""
+
+    levels: Array
+    errors: Array
+    misses: Array
 
 
 class Backend(ABC):
@@ -81,33 +87,36 @@ class Backend(ABC):
         element: ElementFormat,
         *,
         zero_points: Array | None = None,
-    ) -> tuple[Array, Array]:
-        """Rounds a panel's columns in turn, each after it has taken its share of the earlier ones' errors.
+    ) -> Swept:
+        """Rounds a matrix's columns in turn, each after it has taken its share of the earlier ones' errors.
 
             x_j = values_j + sum over i < j of feedback[j, i] * errors_i
             levels_j = nearest(x_j / s_j + z_j) - z_j
             errors_j = anchors_j - levels_j * s_j
+            misses_j = x_j - levels_j * s_j
 
-        Returns the levels and the errors. All tensors are finite float32, and [columns, rows] except for
-        `feedback`, which is square. There are at most MOST_SWEEP_COLUMNS columns.
+        All tensors are finite float32, and [columns, rows] except for `feedback`. That is [matrices, columns, columns]
+        for matrices side by side, each with an equal run of the rows, or just square for one.
         """
+        feedback = feedback[None] if feedback.ndim == 2 else feedback
         self._check(inputs := SweepInputs(values, anchors, scales, zero_points, feedback), element)
-        if (columns := len(values)) > MOST_SWEEP_COLUMNS:
-            raise ValueError(f"values must have at most {MOST_SWEEP_COLUMNS} columns, not {columns}.")
         _check_shapes(values.shape, anchors=anchors, scales=scales)
-        _check_shapes((columns, columns), feedback=feedback)
+        _check_shapes((len(feedback), len(values), len(values)), feedback=feedback)
+        if not len(feedback) or values.shape[1] % len(feedback):
+            raise ValueError(f"feedback has {len(feedback)} matrices, which do not divide {values.shape[1]} rows.")
         return self._sweep(inputs, element)
 
     @abstractmethod
     def _quantize_error(self, inputs: ErrorInputs, element: ElementFormat, norm: float, unit: float) -> Array: ...
 
     @abstractmethod
-    def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> tuple[Array, Array]: ...
+    def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> Swept: ...
 
     def _check(self, inputs: ErrorInputs | SweepInputs, element: ElementFormat) -> None:
         element.kernel_fields()  # the torch body refuses too, so that a format works on every device or on none
         for name, tensor in inputs._asdict().items():
-            if tensor is not None and (tensor.dtype != namespace(tensor).float32 or tensor.ndim != 2):
+            rank = 3 if name == "feedback" else 2
+            if tensor is not None and (tensor.dtype != namespace(tensor).float32 or tensor.ndim != rank):
                 raise ValueError(f"{name} must be a float32 matrix, not {tensor.dtype} {list(tensor.shape)}.")
             if tensor is not None and str(tensor.device) != self.device:
                 raise ValueError(f"{name} must be on {self.device}, not on {tensor.device}.")

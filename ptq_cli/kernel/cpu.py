@@ -9,10 +9,11 @@ import numpy as np
 from ptq_cli.base.arrays import Array, like, to_numpy
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.kernel import _native
-from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs
+from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs, Swept
 from ptq_cli.kernel.selfcheck import mismatch
 
 _PORTABLE = "portable"
+_PANEL = 64
 
 
 def cpu_bodies() -> list[str]:
@@ -42,10 +43,26 @@ class CpuBackend(Backend):
         _native.quantize_error(self.name, *arrays, errors, *element.kernel_fields(), norm, unit, self.threads)
         return like(errors, inputs.values)
 
-    def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> tuple[Array, Array]:
-        (levels, errors), arrays = np.empty((2, *inputs.values.shape), np.float32), SweepInputs(*map(_dense, inputs))
-        _native.sweep(self.name, *arrays, levels, errors, *element.kernel_fields(), self.threads)
-        return like(levels, inputs.values), like(errors, inputs.values)
+    def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> Swept:
+        """The native body takes panels, and the array library's matrix product passes errors on between them."""
+        values, anchors, scales, zero_points = map(_dense, inputs[:4])
+        reached, swept = np.array(values), np.empty((3, *inputs.values.shape), np.float32)
+        feedback, native_feedback = inputs.feedback, to_numpy(inputs.feedback)
+
+        def by_matrix(array: np.ndarray) -> Array:
+            return like(array, feedback).reshape(len(array), len(feedback), -1).swapaxes(0, 1)
+
+        for start in range(0, len(reached) if reached.size else 0, _PANEL):
+            # The largest power of two in `start`: each pair of panels meets once, in products that are square.
+            if size := _PANEL * (start // _PANEL & -(start // _PANEL)):
+                earlier, later = slice(start - size, start), slice(start, start + size)
+                passed = by_matrix(reached[later])
+                passed += feedback[:, later, earlier] @ by_matrix(swept[1, earlier])
+            panel = slice(start, start + _PANEL)
+            arrays = [None if each is None else each[panel] for each in (reached, anchors, scales, zero_points)]
+            given = SweepInputs._make([*arrays, _dense(native_feedback[:, panel, panel])])
+            _native.sweep(self.name, *given, *Swept(*swept[:, panel]), *element.kernel_fields(), self.threads)
+        return Swept(*(like(each, inputs.values) for each in swept))
 
 
 def best_cpu_backend(threads: int, warn: Callable[[str], None]) -> CpuBackend:

@@ -13,8 +13,8 @@ from ptq_cli.base.arrays import Array
 from ptq_cli.base.errors import MachineError
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.kernel import nvrtc
-from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs
-from ptq_cli.kernel.nvrtc import BUNDLE, KERNELS, SEGMENT, SWEEP_THREADS, THREADS, checked
+from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs, Swept
+from ptq_cli.kernel.nvrtc import BUNDLE, KERNELS, SEGMENT, SWEEP_ROWS, SWEEP_THREADS, THREADS, checked
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.kernel.selfcheck import mismatch
 
@@ -40,8 +40,8 @@ class _Sweep(ctypes.Structure):
     """`Sweep` in kernels/sweep_job.h."""
 
     _fields_ = (
-        *((name, c_void_p) for name in (*SweepInputs._fields, "levels", "errors")),
-        *(("columns", c_size_t), ("rows", c_size_t)),
+        *((name, c_void_p) for name in (*SweepInputs._fields, *Swept._fields)),
+        *((name, c_size_t) for name in ("columns", "rows", "matrices")),
         *_ELEMENT,
     )
 
@@ -87,15 +87,15 @@ class CudaBackend(Backend):
         self._launch("quantize_error", launch, -(-blocks * segments // rows_per_tile), THREADS)
         return sums[:, 0] if segments == 1 else sums.sum(dim=1, dtype=torch.float64).float()
 
-    def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> tuple[Array, Array]:
-        values = inputs.values
-        levels, errors = values.new_empty(values.shape), values.new_empty(values.shape)
+    def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> Swept:
+        values, matrices = inputs.values, len(inputs.feedback)
+        swept = Swept(*(values.new_empty(values.shape) for _ in Swept._fields))
         if values.numel():
-            tensors = [None if each is None else each.contiguous() for each in (*inputs, levels, errors)]
+            tensors = [None if each is None else each.contiguous() for each in (*inputs, *swept)]
             addresses = (None if each is None else each.data_ptr() for each in tensors)
-            job = _Sweep(*addresses, *values.shape, *element.kernel_fields())
-            self._launch("sweep", job, -(-values.shape[1] // SWEEP_THREADS), SWEEP_THREADS)
-        return levels, errors
+            job = _Sweep(*addresses, *values.shape, matrices, *element.kernel_fields())
+            self._launch("sweep", job, matrices * -(-values.shape[1] // (matrices * SWEEP_ROWS)), SWEEP_THREADS)
+        return swept
 
     def _launch(self, kernel: str, argument: ctypes.Structure, blocks: int, threads: int) -> None:
         parameters = (c_void_p * 1)(ctypes.addressof(argument))

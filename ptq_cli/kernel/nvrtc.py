@@ -10,8 +10,11 @@ from ptq_cli.base.errors import MachineError
 from ptq_cli.base.files import replace_file
 
 KERNELS = ("quantize_error", "sweep")
-THREADS, SEGMENT, BUNDLE, SWEEP_THREADS = 256, 4096, 4, 32
-_SIZES = {"THREADS": THREADS, "SEGMENT": SEGMENT, "BUNDLE": BUNDLE, "SWEEP_THREADS": SWEEP_THREADS}
+THREADS, SEGMENT, BUNDLE = 256, 4096, 4
+# With so few rows in a block, 1,024 rows give nearly each of an H100's 132 multiprocessors one.
+SWEEP_THREADS, SWEEP_ROWS = 256, 8
+_SIZES = {"THREADS": THREADS, "SEGMENT": SEGMENT, "BUNDLE": BUNDLE}
+_SIZES |= {"SWEEP_THREADS": SWEEP_THREADS, "SWEEP_ROWS": SWEEP_ROWS}
 DEFINES = tuple(f"-DPTQ_{name}={size}" for name, size in _SIZES.items())
 
 _BODIES = tuple(f"cuda/{kernel}.cu" for kernel in KERNELS)

@@ -6,7 +6,7 @@ import torch
 
 from ptq_cli.base.arrays import Array
 from ptq_cli.formats.elements import ElementFormat
-from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs
+from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs, Swept
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,13 @@ class TorchBackend(Backend):
         return errors
 
     @torch.no_grad()
-    def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> tuple[Array, Array]:
+    def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> Swept:
         values, anchors, scales, zero_points, feedback = inputs
-        levels, errors = values.new_empty((2, *values.shape))
+        levels, errors, misses = values.new_empty((3, *values.shape))
+        by_matrix = errors.view(len(values), len(feedback), values.shape[1] // len(feedback)).transpose(0, 1)
         for column, scale in enumerate(scales):
             zero_point = 0 if zero_points is None else zero_points[column]
-            value = values[column] + feedback[column, :column] @ errors[:column]
+            value = values[column] + (feedback[:, column, None, :column] @ by_matrix[:, :column]).flatten()
             levels[column] = element.multiples(value, scale, zero_point)
-            errors[column] = anchors[column] - levels[column] * scale
-        return levels, errors
+            errors[column], misses[column] = anchors[column] - levels[column] * scale, value - levels[column] * scale
+        return Swept(levels, errors, misses)

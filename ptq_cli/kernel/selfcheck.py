@@ -43,9 +43,11 @@ def _placed(arguments: dict[str, Any], backend: Backend) -> dict[str, Any]:
 
 def _sweep_mismatch(backend: Backend, oracle: Backend) -> str | None:
     # Small multiples of powers of two keep every sum exact, so that no order of summing breaks a tie another way.
-    values, anchors, exponents, zero_points = np.random.default_rng(0).integers(-2, 3, (4, 4, 67)).astype(np.float32)
+    values, anchors, exponents, zero_points = np.random.default_rng(0).integers(-2, 3, (4, 35, 70)).astype(np.float32)
     scales = 2**exponents * np.sign(anchors + 0.5)
-    panel = {"values": values * 1.25, "anchors": anchors, "feedback": values[:, :4] / 2, "scales": scales}
+    # Two matrices, each wider than a GPU's panel. Only the first columns pass errors on, or the bits would add up.
+    feedback = np.stack([values[:, :35], values[:, 35:]]) / 2 * (np.arange(35) < 3)
+    panel = {"values": values * 1.25, "anchors": anchors, "feedback": feedback, "scales": scales}
     for element, offsets in ((IntFormat(4), None), (IntFormat(3), zero_points), (E2M1, None), (IQ4, None)):
         case = panel | {"element": element, "zero_points": offsets}
         found, expected = (list(map(to_numpy, each.sweep(**_placed(case, each)))) for each in (backend, oracle))

@@ -21,8 +21,8 @@ from ptq_cli.checkpoint.finite import read_finite
 from ptq_cli.models.architecture import empty_model, is_optional, key_renamer, whole_model
 from ptq_cli.models.attention import quick_attention
 from ptq_cli.models.code import ModelCode
-from ptq_cli.models.experts import separate_experts
 from ptq_cli.models.graph import module_of
+from ptq_cli.models.separation import separate_experts
 from ptq_cli.models.spill import Spill
 
 _LARGE_TABLE = 1 << 28

@@ -36,6 +36,8 @@ def survey(source: Checkpoint, recipe: Recipe, code: ModelCode, notes: list[str]
     if not recipe.quantize_vision:
         graph = _with_towers_kept(source, graph, notes)
     stacks = {name for name, role in graph.roles.items() if role.kind == "fused experts"}
+    if recipe.target not in ("auto", "ptq"):  # no runtime takes DBRX's 2-D stacks apart
+        stacks = {name for name in stacks if len(source.tensors[name].shape) == 3}
     split = unstacked(source, stacks)
     ignored = {
         name
@@ -101,11 +103,14 @@ def _refuse_unequal_experts(source: Checkpoint, roles: dict[str, Role]) -> None:
         if role.kind == "linear" and (place := expert_place(name)):
             layers.setdefault(place.layer, {}).setdefault(place.number, {})[place.leaf] = source.tensors[name].shape
     for layer, experts in layers.items():
-        for index in range(1, max(experts) + 1):
-            first, other = experts.get(0, {}), experts.get(index, {})
+        # Ernie 4.5 VL's second half, for images, is a mixture of its own.
+        halves = (source.config or {}).get("model_type") == "ernie4_5_vl_moe"
+        for index in range(1, count := max(experts) + 1):
+            like = count // 2 if halves and index >= count // 2 else 0
+            first, other = experts.get(like, {}), experts.get(index, {})
             if leaf := min((each for each in {*first, *other} if first.get(each) != other.get(each)), default=None):
                 shapes = [list(each[leaf]) if leaf in each else "missing" for each in (first, other)]
                 raise InputError(
-                    f"Runtimes need experts of equal shape, but {layer}.0.{leaf} is {shapes[0]} and "
+                    f"Runtimes need experts of equal shape, but {layer}.{like}.{leaf} is {shapes[0]} and "
                     f"{layer}.{index}.{leaf} is {shapes[1]}. Download or export the model again."
                 )

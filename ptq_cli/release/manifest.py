@@ -251,7 +251,7 @@ class TransformRecord(Record):
 
 
 class RoundingRecord(GrownRecord):
-    later_keys = ("shrunk_rows", "end_loss")
+    later_keys = ("shrunk_rows", "end_loss", "correction_step")
 
     kind: str = Field("nearest", description="As it was done, after any fallback.")
     damping: float | None = None
@@ -259,6 +259,7 @@ class RoundingRecord(GrownRecord):
     residual: bool = Field(False, description="The correction aimed at the residual stream.")
     shrunk_rows: NonNegativeInt = Field(0, description="Rows whose correction was too large for them, and was shrunk.")
     end_loss: EndLossName | None = Field(None, description="What weighed its tokens and outputs; null if none did.")
+    correction_step: float | None = Field(None, description="The factor that held-back samples gave the correction.")
 
 
 class TuningRecord(Record):
@@ -310,7 +311,7 @@ Entry = Annotated[QuantizedRecord | KeptRecord, Field(discriminator="quantized")
 
 
 class StackRecord(TensorRecord):
-    """A 3-D tensor of experts. It has the keys of a quantized tensor too, with the SQNR of its worst part."""
+    """A tensor of experts. It has the keys of a quantized tensor too, with the SQNR of its worst part."""
 
     quantized: Literal[True]
     transposed: bool = Field(description="The source has it as [experts, inputs, outputs].")

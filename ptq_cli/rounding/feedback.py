@@ -1,10 +1,11 @@
 """Error feedback (GPTQ: Frantar et al., 2022), in the form that needs no inverse (QuIP: Chee et al., 2023).
 
-Matrices here are transposed, [columns, rows], as the column sweep takes them.
+Matrices here are transposed, [columns, rows], as the column sweep takes them. Several may lie side by side.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,9 +13,8 @@ from torch import Tensor
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.kernel.backend import Backend
+from ptq_cli.rounding.batches import for_rows, in_order, times
 
-# The kernel handles the feedback within a panel, and a matrix product that between panels.
-_PANEL = 64
 _COPIED_ROWS = 512
 # MKL factorizes a larger matrix in an order that depends on the number of threads.
 _CHOLESKY_PANEL = 128
@@ -51,9 +51,24 @@ class FactoredHessian:
         _reverse(factor)
         return cls(hessian, order, factor, roots.square()[backwards.argsort()])
 
+    @classmethod
+    def stacked(cls, parts: Sequence["FactoredHessian"]) -> "FactoredHessian":
+        """For matrices side by side. Only `costs` and the solvers take the result."""
+        if len(parts) == 1:
+            return parts[0]
+        return cls(*map(torch.stack, zip(*(vars(part).values() for part in parts), strict=True)))
+
     def costs(self, errors: Tensor) -> Tensor:
         """The proxy loss e'He of each row, from weight errors as [columns, rows]."""
-        return (self.hessian @ errors).mul_(errors).sum(dim=0)
+        ordered = in_order(errors, self.order)
+        # In runs from the last, in place. That skips the zeros above the diagonal, which only a CPU gains by.
+        for run in reversed(list(panels(len(errors), _COPIED_ROWS // 2 if errors.is_cpu else len(errors)))):
+            ordered[run] = times(self.feedback[..., run, : run.stop], ordered[: run.stop])
+        return self.costs_of_misses(ordered)
+
+    def costs_of_misses(self, misses: Tensor) -> Tensor:
+        """The same from U'e, in `order`, which it overwrites. The sweep gives that as its misses."""
+        return misses.square_().mul_(for_rows(self.pivots.gather(-1, self.order), misses.shape[1])).sum(dim=0)
 
     def carry(self, errors: Tensor) -> Tensor:
         """The weight errors, in the columns' own order, that feedback makes of rounding errors given in `order`."""
@@ -79,16 +94,16 @@ class Rounded:
         return steps.mul_(self.levels)
 
 
-def spread_over(matrix: Tensor, scales: Scales, scheme: Scheme, columns: Tensor | None = None) -> Scales:
-    """The scale and zero point of each weight in the given columns of a transposed matrix, or in all."""
+def spread_over(matrix: Tensor, scales: Scales, scheme: Scheme) -> Scales:
+    """The scale and zero point of each weight of a transposed matrix."""
     height, width = scheme.block.size((matrix.shape[1], matrix.shape[0]))
-    across = (torch.arange(len(matrix), device=matrix.device) if columns is None else columns) // width
+    across = torch.arange(len(matrix), device=matrix.device) // width
     if height > 1:
         scales = scales.take(torch.arange(matrix.shape[1], device=matrix.device) // height)
-    return scales.map(lambda per_block: per_block.T.contiguous()[across])
+    return scales.map(lambda per_block: per_block.T.contiguous().index_select(0, across))
 
 
-def panels(stop: int, size: int = _PANEL, start: int = 0) -> Iterator[slice]:
+def panels(stop: int, size: int, start: int = 0) -> Iterator[slice]:
     return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
 
 
@@ -118,13 +133,11 @@ def round_with_feedback(
     target: Tensor, scales: Scales, scheme: Scheme, factored: FactoredHessian, backend: Backend
 ) -> tuple[Rounded, Tensor]:
     """Rounds `target` by GPTQ in activation order, with static groups. Also gives each row's proxy loss."""
-    levels, errors, costs = torch.empty_like(target), torch.empty_like(target), torch.zeros_like(target[0])
-    for panel in panels(len(target)):
-        columns, within = factored.order[panel], factored.feedback[panel, panel]
-        anchors, steps = target[columns], spread_over(target, scales, scheme, columns)
-        carried = factored.feedback[panel, : panel.start] @ errors[: panel.start]
-        levels[columns], errors[panel] = backend.sweep(
-            anchors + carried, anchors, within, steps.values, scheme.element, zero_points=steps.zero_points
-        )
-        costs += factored.pivots[columns] @ carried.addmm_(within, errors[panel]).square_()
-    return Rounded(scheme, levels, scales), costs
+    ordered = in_order(target, factored.order)
+    steps = spread_over(target, scales, scheme).map(partial(in_order, order=factored.order))
+    swept = backend.sweep(
+        ordered, ordered, factored.feedback, steps.values, scheme.element, zero_points=steps.zero_points
+    )
+    del ordered, steps
+    levels = in_order(swept.levels, factored.order.argsort())
+    return Rounded(scheme, levels, scales), factored.costs_of_misses(swept.misses)

@@ -1,10 +1,12 @@
 """From the Hessian and cross term of an input to a least-squares weight correction and the factored Hessian.
 
-Both are regularized by damping, which is chosen on held-back samples. docs/rounding.md has the mathematics.
+Held-back samples choose one damping for both, and how much of the correction to take.
+docs/rounding.md has the mathematics.
 """
 
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -13,15 +15,16 @@ from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.rounding.feedback import FactoredHessian
 from ptq_cli.rounding.methods import RoundingKeys
 
-_DAMPINGS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-_MOST_FOR_ROUNDING = 1.0
+_DAMPINGS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
+_MOST_WITHOUT_CORRECTION = 1.0
 _WITHOUT_HELD_BACK = (0.3, 1.0)
 _RETRIES = 3
-_TRIAL_ROWS = 192
-_NOISE_ROWS = 64
-# Held-back samples are of the same kind as the others, and real inputs less so. Both margins lean towards damping.
-_AS_GOOD = 1.03
-_CORRECTION_MARGIN = 1.5
+_TRIAL_COLUMNS, _TRIAL_ROWS, _NOISE_ROWS = 768, 96, 64
+# Held-back samples are of the same kind as the others, and real inputs less so. The margin leans towards damping.
+_AS_GOOD = 0.05
+_MOST_STEP, _BEYOND_CHANCE, _ITERATIONS = 1.5, 2, 3
+# The squared error of rounding to n bits is about this much of the squared weights, over 4^n.
+_ROUNDING_NOISE = 2.8
 # Of a row's norm. A residual stream's error can dwarf all that a layer adds to it. Weights that swell to cancel it
 # are rounded more coarsely, and are wrong for any input unlike the samples.
 _LARGEST_CORRECTION = 1 / 3
@@ -47,6 +50,8 @@ class Fit:
     fallback: str | None = None
     is_shrunk: Tensor | None = None
     """For each row, whether its correction was cut back to the limit."""
+    step: float | None = None
+    """The factor that the correction has, where held-back samples chose it."""
 
 
 def fit(
@@ -55,32 +60,41 @@ def fit(
     held_back: NormalEquations | None,
     keys: RoundingKeys,
     world: ProcessGroup = SINGLE_PROCESS,
+    bits: int = 4,
 ) -> Fit:
-    """Damps and solves for `weight` [rows, columns]. Overwrites the statistics: a wide layer has no room for two."""
-    limits = _LARGEST_CORRECTION * weight.norm(dim=1)
-    damping, correction_damping = _WITHOUT_HELD_BACK if held_back is None else _choose(main, held_back, limits, world)
+    """Damps and solves for `weight` [rows, columns], which is to be rounded to about so many `bits`.
+
+    Overwrites the statistics: a wide layer has no room for two.
+    """
+    limits, (damping, ridge_damping) = _LARGEST_CORRECTION * weight.norm(dim=1), _WITHOUT_HELD_BACK
+    rows = slice(None, None, -(-len(weight) // _TRIAL_ROWS))
+    if held_back is not None and "auto" in (keys.damping, keys.correction_damping):
+        noise = _ROUNDING_NOISE / 4**bits * weight[rows].square().mean(dim=1).sum()
+        damping = ridge_damping = _choose_damping(main, held_back, rows, limits, noise, world) or damping
     damping = damping if keys.damping == "auto" else keys.damping
-    correction_damping = correction_damping if keys.correction_damping == "auto" else keys.correction_damping
-    hessian, cross_term = main.hessian, main.cross_term
-    if held_back is not None:
-        hessian += held_back.hessian
-        if held_back.cross_term is not None:
-            cross_term = held_back.cross_term if cross_term is None else cross_term.add_(held_back.cross_term)
+    ridge_damping = ridge_damping if keys.correction_damping == "auto" else keys.correction_damping
+    hessian = main.hessian if held_back is None else main.hessian.add_(held_back.hessian)
     size = hessian.diagonal().mean()
-    diagonal, correction = hessian.div_(size).diagonal().clone(), None
-    if cross_term is not None and correction_damping < math.inf:
-        ridge, correction_damping = _factorize(hessian, diagonal, correction_damping)
-        correction = None if ridge is None else ridge.inverse_times(cross_term.div_(size))
-        correction = correction if correction is not None and correction.sum().isfinite() else None
-        del ridge
-    factored, used = _factorize(hessian, diagonal, damping)
+    diagonal, correction, step, factored = hessian.div_(size).diagonal().clone(), None, None, None
+    cross_terms = [each.cross_term.div_(size) for each in (main, held_back) if each and each.cross_term is not None]
+    if cross_terms:
+        factored, used = _factorize(hessian, diagonal, ridge_damping)
+        if factored and held_back and len(cross_terms) == 2 and keys.correction_damping == "auto":
+            held_back = NormalEquations(held_back.hessian.div_(size), cross_terms[1][:, rows])
+            step = _held_back_step(factored, used, cross_terms[0][:, rows], held_back, limits[rows])
+        if factored and step != 0:
+            correction = factored.inverse_times(reduce(Tensor.add_, cross_terms))
+            correction = correction if correction.sum().isfinite() else None
+        factored, ridge_damping = factored if ridge_damping == damping else None, used
+    if factored is None:
+        factored, used = _factorize(hessian, diagonal, damping)
     if factored is None:
         return Fit(fallback=f"nearest rounding: the Hessian does not factorize at a damping of {used:g}")
     fallback = None if used == damping else f"damping raised from {damping:g} to {used:g}, for the Hessian to factorize"
     if correction is None:
         return Fit(None, factored, used, None, fallback)
-    is_shrunk = _shrink(correction, limits)
-    return Fit(correction, factored, used, correction_damping, fallback, is_shrunk)
+    is_shrunk = _shrink(correction.mul_(step or 1), limits)
+    return Fit(correction, factored, used, ridge_damping, fallback, is_shrunk, step)
 
 
 def _shrink(correction: Tensor, limits: Tensor) -> Tensor:
@@ -100,29 +114,59 @@ def _factorize(hessian: Tensor, diagonal: Tensor, damping: float) -> tuple[Facto
     return factored, damping
 
 
-def _choose(
-    main: NormalEquations, held_back: NormalEquations, limits: Tensor, world: ProcessGroup
-) -> tuple[float, float]:
-    """The dampings for rounding and for the correction that do best on `held_back`. Infinity means no correction."""
-    rows = slice(None, None, 1 if main.cross_term is None else -(-main.cross_term.shape[1] // _TRIAL_ROWS))
+def _held_back_step(
+    factored: FactoredHessian, damping: float, cross_term: Tensor, held_back: NormalEquations, limits: Tensor
+) -> float:
+    """The best factor for the correction, or 0. `factored` has all samples, and `cross_term` all but the held-back."""
+    share = held_back.hessian.diagonal().mean()
+    change = factored.inverse_times(cross_term / (1 - share))
+    # This converges on the solution without the held-back samples, which would flatter a fit that has seen them.
+    for _ in range(_ITERATIONS):
+        change = factored.inverse_times(cross_term + held_back.hessian @ change + damping * share * change)
+    return round(float(_step_and_cost(change, held_back, limits)[0]), 2)
+
+
+def _step_and_cost(change: Tensor, held_back: NormalEquations, limits: Tensor) -> tuple[Tensor, Tensor]:
+    """The best factor for a `change`, and what the `held_back` samples' squared error then gains or loses."""
+    _shrink(change, limits)
+    assert held_back.cross_term is not None
+    curvature, slope = (held_back.hessian @ change * change).sum(), (terms := held_back.cross_term * change).sum()
+    # Terms of random sign would add up to about their norm.
+    step = (slope / curvature).nan_to_num(0, 0, 0).clamp(0, _MOST_STEP) * (slope > _BEYOND_CHANCE * terms.norm())
+    return step, step * (step * curvature - 2 * slope)
+
+
+def _choose_damping(
+    main: NormalEquations, held_back: NormalEquations, rows: slice, limits: Tensor, noise: Tensor, world: ProcessGroup
+) -> float | None:
+    """The damping with which rounding and the correction together do best on `held_back`. None if none factorizes.
+
+    It is tried on some `rows`, whose rounding errors have variances that add up to `noise`, and on some columns.
+    """
+    diagonal, device = main.hessian.diagonal(), main.hessian.device
+    count = min(len(diagonal), _TRIAL_COLUMNS)
+    columns = diagonal.argsort(descending=True, stable=True)[
+        torch.arange(count, device=device) * len(diagonal) // count
+    ]
+    # Fewer columns learn less noise from the same samples, so less damping does as much for them.
+    unit = float(diagonal.mean()) * (count / len(diagonal)) ** 0.5
+    main, held_back = (
+        NormalEquations(
+            each.hessian[columns[:, None], columns], None if each.cross_term is None else each.cross_term[columns, rows]
+        )
+        for each in (main, held_back)
+    )
+    corrects = main.cross_term is not None and held_back.cross_term is not None
     # The same made-up rounding errors meet each damping, which compares them more finely than real ones would.
-    noise = torch.randn(len(main.hessian), _NOISE_ROWS, generator=torch.Generator().manual_seed(0))
-    rounding, correcting, diagonal = {}, {math.inf: 0.0}, main.hessian.diagonal().clone()
-    dampings = [each for each in _DAMPINGS if each <= _MOST_FOR_ROUNDING or main.cross_term is not None]
+    made_up = torch.randn(count, _NOISE_ROWS, generator=torch.Generator().manual_seed(0)).to(device)
+    dampings, costs = [each for each in _DAMPINGS if each <= _MOST_WITHOUT_CORRECTION or corrects], {}
     for damping in dampings[world.shard(len(dampings))]:
-        factored = FactoredHessian.of(main.hessian, damping * float(diagonal.mean()))
-        main.hessian.diagonal().copy_(diagonal)
-        if factored and damping <= _MOST_FOR_ROUNDING:
-            errors = factored.carry(noise.to(main.hessian.device))
-            rounding[damping] = float((held_back.hessian @ errors * errors).sum())
-        if factored and main.cross_term is not None and held_back.cross_term is not None:
-            change = factored.inverse_times(main.cross_term[:, rows])
-            _shrink(change, limits[rows])
-            costs = (held_back.hessian @ change - 2 * held_back.cross_term[:, rows]) * change
-            correcting[damping] = float(costs.sum())
-        del factored
-    rounding, correcting = world.merge_dicts(rounding), world.merge_dicts(correcting)
-    good = [damping for damping, cost in rounding.items() if cost <= _AS_GOOD * min(rounding.values())]
-    if not good:
-        return _WITHOUT_HELD_BACK
-    return max(good), round(_CORRECTION_MARGIN * min(correcting, key=correcting.__getitem__), 6)
+        if factored := FactoredHessian.of(main.hessian.clone(), damping * unit):
+            errors = factored.carry(made_up)
+            rounding = total = (held_back.hessian @ errors * errors).sum() * noise / _NOISE_ROWS
+            if corrects and main.cross_term is not None:
+                total = total + _step_and_cost(factored.inverse_times(main.cross_term), held_back, limits[rows])[1]
+            costs[damping] = torch.stack([total, rounding]).tolist()
+    costs = {damping: each for damping, each in world.merge_dicts(costs).items() if math.isfinite(each[0])}
+    lowest, rounded = min(costs.values(), default=(0, 0))
+    return max((damping for damping, (cost, _) in costs.items() if cost <= lowest + _AS_GOOD * rounded), default=None)

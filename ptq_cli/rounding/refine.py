@@ -5,24 +5,60 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.linalg import vecdot
 
 from ptq_cli.kernel.backend import Backend
+from ptq_cli.rounding.batches import for_rows, times
 from ptq_cli.rounding.feedback import Rounded, panels, spread_over
 from ptq_cli.scales.grid import Grid
 
+# A CPU saves products by taking this many columns at a time. A GPU saves launches by taking all.
+_SPAN_ON_CPU = 256
 
-def descend(target: Tensor, rounded: Rounded, hessian: Tensor, backend: Backend) -> Rounded:
-    """Coordinate descent: each code in turn becomes the best one, given all the others."""
-    steps, current = spread_over(target, rounded.scales, rounded.scheme), rounded.restored()
-    levels, errors = torch.empty_like(target), target - current
-    for panel in panels(len(target)):
-        shares, own = hessian[panel] / hessian.diagonal()[panel, None], steps.take(panel)
-        best = torch.addmm(current[panel], shares, errors)
-        levels[panel], moves = backend.sweep(
-            best, current[panel], shares[:, panel], own.values, rounded.scheme.element, zero_points=own.zero_points
-        )
-        errors[panel] += moves
-    return replace(rounded, levels=levels)
+
+def descend(target: Tensor, rounded: Rounded, hessian: Tensor, backend: Backend, grid: Grid | None = None) -> Rounded:
+    """Coordinate descent: each code in turn becomes the best one, given all the others.
+
+    With a `grid` to store them on, the scales are refitted too, from the same products where their groups allow it.
+    """
+    scheme, scales = rounded.scheme, rounded.scales.values.clone()
+    steps, width = spread_over(target, rounded.scales, scheme), scheme.block.columns or len(target)
+    levels, current = torch.empty_like(target), rounded.levels * steps.values
+    errors, size = target - current, _SPAN_ON_CPU if target.is_cpu else len(target)
+    has_whole_groups = min(width, len(target)) <= size
+    for span in panels(len(target), size // width * width if width <= size < len(target) else size):
+        within, own, slopes = hessian[..., span, span], steps.take(span), times(hessian[..., span, :], errors)
+        diagonal = within.diagonal(dim1=-2, dim2=-1)
+        best, shares = current[span].addcdiv(slopes, for_rows(diagonal, len(scales))), within / diagonal[..., None]
+        swept = backend.sweep(best, current[span], shares, own.values, scheme.element, zero_points=own.zero_points)
+        levels[span] = swept.levels
+        errors[span] += swept.errors
+        if grid and has_whole_groups:
+            slopes += times(within, swept.errors)
+            errors[span] += _refit_groups(swept.levels, scales, span.start // width, width, within, slopes, grid)
+    if grid and not has_whole_groups:
+        _refit_groups(levels, scales, 0, width, hessian, times(hessian, errors), grid)
+    return Rounded(scheme, levels, replace(rounded.scales, values=scales) if grid else rounded.scales)
+
+
+def _refit_groups(
+    levels: Tensor, scales: Tensor, first: int, width: int, hessian: Tensor, slopes: Tensor, grid: Grid
+) -> Tensor:
+    """Least squares for the `scales` of groups from `first` on, in place. Returns the change in the errors.
+
+    They go one at a time, so that later groups see the earlier ones as stored.
+    """
+    changes, groups = torch.empty_like(levels), torch.arange(scales.shape[1], device=scales.device)
+    for group, span in enumerate(panels(len(levels), width), start=first):
+        own, old = levels[span], scales[:, group]
+        products = times(hessian[..., span.start :, span], own)
+        ideal = old + (vecdot(slopes[span], own, dim=0) / vecdot(products[: len(own)], own, dim=0)).nan_to_num(0, 0, 0)
+        new = grid.for_rows(groups[group : group + 1]).store(ideal[:, None], "nearest")[:, 0]
+        new = torch.where((new - ideal).abs() < (old - ideal).abs(), new, old)
+        torch.mul(own, shrinkage := old - new, out=changes[span])
+        slopes[span.start :].addcmul_(products, shrinkage)
+        scales[:, group] = new
+    return changes
 
 
 def offsets(target: Tensor, rounded: Rounded, hessian: Tensor | None, output_hessians: Sequence[Tensor] = ()) -> Tensor:
@@ -34,20 +70,3 @@ def offsets(target: Tensor, rounded: Rounded, hessian: Tensor | None, output_hes
     moves = errors if hessian is None else hessian @ errors / hessian.diagonal()[:, None]
     steps: Tensor = spread_over(target, rounded.scales, rounded.scheme).values
     return moves / steps
-
-
-def refit_scales(target: Tensor, rounded: Rounded, hessian: Tensor, grid: Grid) -> Rounded:
-    """Least squares for each row's scales, a group at a time, so that later groups see the earlier ones as stored."""
-    scales, errors = rounded.scales.values.clone(), target - rounded.restored()
-    width = rounded.scheme.block.columns or len(target)
-    for group in range(scales.shape[1]):
-        span = slice(group * width, (group + 1) * width)
-        levels, old = rounded.levels[span], scales[:, group]
-        slope = (hessian[span] @ errors).mul_(levels).sum(dim=0)
-        curvature = (hessian[span, span] @ levels).mul_(levels).sum(dim=0)
-        ideal = old + (slope / curvature).nan_to_num(0, 0, 0)
-        new = grid.for_rows(torch.tensor([group])).store(ideal[:, None], "nearest")[:, 0]
-        new = torch.where((new - ideal).abs() < (old - ideal).abs(), new, old)
-        errors[span].addcmul_(levels, old - new)
-        scales[:, group] = new
-    return replace(rounded, scales=replace(rounded.scales, values=scales))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ptq_cli.formats.quantized import Scales
+from ptq_cli.rounding.batches import times
 from ptq_cli.rounding.feedback import Rounded, panels
 from ptq_cli.scales.terms import offset_multipliers, rounded_factors, scale_multipliers
 
@@ -27,12 +28,12 @@ def refit_terms(target: Tensor, rounded: Rounded, hessian: Tensor) -> Rounded:
     as_multipliers = partial(scale_multipliers, kind=kind), partial(offset_multipliers, kind=kind)
     as_factors = (lambda each: rounded_factors(each.abs())), rounded_factors
     for block, span in zip(terms, panels(len(target), kind.size), strict=True):
-        slopes, curvature, own, moved = hessian[span] @ errors, hessian[span, span], bases[:, span], errors[span]
+        slopes, curvature = times(hessian[..., span, :], errors), hessian[..., span, span]
+        own, moved = bases[:, span], errors[span]
         for index, group in enumerate(panels(kind.size, kind.group) if kind.groups > 1 else (), start=1):
-            change = _improve(
-                block[:, index], own[:, group] * block[:, :1], as_multipliers, curvature[group, group], slopes[group]
-            )
-            slopes -= curvature[:, group] @ change
+            within = curvature[..., group, group]
+            change = _improve(block[:, index], own[:, group] * block[:, :1], as_multipliers, within, slopes[group])
+            slopes -= times(curvature[..., group], change)
             moved[group] -= change
         multiplied = own * block[:, 1:].repeat_interleave(kind.group, dim=1)
         moved -= _improve(block[:, 0], multiplied, as_factors, curvature, slopes)
@@ -50,7 +51,7 @@ def _zero_points(scales: Scales, group: int) -> Tensor:
 def _improve(values: Tensor, bases: Tensor, storable: Sequence[Storable], hessian: Tensor, slopes: Tensor) -> Tensor:
     """Moves `values` [kinds, rows], in place, to storable ones of less cost. Returns the change in the weights."""
     gradient = (bases * slopes).sum(dim=1)
-    gram = (bases[:, None] * (hessian @ bases)).sum(dim=2)
+    gram = (bases[:, None] * torch.stack([times(hessian, each) for each in bases])).sum(dim=2)
     slope, curvature = gradient[0], gram[0, 0]
     if len(values) > 1:  # the offset will follow the scale
         slope, curvature = slope - gradient[1] * (ratio := gram[0, 1] / gram[1, 1]), curvature - gram[0, 1] * ratio

@@ -1,14 +1,17 @@
-"""Solving matrices in slabs of rows, which are divided among the workers.
+"""Solving matrices in batches of slabs of rows, which are divided among the workers.
 
-The last bits of a product depend on its shape, so slabs follow from the layer alone, not the number of workers.
+The last bits of a product depend on its shape, so batches follow from the layers alone, not the number of workers.
 """
 
+import math
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import accumulate, pairwise, starmap
+from functools import cached_property, partial
+from itertools import accumulate, groupby, pairwise, starmap
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ptq_cli.base.arrays import Array
@@ -19,11 +22,13 @@ from ptq_cli.rounding.feedback import FactoredHessian, Rounded, panels
 from ptq_cli.rounding.methods import MOST_COUPLED_ROWS, WeightSettings
 from ptq_cli.rounding.rows import solve_rows_in_turn
 from ptq_cli.rounding.solve import round_plainly, search_scales
-from ptq_cli.scales.choose import describe_fallback, outer_scales
+from ptq_cli.scales.choose import describe_fallback, grid_of, outer_scales, split_scales
 
 # A matrix has about this many slabs, unless they would be too small to keep a device busy, or outgrow its caches.
 _SLABS = 8
 _ROWS_ON_CPU, _ROWS_ON_GPU = (384, 1024), (1024, 4096)
+# The weights that are solved in one call, which takes about ten floats for each.
+_BATCH_ON_CPU, _BATCH_ON_GPU = 1 << 23, 1 << 27
 
 
 def output_tiles(rows: int) -> list[slice]:
@@ -66,44 +71,103 @@ class Problem:
         count = max(round(rows / min(max(rows // _SLABS, least), most)), 1)
         return list(panels(rows, -(-rows // (count * scheme.block.rows)) * scheme.block.rows))
 
-    def solve_slab(self, index: int) -> tuple[Rounded, int]:
-        settings, dtype, target = self.settings, self.scale_dtype, self.target[:, self.slabs[index]].contiguous()
-        if self.factored and (solver := settings.rounding.method.solver):
-            method: Callable[..., tuple[Rounded, int]] = pkgutil.resolve_name(solver)
-
-            def solve(rows: Tensor) -> tuple[Rounded, int]:
-                return method(rows, self.factored, settings, dtype, self.backend, self.fixed, self._outer)
-
-            if self.couples_rows and self.output_hessians:
-                return solve_rows_in_turn(target, self.output_hessians[index], settings.rounding.row_blocks, solve)
-            return solve(target)
-        if self.fixed:
-            return round_plainly(target, self.fixed, settings), 0
-        scales, fallen = search_scales(target, settings, dtype, self.backend, self.importance, self._outer)
-        return round_plainly(target, scales, settings), fallen
-
     @cached_property
-    def _outer(self) -> Array | None:
+    def outer(self) -> Array | None:
         if len(self.slabs) == 1 and not self.couples_rows:
             return None
         matrix = self.target.T.numpy() if self.target.is_cpu else self.target.T
         return outer_scales(matrix, self.settings, self.scale_dtype, self.backend)
 
+    def can_join(self, other: "Problem") -> bool:
+        """Whether slabs of the two can be solved in one call."""
+        if (
+            not (self.factored and other.factored and self.settings.rounding.method.solver)
+            or self.settings.scheme.block.rows != 1
+        ):
+            return False
+        if self._is_one_search or other._is_one_search:
+            return False
+        alike = [(each.settings, each.scale_dtype, len(each.target), each.couples_rows) for each in (self, other)]
+        has_outer = grid_of(self.settings, self.scale_dtype, None).storable.is_two_level
+        return self is other or (alike[0] == alike[1] and not has_outer)
+
+
+class _Slab(NamedTuple):
+    number: int
+    """Of its problem."""
+    position: int
+    problem: Problem
+
+    @property
+    def rows(self) -> slice:
+        return self.problem.slabs[self.position]
+
+    @property
+    def target(self) -> Tensor:
+        return self.problem.target[:, self.rows]
+
+
+def batch_size(device: torch.device) -> int:
+    """The most weights that are solved in one call, unless one slab has more."""
+    return _BATCH_ON_CPU if device.type == "cpu" else _BATCH_ON_GPU
+
+
+def _batches(problems: Sequence[Problem]) -> Iterator[list[_Slab]]:
+    """Runs of slabs of one shape, such as a layer's tiles, or the same projection of several experts."""
+    batch: list[_Slab] = []
+    for slab in (
+        _Slab(number, index, each) for number, each in enumerate(problems) for index in range(len(each.slabs))
+    ):
+        is_alike = batch and batch[0].target.shape == slab.target.shape and batch[0].problem.can_join(slab.problem)
+        # Rows that are not solved in turn were cut into slabs in order to be shared out.
+        is_cut = len(slab.problem.slabs) > 1 and not slab.problem.couples_rows
+        if batch and (
+            not is_alike or is_cut or (len(batch) + 1) * slab.target.numel() > batch_size(slab.target.device)
+        ):
+            yield batch
+            batch = []
+        batch.append(slab)
+    yield from [batch] if batch else ()
+
+
+def _solve_batch(batch: list[_Slab]) -> tuple[Rounded, list[int]]:
+    """The slabs side by side, and for each the number of blocks that fell back to min-max."""
+    first, target = batch[0].problem, torch.cat([slab.target for slab in batch], dim=1).contiguous()
+    settings, dtype, backend = first.settings, first.scale_dtype, first.backend
+    if not first.factored or not (solver := settings.rounding.method.solver):
+        if first.fixed:
+            return round_plainly(target, first.fixed, settings), [0]
+        scales, fallen = search_scales(target, settings, dtype, backend, first.importance, first.outer)
+        return round_plainly(target, scales, settings), [fallen]
+    # Slabs with the same input need one copy of its Hessian, where each input has equally many.
+    hessians = [slab.problem.factored for slab in batch if slab.problem.factored]
+    runs = {len(list(run)) for _, run in groupby(hessians, key=id)}
+    factored = FactoredHessian.stacked(hessians[:: math.gcd(*runs)])
+    method: Callable[..., tuple[Rounded, list[int]]] = pkgutil.resolve_name(solver)
+    arguments = {"factored": factored, "settings": settings, "dtype": dtype, "backend": backend}
+    solve = partial(method, **arguments, fixed=first.fixed, outer=first.outer, matrices=len(batch))
+    if not first.couples_rows:
+        return solve(target)
+    couplings = [(slab.problem.output_hessians or ())[slab.position] for slab in batch]
+    return solve_rows_in_turn(target, couplings, settings.rounding.row_blocks, solve)
+
 
 def solve_together(problems: Sequence[Problem], world: ProcessGroup) -> list[tuple[Rounded, str | None]]:
     """Rounds each problem, and gives every worker all results, each with any fallback that was taken."""
-    jobs = [(number, index, rows) for number, each in enumerate(problems) for index, rows in enumerate(each.slabs)]
     # Adding -0 changes nothing, where adding 0 would change a level of -0, which has a code of its own.
     levels, own = [each.target.new_full(each.target.shape, -0.0) for each in problems], {}
-    for number, index, rows in world.partition(jobs, lambda job: job[2].stop - job[2].start):
+    for batch in world.partition(list(_batches(problems)), lambda each: len(each) * each[0].target.numel()):
         world.check()
-        part, fallen = problems[number].solve_slab(index)
-        levels[number][:, rows], own[number, index] = part.levels, (part.scales, fallen)
+        rounded, counts = _solve_batch(batch)
+        all_scales = split_scales(rounded.scales, [slab.target.shape[1] for slab in batch], rounded.scheme)
+        for slab, part, *rest in zip(batch, rounded.levels.chunk(len(batch), dim=1), all_scales, counts, strict=True):
+            levels[slab.number][:, slab.rows], own[slab.number, slab.position] = part, rest
+        del rounded, part
     found, results = world.merge_dicts(own), []
     for number, problem in enumerate(problems):
         world.all_reduce(levels[number])
-        scales, counts = zip(*(found[number, index] for index in range(len(problem.slabs))), strict=True)
+        scales, fallen = zip(*(found[number, index] for index in range(len(problem.slabs))), strict=True)
         whole = replace(joined(scales, axis=0), outer=scales[0].outer)
         rounded = Rounded(problem.settings.scheme, levels[number], whole)
-        results.append((rounded, describe_fallback(sum(counts), problem.settings)))
+        results.append((rounded, describe_fallback(sum(fallen), problem.settings)))
     return results

@@ -10,7 +10,7 @@ from ptq_cli.formats.quantized import Scales, converted, joined
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.rounding.feedback import FactoredHessian, Rounded, round_with_feedback, spread_over
 from ptq_cli.rounding.methods import WeightSettings
-from ptq_cli.rounding.refine import descend, refit_scales
+from ptq_cli.rounding.refine import descend
 from ptq_cli.rounding.refit_terms import refit_terms
 from ptq_cli.scales.choose import choose_scales, grid_of
 from ptq_cli.scales.grid import Grid
@@ -28,31 +28,39 @@ def solve(
     backend: Backend,
     fixed: Scales | None = None,
     outer: Array | None = None,
-) -> tuple[Rounded, int]:
+    matrices: int = 1,
+) -> tuple[Rounded, list[int]]:
     """Scales and codes for `target` [columns, rows]. No row's proxy loss is above that of rounding to nearest.
 
-    Also gives the number of blocks whose scale fell back to min-max.
+    Also gives the number of blocks whose scale fell back to min-max, for each of the `matrices` side by side.
     """
     scheme, refinements = settings.scheme, settings.rounding.refinements or 0
-    starts: list[tuple[Scales, int]] = [] if fixed is None else [(fixed, 0)]
+    starts: list[tuple[Scales, list[int]]] = [] if fixed is None else [(fixed, [0])]
     for blend in _BLENDS[: 0 if starts else len(_BLENDS) if refinements >= len(_BLENDS) else 1]:
-        importance = factored.pivots**blend * factored.hessian.diagonal() ** (1 - blend)
-        scales, fallen = search_scales(target, settings, dtype, backend, importance / importance.mean(), outer)
+        importance = factored.pivots**blend * factored.hessian.diagonal(dim1=-2, dim2=-1) ** (1 - blend)
+        importance = (importance / importance.mean(dim=-1, keepdim=True)).view(-1, len(target))
+        found = [
+            search_scales(own, settings, dtype, backend, importance[index * len(importance) // matrices], outer)
+            for index, own in enumerate(target.chunk(matrices, dim=1))
+        ]
+        scales = replace(joined([each for each, _ in found], axis=0), outer=found[0][0].outer)
+        fallen = [count for _, count in found]
         if not any(torch.equal(scales.values, earlier.values) for earlier, _ in starts):
             starts.append((scales, fallen))
     best = round_plainly(target, starts[0][0], settings)
     lowest = factored.costs(target - best.restored())
     for scales, _ in starts:
         rounded, costs = round_with_feedback(target, scales, scheme, factored, backend)
-        better = costs < lowest if _can_mix_rows(best, rounded) else (costs.sum() < lowest.sum()).expand(len(costs))
-        best, lowest = _mixed(best, rounded, better), torch.where(better, costs, lowest)
+        if _can_mix_rows(best, rounded):
+            best, lowest = _mixed(best, rounded, costs < lowest), torch.fmin(costs, lowest)
+        elif costs.sum() < lowest.sum():
+            best, lowest = rounded, costs
         del rounded
+    grid = grid_of(settings, dtype, best.scales.outer) if fixed is None and may_move_scales(settings) else None
     for _ in range(refinements):
-        best = descend(target, best, factored.hessian, backend)
+        best = descend(target, best, factored.hessian, backend, grid)
         if scheme.has_terms and not settings.shaping.is_affine:
             best = refit_terms(target, best, factored.hessian)
-        elif fixed is None and may_move_scales(settings):
-            best = refit_scales(target, best, factored.hessian, grid_of(settings, dtype, best.scales.outer))
     return best, starts[0][1]
 
 
@@ -87,16 +95,15 @@ def round_plainly(target: Tensor, scales: Scales, settings: WeightSettings) -> R
 
 
 def _can_mix_rows(first: Rounded, second: Rounded) -> bool:
+    if first.scales is second.scales:
+        return True
     outers = first.scales.outer, second.scales.outer
-    has_own_scales = first.scheme.block.rows == 1 and (outers[0] is None or torch.equal(*outers))  # type: ignore[arg-type]
-    return has_own_scales or first.scales is second.scales
+    return first.scheme.block.rows == 1 and (outers[0] is None or torch.equal(*outers))  # type: ignore[arg-type]
 
 
 def _mixed(first: Rounded, second: Rounded, takes_second: Tensor) -> Rounded:
-    if takes_second.all():
-        return second
     ours, theirs = first.scales, second.scales
-    if ours is not theirs and takes_second.any():
+    if ours is not theirs:
         picks = torch.arange(len(takes_second), device=takes_second.device) + len(takes_second) * takes_second
         ours = replace(joined([ours, theirs], axis=0), outer=ours.outer).take(picks)
     return Rounded(first.scheme, torch.where(takes_second, second.levels, first.levels), ours)

@@ -64,7 +64,7 @@ class Prober:
 
     def find(self, consumers: list[nn.Module]) -> Fold | None:
         """The fold for the input that `consumers` share, or None if no module can absorb its factors."""
-        if consumers[0] not in self._order:
+        if not consumers or consumers[0] not in self._order:
             return None
         _, expected = self._run_watching(consumers[0])
         for fold in self._candidates(consumers, expected.shape[-1]):

@@ -4,6 +4,7 @@
 the columns with large inputs more of the weights' precision.
 """
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -17,24 +18,29 @@ from ptq_cli.base.dtypes import LIMITS, narrow, widen
 from ptq_cli.formats.activations import simulate
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.scale_formats import Fp8Scales
+from ptq_cli.models.experts import mixtures_in
 from ptq_cli.models.graph import is_expert
 from ptq_cli.models.matrices import matrix_of
 from ptq_cli.models.streamed import StreamedModel
+from ptq_cli.observers.inputs import is_starved
 from ptq_cli.observers.recorder import InputRecorder, ObserverFactories, ObserverSet
 from ptq_cli.observers.statistics import Hessian, Rows, SecondMoment
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.recipe.model import Transform
 from ptq_cli.release.manifest import TransformRecord
 from ptq_cli.release.results import Rescaling
-from ptq_cli.replay.replay import Replay
+from ptq_cli.replay.replay import Call, Replay
 from ptq_cli.rounding.feedback import FactoredHessian
 from ptq_cli.scales.grid import Grid
+from ptq_cli.transforms.experts import call_of_expert, consumers_of, expert_layers
 from ptq_cli.transforms.folds import Fold, Prober
 
 _STRENGTHS = {"smooth": (0.3, 0.45, 0.6, 0.75, 0.9), "equalize": (0.1, 0.2, 0.3, 0.4, 0.5, 0.65)}
 _ROWS = 384
 # Channels' sizes settle on far fewer samples than a Hessian does.
 _MOST_BATCHES = 8
+# Of all the experts' layers that share an input.
+_JUDGING_LAYERS = 16
 _WIDEST_RATIO = 1000.0
 _DAMPING = 0.1
 
@@ -42,27 +48,44 @@ _DAMPING = 0.1
 def rescalings_of(block: nn.Module, step: Transform, plan: Plan, replay: Replay) -> Iterator[Rescaling]:
     """Yields the rescaling of each input in `block` that gains from one. Apply each before asking for the next."""
     stream, world, inside = replay.streams[0], replay.world, set(block.modules())
-    # An expert's input is a selection of tokens, which no module makes, so nothing could take its factors.
     linears = {each.name: each.role.module for each in plan.layers if "linear" in each.role.kind}
-    modules = {name: m for name, m in stream.modules_of(linears).items() if m in inside and not is_expert(name)}
+    modules = {name: module for name, module in stream.modules_of(linears).items() if module in inside}
     if not modules:
         return
-    search, recorder = _Search(plan, stream, step), InputRecorder(lambda: replay.batch.size)
-    numbers = replay.sample(block, _MOST_BATCHES)
-    with recorder.attached({n: (m, search.observers(plan.by_name[n], len(numbers))) for n, m in modules.items()}):
+    search, numbers = _Search(plan, stream, step), replay.sample(block, _MOST_BATCHES)
+    mixtures, homes = expert_layers(block, modules), mixtures_in(block)
+    # An expert's input is a selection of tokens, which no module makes. The input of the whole mixture is rescaled.
+    own = {n: m for n, m in modules.items() if not is_expert(n) or (m in homes and n in mixtures[homes[m][0]].lasts)}
+    shared = {each.firsts[0]: mixture for mixture, each in mixtures.items() if each.firsts}
+    recorders = [InputRecorder(lambda: replay.batch.size) for _ in range(2)]
+    with contextlib.ExitStack() as hooks:
+        for recorder, watched in zip(recorders, (own, shared), strict=True):
+            wanted = {name: (m, search.observers(plan.by_name[name], len(numbers))) for name, m in watched.items()}
+            hooks.enter_context(recorder.attached(wanted))
         for call in replay.calls(block, numbers):
             call.run_aside()
-    recorder.merge_workers(world)
+    for recorder in recorders:
+        recorder.merge_workers(world)
+
+    def inputs(call: Call) -> Iterator[tuple[Call, list[nn.Module], list[str], ObserverSet]]:
+        """For each input: a call in which to try folds, its consumers, the layers that judge it, and its observers."""
+        for name, observed in recorders[1].inputs.items():
+            firsts = mixtures[mixture := shared[name]].firsts
+            yield call, consumers_of(mixture, call), firsts[:: -(-len(firsts) // _JUDGING_LAYERS) | 1], observed
+        for observed in dict.fromkeys(recorders[0].inputs.values()):
+            consumers = [modules[name] for name in observed.layers]
+            if consumers[0] not in homes:
+                yield call, consumers, observed.layers, observed
+            elif not is_starved(observed.name, observed):
+                yield call_of_expert(*homes[consumers[0]]), consumers, observed.layers, observed
+
     found: list[Rescaling] = []
     for call in replay.calls(block, numbers[:1]) if world.is_leader else ():
-        prober = Prober(call, stream.model)
-        for observed in dict.fromkeys(recorder.inputs.values()):
-            fold = prober.find([modules[name] for name in observed.layers])
-            if fold and search.is_editable(fold):
-                if rescaling := search.best(fold, observed):
-                    found.append(rescaling)
-                    yield rescaling
-                prober = Prober(call, stream.model)
+        for trial, consumers, judges, observed in inputs(call):
+            fold = Prober(trial, stream.model).find(consumers)
+            if fold and search.is_editable(fold) and (rescaling := search.best(fold, judges, observed)):
+                found.append(rescaling)
+                yield rescaling
     yield from world.broadcast(found)[len(found) :]
 
 
@@ -86,9 +109,12 @@ class _Search:
         uses = list(self.stream.sources.values())
         return all(name and uses.count(name) == 1 and self.plan.source.tensors[name].dtype in LIMITS for name in names)
 
-    def best(self, fold: Fold, observed: ObserverSet) -> Rescaling | None:
-        layers = [self.plan.by_name[name] for name in observed.layers]
-        weights, pivots = [matrix_of(module) for module in fold.consumers], _pivots(observed)
+    def best(self, fold: Fold, judges: list[str], observed: ObserverSet) -> Rescaling | None:
+        """The rescaling with the least error in the layers `judges`, or None if that is to change nothing."""
+        layers, pivots = [self.plan.by_name[name] for name in judges], _pivots(observed)
+        weights = list(
+            map(matrix_of, self.stream.modules_of({each.name: each.role.module for each in layers}).values())
+        )
         candidates = self._factors(fold, torch.cat(weights), observed, pivots)
         options: dict[float | None, np.ndarray] = {key: self._storable(fold, each) for key, each in candidates}
         if self.step.strength == "auto":
@@ -108,9 +134,11 @@ class _Search:
 
         if (best := min(options, key=error) if len(options) > 1 else next(iter(options))) is None:
             return None
-        producer = self.stream.source_of(fold.producer, "weight") or ""
+        producer, *consumers = (
+            self.stream.source_of(each, "weight") or "" for each in (fold.producer, *fold.consumers)
+        )
         return Rescaling(
-            TransformRecord(kind=self.step.kind, strength=best, producer=producer, layers=observed.layers),
+            TransformRecord(kind=self.step.kind, strength=best, producer=producer, layers=consumers),
             [(self.stream.source_of(module, name) or "", edit) for module, name, edit in fold.edits(options[best])],
         )
 

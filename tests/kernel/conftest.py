@@ -54,8 +54,9 @@ class DriverBackend:
         ]
 
     def sweep(self, values, anchors, feedback, scales, element, *, zero_points=None):
-        header = (True, *values.shape, values.shape[1], zero_points is not None, 0, *element.kernel_fields(), 0, 0)
-        return tuple(self._ask(header, (values, scales, zero_points, anchors, feedback), 2))
+        sizes = (*values.shape, values.shape[1], zero_points is not None, len(feedback) if feedback.ndim == 3 else 1)
+        header = (True, *sizes, *element.kernel_fields(), 0, 0)
+        return tuple(self._ask(header, (values, scales, zero_points, anchors, feedback), 3))
 
     def _ask(self, header, tensors, replies):
         self.process.stdin.write(struct.pack("=6Q2f2i2d", *header))

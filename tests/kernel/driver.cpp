@@ -9,7 +9,7 @@
 
 namespace {
 
-// For a sweep, `blocks` counts the columns, and both `width` and `candidates` count the rows.
+// For a sweep, `blocks` counts the columns, `width` and `candidates` the rows, and `importance_rows` the matrices.
 struct Header {
   size_t is_sweep, blocks, width, candidates, has_zero_points, importance_rows;
   ptq::Element element;
@@ -27,11 +27,12 @@ std::vector<float> answer(const Header& h) {
   const auto scales = read_floats(h.blocks * h.candidates);
   const auto offsets = read_floats(h.has_zero_points ? scales.size() : 0);
   const float* zero_points = h.has_zero_points ? offsets.data() : nullptr;
-  std::vector<float> reply(scales.size() * (h.is_sweep ? 2 : 1));
+  std::vector<float> reply(scales.size() * (h.is_sweep ? 3 : 1));
   if (h.is_sweep) {
-    const auto anchors = read_floats(values.size()), feedback = read_floats(h.blocks * h.blocks);
+    const auto anchors = read_floats(values.size()), feedback = read_floats(h.importance_rows * h.blocks * h.blocks);
     const ptq::Sweep job{values.data(), anchors.data(), scales.data(), zero_points, feedback.data(),
-                         reply.data(), reply.data() + values.size(), h.blocks, h.width, h.element};
+                         reply.data(), reply.data() + values.size(), reply.data() + 2 * values.size(),
+                         h.blocks, h.width, h.importance_rows, h.element};
     ptq::sweep(ptq::PTQ_BODY, job, 1);
   } else {
     const auto importance = read_floats(h.importance_rows * h.width);

@@ -15,6 +15,7 @@ from ptq_cli import InputError
 from ptq_cli.checkpoint.checkpoint import open_checkpoint
 from ptq_cli.checkpoint.stacks import unstacked
 from ptq_cli.models.code import ModelCode
+from ptq_cli.models.graph import expert_place
 from ptq_cli.models.streamed import StreamedModel, weights_of
 
 FAMILIES = ["mixtral", "qwen3_moe", "deepseek_v3"]
@@ -115,7 +116,12 @@ def test_experts_get_their_own_scheme_in_a_mixture(tiny, quantized, rule):
 
 
 @pytest.mark.parametrize(
-    "family", [*FAMILIES, "gpt_oss", "granitemoe", "llama4_text", "aria_text", "jetmoe", "param2moe", "muse_spark"]
+    "family",
+    [
+        *FAMILIES,
+        *("gpt_oss", "granitemoe", "llama4_text", "aria_text", "jetmoe", "param2moe", "muse_spark", "dbrx"),
+        *("inkling_mm_model", "inkling2_text", "ernie4_5_vl_moe"),
+    ],
 )
 @torch.no_grad()
 def test_separate_experts_compute_what_transformers_does(tmp_path, family):
@@ -126,7 +132,8 @@ def test_separate_experts_compute_what_transformers_does(tmp_path, family):
     source = unstacked(whole := open_checkpoint(tmp_path), whole.tensors)
     stream, inputs = StreamedModel(source, ModelCode(), weights_of(source)), families.inputs(model)
     stream.prepare("cpu", torch.float32)
-    assert stream.is_whole == (family == "param2moe") and stream.aliases
+    assert stream.is_whole == (family in ("param2moe", "inkling2_text", "ernie4_5_vl_moe"))
+    assert len(stream.aliases) == sum(expert_place(name) is not None for name in source.tensors) > 0
     with contextlib.ExitStack() as held:
         for block in stream.blocks:
             held.enter_context(stream.holding(block))
@@ -229,3 +236,12 @@ def test_a_vision_tower_is_kept_unless_asked_for(tmp_path, tiny, quantized, cali
     stored = load_file(quantized(source, quantize_vision=True) / "model.safetensors")
     assert any("vision_tower" in name and name.endswith("weight_scale") for name in stored)
     assert torch.equal(stored["mtp.fc.weight"], randn(8, 8))
+
+
+def test_dbrxs_flat_stacks_are_split_unless_a_runtime_is_named(ptq, tmp_path, quantized):
+    families.build("dbrx").save_pretrained(source := tmp_path / "dbrx")
+    name, folder = "transformer.blocks.1.ffn.experts.mlp.w2", quantized(source)
+    original, restored = (load_file(each / "model.safetensors")[name] for each in (source, exported(ptq, folder)))
+    assert 0 < relative_error(restored, original) < 0.01
+    ptq_cli.verify(folder, against=source)
+    assert not ptq_cli.inspect(quantized(source, target="transformers"))["tensors"][name]["quantized"]

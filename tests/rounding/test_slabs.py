@@ -48,3 +48,25 @@ def test_fallbacks_are_counted_over_all_slabs():
     target[:, ::100] = target[:, ::100].abs()
     ((_, fallback),) = solve_together([Problem(target, settings, "F32", None, None, None, NATIVE)], SINGLE_PROCESS)
     assert fallback.startswith("min-max in 11 blocks")
+
+
+@pytest.mark.parametrize("couples_rows", [False, True])
+@pytest.mark.parametrize(
+    "keys", [{"scheme": "w4a16", "group_size": 32, "asymmetric": True}, {"scheme": "Q4_K"}], ids=str
+)
+def test_experts_are_solved_in_one_batch_as_they_would_be_alone(monkeypatch, keys, couples_rows):
+    settings, problems = settings_for(resolve(Recipe(method="realign", **keys))), []
+    for expert in range(3):
+        inputs = randn(600, 512, seed=expert) * randn(512, seed=expert + 5).exp()
+        inputs += randn(600, 4, seed=1) @ randn(4, 512, seed=expert + 9)
+        factored = FactoredHessian.of(inputs.T @ inputs / inputs.square().sum(dim=0).mean(), 0.1)
+        for seed in (20 + expert, 30 + expert):
+            gradients = randn(60, 24, seed=seed)
+            outputs = [gradients.T @ gradients] if couples_rows else None
+            problems.append(Problem(randn(512, 24, seed=seed), settings, "F32", factored, None, None, NATIVE, outputs))
+    alone = [solve_together([each], SINGLE_PROCESS)[0][0] for each in problems]
+    sweep, shapes = CpuBackend._sweep, set()
+    monkeypatch.setattr(CpuBackend, "_sweep", lambda *given: shapes.add(len(given[1].feedback)) or sweep(*given))
+    for (found, _), expected in zip(solve_together(problems, SINGLE_PROCESS), alone, strict=True):
+        assert (found.levels.round() == expected.levels.round()).float().mean() > 0.9  # a near tie changes its row
+    assert shapes == {3}

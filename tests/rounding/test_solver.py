@@ -16,7 +16,7 @@ from ptq_cli.recipe.model import RoundingKeys
 from ptq_cli.recipe.settings import settings_for
 from ptq_cli.rounding.feedback import FactoredHessian, round_with_feedback
 from ptq_cli.rounding.fit import NormalEquations, fit
-from ptq_cli.rounding.refine import descend, refit_scales
+from ptq_cli.rounding.refine import descend
 from ptq_cli.rounding.solve import round_plainly, search_scales, solve
 from ptq_cli.scales.choose import grid_of
 
@@ -38,7 +38,8 @@ def settings(**keys):
 
 
 def cost(rounded):
-    return METRIC.costs(TARGET - rounded.restored())
+    errors = TARGET - rounded.restored()
+    return (METRIC.hessian @ errors * errors).sum(dim=0)
 
 
 @pytest.mark.parametrize("backend", [TorchBackend(), NATIVE], ids=lambda backend: backend.name)
@@ -53,6 +54,7 @@ def test_feedback_gives_the_codes_of_the_gptq_paper(backend):
         weights[turn:] -= upper[turn, turn:, None] * (weights[turn] - expected[column] * step) / upper[turn, turn]
     rounded, costs = round_with_feedback(TARGET, scales, settings().scheme, METRIC, backend)
     torch.testing.assert_close(costs, cost(rounded), rtol=1e-3, atol=0)
+    torch.testing.assert_close(METRIC.costs(TARGET - rounded.restored()), cost(rounded), rtol=1e-3, atol=0)
     assert (rounded.levels == expected).all(dim=0).float().mean() > 0.9  # a near tie changes the rest of its row
     torch.testing.assert_close(METRIC.pivots[order].double(), upper.diagonal() ** -2, rtol=1e-3, atol=0)
 
@@ -67,10 +69,16 @@ def test_descent_ends_where_no_single_code_can_improve():
     assert torch.equal((rounded.levels + slopes).round().clamp(-4, 3), rounded.levels)
 
 
-def test_refitting_converges_to_the_least_squares_scales():
+@pytest.mark.parametrize("span", [16, 64, 256], ids=["within a group", "of two groups", "of all"])
+def test_refitting_converges_to_the_least_squares_scales(monkeypatch, span):
+    monkeypatch.setattr("ptq_cli.rounding.refine._SPAN_ON_CPU", span)
     rounded, _ = solve(TARGET, METRIC, settings(method="gptq"), "F32", NATIVE)
-    for _ in range(30):
-        rounded = refit_scales(TARGET, rounded, METRIC.hessian, grid_of(settings(), "F32", None))
+    for _ in range(40):
+        before, rounded = (
+            cost(rounded),
+            descend(TARGET, rounded, METRIC.hessian, NATIVE, grid_of(settings(), "F32", None)),
+        )
+        assert (cost(rounded) <= before * 1.0001).all()
     root = torch.linalg.cholesky(METRIC.hessian.double()).T
     design = root @ torch.block_diag(*rounded.levels[:, 0].double().view(-1, 32, 1))
     expected = torch.linalg.lstsq(design, root @ TARGET[:, :1].double()).solution

@@ -42,7 +42,7 @@ def unrounded(monkeypatch, tmp_path, quantized):
         del config["quantization_config"]
         (source / "config.json").write_text(json.dumps(config))
         assert relative_error(logits(load_in_transformers(source)), logits(model)) < 1e-5
-        loaded = ptq_cli.load(folder) if family == "gpt2" else load_in_transformers(folder)
+        loaded = ptq_cli.load(folder) if family in ("gpt2", "mixtral", "deepseek_v3") else load_in_transformers(folder)
         assert relative_error(logits(loaded), logits(model)) < 0.05
         return ptq_cli.inspect(folder)["transforms"]
 
@@ -157,3 +157,16 @@ def test_eval_takes_a_release_whose_head_was_untied(tiny, quantized, calibration
     source = tiny(tie_word_embeddings=True)
     figures = ptq_cli.evaluate(quantized(source, transforms=[HADAMARD]), source, calibration["data"], per_layer=True)
     assert (0 < figures["kl"] < 1e-4, figures["blocks"]) == (True, {})
+
+
+@pytest.mark.parametrize(("family", "kind"), [("mixtral", "smooth"), ("deepseek_v3", "equalize")])
+def test_a_mixtures_input_and_each_experts_inner_one_are_rescaled(monkeypatch, unrounded, family, kind):
+    monkeypatch.setattr("ptq_cli.observers.inputs._FEWEST_TOKENS", 2)
+    records = [
+        each for each in unrounded(family, [{"kind": kind, "strength": 0.5}]) if ".layers.1." in each["producer"]
+    ]
+    [shared] = [each["layers"] for each in records if "post_attention_layernorm" in each["producer"]]
+    assert sum(name.endswith(".gate.weight") for name in shared) == 1
+    assert sum(".experts." in name for name in shared) == 2 * 4
+    inner = [each for each in records if ".experts." in each["producer"]]
+    assert len(inner) >= 3 and all(each["producer"].endswith(("w3.weight", "up_proj.weight")) for each in inner)

@@ -29,7 +29,8 @@ while header := sys.stdin.buffer.read(HEADER.size):
     values, scales = read(blocks, width), read(blocks, candidates)
     zero_points = read(blocks, candidates) if has_zero_points else None
     if is_sweep:
-        anchors, feedback = read(blocks, width), read(blocks, blocks)
+        anchors, feedback = read(blocks, width), read(importance_rows * blocks, blocks)
+        feedback = feedback.view(importance_rows, blocks, blocks)
         reply = torch.stack(backend.sweep(values, anchors, feedback, scales, element, zero_points=zero_points))
     else:
         importance = read(importance_rows, width) if importance_rows else None
