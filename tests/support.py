@@ -7,6 +7,7 @@ import textwrap
 import tokenizers
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import save_file
 
 import ptq_cli
@@ -178,3 +179,23 @@ def mean_kl(original, model, tokens=None):
     tokens = torch.randint(4, 96, (256, 24), generator=torch.Generator().manual_seed(77)) if tokens is None else tokens
     p, q = (each(tokens).logits.float().log_softmax(-1) for each in (original, model))
     return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def save_images(folder, count, size=32):
+    folder.mkdir()
+    for index in range(count):
+        coarse = (randn(4, 4, 3, seed=index) * 60 + 128).clamp(0, 255).byte().numpy()
+        Image.fromarray(coarse).resize((size, size)).save(folder / f"photo{index}.png")
+    return folder
+
+
+def save_embedder(folder, *modules):
+    """A tiny BERT as sentence-transformers saves it, with those modules after it."""
+    import sentence_transformers
+
+    tiny_model("bert", initializer_range=0.1).bert.save_pretrained(base := folder.with_name(f"{folder.name}-base"))
+    save_tokenizer(base)
+    (base / "chat_template.jinja").unlink()
+    transformer = sentence_transformers.sentence_transformer.modules.Transformer(str(base))
+    sentence_transformers.SentenceTransformer(modules=[transformer, *modules], device="cpu").save(str(folder))
+    return folder

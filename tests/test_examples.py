@@ -1,5 +1,6 @@
 """Everything in examples/, on a tiny model."""
 
+import json
 import os
 import runpy
 import shutil
@@ -7,8 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
-from support import tiny_model, words
+import transformers
+from support import save_images, tiny_model, words
 
 import ptq_cli
 
@@ -68,3 +71,50 @@ def test_release_script(ptq, tmp_path, tiny, quantized):
     assert (script.returncode, "max_sqnr_drop failed" in last.err) == (1, True), last.err
     assert "| max_kl | passed |" in (tmp_path / "out-reports" / "gates.md").read_text()
     assert len(list((tmp_path / "out-reports").iterdir())) == 6
+
+
+@pytest.fixture
+def run_example(ptq, capsys, monkeypatch):
+    """Runs a script with its `ptq` commands in our process, and gives what it printed after the last of them."""
+
+    def relay(command, check):
+        done = ptq(*command[1:])
+        assert done.code == 0, done.err
+
+    def run(name, *arguments):
+        monkeypatch.setattr("sys.argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), {"print": lambda text: printed.append(text)})
+        return printed[-1]
+
+    printed, real = [], subprocess.run
+    monkeypatch.setattr(subprocess, "run", lambda given, **keys: (relay if given[0] == "ptq" else real)(given, **keys))
+    return run
+
+
+@pytest.mark.hub
+def test_onnx_embeddings(tmp_path, run_example):
+    sentences = [line for line in (EXAMPLES.parent / "LICENSE").read_text().splitlines() if len(line) > 50][:24]
+    (tmp_path / "sentences.jsonl").write_text("".join(json.dumps({"text": each}) + "\n" for each in sentences))
+    printed = run_example("onnx_embeddings.py", "sentence-transformers/all-MiniLM-L6-v2", "sentences.jsonl", "minilm")
+    assert printed.endswith("'A simple recipe for a loaf'")
+    assert (tmp_path / "minilm" / "onnx" / "model.onnx").stat().st_size < 23e6
+    # optimum needs an older transformers than ptq does, so .ci/runtimes installs it apart.
+    if not (optimum := EXAMPLES.parent / "build" / "optimum").exists() and os.environ.get("CI") != "true":
+        pytest.skip("the rest needs .ci/runtimes")
+    program = (
+        "from sentence_transformers import SentenceTransformer as S; texts = ['A cat sat on the mat', 'Tax law']\n"
+        "ours, original = S('minilm', backend='onnx'), S('sentence-transformers/all-MiniLM-L6-v2')\n"
+        "print(type(ours[0].auto_model).__name__, (ours.encode(texts) * original.encode(texts)).sum(axis=1).min())"
+    )
+    variables = os.environ | {"PYTHONPATH": str(optimum)}
+    name, cosine = subprocess.check_output([sys.executable, "-c", program], env=variables, text=True).split()[-2:]
+    assert name == "ORTModelForFeatureExtraction" and 0.98 < float(cosine) < 0.99999
+
+
+def test_onnx_images(tmp_path, run_example):
+    model = tiny_model("resnet", depths=[1, 1], id2label={0: "cat", 1: "dog"})
+    model.classifier[1].bias.data = torch.tensor([0.0, 3.0])
+    model.save_pretrained(tmp_path / "source")
+    transformers.ConvNextImageProcessor(size={"shortest_edge": 32}).save_pretrained(tmp_path / "source")
+    photo = save_images(tmp_path / "photos", 12) / "photo0.png"
+    assert run_example("onnx_images.py", "source", "photos", "classifier", photo).endswith("shows: dog")

@@ -23,6 +23,7 @@ from ptq_cli.formats.static import KV_CACHE, store_static
 from ptq_cli.kernel.choose import on_threads
 from ptq_cli.models.streamed import StreamedModel, weights_of
 from ptq_cli.observers.inputs import input_stats, is_starved, observers_of, starved_stats
+from ptq_cli.observers.outputs import OutputRanges
 from ptq_cli.observers.ranges import static_scales
 from ptq_cli.observers.recorder import InputRecorder
 from ptq_cli.plan.plan import Plan
@@ -31,6 +32,7 @@ from ptq_cli.release.manifest import CacheRecord
 from ptq_cli.release.results import Calibrated, InputStats, QuantizedLayer, Rescaling, SolvedBlock
 from ptq_cli.release.values import Read, float_weight, written_weight
 from ptq_cli.replay.replay import Replay, is_in_real_pass
+from ptq_cli.replay.taps import hooked
 from ptq_cli.transforms.rescale import rescalings_of
 
 
@@ -70,6 +72,11 @@ class Calibration:
             modules = stream.modules_of({layer.name: layer.role.module for layer in plan.block_layers})
             observed = {name: (module, observers_of(plan.by_name[name])) for name, module in modules.items()}
             hooks.enter_context(recorder.attached(observed, stream.modules_of(plan.attentions)))
+            outputs, static = (
+                OutputRanges(is_in_real_pass),
+                (m for n, m in modules.items() if plan.by_name[n].is_static),
+            )
+            hooks.enter_context(hooked(outputs.hooks(stream.model, static)))
             solver = BlockSolver(plan, replay, recorder, modules, end_loss, on_threads(worker.backend, worker.threads))
             if plan.is_sequential:
                 solver.adopt(self._solved & modules.keys(), self._read_written)
@@ -86,8 +93,8 @@ class Calibration:
         record, transforms = samples.record, [r.record for r in self._rescalings]
         everyones = self._data.batches(dataset) if plan.recipe.distillation else []
         spare = [batch for batch in everyones if batch.use in TUNING_USES]
-        cache = _cache_scales(plan, recorder)
-        return Calibrated(record, self._source, inputs, transforms, self._tuning, *cache, notes, spare)
+        cache, ranges = _cache_scales(plan, recorder), outputs.of_all_workers(world)
+        return Calibrated(record, self._source, inputs, transforms, self._tuning, *cache, ranges, notes, spare)
 
     def _end_loss(self, batches: Sequence[Batch], worker: Worker) -> EndLoss:
         layers = [

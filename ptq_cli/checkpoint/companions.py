@@ -1,6 +1,7 @@
 """The files that travel with a model: tokenizer, processor, licence, custom code. They are never run."""
 
 import os
+import re
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -22,7 +23,11 @@ def companion_files(checkpoint: Checkpoint) -> list[Path]:
         folders[:] = [name for name in sorted(folders) if _is_part_of_model(Path(parent, name), visited)]
         for path in (Path(parent, name) for name in files):
             relative = path.relative_to(checkpoint.folder)
-            if path.is_file() and path not in checkpoint.weight_files and not _is_left_behind(relative):
+            if (
+                path.is_file()
+                and path not in checkpoint.weight_files
+                and (_is_module(path, relative) or not _is_left_behind(relative))
+            ):
                 found.append(relative)
     return sorted(found)
 
@@ -36,6 +41,12 @@ def _is_part_of_model(folder: Path, visited: set[Path]) -> bool:
         return False
     visited.add(target)
     return not any((folder / marker).exists() for marker in (MANIFEST, "pyvenv.cfg", "trainer_state.json"))
+
+
+def _is_module(path: Path, relative: Path) -> bool:
+    """Whether it is the only copy of the weights of a module of sentence-transformers, such as 2_Dense."""
+    is_inside = re.fullmatch(r"[1-9]\d*_\w+/pytorch_model\.bin", relative.as_posix()) is not None
+    return is_inside and not path.with_name("model.safetensors").exists()
 
 
 def _is_left_behind(relative: Path) -> bool:

@@ -29,12 +29,17 @@ GgufTemplate = Annotated[
 ]
 MinSqnr = Annotated[float | None, Option(metavar="DB", help="Gate: for every quantized layer.")]
 MaxPerplexityIncrease = Annotated[str | None, Option(metavar="PERCENT", help="Gate: measured as KL is.")]
+MinCosine = Annotated[float | None, Option(metavar="X", help="Gate: between the two models' embeddings, on average.")]
+MinNeighbourAgreement = Annotated[
+    str | None, Option(metavar="SHARE", help="Gate: of each embedding's nearest neighbours that stay so.")
+]
 MaxSize = Annotated[str | None, Option(metavar="SIZE", help="Gate: of the weight files.")]
 MinCoverage = Annotated[
     str | None, Option(metavar="SHARE", help="Gate: of all weights that are quantized, as 0.9 or 90%.")
 ]
 NoFallbacks = Annotated[bool | None, Option("--no-fallbacks", help="Gate: no layer took a fallback.")]
-GATES = ("min_sqnr", "max_kl", "max_perplexity_increase", "max_size", "min_coverage", "no_fallbacks")
+GATES: tuple[str, ...] = ("min_sqnr", "max_kl", "max_perplexity_increase", "max_size", "min_coverage", "no_fallbacks")
+GATES += ("min_cosine", "min_neighbour_agreement")
 Junit = Annotated[Path | None, Option(metavar="FILE", help="Write the checks as JUnit XML.")]
 Markdown = Annotated[Path | None, Option(metavar="FILE", help="Write them for a job summary or a model card.")]
 

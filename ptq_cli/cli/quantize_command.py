@@ -60,12 +60,13 @@ def quantize(
     gguf_template: options.GgufTemplate = None,
     config: Annotated[str | None, Option(metavar="FILE|PRESET", help="A recipe; flags override it.")] = None,
     target: Annotated[
-        str | None, Option(metavar="NAME", help="The runtime: auto, transformers, vllm, sglang, gguf or ptq.")
+        str | None,
+        Option(metavar="NAME", help="The runtime: auto, transformers, vllm, sglang, gguf, onnx, mlx or ptq."),
     ] = None,
     tensor_parallel: options.TensorParallel = None,
     data: Annotated[
         str | None,
-        Option("--calib", metavar="DATA|self", help="Text, a table, images, tensors or a Hugging Face dataset id."),
+        Option("--calib", metavar="DATA|self", help="Text, a table, images, audio, tensors or a dataset id."),
     ] = None,
     samples: options.Samples = None,
     seq_len: options.SeqLen = None,
@@ -76,6 +77,8 @@ def quantize(
     ] = None,
     min_sqnr: options.MinSqnr = None,
     max_perplexity_increase: options.MaxPerplexityIncrease = None,
+    min_cosine: options.MinCosine = None,
+    min_neighbour_agreement: options.MinNeighbourAgreement = None,
     max_size: options.MaxSize = None,
     min_coverage: options.MinCoverage = None,
     no_fallbacks: options.NoFallbacks = None,

@@ -111,6 +111,8 @@ def verify(
     min_sqnr: options.MinSqnr = None,
     max_kl: Annotated[float | None, Option(metavar="NATS", help="Gate: needs --against and --data.")] = None,
     max_perplexity_increase: options.MaxPerplexityIncrease = None,
+    min_cosine: options.MinCosine = None,
+    min_neighbour_agreement: options.MinNeighbourAgreement = None,
     max_size: options.MaxSize = None,
     min_coverage: options.MinCoverage = None,
     no_fallbacks: options.NoFallbacks = None,
@@ -133,18 +135,19 @@ def verify(
 ) -> None:
     """Check a release: hashes, structure, a runtime's rules and gates."""
     from ptq_cli.cli.checks import Reports, show_checks
+    from ptq_cli.recipe.model import FOLDER_RUNTIMES, OUTPUT_GATES
 
     recipe = ptq_cli.Recipe.load(config) if config is not None else ptq_cli.Recipe()
     gates = recipe.given().get("gates", {}) | options.given(context, "data", "samples", "seq_len", "column")
     gates |= options.given(context, *options.GATES)
-    if data is not None and not gates.keys() & {"max_kl", "max_perplexity_increase"}:
-        raise ptq_cli.InputError("--data is for --max-kl and --max-perplexity-increase. Give one, or use `ptq eval`.")
+    if data is not None and not gates.keys() & set(OUTPUT_GATES):
+        raise ptq_cli.InputError("--data is for a gate on the outputs, such as --max-kl. Give one, or use `ptq eval`.")
     reports = Reports(f"ptq verify {path}", junit, markdown)
     with reports.on_failure(show_checks, json), reporting() as progress:
         document = ptq_cli.verify(
             path,
             against=against,
-            target=target if target is not None or recipe.target in ("auto", "gguf", "ptq") else recipe.target,
+            target=target if target is not None or recipe.target not in FOLDER_RUNTIMES else recipe.target,
             run=run,
             tensor_parallel=tensor_parallel or recipe.tensor_parallel,
             gates=gates,
@@ -188,7 +191,19 @@ def export(
         Path, Option("--output", "-o", metavar="PATH", help=f"A new folder, or for {_FILE_FORMATS} a new file.")
     ],
     embeddings: Annotated[
-        Literal["q8_0", "float"] | None, Option(help="How gguf stores the embeddings and the head. Default: q8_0.")
+        Literal["q8_0", "int8", "int4", "float"] | None,
+        Option(help="How embeddings are stored. The default is q8_0 for gguf, and int8 for onnx and mlx."),
+    ] = None,
+    unsigned: Annotated[
+        bool | None,
+        Option("--unsigned", help="For onnx: uint8 weights, exact on x86 without VNNI, and slower with it."),
+    ] = None,
+    model_factory: options.ModelFactory = None,
+    data: Annotated[
+        str | None, Option("--data", metavar="DATA", help="For onnx: a factory's model is traced on this.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool | None, Option("--trust-remote-code", help="Run the code that ships with the model.")
     ] = None,
     json: options.Json = False,
     debug: options.Debug = False,
@@ -196,6 +211,7 @@ def export(
     """Write a quantized model in another format."""
     from ptq_cli.cli import summaries
 
+    given = options.given(context, "embeddings", "unsigned", "model_factory", "data", "trust_remote_code")
     with reporting() as progress:
-        document = registry.export(path, to, output.expanduser(), progress, **options.given(context, "embeddings"))
+        document = registry.export(path, to, output.expanduser(), progress, **given)
     (print_json if json else summaries.show_export)(document)

@@ -37,6 +37,8 @@ def show_result(document: Document) -> None:
     how_to_load = ["Load it with:", *(f"  {line}" for line in document["load_with"])]
     if (server := _SERVERS.get(document["recipe"].get("target"))) and document["architecture"]:
         how_to_load = ["Serve it with:", f"  {server} {shlex.quote(document['output'])}"]
+    if command := document.get("export_with"):
+        how_to_load = ["Export it with:", f"  {command}"]
     if document["layout"] == "gguf":
         how_to_load[0] = "Run it with:"
     if "verification" in document:
@@ -105,6 +107,14 @@ def show_evaluation(document: Document) -> None:
             lines.append(f"{key.capitalize():17}{document[key]:{form}} (original {document[f'original_{key}']:{form}})")
     if "routing_changed" in document:
         lines.append(f"Routing changed  for {document['routing_changed']:.2%} of the tokens in a layer of experts")
+    if "embedding_cosine" in document:
+        lines.append(
+            f"Embeddings       cosine {document['embedding_cosine']:.5f} (lowest {document['embedding_cosine_min']:.5f})"
+        )
+    if document.get("neighbours"):
+        lines.append(
+            f"Neighbours       {document['neighbour_agreement']:.2%} of the nearest {document['neighbours']} stay"
+        )
     if "cosine" in document:
         lines.append(f"Output SQNR      {_decibels(document)} dB, cosine {document['cosine']:.5f}")
     print_lines(*lines, *([f"Verdict          {verdict_by_kl(document['kl'])}"] if "kl" in document else []))
@@ -130,6 +140,8 @@ def _decibels(figures: Document) -> str:
 def show_export(document: Document) -> None:
     types = "".join(f", {count} {name}" for name, count in document.get("types", {}).items())
     print_lines(f"Wrote {document['output']}: {format_size(document['bytes'])}{types}{' tensors' if types else ''}")
+    for name, graph in document.get("graphs", {}).items():
+        print_lines(f"  {name} gives the release's outputs in ONNX Runtime, to {graph['sqnr_db']:.0f} dB")
 
 
 def show_catalogue(document: Document) -> None:

@@ -28,6 +28,8 @@ class Document:
     tools: list[Message] | None = None
     is_exchange: bool = False
     """Whether the chat is a prompt and its reply, which a model without a chat template reads as one text."""
+    second: str | None = None
+    """The other text of a pair."""
 
 
 @dataclass

@@ -1,5 +1,6 @@
-"""Data files, compressed or not, as streams of text."""
+"""Data files, compressed or not, as streams of text; and folders of them."""
 
+import hashlib
 import io
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -14,6 +15,18 @@ def format_of(path: PurePath) -> str:
     """The suffix that says what a file holds: .json for a.json.gz."""
     suffix = path.suffix.lower()
     return PurePath(path.stem).suffix.lower() if suffix in COMPRESSED_SUFFIXES else suffix
+
+
+def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """The files with those suffixes, at any depth, without hidden ones."""
+    found = (path for path in folder.rglob("*") if path.suffix.lower() in suffixes)
+    return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+
+
+def named_by_files(folder: Path, paths: list[Path]) -> tuple[str, str]:
+    """The folder's name, and a hash of its files' names and sizes."""
+    contents = repr([(path.name, path.stat().st_size) for path in paths]).encode(errors="replace")
+    return folder.resolve().name, hashlib.sha256(contents).hexdigest()
 
 
 def read_text(path: Path, *, by_line: bool = False) -> Iterator[str]:

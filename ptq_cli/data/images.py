@@ -1,6 +1,5 @@
 """A folder of images. A class may be given by each image's folder, or by its file name."""
 
-import hashlib
 from pathlib import Path
 
 import torch
@@ -8,6 +7,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from ptq_cli.base.errors import InputError
+from ptq_cli.data.files import files_in, named_by_files
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request, Sample
 
@@ -15,12 +15,7 @@ _SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff")
 
 
 def image_dataset(folder: Path, request: Request, reader: Reader) -> Dataset:
-    paths = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in _SUFFIXES and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
-    if not paths:
+    if not (paths := files_in(folder, _SUFFIXES)):
         raise InputError(f"{folder} holds no images. Give a folder of images, or one file of text or tensors.")
     drawn, spare = request.draw_apart(paths)
     in_folders = all(path.parent != folder for path in drawn)
@@ -28,15 +23,13 @@ def image_dataset(folder: Path, request: Request, reader: Reader) -> Dataset:
     notes = [f"Each image's {'folder' if in_folders else 'file'} name is taken as its class."]
     if request.seed is not None or any(label is None for label in labels):
         labels, notes = [None] * len(drawn), []
-    contents = repr([(path.name, path.stat().st_size) for path in paths]).encode(errors="replace")
+    name, contents = named_by_files(folder, paths)
     samples = [
         Sample(_pixels(path, reader), None if label is None else torch.tensor(label))
         for path, label in zip(drawn, labels, strict=True)
     ]
     held_back = [Sample(_pixels(path, reader)) for path in spare]
-    return Dataset(
-        folder.resolve().name, samples, hashlib.sha256(contents).hexdigest(), notes=notes, held_back=held_back
-    )
+    return Dataset(name, samples, contents, notes=notes, held_back=held_back)
 
 
 def _pixels(path: Path, reader: Reader) -> dict[str, Tensor]:

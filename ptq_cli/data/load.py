@@ -11,6 +11,7 @@ from ptq_cli.checkpoint.hub import is_dataset_id
 from ptq_cli.data.files import format_of
 from ptq_cli.data.hub import find_split
 from ptq_cli.data.images import image_dataset
+from ptq_cli.data.pairs import pair_dataset, paired_columns
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request
 from ptq_cli.data.tables import TABLE_SUFFIXES
@@ -41,7 +42,11 @@ def load_dataset(request: Request, reader: Reader) -> Dataset:
 def _load(request: Request, reader: Reader) -> Dataset:
     path = Path(request.data).expanduser()
     if request.data and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
-        return image_dataset(path, request, reader)
+        if not reader.reads_audio:
+            return image_dataset(path, request, reader)
+        from ptq_cli.data.audio import audio_dataset  # it loads a system library
+
+        return audio_dataset(path, request, reader)
     files: Iterable[Path]
     if os.path.isfile(path):  # noqa: PTH113
         named, first, files = Dataset(path.name, [], sha256(path)), path, [path]
@@ -56,6 +61,8 @@ def _load(request: Request, reader: Reader) -> Dataset:
     if (suffix := format_of(first)) not in (*TABLE_SUFFIXES, *_TEXT_SUFFIXES):
         known = listing((".txt", *TABLE_SUFFIXES, *TENSOR_SUFFIXES), 9)
         raise InputError(
-            f"ptq cannot read {suffix} files such as {request.data}. It reads {known}, and images in a folder."
+            f"ptq cannot read {suffix} files such as {request.data}. It reads {known}, and images or audio in a folder."
         )
+    if suffix in TABLE_SUFFIXES and (columns := paired_columns(first, request.column, reader)):
+        return pair_dataset(named, files, columns, request, reader)
     return text_dataset(named, files, suffix in _TEXT_SUFFIXES, request, reader)

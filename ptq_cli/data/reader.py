@@ -1,4 +1,4 @@
-"""What a model needs in order to read data: its tokenizer or image processor, its limits and its classes."""
+"""What a model needs in order to read data: its tokenizer or other processor, its limits and its classes."""
 
 import re
 from dataclasses import dataclass
@@ -52,10 +52,23 @@ class Reader:
     def has_tokenizer(self) -> bool:
         return any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
 
+    @property
+    def main_input(self) -> str:
+        return getattr(self.model, "main_input_name", "input_ids")
+
+    @property
+    def reads_audio(self) -> bool:
+        return self.main_input in ("input_features", "input_values")
+
+    @cached_property
+    def feature_extractor(self) -> Any:
+        return from_folder(transformers.AutoFeatureExtractor, "feature extractor", self.folder, self.trusts_remote)
+
     @cached_property
     def tokenizer(self) -> Any:
-        if (wanted := getattr(self.model, "main_input_name", "input_ids")) != "input_ids":
-            raise InputError(f"The model reads {wanted}, not text. Give images, or a file of tensors.")
+        if self.main_input != "input_ids":
+            kind = "a folder of audio" if self.reads_audio else "images"
+            raise InputError(f"The model reads {self.main_input}, not text. Give {kind}, or a file of tensors.")
         if not self.has_tokenizer:
             raise InputError("The model has no tokenizer, so it cannot read text. Give images, or a file of tensors.")
         return from_folder(transformers.AutoTokenizer, "tokenizer", self.folder, self.trusts_remote)

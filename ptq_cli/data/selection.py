@@ -67,7 +67,7 @@ def select(pieces: Iterable[Piece], request: Request, seq_len: int, is_endless: 
         size = (
             len(document.content) if isinstance(document.content, str) else len(str((document.content, document.tools)))
         )
-        size += _OBJECT_CHARACTERS
+        size += len(document.second or "") + _OBJECT_CHARACTERS
         # Multiples of the golden ratio are as evenly spread as any sequence can be, wherever it ends.
         priority, total = piece.number * _GOLDEN_RATIO % 1 if request.seed is None else chance.random(), total + size
         if priority > lowest:

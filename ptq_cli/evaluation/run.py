@@ -17,6 +17,7 @@ from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request
 from ptq_cli.evaluation.candidates import Candidate, open_candidate
+from ptq_cli.evaluation.embeddings import EmbeddingChanges
 from ptq_cli.evaluation.layers import LayerErrors
 from ptq_cli.evaluation.metrics import Comparison
 from ptq_cli.evaluation.routing import RoutingChanges
@@ -83,7 +84,7 @@ class Runner:
         if quantized.model is original.model:
             raise InputError("The model factory must build a new module each time that it is called.")
         dataset = read(reader := Reader(original.model, source.folder, self.code.trusts_remote))
-        comparison = Comparison(reader)
+        comparison, embeddings = Comparison(reader), EmbeddingChanges(reader)
         with torch_threads(self.threads), device_failures():
             for stream in (original, quantized):
                 stream.prepare(self.device, torch.float32)
@@ -94,5 +95,8 @@ class Runner:
             with hooked(quantizers), hooked(routing.hooks()), hooked(layers.hooks() if per_layer else ()):
                 for batch, outputs in replay.outputs(self.progress, "Evaluating"):
                     comparison.add(batch, outputs)
-        figures = comparison.figures() | routing.figures() | (layers.figures() if per_layer else {})
-        return {**figures, "data": dataset.describe(), "notes": dataset.notes}
+                    embeddings.add(outputs)
+        figures = (
+            comparison.figures() | embeddings.figures() | routing.figures() | (layers.figures() if per_layer else {})
+        )
+        return {**figures, "data": dataset.describe(), "notes": dataset.notes + embeddings.notes}

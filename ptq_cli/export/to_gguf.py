@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from gguf import GGMLQuantizationType as Type
 
@@ -37,6 +37,8 @@ Embeddings = Literal["q8_0", "float"]
 
 def export_gguf(path: str, output: Path, progress: Progress, embeddings: Embeddings = "q8_0") -> dict[str, Any]:
     """Writes the release's own codes as GGUF blocks. `embeddings` is the type of embeddings and a head in float."""
+    if embeddings not in get_args(Embeddings):
+        raise InputError(f"--to gguf takes --embeddings q8_0 or float, not {embeddings}.")
     release = open_release(path)
     check_absent(output)
     form, stored = _form_of(release), _stored(release)

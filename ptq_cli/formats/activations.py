@@ -26,7 +26,8 @@ def simulate(inputs: Tensor, scheme: Activations, static: Scales | None) -> Tens
 def _dynamic_scales(values: Tensor, scheme: Activations, static: Scales | None) -> Scales:
     element = scheme.element
     if scheme.asymmetric:
-        low, high = values.amin(-1, keepdim=True).clamp(max=0), values.amax(-1, keepdim=True).clamp(min=0)
+        axes = tuple(range(values.ndim)) if scheme.spans_batch else -1
+        low, high = values.amin(axes, keepdim=True).clamp(max=0), values.amax(axes, keepdim=True).clamp(min=0)
         scales = ((high - low) / (element.highest - element.lowest)).clamp(min=SMALLEST_SCALE)
         return Scales(scales, element.nearest(element.lowest - low / scales))
     scale_format = replace(scheme.scale_format, outer=static and static.outer)

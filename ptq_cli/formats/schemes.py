@@ -56,6 +56,8 @@ class Activations:
     block: Block
     scale_format: ScaleFormat = FLOAT_SCALES
     asymmetric: bool = False
+    spans_batch: bool = False
+    """One dynamic scale serves all tokens of a batch, as in ONNX Runtime."""
 
     @property
     def needs_calibration(self) -> bool:

@@ -33,7 +33,12 @@ def starts_with_forward(config: dict[str, Any] | None, folder: Path) -> bool:
 
     Whisper's and T5's `generate` call the encoder first, and sentence-transformers goes round the hooks.
     """
-    return not encoder_class(folder) and re.search("CausalLM$|LMHeadModel$", str(architecture_of(config))) is not None
+    return not encoder_class(folder) and predicts_text(config)
+
+
+def predicts_text(config: dict[str, Any] | None) -> bool:
+    """Whether the config is that of a causal language model."""
+    return re.search("CausalLM$|LMHeadModel$", str(architecture_of(config))) is not None
 
 
 def loading_lines(folder: Path, shown_as: str, *, trusts_remote: bool, uses_encoder: bool = True) -> list[str]:

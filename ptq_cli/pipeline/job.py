@@ -111,6 +111,10 @@ def plan_job(
         data = CalibrationData.read(plan, code, worker)
         load = replace(load, tokens=data.replayed_tokens // worker.count, itemsize=data.dtype.itemsize)
         load = replace(load, writing_bytes=data.writing.nbytes if data.writing else 0)
+    if recipe.target == "onnx":
+        from ptq_cli.export.to_onnx import require_traceable
+
+        require_traceable(plan.source, code, data.given.samples if data and data.given else [])
     others = {"the kind of device": device.partition(":")[0], "the output": folder.resolve().name, "--dry-run": dry_run}
     samples = data.describe() if data else None
     world.require_same(

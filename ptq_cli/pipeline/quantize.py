@@ -19,7 +19,8 @@ from ptq_cli.pipeline.job import Job, completed, plan_job
 from ptq_cli.pipeline.quality import Figures, with_quality
 from ptq_cli.pipeline.smallest import at_size, write_smallest
 from ptq_cli.pipeline.write import write_release
-from ptq_cli.recipe.model import Recipe
+from ptq_cli.plan.exports import EXPORT_TARGETS
+from ptq_cli.recipe.model import FOLDER_RUNTIMES, Recipe
 from ptq_cli.release.destination import FileStaging, Staging, staged_together
 from ptq_cli.release.manifest import Manifest
 from ptq_cli.release.reader import open_release
@@ -117,6 +118,9 @@ def _concluded(
     manifest = card.write(release, staging.place.name, manifest, job.code) if card else manifest
     assert manifest.quality is not None
     next_steps = {"advice": advice(manifest) if manifest.quality.verdict in ("poor", "unusable") else None}
+    if (to := plan.recipe.target) in EXPORT_TARGETS:
+        factory = ["--model-factory", "FILE.py:NAME", "--data", "DATA"] if job.code.factory else []
+        next_steps["export_with"] = shlex.join(["ptq", "export", output, "--to", to, "-o", f"{output}-{to}", *factory])
     if manifest.quality.basis in ("weights", "calibration samples"):
         template = ["--gguf-template", plan.recipe.gguf_template] if plan.recipe.gguf_template else []
         command = ["ptq", "eval", output, "--against", os.fspath(source), "--data", "held-out.txt", *template]
@@ -135,7 +139,7 @@ def _check_gates(job: Job, source: str | os.PathLike[str], release: Path, figure
         document = verify(
             release,
             against=source if recipe.gates.needs_data else None,
-            target=None if recipe.target in ("auto", "gguf", "ptq") else recipe.target,
+            target=recipe.target if recipe.target in FOLDER_RUNTIMES else None,
             gguf_template=recipe.gguf_template,
             gates=recipe.gates.given(),
             model_factory=job.code.factory,

@@ -11,6 +11,7 @@ from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import ModuleGraph, is_expert, module_of
 from ptq_cli.plan.config import wants_dequantize
 from ptq_cli.plan.experts import is_only_for_servers, serving_notes, with_groups
+from ptq_cli.plan.exports import EXPORT_TARGETS, for_export, require_exportable
 from ptq_cli.plan.fit import loading_fault
 from ptq_cli.plan.fused import work_units
 from ptq_cli.plan.groups import settle_group_sizes
@@ -61,15 +62,20 @@ def make_plan(
         layers = without_float_only(layers, target, source.config, kept)
         convolutions = [layer for layer in layers if "convolution" in layer.role.kind]
         layers = _without_if_minor(layers, convolutions, "runtimes load convolutions only in float", kept, notes)
+    if recipe.target == "mlx":
+        others = [layer for layer in layers if "convolution" in layer.role.kind]
+        layers = _without_if_minor(layers, others, "mlx-lm loads convolutions only in float", kept, notes)
     if target not in ("ptq", *SERVING):
         narrow = [layer for layer in _unpackable(layers, graph) if layer.scheme.element.bits < 8]
         layers = _without_if_minor(layers, narrow, "transformers cannot load this layer packed", kept, notes)
     layers = settle_group_sizes(layers if is_draft else with_groups(layers, recipe, target, notes), notes)
     if (is_open := target == "auto" and not is_draft) and is_only_for_servers(layers, graph, source.config):
         target = "vllm"
-    layers = _with_scales_for(target, layers, notes)
+    layers = for_export(recipe.target or "", _with_scales_for(target, layers, notes), notes)
     for layer in layers:
         layer.settings.check()
+    if recipe.target in EXPORT_TARGETS and not is_draft:
+        require_exportable(recipe.target, source, layers, recipe.kv_cache is not None)
     check_steps(recipe, layers)
     judged = [] if is_draft and target != "auto" else layers
     layout = _choose_layout(target, judged, graph, notes)
@@ -100,8 +106,8 @@ def under_settings(plan: Plan, layers: list[Layer], settings: LayerSettings) -> 
 
 
 def _folder_target(recipe: Recipe) -> str:
-    """The runtime that has to load the folder. A GGUF file is written from one in ptq's own layout."""
-    return "ptq" if recipe.target == "gguf" else recipe.target or "auto"
+    """The runtime that has to load the folder. Other formats are written from one in ptq's own layout."""
+    return "ptq" if recipe.target in ("gguf", *EXPORT_TARGETS) else recipe.target or "auto"
 
 
 def _layer(source: Checkpoint, graph: ModuleGraph, name: str, settings: LayerSettings) -> Layer:

@@ -19,7 +19,10 @@ from ptq_cli.recipe.files import read_recipe
 from ptq_cli.recipe.patterns import checked_pattern
 from ptq_cli.rounding.methods import RoundingKeys
 
-Target = Literal["auto", "transformers", "vllm", "sglang", "gguf", "ptq"]
+Target = Literal["auto", "transformers", "vllm", "sglang", "gguf", "onnx", "mlx", "ptq"]
+FOLDER_RUNTIMES = ("transformers", "vllm", "sglang")
+"""The targets that load a release as it is."""
+OUTPUT_GATES = ("max_kl", "max_perplexity_increase", "min_cosine", "min_neighbour_agreement")
 Pattern = Annotated[
     str,
     AfterValidator(checked_pattern),
@@ -134,6 +137,10 @@ class GateKeys(Section):
     max_perplexity_increase: Annotated[float, BeforeValidator(_percent, float | str)] | None = Field(
         None, description="In percent."
     )
+    min_cosine: float | None = Field(None, ge=-1, le=1, description="The mean, between the two models' embeddings.")
+    min_neighbour_agreement: Annotated[float, Field(ge=0, le=1), BeforeValidator(_share, float | str)] | None = Field(
+        None, description="The share of each embedding's nearest neighbours that stay so, such as 0.9 or 90%."
+    )
     max_size: Annotated[PositiveInt, BeforeValidator(_bytes, int | str)] | None = Field(
         None, description="Of the weight files."
     )
@@ -148,7 +155,7 @@ class GateKeys(Section):
     samples: PositiveInt = 128
     seq_len: int | None = Field(None, ge=2)
 
-    @field_validator("min_sqnr", "max_kl", "max_perplexity_increase", "max_size", "min_coverage")
+    @field_validator("min_sqnr", "max_size", "min_coverage", *OUTPUT_GATES)
     @classmethod
     def _refuse_no_limit(cls, limit: float | None) -> float:
         """An unset variable in a template leaves one, and would turn the gate off in silence."""
@@ -158,7 +165,7 @@ class GateKeys(Section):
 
     @property
     def needs_data(self) -> bool:
-        return self.max_kl is not None or self.max_perplexity_increase is not None
+        return any(getattr(self, name) is not None for name in OUTPUT_GATES)
 
 
 class BudgetKeys(Section):

@@ -63,6 +63,7 @@ def manifest_of(
         "tuning": calibrated.tuning if calibrated else {},
         "distillation": distillation,
         "kv_cache": calibrated.kv_cache if calibrated else {},
+        "output_ranges": calibrated.output_ranges if calibrated else {},
         "expert_tokens": tokens,
         "summary": records.summary(plan, nbytes, sqnr),
         "notes": plan.notes + notes + _routing_notes(tokens, quantized) + _quality_notes(quantized),

@@ -27,19 +27,27 @@ def load(
     that of `model`.
     """
     release = open_release(path)
+    runs = model is not None or "model_type" in (release.checkpoint.config or {})
+    model = holding(release, model, dtype, ModelCode(trusts_remote=trust_remote_code))
+    if runs:
+        # A module that is filled a second time must lose the first release's hooks.
+        for handle in vars(model).pop("_ptq_hooks", ()):
+            handle.remove()
+        vars(model)["_ptq_hooks"] = attach_quantizers(model, release)
+    return model
+
+
+def holding(release: Release, model: nn.Module | None, dtype: torch.dtype | None, code: ModelCode) -> nn.Module:
+    """`load`, without the hooks."""
     release.require_intact()
     wide = "F32" if dtype in (torch.float32, torch.float64) or model is not None else None
     state = {name: to_torch(release.weight(name, wide)) for name in release.slots}
     if model is not None:
         _fill(model if dtype is None else model.to(dtype), state, release)
     elif "model_type" in (release.checkpoint.config or {}):
-        model = _transformers_model(release, state, dtype, ModelCode(trusts_remote=trust_remote_code))
+        model = _transformers_model(release, state, dtype, code)
     else:
         return (_holder(state) if dtype is None else _holder(state).to(dtype)).eval()
-    # A module that is filled a second time must lose the first release's hooks.
-    for handle in vars(model).pop("_ptq_hooks", ()):
-        handle.remove()
-    vars(model)["_ptq_hooks"] = attach_quantizers(model, release)
     return model.eval()
 
 

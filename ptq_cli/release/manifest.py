@@ -86,8 +86,10 @@ class CalibrationRecord(GrownRecord):
     split: str | None = Field(None, description="Of a Hugging Face dataset.")
 
 
-class QualityRecord(Record):
+class QualityRecord(GrownRecord):
     """How far the model moved. Without data, all but `weight_sqnr_db` are null."""
+
+    later_keys = ("embedding_cosine", "neighbour_agreement")
 
     verdict: Verdict
     basis: Basis
@@ -100,6 +102,8 @@ class QualityRecord(Record):
     perplexity: float | None = None
     original_perplexity: float | None = None
     output_sqnr_db: float | None = Field(None, description="For a model that is no language model.")
+    embedding_cosine: float | None = None
+    neighbour_agreement: float | None = None
 
 
 class BudgetRecord(GrownRecord):
@@ -129,8 +133,10 @@ class Summary(Record):
     sqnr_db: float | None = Field(None, description="Over all quantized weights together.")
 
 
-class Storage(Record):
+class Storage(GrownRecord):
     """How a quantized tensor is laid out."""
+
+    later_keys = ("inputs_span_batch",)
 
     element: str = Field(pattern=f"^({'|'.join(ELEMENTS)})$")
     narrow: bool = False
@@ -145,6 +151,7 @@ class Storage(Record):
     signed_scales: bool
     zero_points: ZeroPoints
     asymmetric_inputs: bool = False
+    inputs_span_batch: bool = Field(False, description="Their dynamic scale is for a whole batch, not each token.")
 
     @classmethod
     def of(cls, layout: WeightLayout, output_axis: int) -> Self:
@@ -161,6 +168,7 @@ class Storage(Record):
             signed_scales=scheme.signed_scales,
             zero_points=scheme.zero_points,
             asymmetric_inputs=bool(scheme.activations and scheme.activations.asymmetric),
+            inputs_span_batch=bool(scheme.activations and scheme.activations.spans_batch),
         )
 
     def layout(self, scheme_name: str, shape: tuple[int, int]) -> WeightLayout:
@@ -169,9 +177,10 @@ class Storage(Record):
             return weight_layout(named, shape, self.scale_dtype, self.packed)
         if self.scales == "gguf":
             raise InputError(f"The manifest is damaged: {scheme_name} is no GGUF type.")
+        inputs = {"asymmetric": self.asymmetric_inputs, "spans_batch": self.inputs_span_batch}
         scheme = replace(
             named,
-            activations=named.activations and replace(named.activations, asymmetric=self.asymmetric_inputs),
+            activations=named.activations and replace(named.activations, **inputs),  # type: ignore[arg-type]
             element=replace(element, narrow=self.narrow),
             block=Block(*self.block),
             scale_format=STORED_SCALES[self.scales].with_bits(self.scale_bits or 0),
@@ -334,7 +343,7 @@ SourceEntry = Annotated[
 class Manifest(GrownRecord):
     """What ptq did to a checkpoint."""
 
-    later_keys = ("distillation", "gguf", "quality")
+    later_keys = ("distillation", "gguf", "quality", "output_ranges")
 
     format_version: Literal[1]
     ptq_version: str
@@ -348,6 +357,9 @@ class Manifest(GrownRecord):
     tuning: dict[str, TuningRecord] = Field({}, description="By the block's module.")
     distillation: DistillationRecord | None = None
     kv_cache: dict[str, CacheRecord] = Field({}, description="By the attention module's name in the source.")
+    output_ranges: dict[str, tuple[float, float]] = Field(
+        {}, description="By module, of the convolutions that have static inputs, and of batch norms beside them."
+    )
     expert_tokens: dict[str, list[NonNegativeInt]] = Field(
         {}, description="By each layer's experts in the source, the calibration tokens that each of them saw."
     )

@@ -26,7 +26,8 @@ from ptq_cli.checkpoint.fp8 import dequantized
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.checkpoint.stacks import unstacked_as
 from ptq_cli.formats.layout import Slot, WeightLayout, from_matrix
-from ptq_cli.formats.quantized import Scales
+from ptq_cli.formats.quantized import Quantized, Scales
+from ptq_cli.formats.static import input_stem, restore_static, static_slots
 from ptq_cli.models.graph import Kind, Role
 from ptq_cli.release.manifest import FORMAT_VERSION, KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.stored import StoredLayer
@@ -63,6 +64,21 @@ class Release:
         layout = layout_of(record)
         return layout.restore_scales(self._reader(name, layout))
 
+    def quantized(self, name: str, record: QuantizedRecord) -> Quantized:
+        layout = layout_of(record)
+        return layout.restore(self._reader(name, layout))
+
+    @property
+    def layers(self) -> list[StoredLayer]:
+        return [
+            self.layer(name, each) for name, each in self.manifest.stored.items() if isinstance(each, QuantizedRecord)
+        ]
+
+    def input_scale(self, name: str, record: QuantizedRecord) -> Scales | None:
+        """The static scale of a layer's input, if it has one."""
+        slots = static_slots(input_stem(name), layout_of(record).scheme.activations, record.storage.scale_dtype)
+        return restore_static(slots, lambda key, slot: self.stored(key, slot).read())
+
     def weight(self, name: str, dtype: str | None = None) -> np.ndarray:
         """A source tensor's values in its shape: dequantized to `dtype` or its own, or in its own if it was kept."""
         if name not in self.manifest.stored:
@@ -71,8 +87,7 @@ class Release:
         if isinstance(record, KeptRecord):
             values = self.kept(name, record).read()
             return widen(values) if record.narrowed_to else values
-        layout = layout_of(record)
-        matrix = layout.restore(self._reader(name, layout)).dequantize(dtype or record.dtype)
+        matrix = self.quantized(name, record).dequantize(dtype or record.dtype)
         return from_matrix(matrix, tuple(record.shape), record.storage.output_axis)
 
     @property

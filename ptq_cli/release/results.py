@@ -103,6 +103,7 @@ class Calibrated:
     kv_cache: Mapping[str, CacheRecord]
     kv_scales: Mapping[str, np.ndarray]
     """The KV cache's scales as they are stored, by their names in the release."""
+    output_ranges: Mapping[str, tuple[float, float]]
     notes: Sequence[str]
     spare_batches: "Sequence[Batch]"
     """For distillation, all workers' batches that rounding has not seen."""

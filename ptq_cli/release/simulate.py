@@ -11,7 +11,7 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.formats.activations import simulate
 from ptq_cli.formats.quantized import Scales, converted
 from ptq_cli.formats.schemes import Activations
-from ptq_cli.formats.static import KV_CACHE, input_stem, restore_static, static_slots
+from ptq_cli.formats.static import KV_CACHE, restore_static, static_slots
 from ptq_cli.models.graph import is_expert, module_of
 from ptq_cli.release.manifest import QuantizedRecord
 from ptq_cli.release.reader import Release, layout_of
@@ -37,7 +37,7 @@ def attach_quantizers(
                 continue  # transformers joins experts into one tensor, and leaves their inputs in float too
             if module is None:
                 raise InputError(f"The model has no module {record.module}, whose inputs this release quantizes.")
-            scales = static(input_stem(name), scheme, record.storage.scale_dtype)
+            scales = release.input_scale(name, record)
             handles.append(tap_input(module, partial(quantize_input, scheme, scales, channel_axis(module))))
     for name, cache in release.manifest.kv_cache.items():
         if (module := find(cache.module, name)) is None:

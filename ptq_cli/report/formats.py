@@ -56,7 +56,12 @@ def quality_line(quality: Document) -> str:
     if quality["basis"] == "weights":
         decibels = f"{quality['weight_sqnr_db']:.1f} dB"
         return f"probably {quality['verdict']}, going by the weights' error alone (mean SQNR {decibels})"
-    if quality["kl"] is None:
+    if (cosine := quality.get("embedding_cosine")) is not None:
+        stay = quality["neighbour_agreement"]
+        found = f"the embeddings have a cosine of {cosine:.5f}" + (
+            "" if stay is None else f", {stay:.1%} of neighbours stay"
+        )
+    elif quality["kl"] is None:
         found = f"the outputs have an SQNR of {quality['output_sqnr_db']:.1f} dB"
     else:
         found = f"KL {quality['kl']:.3g}, top-1 agreement {quality['top1_agreement']:.1%}"

@@ -8,7 +8,7 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.code import ModelCode
-from ptq_cli.recipe.model import GateKeys
+from ptq_cli.recipe.model import OUTPUT_GATES, GateKeys
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import Manifest, QuantizedRecord
 from ptq_cli.verification.result import Check, gated
@@ -43,7 +43,7 @@ class Findings:
 
 
 def given_gates(gates: GateKeys) -> list[str]:
-    names = ("min_sqnr", "max_size", "min_coverage", "no_fallbacks", "max_kl", "max_perplexity_increase")
+    names = ("min_sqnr", "max_size", "min_coverage", "no_fallbacks", *OUTPUT_GATES)
     return [name for name in names if (limit := getattr(gates, name)) is not None and limit is not False]
 
 
@@ -52,15 +52,19 @@ def check_gate_data(gates: GateKeys, source: Checkpoint, code: ModelCode, holds_
     if not (gates.needs_data or gates.data):
         return
     if gates.data is None and not holds_back:
-        raise InputError("max_kl and max_perplexity_increase need data to measure on. Give --data, or `data` in gates.")
+        named = " and ".join(name for name in given_gates(gates) if name in OUTPUT_GATES)
+        raise InputError(f"Gates on the outputs need data to measure on: {named}. Give --data, or `data` in gates.")
     from ptq_cli.data.load import load_dataset
     from ptq_cli.data.reader import Reader
     from ptq_cli.data.samples import Request
+    from ptq_cli.models.pooling import Embedder
     from ptq_cli.models.streamed import StreamedModel, weights_of
 
     reader = Reader(StreamedModel(source, code, weights_of(source)).model, source.folder, code.trusts_remote)
     if gates.max_perplexity_increase is not None and not reader.is_language_model:
         raise InputError(f"{source.name} is no language model, so it has no perplexity. Use max_kl or min_sqnr.")
+    if (gates.min_cosine, gates.min_neighbour_agreement) != (None, None) and not Embedder.of(source.folder):
+        raise InputError(f"{source.name} has no pooling of sentence-transformers, so no embeddings. Use another gate.")
     if gates.data is not None:
         load_dataset(Request(gates.data, gates.samples, gates.seq_len, None, gates.column), reader)
 
@@ -93,7 +97,7 @@ def weight_gates(gates: GateKeys, inventory: Inventory, sqnr: dict[str, float]) 
 
 
 def output_gates(gates: GateKeys, figures: dict[str, Any], sqnr: dict[str, float]) -> Iterator[Check]:
-    """The checks of KL and perplexity, from the `figures` of `ptq eval`."""
+    """The checks of KL, perplexity and embeddings, from the `figures` of `ptq eval`."""
     if (limit := gates.max_kl) is not None:
         if (kl := figures.get("kl")) is None:
             raise InputError("The model's outputs are not logits, so it has no KL. Use min_sqnr.")
@@ -105,6 +109,21 @@ def output_gates(gates: GateKeys, figures: dict[str, Any], sqnr: dict[str, float
         rise = figure(100 * (after / before - 1))
         message = f"Perplexity goes from {before:.5g} to {after:.5g}, by {rise:+.2f}%, and the limit is {limit:g}%."
         yield gated("max_perplexity_increase", rise, limit, rise <= limit, message, _by_sqnr(sqnr))
+    for gate, key, what in (
+        ("min_cosine", "embedding_cosine", "The embeddings' mean cosine"),
+        ("min_neighbour_agreement", "neighbour_agreement", "The share of neighbours that stay"),
+    ):
+        if (limit := getattr(gates, gate)) is not None:
+            if (found := figures.get(key)) is None:
+                raise InputError(f"{gate} needs a sentence-transformers model, and at least 4 samples.")
+            yield gated(
+                gate,
+                found,
+                limit,
+                found >= limit,
+                f"{what} is {found:.5f}, and the limit is {limit:g}.",
+                _by_sqnr(sqnr),
+            )
 
 
 def _by_sqnr(sqnr: dict[str, float]) -> list[str]:

@@ -64,7 +64,7 @@ def verify(
     if (target := target and folded(target)) not in (None, *_TARGETS):
         raise InputError(f"There is no target {target!r}. {suggest(str(target), _TARGETS)}")
     if limits.needs_data and against is None:
-        raise InputError("--max-kl and --max-perplexity-increase compare with the source. Give --against SOURCE.")
+        raise InputError("Gates on the outputs, such as --max-kl, compare with the source. Give --against SOURCE.")
     if is_gguf(path) and (target not in (None, "gguf") or tensor_parallel):
         raise InputError("A GGUF file is for llama.cpp. Remove --target and --tensor-parallel.")
     if not is_gguf(path) and (target == "gguf" or gguf_template):

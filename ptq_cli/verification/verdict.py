@@ -14,7 +14,8 @@ VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 _KL_BANDS = (0.01, 0.05, 0.2, 0.7)
 _WEIGHT_BANDS_DB = (35.0, 28.0, 21.0, 15.0)
 _OUTPUT_BANDS_DB = (30.0, 20.0, 14.0, 7.0)
-_FIGURES = ("kl", "kl_standard_error", "top1_agreement", "perplexity", "original_perplexity")
+_FIGURES: tuple[str, ...] = ("kl", "kl_standard_error", "top1_agreement", "perplexity", "original_perplexity")
+_FIGURES += ("embedding_cosine", "neighbour_agreement")
 _GATE_ADVICE = {
     "max_size": "Try --fit with that size, or --keep-dtype bf16 for a float32 model.",
     "min_coverage": "Try ignoring fewer layers, --quantize-head, or a GGUF file, which takes the embeddings too.",
@@ -32,8 +33,10 @@ def judge(manifest: Manifest, figures: dict[str, Any] | None = None, basis: Basi
     if figures is None or figures.get("kl", figures.get("sqnr_db")) is None:
         return QualityRecord(verdict=_by_decibels(weights, _WEIGHT_BANDS_DB), basis="weights", weight_sqnr_db=weights)
     kl, outputs = figures.get("kl"), figures.get("sqnr_db")
+    # Unit vectors are 2 - 2 cos apart, squared.
+    decibels = sqnr_db(1, max(2 - 2 * figures["embedding_cosine"], 0)) if "embedding_cosine" in figures else outputs
     return QualityRecord(
-        verdict=_by_decibels(figures["sqnr_db"], _OUTPUT_BANDS_DB) if kl is None else verdict_by_kl(kl),
+        verdict=_by_decibels(decibels or 0, _OUTPUT_BANDS_DB) if kl is None else verdict_by_kl(kl),
         basis=basis,
         weight_sqnr_db=weights,
         data=figures["data"]["data"],

@@ -1,0 +1,83 @@
+"""A folder of audio files. A long recording is cut into windows."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import soundfile
+import soxr
+import torch
+from torch import Tensor
+
+from ptq_cli.base.errors import InputError, message_of
+from ptq_cli.base.user_code import blaming
+from ptq_cli.data.files import files_in, named_by_files
+from ptq_cli.data.reader import Reader
+from ptq_cli.data.samples import Dataset, Request, Sample
+from ptq_cli.models.architecture import from_folder, quietly
+
+_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
+_SECONDS, _LEAST_SECONDS = 30, 0.25
+_MOST_TOKENS, _TRANSCRIBED_AT_ONCE = 128, 8
+
+
+class _Window(NamedTuple):
+    path: Path
+    start: int
+    frames: int
+
+
+def audio_dataset(folder: Path, request: Request, reader: Reader) -> Dataset:
+    if not (paths := files_in(folder, _SUFFIXES)):
+        raise InputError(
+            f"{folder} holds no audio. Give a folder of WAV, FLAC, MP3 or Ogg files, or a file of tensors."
+        )
+    seconds = getattr(reader.feature_extractor, "chunk_length", _SECONDS)
+    windows = {path: _windows(path, seconds) for path in paths}
+    if not any(windows.values()):
+        raise InputError(f"Every recording in {folder} is shorter than {_LEAST_SECONDS} s.")
+    notes = [f"{path.name} is shorter than {_LEAST_SECONDS} s, and is left out." for path in paths if not windows[path]]
+    drawn, spare = request.draw_apart([each for own in windows.values() for each in own])
+    inputs = [_features(each, reader) for each in (*drawn, *spare)]
+    samples = _transcribed(inputs, reader) if reader.is_encoder_decoder else list(map(Sample, inputs))
+    name, contents = named_by_files(folder, paths)
+    return Dataset(name, samples[: len(drawn)], contents, notes=notes, held_back=samples[len(drawn) :])
+
+
+def _unreadable(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} is not readable audio ({message_of(error)}). Remove it, or convert it to WAV.")
+
+
+def _windows(path: Path, seconds: float) -> list[_Window]:
+    try:
+        about = soundfile.info(path)
+    except soundfile.SoundFileError as error:
+        raise _unreadable(path, error) from None
+    size, least = int(seconds * about.samplerate), int(_LEAST_SECONDS * about.samplerate)
+    return [_Window(path, start, size) for start in range(0, about.frames - least + 1, size)]
+
+
+def _features(window: _Window, reader: Reader) -> dict[str, Tensor]:
+    try:
+        channels, rate = soundfile.read(window.path, window.frames, window.start, dtype="float32", always_2d=True)
+    except soundfile.SoundFileError as error:
+        raise _unreadable(window.path, error) from None
+    extract, name = reader.feature_extractor, reader.main_input
+    wave = soxr.resample(channels.mean(axis=1), rate, extract.sampling_rate)
+    return {name: extract(wave, sampling_rate=extract.sampling_rate, return_tensors="pt")[name][0]}
+
+
+def _transcribed(inputs: list[dict[str, Tensor]], reader: Reader) -> list[Sample]:
+    """Gives the decoder what the original model hears, with the tokens for language and task that it chooses."""
+    model = from_folder(type(reader.model), "model", reader.folder, reader.trusts_remote, dtype=torch.float32)
+    # Whisper would otherwise leave those first tokens out of its result.
+    whole = {"force_unique_generate_call": True} if reader.config.model_type == "whisper" else {}
+    most = min(_MOST_TOKENS, getattr(reader.config, "max_target_positions", _MOST_TOKENS))
+    ends, samples = torch.tensor(model.generation_config.eos_token_id or []), []
+    for batch in Dataset("", list(map(Sample, inputs)), None).batches(_TRANSCRIBED_AT_ONCE if whole else 1):
+        with quietly(), blaming("Transcribing the audio"), torch.no_grad():
+            written = model.generate(**batch.inputs, max_length=most, do_sample=False, num_beams=1, **whole)
+        for row, tokens in enumerate(written):
+            tokens = tokens[: 2 + int((torch.isin(tokens[1:], ends).cumsum(0) == 0).sum())]
+            own = {name: each[row] for name, each in batch.inputs.items()}
+            samples.append(Sample(own | {"decoder_input_ids": tokens[:-1]}, tokens[1:]))
+    return samples
