@@ -49,6 +49,7 @@ struct Job {
 enum class Probe { kMultiplyAdd, kMixed, kSquareRoot };
 
 struct Sweep;
+struct RowLoops;
 
 struct Body {
   const char* name;
@@ -56,6 +57,7 @@ struct Body {
   void (*sweep_rows)(const Sweep& job, size_t first, size_t last);
   // Runs independent vector operations and returns how many, times the lanes of each.
   double (*probe)(Probe kind, size_t rounds);
+  const RowLoops* row_loops;
 };
 
 #ifndef __CUDACC_RTC__

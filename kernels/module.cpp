@@ -2,9 +2,11 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
 #include "quantize_error.h"
+#include "rows.h"
 #include "sweep.h"
 
 namespace nb = nanobind;
@@ -14,7 +16,9 @@ namespace {
 
 using Input = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Inputs = nb::ndarray<const float, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
-using Output = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+template <class Number>
+using Matrix = nb::ndarray<Number, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Output = Matrix<float>;
 
 nb::list bodies() {
   nb::list names;
@@ -59,6 +63,20 @@ void sweep(const std::string& body, const Input& values, const Input& anchors, c
   ptq::sweep(ptq::find_body(body), job, threads);
 }
 
+// `values` are float32, or the bits of bfloat16.
+bool quantize_rows(const std::string& body, const nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>& values,
+                   const Output& scales, const Matrix<uint8_t>& codes, const Matrix<double>& sums, float lowest,
+                   float highest, int code_offset, bool is_signed, int dropped_bits, float smallest_scale,
+                   float least_start, float most_start, std::vector<std::vector<float>> rounds, double norm,
+                   size_t threads) {
+  const ptq::RowRules rules{{lowest, highest, 0, 0}, values.shape(1) / scales.shape(1), is_signed, dropped_bits,
+                            smallest_scale, least_start, most_start, code_offset};
+  const ptq::Rows job{values.data(), values.itemsize() == 2, values.shape(0), values.shape(1), rules,
+                      std::move(rounds), norm, scales.data(), codes.data(), sums.data()};
+  nb::gil_scoped_release unlocked;
+  return ptq::quantize_rows(ptq::find_body(body), job, threads);
+}
+
 // NumPy's bincount would first widen every value to 64 bits, which makes it four times as slow.
 void count_high_halves(const nb::ndarray<const uint32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>& words,
                        const nb::ndarray<int64_t, nb::shape<65536>, nb::c_contig, nb::device::cpu>& counts) {
@@ -88,6 +106,9 @@ NB_MODULE(_native, module) {
   module.def("sweep", &sweep, "body"_a, "values"_a, "anchors"_a, "scales"_a, "zero_points"_a.none(), "feedback"_a,
              "levels"_a.noconvert(), "errors"_a.noconvert(), "misses"_a.noconvert(), "lowest"_a, "highest"_a,
              "mantissa_bits"_a, "min_exponent"_a, "threads"_a);
+  module.def("quantize_rows", &quantize_rows, "body"_a, "values"_a, "scales"_a.noconvert(), "codes"_a.noconvert(),
+             "sums"_a.noconvert(), "lowest"_a, "highest"_a, "code_offset"_a, "is_signed"_a, "dropped_bits"_a,
+             "smallest_scale"_a, "least_start"_a, "most_start"_a, "rounds"_a, "norm"_a, "threads"_a);
   module.def("count_high_halves", &count_high_halves, "words"_a, "counts"_a.noconvert());
   module.def("probe", &probe, "body"_a, "kind"_a, "rounds"_a);
 }

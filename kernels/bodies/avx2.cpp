@@ -5,7 +5,8 @@
 
 #include "loops.h"
 #include "probe.h"
+#include "rows_loops.h"
 #include "sweep_loops.h"
 
-const ptq::Body ptq::kAvx2Body = {"avx2", sum_segments, sweep_rows, probe};
+const ptq::Body ptq::kAvx2Body = {"avx2", sum_segments, sweep_rows, probe, &kRowLoops};
 #endif

@@ -6,6 +6,7 @@
 
 #include "loops.h"
 #include "probe.h"
+#include "rows_loops.h"
 #include "sweep_loops.h"
 
-const ptq::Body ptq::kPortableBody = {"portable", sum_segments, sweep_rows, probe};
+const ptq::Body ptq::kPortableBody = {"portable", sum_segments, sweep_rows, probe, &kRowLoops};

@@ -65,12 +65,16 @@ def file_size(path: Path) -> int:
 
 
 def sha256(path: Path, *, releases_pages: bool = False) -> str:
-    digest, buffer = hashlib.sha256(), memoryview(bytearray(_HASHED_AT_ONCE))
-    with path.open("rb", buffering=0) as file:
-        for turn, count in enumerate(iter(lambda: file.readinto(buffer), 0), 1):
-            digest.update(buffer[:count])
-            if releases_pages and turn % _TURNS_PER_RELEASE == 0:
-                release_pages(path, 0, file.tell())
-        if releases_pages:
-            release_pages(path, 0, file.tell())
+    hash_range(digest := hashlib.sha256(), path, 0, file_size(path), releases_pages=releases_pages)
     return digest.hexdigest()
+
+
+def hash_range(digest: "hashlib._Hash", path: Path, start: int, stop: int, *, releases_pages: bool) -> None:
+    """Adds a file's bytes from `start` to `stop` to `digest`."""
+    buffer = memoryview(bytearray(_HASHED_AT_ONCE))
+    with path.open("rb", buffering=0) as file:
+        file.seek(start)
+        for turn, count in enumerate(iter(lambda: file.readinto(buffer[: stop - file.tell()]), 0), 1):
+            digest.update(buffer[:count])
+            if releases_pages and (turn % _TURNS_PER_RELEASE == 0 or file.tell() == stop):
+                release_pages(path, start, file.tell() - start)

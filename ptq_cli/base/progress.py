@@ -10,5 +10,8 @@ class Progress:
     def advance(self, steps: int) -> None:
         pass
 
+    def tell(self, message: str) -> None:
+        """Something that is worth knowing, and no fault."""
+
     def warn(self, message: str) -> None:
         pass

@@ -23,3 +23,9 @@ def parse_size(text: str) -> int:
 def format_size(nbytes: int) -> str:
     power = min((len(str(nbytes)) - 1) // 3, len(_PREFIXES) - 1)
     return f"{nbytes / 1000**power:.1f} {_PREFIXES[power].upper()}B" if power else f"{nbytes} B"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

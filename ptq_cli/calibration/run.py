@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Generator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -81,7 +82,10 @@ class Calibration:
             if plan.is_sequential:
                 solver.adopt(self._solved & modules.keys(), self._read_written)
                 hooks.enter_context(solver.attached())
+            reader = hooks.enter_context(ThreadPoolExecutor(1))
             for block in replay.blocks(progress, "Calibrating"):
+                for name in stream.sources_after(block):
+                    reader.submit(plan.source.tensors[name].read_ahead)
                 rescalings = self._rescale(replay, block)
                 if plan.is_sequential:
                     yield self._solve(replay, solver, end_loss, block, rescalings)

@@ -13,7 +13,7 @@ from ptq_cli.base import limits
 from ptq_cli.base.dtypes import DTYPES
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import reading
-from ptq_cli.base.page_cache import release_pages
+from ptq_cli.base.page_cache import release_pages, request_pages
 from ptq_cli.checkpoint.stamps import Stamp
 from ptq_cli.formats.layout import Slot
 
@@ -40,6 +40,10 @@ class StoredTensor(Slot):
     offset: int
     stamp: Stamp | None = field(default=None, kw_only=True)
     """The file's state when its header was read. A view of other tensors has none."""
+
+    @property
+    def place(self) -> tuple[Path, int]:
+        return self.path, self.offset
 
     @property
     def is_row_major(self) -> bool:
@@ -76,6 +80,11 @@ class StoredTensor(Slot):
             if self.stamp:
                 self.stamp.require_unchanged()
         return data.view(dtype)
+
+    def read_ahead(self) -> None:
+        """Has the system read it from the disk in the background. A view of other tensors does nothing."""
+        if self.stamp:
+            request_pages(self.path, self.offset, self.nbytes)
 
     def release_flat(self, start: int, count: int) -> None:
         """Drops these values from the page cache, since they will not be read again."""

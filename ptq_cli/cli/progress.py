@@ -26,6 +26,9 @@ class _Lines(Progress):
             left = timedelta(seconds=round((now - self._started) * (1 - share) / share))
             print(f"{self._label}: {share:.0%}, {left} left", file=sys.stderr, flush=True)
 
+    def tell(self, message: str) -> None:
+        print(message, file=sys.stderr, flush=True)
+
     def warn(self, message: str) -> None:
         tell("warning", message)
 

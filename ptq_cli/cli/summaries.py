@@ -6,7 +6,7 @@ from collections import Counter
 
 from rich.table import Table
 
-from ptq_cli.base.sizes import format_size
+from ptq_cli.base.sizes import format_duration, format_size
 from ptq_cli.base.text import printable
 from ptq_cli.cli.checks import show_checks
 from ptq_cli.cli.tables import kept_line, print_table
@@ -60,7 +60,7 @@ def show_result(document: Document) -> None:
 def show_plan(document: Document) -> None:
     disk, memory = (format_size(document["needs"][key]) for key in ("disk_bytes", "memory_bytes"))
     spilled, whole = (document["needs"][key] for key in ("temporary_disk_bytes", "distillation_bytes"))
-    sample = document["first_sample"]
+    sample, seconds = document["first_sample"], document["estimated_seconds"]
     rows: Counter[tuple[str, ...]] = Counter()
     for name, record in document["tensors"].items():
         if record["quantized"]:
@@ -81,6 +81,7 @@ def show_plan(document: Document) -> None:
         *([data_line(document["calibration"])] if document["calibration"] else []),
         *(["The first sample, as the model will see it:", *_shortened(sample)] if sample else []),
         f"It needs {disk} of disk and about {memory} of memory.",
+        *([] if seconds is None else [f"It will take roughly {format_duration(seconds)} on this machine."]),
         *([f"The backward pass needs about {format_size(spilled)} more disk, in TMPDIR."] if spilled else []),
         *([f"Distillation holds the whole model, in about {format_size(whole)} on each device."] if whole else []),
         f"{len(document['units'])} work units; layers found by {document['layers_found_by']}. No model was written.",

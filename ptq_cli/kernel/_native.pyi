@@ -40,5 +40,24 @@ def sweep(
     min_exponent: int,
     threads: int,
 ) -> None: ...
+def quantize_rows(
+    body: str,
+    values: NDArray[np.float32] | NDArray[np.uint16],
+    scales: NDArray[np.float32],
+    codes: NDArray[np.uint8],
+    sums: NDArray[np.float64],
+    *,
+    lowest: float,
+    highest: float,
+    code_offset: int,
+    is_signed: bool,
+    dropped_bits: int,
+    smallest_scale: float,
+    least_start: float,
+    most_start: float,
+    rounds: list[list[float]],
+    norm: float,
+    threads: int,
+) -> bool: ...
 def count_high_halves(words: NDArray[np.uint32], counts: NDArray[np.int64]) -> None: ...
 def probe(body: str, kind: Probe, rounds: int) -> float: ...

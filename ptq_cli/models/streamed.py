@@ -164,6 +164,14 @@ class StreamedModel:
     def source_of(self, module: nn.Module, name: str) -> str | None:
         return self.sources.get(f"{self.path(module)}.{name}".lstrip("."))
 
+    def sources_after(self, block: nn.Module) -> list[str]:
+        """The source's tensors that the next block will load, without any stack of experts."""
+        later = self.blocks[self.blocks.index(block) + 1 :][:1]
+        keys = (
+            f"{self.path(each)}.{key}" for each in later if self.is_streamed(each) for key, _ in each.named_parameters()
+        )
+        return [name for key in keys if (name := self.sources.get(key, "")) in self.weights.shapes]
+
     def module(self, path: str) -> nn.Module | None:
         try:
             return self.model.get_submodule(self._aliases.get(path, path))

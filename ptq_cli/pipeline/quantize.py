@@ -9,7 +9,7 @@ from ptq_cli.adapters.open import open_source
 from ptq_cli.base.devices import device_failures
 from ptq_cli.base.errors import CheckError, InputError, MachineError
 from ptq_cli.base.progress import Progress
-from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
+from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES, format_duration, format_size
 from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.distributed.worker import Worker
@@ -29,6 +29,7 @@ from ptq_cli.report.documents import plan_document, release_document
 from ptq_cli.verification.verdict import advice
 
 _MORE_THAN_ANY_SCHEME = 64
+_WORTH_TELLING_SECONDS = 60
 
 
 def quantize(
@@ -81,13 +82,17 @@ def quantize(
         curve = predicted_curve(checkpoint, at_size(recipe, _MORE_THAN_ANY_SCHEME), code, worker, max_shard_size)
         search = SizeSearch(recipe.gates.max_kl or 0 if recipe.gates else 0, *curve)
     job = planned(at_size(recipe, search.next_size() or 0) if search else recipe)
+    seconds = _estimated_seconds(job)
     if dry_run:
         notes = [*(job.data.notes if job.data else ()), *(job.data.given.notes if job.data and job.data.given else ())]
         notes += [*filter(None, [job.shortfall]), *["This is the first size that --max-kl would try."] * bool(search)]
-        shown = {"first_sample": job.data and job.data.first_sample()}
+        shown = {"first_sample": job.data and job.data.first_sample(), "estimated_seconds": seconds}
         return plan_document(job.plan, job.output, job.samples, job.resources, notes) | shown
     if job.shortfall:
         raise MachineError(job.shortfall)
+    if seconds and seconds >= _WORTH_TELLING_SECONDS:
+        memory = format_size(job.resources.memory_bytes)
+        worker.progress.tell(f"This will take roughly {format_duration(seconds)}, and about {memory} of memory.")
 
     with staged_together(job.output, job.plan.source, force, _world) as staging, device_failures():
         if search:
@@ -95,6 +100,14 @@ def quantize(
         elif manifest := write_release(job, staging):
             manifest, figures = with_quality(job, staging.new, manifest)
         return _concluded(job, source, staging, manifest, figures, model_card) if manifest else {}
+
+
+def _estimated_seconds(job: Job) -> int | None:
+    if job.data is None:
+        return None
+    from ptq_cli.calibration.duration import estimated_seconds
+
+    return estimated_seconds(job.data, job.worker)
 
 
 def _concluded(

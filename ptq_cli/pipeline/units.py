@@ -6,13 +6,20 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_c
 import numpy as np
 
 from ptq_cli.checkpoint.edited import EditedCheckpoint
+from ptq_cli.checkpoint.finite import require_finite
+from ptq_cli.formats.encode import round_to_nearest
+from ptq_cli.formats.quantized import Scales, row_slices
 from ptq_cli.formats.rows import LazyRows
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.choose import on_threads
 from ptq_cli.pipeline.job import Job
-from ptq_cli.plan.plan import Unit
-from ptq_cli.release.results import InputStats, QuantizedLayer, QuantizedUnit, code_slices
-from ptq_cli.scales.choose import choose_together
+from ptq_cli.plan.plan import Layer, Unit
+from ptq_cli.release.results import CodeSlice, InputStats, QuantizedLayer, QuantizedUnit, code_slices
+from ptq_cli.scales.choose import choose_scales, choose_together
+from ptq_cli.scales.one_pass import OnePass
+
+# Enough to make a call's cost small, and few enough to be still in the cache when they are packed and written.
+_READ_AT_ONCE = 1 << 20
 
 
 def quantize_units(
@@ -23,8 +30,9 @@ def quantize_units(
     def size(unit: Unit) -> int:
         return sum(layer.tensor.size for layer in unit if layer.name not in done)
 
+    in_files = sorted(job.plan.units, key=lambda unit: unit[0].tensor.place)
     worker, at_once = job.worker, job.resources.units_at_once
-    if units := worker.world.partition([unit for unit in job.plan.units if size(unit)], size):
+    if units := worker.world.partition([unit for unit in in_files if size(unit)], size):
         worker.progress.start("Quantizing", sum(map(size, units)))
     backend = on_threads(worker.backend, worker.threads // at_once)
     # Once it has freed a block this large, glibc reuses smaller ones instead of faulting in new pages.
@@ -44,17 +52,35 @@ def quantize_unit(
 ) -> QuantizedUnit:
     """The unit's layers with their scales and codes. Those `done` count in a shared scale, but are left out."""
     stats = [inputs.get(layer.name, InputStats()) for layer in unit]
+    first = unit[0]
+    if len(unit) == 1 and stats[0].importance is None and first.output_axis == 0 and first.name not in source.edits:
+        one_pass = OnePass.of(first.settings, first.scale_dtype, first.shape[1], backend)
+        if one_pass and first.tensor.is_row_major:
+            scales = Scales(np.empty(first.scheme.block.count(first.shape), np.float32))
+            return (QuantizedLayer(first, scales, _in_one_pass(first, one_pass, scales), stats[0], False),)
     weights = [source.matrix(layer.name, layer.output_axis, backend) for layer in unit]
     # Layers that share a scale nearly always share their input too.
     found = [each.importance for each in stats if each.importance is not None]
     is_common = len(found) == len(unit) and all(np.array_equal(each, found[0]) for each in found)
     importance = backend.place(found[0]) if is_common else None
-    scales, fallback = choose_together(weights, unit[0].settings, unit[0].scale_dtype, backend, importance)
+    chosen, fallback = choose_together(weights, first.settings, first.scale_dtype, backend, importance)
     layers = []
-    for layer, weight, own, each in zip(unit, weights, scales, stats, strict=True):
+    for layer, weight, own, each in zip(unit, weights, chosen, stats, strict=True):
         if layer.name not in done:
             # A weight that is in memory is encoded at once, so that only its codes wait for the writer.
             codes = code_slices(layer, weight, own)
             held = codes if isinstance(weight, LazyRows) else list(codes)
             layers.append(QuantizedLayer(layer, own, held, each, layer.name in source.edits, fallback))
     return tuple(layers)
+
+
+def _in_one_pass(layer: Layer, one_pass: OnePass, scales: Scales) -> Iterator[CodeSlice]:
+    """Reads each run of rows once, fills in its `scales`, and yields its codes."""
+    for rows in row_slices(layer.shape, _READ_AT_ONCE * one_pass.backend.threads):
+        values = layer.tensor.read(rows).reshape(-1, layer.shape[1])
+        if (found := one_pass.quantize(values, layer.largest_weight)) is None:
+            require_finite(layer.tensor, values)
+            own, _ = choose_scales(values, layer.settings, layer.scale_dtype, one_pass.backend)
+            found = round_to_nearest(values, own, layer.scheme, layer.largest_weight)
+        scales.values[rows] = found[0].scales.values
+        yield layer.layout.store_codes(found[0]), found[1]

@@ -1,14 +1,17 @@
 """Running a job's stages through one writing loop."""
 
+import heapq
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.pipeline.job import Job
 from ptq_cli.pipeline.units import quantize_units
 from ptq_cli.release.destination import Staging
 from ptq_cli.release.hashes import Hasher
 from ptq_cli.release.manifest import Manifest
-from ptq_cli.release.results import KeptTensor, Result
+from ptq_cli.release.results import KeptTensor, QuantizedUnit, Result
 from ptq_cli.release.writer import ReleaseWriter
 from ptq_cli.transforms.hadamard import rotated
 
@@ -18,7 +21,10 @@ def write_release(job: Job, staging: Staging) -> Manifest | None:
     plan, worker, at_once = job.plan, job.worker, job.resources.units_at_once
     pool = ThreadPoolExecutor(at_once)
     try:
-        hasher = Hasher(pool, worker.world, job.resources.overflows_cache(plan))
+        # A view, such as a dequantized tensor, has no one place in a file.
+        is_plain = all(type(each) is StoredTensor for each in plan.source.tensors.values())
+        is_large = job.resources.overflows_cache(plan)
+        hasher = Hasher(pool, worker.world, is_large, is_large and is_plain and not job.data and worker.world.size == 1)
         writer = ReleaseWriter(
             plan, staging, job.shard_bytes, job.companions, job.identity, hasher, at_once, worker.progress
         )
@@ -31,7 +37,7 @@ def write_release(job: Job, staging: Staging) -> Manifest | None:
 
 
 def _stages(job: Job, staging: Staging, writer: ReleaseWriter, pool: ThreadPoolExecutor) -> Iterator[Result]:
-    """Yields this worker's results that are not yet written: solved blocks, kept tensors, then the other layers."""
+    """Yields this worker's results that are not yet written: solved blocks, then the rest in the files' order."""
     plan, world = job.plan, job.worker.world
     source, inputs = rotated(plan.source, plan.rotations), None
     if job.data:
@@ -49,6 +55,11 @@ def _stages(job: Job, staging: Staging, writer: ReleaseWriter, pool: ThreadPoolE
             distilled = distill(job.data, calibrated, written, writer.shards.read, staging.distillation, job.worker)
             yield distilled
             source = distilled.source
-    for name in world.partition(list(plan.kept), lambda name: source.tensors[name].nbytes * (name not in writer.tied)):
-        yield KeptTensor(name, source)
-    yield from quantize_units(job, source, inputs or {}, set(writer.written), pool)
+    names = world.partition(list(plan.kept), lambda name: source.tensors[name].nbytes * (name not in writer.tied))
+    kept = [KeptTensor(name, source) for name in sorted(names, key=lambda name: source.tensors[name].place)]
+    units = quantize_units(job, source, inputs or {}, set(writer.written), pool)
+
+    def place(result: KeptTensor | QuantizedUnit) -> tuple[Path, int]:
+        return (source.tensors[result.name] if isinstance(result, KeptTensor) else result[0].layer.tensor).place
+
+    yield from heapq.merge(kept, units, key=place)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+from ptq_cli.base.dtypes import LIMITS
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import Slot, WeightLayout, weight_layout
@@ -68,6 +69,11 @@ class Layer(Weight):
         outputs = self.tensor.shape[self.output_axis]
         shape = outputs, self.tensor.size // outputs
         return weight_layout(self.settings.scheme, shape, self.scale_dtype, self.packed)
+
+    @property
+    def largest_weight(self) -> float:
+        """The magnitude past which a dequantized weight would overflow."""
+        return min(LIMITS[self.tensor.dtype].largest, LIMITS[self.scale_dtype].largest)
 
     @property
     def is_static(self) -> bool:

@@ -19,6 +19,8 @@ class Hasher:
     pool: ThreadPoolExecutor
     world: ProcessGroup
     releases_pages: bool
+    trails: bool = False
+    """Whether the source is hashed behind the work on it, and not before."""
 
     def records(self, files: dict[str, Path]) -> Records:
         """Starts hashing `files`, which are keyed by name. Several workers wait here, to exchange hashes in step."""

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ptq_cli.base.arrays import Array
-from ptq_cli.base.dtypes import LIMITS
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.checkpoint.edits import Rescale
 from ptq_cli.formats.encode import SquaredErrors, round_to_nearest
@@ -50,7 +49,10 @@ class QuantizedLayer:
     layer: Layer
     scales: Scales
     codes: Iterable[CodeSlice]
-    """The slices may be computed as they are written, so that a large layer is never in memory whole."""
+    """The slices may be computed as they are written, so that a large layer is never in memory whole.
+
+    `scales` may then be complete only after the last of them.
+    """
     inputs: InputStats
     is_transformed: bool
     fallback: str | None = None
@@ -125,10 +127,9 @@ Result = QuantizedUnit | SolvedBlock | KeptTensor | Calibrated | Distilled
 
 def code_slices(layer: Layer, weight: Array, scales: Scales, levels: Array | None = None) -> Iterator[CodeSlice]:
     """Yields packed codes and their errors for each run of rows: of `levels`, or else of rounding to nearest."""
-    limit = min(LIMITS[layer.tensor.dtype].largest, LIMITS[layer.scale_dtype].largest)
     layout, height = layer.layout, layer.scheme.block.rows
     for rows in row_slices(layer.shape, max(SLICE, slice_size(weight)), height or 1):
         own = scales.take(slice(rows.start // height, -(-rows.stop // height))) if height else scales
         chosen = None if levels is None else levels[rows]
-        quantized, errors = round_to_nearest(weight[rows], own, layer.scheme, limit, chosen)
+        quantized, errors = round_to_nearest(weight[rows], own, layer.scheme, layer.largest_weight, chosen)
         yield layout.store_codes(quantized), errors

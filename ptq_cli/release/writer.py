@@ -11,7 +11,9 @@ from ptq_cli.base.errors import InputError, MachineError, listing
 from ptq_cli.base.files import copy_files, file_size, sync
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import CONFIG, INDEX, MANIFEST, RECIPE
+from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.checkpoint.shards import ShardWriter, write_json
+from ptq_cli.checkpoint.stamps import Stamp
 from ptq_cli.distributed.process_group import SINGLE_PROCESS
 from ptq_cli.plan.config import release_config
 from ptq_cli.plan.plan import Plan
@@ -33,6 +35,7 @@ from ptq_cli.release.results import (
     SolvedBlock,
 )
 from ptq_cli.release.tensors import write_kept, write_layer
+from ptq_cli.release.trailing import TrailingHashes
 
 
 class ReleaseWriter:
@@ -52,14 +55,22 @@ class ReleaseWriter:
         """`identify` turns the source's hashes into a digest of each input. `at_once` writes run on the pool."""
         self._plan, self._staging, self._shard_bytes, self._companions = plan, staging, shard_bytes, companions
         self._hasher, self._world, self._at_once, self._progress = hasher, hasher.world, at_once, progress
-        self._source_files = hasher.records(plan.source.files)
-        self._identify = cache(lambda: identify({name: each.sha256 for name, each in self._source_files().items()}))
+        source = plan.source
+        self._trailing = TrailingHashes(source.files, source.tensors.values()) if hasher.trails else None
+        self._source_files = self._trailing.records if self._trailing else hasher.records(source.files)
+        self._identify = cache(lambda: identify(self._versions()))
         self._pending: dict[Future[Any], Callable[[Any], None]] = {}
         self._kept: dict[str, KeptRecord] = {}
         self._calibrated: Calibrated | None = None
         self._distillation: DistillationRecord | None = None
         self.written: dict[str, WrittenLayer] = {}
         self.resumed_blocks: list[SolvedBlock] = []
+
+    def _versions(self) -> dict[str, str]:
+        """What tells the source's files from any others: their hashes, or where those come last, their stamps."""
+        if self._trailing:
+            return {name: str(Stamp.of(path).state) for name, path in self._plan.source.files.items()}
+        return {name: each.sha256 for name, each in self._source_files().items()}
 
     def start(self) -> bool:
         """Takes over what an earlier run with the same inputs has left. False if nothing remains to be added."""
@@ -73,7 +84,7 @@ class ReleaseWriter:
         if journal:
             clear(folder, but=list(folder.glob("*.safetensors")) if journal.is_resumed else [])
         self.tied = world.broadcast(plan.equal_ties() if world.is_leader else {})
-        options = {"creates": world.is_leader, "releases_pages": self._hasher.releases_pages}
+        options = {"creates": world.is_leader, "releases_pages": self._hasher.releases_pages and not self._trailing}
         self.shards = ShardWriter(folder, plan.slots(self.tied), self._shard_bytes, MANIFEST, **options)
         entries = world.broadcast(journal.keep_intact(self.shards) if journal else [])
         self._journal = journal or Journal(Path(f"{self._staging.journal}-{world.rank}"), self._identify, Progress())
@@ -81,6 +92,8 @@ class ReleaseWriter:
             self.shards.checksums |= entry["checksums"]
             self.written |= resume.layers_in(entry)
             self.resumed_blocks += [resume.block_in(entry)] if "block" in entry else []
+        for name in self.written if self._trailing else ():
+            self._passed(plan.source.tensors[name])
         if self._journal.is_resumed:
             count = f"{len(self.written)} of {len(plan.layers)}"
             self._progress.warn(f"Resuming: an earlier run has written {count} layers.")
@@ -133,9 +146,15 @@ class ReleaseWriter:
 
     def _write_unit(self, unit: QuantizedUnit) -> dict[str, WrittenLayer]:
         written = {each.layer.name: write_layer(each, self.shards) for each in unit}
-        for each in unit if self._hasher.releases_pages else ():
-            each.layer.tensor.release_flat(0, each.layer.tensor.size)
+        for each in unit:
+            self._passed(each.layer.tensor)
         return written
+
+    def _passed(self, tensor: StoredTensor) -> None:
+        if self._trailing:
+            self._trailing.passed(tensor)
+        elif self._hasher.releases_pages:
+            tensor.release_flat(0, tensor.size)
 
     def _journal_unit(self, written: dict[str, WrittenLayer]) -> None:
         self.written |= written
@@ -146,6 +165,8 @@ class ReleaseWriter:
         name, tied_to = kept.name, self.tied.get(kept.name)
         dtype = self._plan.kept_slot(name).dtype
         grid = None if tied_to else write_kept(kept, dtype, self._plan.rounded_biases.get(name), self.shards)
+        if self._trailing:
+            self._trailing.passed(kept.source.tensors[name])
         return {name: kept_record(self._plan, name, tied_to, grid, name in kept.source.edits)}
 
     def _checksums(self, layers: dict[str, WrittenLayer]) -> dict[str, int]:

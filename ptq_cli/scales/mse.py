@@ -7,6 +7,7 @@ import numpy as np
 from ptq_cli.base.arrays import namespace
 from ptq_cli.formats.quantized import Scales, joined
 from ptq_cli.scales.blocks import Blocks, Candidates, Norm
+from ptq_cli.scales.grid import Grid
 
 _COARSE_SPACING = 1.025
 _REFINEMENTS = 8
@@ -22,19 +23,24 @@ def mse(blocks: Blocks, *, norm: Norm = 3.0, candidates: Candidates = 32) -> Sca
     grid = blocks.grid
     if (near := grid.neighbours(start.values)) is not None:
         return blocks.best(Scales(near), norm)
-    signs = [1.0, -1.0] if grid.signed else [1.0]
-    factors = _factors(blocks, norm, max(2, candidates // len(signs)))
-    tried = np.outer(signs, _with_smaller(blocks, factors)).ravel()
-    best = blocks.best(Scales(grid.multiples(start.values, tried)), norm)
-    if (spacing := _spacing(factors)) > _COARSE_SPACING:
-        best = blocks.best(Scales(grid.multiples(best.values, _between(spacing))), norm)
+    best = start
+    for factors in symmetric_rounds(grid, blocks.width, norm, candidates, blocks.importance is not None):
+        best = blocks.best(Scales(grid.multiples(best.values, factors)), norm)
     return best
+
+
+def symmetric_rounds(grid: Grid, width: int, norm: float, candidates: int, is_weighted: bool) -> list[np.ndarray]:
+    """For each round of the search, the factors to try on the best scale so far, which is at first min-max's."""
+    signs = [1.0, -1.0] if grid.signed else [1.0]
+    factors = _factors(grid, width, norm, max(2, candidates // len(signs)))
+    first, spacing = np.outer(signs, _with_smaller(factors) if is_weighted else factors).ravel(), _spacing(factors)
+    return [first, _between(spacing)] if spacing > _COARSE_SPACING else [first]
 
 
 def _search_both_ends(blocks: Blocks, start: Scales, norm: float, candidates: int) -> Scales:
     """Tries each scale with the grid at the range's low end, its middle and its high end, then refines."""
-    grid, factors = blocks.grid, _factors(blocks, norm, max(2, candidates // 3))
-    scales = grid.multiples(start.values, _with_smaller(blocks, factors))
+    grid, factors = blocks.grid, _factors(blocks.grid, blocks.width, norm, max(2, candidates // 3))
+    scales = grid.multiples(start.values, factors if blocks.importance is None else _with_smaller(factors))
     at_low = grid.element.lowest - blocks.low / scales
     at_high = grid.element.highest - blocks.high / scales
     placed = [Scales(scales, grid.store_zero_points(z)) for z in (at_low, (at_low + at_high) / 2, at_high)]
@@ -46,13 +52,13 @@ def _search_both_ends(blocks: Blocks, start: Scales, norm: float, candidates: in
     return blocks.best(joined(moved, axis=1), norm)
 
 
-def _factors(blocks: Blocks, norm: float, count: int) -> np.ndarray:
+def _factors(grid: Grid, width: int, norm: float, count: int) -> np.ndarray:
     """Multiples of the min-max scale, 1 first, evenly spread over the span where the best can lie."""
-    if span := blocks.grid.element.search_span:
+    if span := grid.element.search_span:
         return _spread_around_one(*span, count)
     # Past this, clipping the peak alone costs more than rounding all the values does.
-    reach = blocks.grid.steps / 2
-    clipped_steps = 0.5 * (blocks.width / (norm + 1)) ** (1 / max(norm, 1))
+    reach = grid.steps / 2
+    clipped_steps = 0.5 * (width / (norm + 1)) ** (1 / max(norm, 1))
     lowest, highest = max(1 - clipped_steps / reach, 1 / 16), max(1 + 1.2 / reach, 1.04)
     return _spread_around_one(min(lowest, 0.97), highest, count)
 
@@ -63,10 +69,8 @@ def _spread_around_one(lowest: float, highest: float, count: int) -> np.ndarray:
     return np.concatenate([[1], np.delete(others, np.abs(np.log(others)).argmin())])
 
 
-def _with_smaller(blocks: Blocks, factors: np.ndarray) -> np.ndarray:
+def _with_smaller(factors: np.ndarray) -> np.ndarray:
     """The factors, and smaller ones for a weighted search: a peak in an unimportant column is cheap to clip."""
-    if blocks.importance is None:
-        return factors
     return np.concatenate([factors, factors.min() * _spacing(factors) ** (-1.5 * np.arange(1, 1 + len(factors) // 2))])
 
 

@@ -30,7 +30,8 @@ class FloatScales(_StoredAsFloats):
         xp, limits = namespace(magnitudes), LIMITS[self.dtype]
         smallest = max(limits.smallest, SMALLEST_SCALE)
         scales = magnitudes.clip(smallest, limits.largest)
-        if smallest < limits.smallest_normal and float(xp.min(scales)) < limits.smallest_normal:
+        # Looking first would make a GPU wait for the host.
+        if smallest < limits.smallest_normal and (str(scales.device) != "cpu" or scales.min() < limits.smallest_normal):
             subnormal = round_to_whole(scales / smallest, direction) * smallest
             scales = xp.where(scales < limits.smallest_normal, subnormal, scales)
         return self.round_normal(scales, direction)

@@ -1,0 +1,80 @@
+"""About how long a calibrated run will take: its multiplications, over the rate of this machine's."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ptq_cli.base.devices import torch_threads
+from ptq_cli.calibration.data import CalibrationData
+from ptq_cli.distributed.worker import Worker
+from ptq_cli.models.graph import expert_place
+from ptq_cli.plan.plan import Layer
+from ptq_cli.rounding.methods import MOST_COUPLED_ROWS
+
+# Of the rate of one large product, what whole runs reach. benchmarks/calibrated.py prints it.
+_SHARE_OF_RATE = 0.55
+# Writing text multiplies few rows at a time.
+_WRITING_PASSES = 3
+_JUDGED_TOKENS, _TUNED_TOKENS = 8192, 1024
+_SIDES = {"cpu": 768, "cuda": 4096}
+_ROUTED_KEYS = ("num_experts_per_tok", "moe_topk", "moe_k")
+
+
+def estimated_seconds(data: CalibrationData, worker: Worker) -> int:
+    """A rough figure, which is meant to be within a factor of two."""
+    passes, solving = operations(data)
+    rates = (product_rate(worker.backend.device, dtype, worker.threads) for dtype in (data.dtype, torch.float32))
+    seconds = sum(count / rate for count, rate in zip((passes, solving), rates, strict=True))
+    return round(float(f"{seconds / _SHARE_OF_RATE / worker.count:.2g}"))
+
+
+def product_rate(device: str, dtype: torch.dtype, threads: int) -> float:
+    """Floating-point operations in a second, measured on a square product."""
+    side, seconds = _SIDES[device.partition(":")[0]], []
+    matrix = torch.ones(side, side, dtype=dtype, device=device)
+    with torch_threads(threads):
+        for _ in range(3):
+            start = time.perf_counter()
+            float((matrix @ matrix)[0, 0])
+            seconds.append(time.perf_counter() - start)
+    return 2 * side**3 / min(seconds)
+
+
+def operations(data: CalibrationData) -> tuple[float, float]:
+    """Floating-point operations: those on activations, in the model's dtype, and those of solving, in float32."""
+    plan, recipe, tokens = data.plan, data.plan.recipe, data.replayed_tokens
+    config, layers = data.reader.text_config, plan.block_layers
+    share = _routed_share(config, layers)
+
+    def per_token(costs: Iterable[tuple[Layer, float]]) -> float:
+        return sum(cost * (share if expert_place(layer.name) else 1) for layer, cost in costs)
+
+    forward = per_token((layer, 2 * layer.tensor.size) for layer in layers)
+    head = 2 * getattr(config, "vocab_size", 0) * getattr(config, "hidden_size", 0) * data.is_language_model
+    solved = [layer for layer in layers if layer.uses_hessian]
+    # A Hessian and a cross term, of which layers with the same input need only one.
+    sums = per_token((each, each.shape[1] ** 2 / 2 + 2 * each.tensor.size * plan.needs_original) for each in solved)
+    total = tokens * (forward * (1 + plan.needs_original) + sums) + 2 * (forward + head) * min(tokens, _JUDGED_TOKENS)
+    if data.end_loss_layers:
+        outputs = per_token((each, each.shape[0] * min(each.shape[0], MOST_COUPLED_ROWS)) for each in solved)
+        total += tokens * (3 * forward + 2 * head + outputs)
+    total += _WRITING_PASSES * (forward + head) * (data.writing.tokens if data.writing else 0)
+    total += 3 * forward * _TUNED_TOKENS * (recipe.tuning.steps if recipe.tuning else 0)
+    total += 4 * (forward + head) * (data.tokens - tokens) * (recipe.distillation.epochs if recipe.distillation else 0)
+    return total, sum(map(_solving, solved))
+
+
+def _solving(layer: Layer) -> float:
+    (rows, columns), keys = layer.shape, layer.settings.rounding
+    # The sweep and the cost of nearest rounding each take half a product with the Hessian.
+    products = 1 + keys.method.corrects + (keys.refinements or 0)
+    return columns**3 / 3 + 2 * products * columns**2 * rows
+
+
+def _routed_share(config: Any, layers: list[Layer]) -> float:
+    """Of a layer's experts, the share that a token passes."""
+    experts = 1 + max((place.number for each in layers if (place := expert_place(each.name))), default=0)
+    chosen = next((count for key in _ROUTED_KEYS if isinstance(count := getattr(config, key, None), int)), 2)
+    return min(chosen / experts, 1)
