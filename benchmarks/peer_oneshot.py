@@ -1,4 +1,4 @@
-"""One calibrated run of llm-compressor, in float32, which is its fastest dtype on a CPU. accuracy.py starts it."""
+"""One calibrated run of llm-compressor, in its fastest dtype: float32 on a CPU. Other benchmarks start it."""
 
 import json
 import sys
@@ -11,7 +11,8 @@ from llmcompressor import oneshot
 from llmcompressor.modifiers.autoround import AutoRoundModifier
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
-from transformers import AutoModelForCausalLM
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 source, output, tokens, steps, name, observer = sys.argv[1:]
 if name.isdigit():
@@ -30,7 +31,9 @@ else:
 
 rows = [{"input_ids": row, "attention_mask": [1] * len(row)} for row in json.loads(Path(tokens).read_text())]
 oneshot(
-    model=AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32),
+    model=AutoModelForCausalLM.from_pretrained(source, dtype="auto" if torch.cuda.is_available() else torch.float32),
+    # It asks for a tokenizer, though the rows are tokens already, and a generated model has none.
+    processor=PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"-": 0})), pad_token="-"),
     recipe=recipe,
     dataset=Dataset.from_list(rows),
     num_calibration_samples=len(rows),

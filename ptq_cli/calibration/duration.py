@@ -14,7 +14,7 @@ from ptq_cli.plan.plan import Layer
 from ptq_cli.rounding.methods import MOST_COUPLED_ROWS
 
 # Of the rate of one large product, what whole runs reach. benchmarks/calibrated.py prints it.
-_SHARE_OF_RATE = 0.55
+SHARE_OF_RATE = 0.55
 # Writing text multiplies few rows at a time.
 _WRITING_PASSES = 3
 _JUDGED_TOKENS, _TUNED_TOKENS = 8192, 1024
@@ -27,7 +27,7 @@ def estimated_seconds(data: CalibrationData, worker: Worker) -> int:
     passes, solving = operations(data)
     rates = (product_rate(worker.backend.device, dtype, worker.threads) for dtype in (data.dtype, torch.float32))
     seconds = sum(count / rate for count, rate in zip((passes, solving), rates, strict=True))
-    return round(float(f"{seconds / _SHARE_OF_RATE / worker.count:.2g}"))
+    return round(float(f"{seconds / SHARE_OF_RATE / worker.count:.2g}"))
 
 
 def product_rate(device: str, dtype: torch.dtype, threads: int) -> float:

@@ -70,8 +70,9 @@ class ExpertMatrix(StoredTensor):
 
 
 def is_stack(tensor: StoredTensor) -> bool:
-    is_named_so = _EXPERTS.search(tensor.name) and _PROJECTION.fullmatch(tensor.name) and "bias" not in tensor.name
-    is_named_so = _FLAT.fullmatch(tensor.name) if len(tensor.shape) == 2 else is_named_so and len(tensor.shape) == 3
+    name, rank = tensor.name, len(tensor.shape)
+    is_projection = _EXPERTS.search(name) and _PROJECTION.fullmatch(name) and "bias" not in name
+    is_named_so = _FLAT.fullmatch(name) if rank == 2 else is_projection and rank == 3
     return bool(is_named_so) and tensor.size > 0 and tensor.dtype in WEIGHT_DTYPES
 
 

@@ -110,7 +110,7 @@ def show_evaluation(document: Document) -> None:
         lines.append(f"Routing changed  for {document['routing_changed']:.2%} of the tokens in a layer of experts")
     if "embedding_cosine" in document:
         lines.append(
-            f"Embeddings       cosine {document['embedding_cosine']:.5f} (lowest {document['embedding_cosine_min']:.5f})"
+            "Embeddings       cosine {embedding_cosine:.5f} (lowest {embedding_cosine_min:.5f})".format_map(document)
         )
     if document.get("neighbours"):
         lines.append(

@@ -51,7 +51,8 @@ class Integers:
 
     def packed(self) -> np.ndarray:
         """The codes of whole groups end to end, lowest bits first, as bytes."""
-        return pack(np.pad(self.codes, ((0, 0), (0, -self.codes.shape[1] % self.group))), self.bits, word_bytes=1)
+        padded = np.pad(self.codes, ((0, 0), (0, -self.codes.shape[1] % self.group)))
+        return np.asarray(pack(padded, self.bits, word_bytes=1))
 
     def values(self) -> np.ndarray:
         single = self.regrouped(1)

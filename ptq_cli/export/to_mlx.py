@@ -101,6 +101,7 @@ def _tensors(release: Release, name: str, form: _Form | None) -> list[np.ndarray
     """In the order of `_slots`. MLX's weight is code * scale + bias."""
     if form is None:
         return [release.weight(name)]
+    dtype: str
     if isinstance(record := release.manifest.stored[name], QuantizedRecord):
         matrix, dtype = Integers.of(release.quantized(name, record), _WIDTHS, form[1]), record.storage.scale_dtype
     else:

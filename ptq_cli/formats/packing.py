@@ -36,15 +36,15 @@ def pack(codes: Array, bits: int, word_bytes: int) -> Array:
     if spare := -count % 32:
         codes = xp.concat([codes, xp.zeros((rows, spare), dtype=xp.uint8, device=codes.device)], axis=1)
     stream = contiguous(codes)
-    if bits < 8:
+    if bits == 4:
+        pairs = stream.view(xp.int16)
+        stream = xp.astype(pairs | (pairs >> 4), xp.uint8)
+    elif bits < 8:
         # Eight codes fill a 64-bit word. Closing the gaps in pairs, fours and eights leaves `bits` bytes.
         words = stream.view(xp.int64)
         for lanes, low_half in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0x00000000FFFFFFFF)):
             words = (words & low_half) | ((words & ~low_half) >> (lanes * (8 - bits)))
-        if bits == 4:
-            stream = xp.astype(words, xp.int32).view(xp.uint8)
-        else:
-            stream = words.view(xp.uint8).reshape(rows, -1, 8)[:, :, :bits].reshape(rows, -1)
+        stream = words.view(xp.uint8).reshape(rows, -1, 8)[:, :, :bits].reshape(rows, -1)
     return contiguous(stream[:, : word_count(count, bits, word_bytes) * word_bytes])
 
 

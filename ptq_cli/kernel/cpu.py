@@ -61,7 +61,7 @@ class CpuBackend(Backend):
             panel = slice(start, start + _PANEL)
             arrays = [None if each is None else each[panel] for each in (reached, anchors, scales, zero_points)]
             given = SweepInputs._make([*arrays, _dense(native_feedback[:, panel, panel])])
-            _native.sweep(self.name, *given, *Swept(*swept[:, panel]), *element.kernel_fields(), self.threads)
+            _native.sweep(self.name, *given, *Swept._make(swept[:, panel]), *element.kernel_fields(), self.threads)
         return Swept(*(like(each, inputs.values) for each in swept))
 
 

@@ -69,8 +69,7 @@ def _pooling(folder: Path) -> Step:
 
 
 def _tensors(folder: Path) -> dict[str, Any]:
-    file = folder / "model.safetensors"
-    state = load_file(file) if file.is_file() else torch.load(folder / "pytorch_model.bin", "cpu", weights_only=True)
+    state = load_file(folder / "model.safetensors")
     return {name.rpartition(".")[2]: each.float() for name, each in state.items()}
 
 

@@ -67,7 +67,8 @@ def separate_experts(
     model: nn.Module, keys: Mapping[str, str], shapes: Mapping[str, tuple[int, ...]]
 ) -> dict[str, str]:
     """Replaces fused experts in `model`. Takes each source tensor's `state_dict` key, and returns the changed ones."""
-    modules, separated = dict(model.named_modules()), {}
+    modules = dict(model.named_modules())
+    separated: dict[str, str] = {}
     for path, places in _places_by_module(keys, modules).items():
         fused, found = modules.get(path), {place.leaf: shapes[name] for name, place in places.items()}
         stacks = (

@@ -56,7 +56,9 @@ def _stages(job: Job, staging: Staging, writer: ReleaseWriter, pool: ThreadPoolE
             yield distilled
             source = distilled.source
     names = world.partition(list(plan.kept), lambda name: source.tensors[name].nbytes * (name not in writer.tied))
-    kept = [KeptTensor(name, source) for name in sorted(names, key=lambda name: source.tensors[name].place)]
+    kept: list[KeptTensor | QuantizedUnit] = [
+        KeptTensor(name, source) for name in sorted(names, key=lambda name: source.tensors[name].place)
+    ]
     units = quantize_units(job, source, inputs or {}, set(writer.written), pool)
 
     def place(result: KeptTensor | QuantizedUnit) -> tuple[Path, int]:

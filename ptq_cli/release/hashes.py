@@ -1,17 +1,36 @@
 """The manifest's records of files, hashed in the background and shared out among the workers."""
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 
 from ptq_cli.base.files import file_size, sha256
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.release.manifest import FileRecord
 
-Records = Callable[[], dict[str, FileRecord]]
-"""A function that waits for the hashes, and returns the record of each file by its name."""
+
+class Records:
+    """The records of files that are being hashed. Calling it waits for them, and gives each by its name."""
+
+    def __init__(self, files: dict[str, Path], hashes: dict[str, Future[str]], world: ProcessGroup) -> None:
+        self._files, self._hashes, self._world = files, hashes, world
+
+    @property
+    def are_ready(self) -> bool:
+        return all(job.done() for job in self._hashes.values())
+
+    def __call__(self) -> dict[str, FileRecord]:
+        return self._found
+
+    @cached_property
+    def _found(self) -> dict[str, FileRecord]:
+        own = {}
+        for name, job in self._hashes.items():
+            own[name] = FileRecord(sha256=job.result(), bytes=file_size(self._files[name]))
+            self._world.check()
+        found = self._world.merge_dicts(own)
+        return {name: found[name] for name in self._files}
 
 
 @dataclass(frozen=True)
@@ -26,19 +45,10 @@ class Hasher:
         """Starts hashing `files`, which are keyed by name. Several workers wait here, to exchange hashes in step."""
         share = self.world.partition(list(files), lambda name: file_size(files[name]))
         hashes = {name: self.pool.submit(sha256, files[name], releases_pages=self.releases_pages) for name in share}
-
-        @cache
-        def wait() -> dict[str, FileRecord]:
-            own = {}
-            for name, job in hashes.items():
-                own[name] = FileRecord(sha256=job.result(), bytes=file_size(files[name]))
-                self.world.check()
-            found = self.world.merge_dicts(own)
-            return {name: found[name] for name in files}
-
+        records = Records(files, hashes, self.world)
         if self.world.size > 1:
-            wait()
-        return wait
+            records()
+        return records
 
     def all_records(self, folder: Path) -> Records:
         found = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())

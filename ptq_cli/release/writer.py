@@ -21,7 +21,7 @@ from ptq_cli.release import resume
 from ptq_cli.release.assemble import manifest_of, portable_recipe, recipe_text, write_manifest
 from ptq_cli.release.destination import Staging, clear
 from ptq_cli.release.hashes import Hasher
-from ptq_cli.release.journal import Journal
+from ptq_cli.release.journal import Entry, Journal
 from ptq_cli.release.manifest import DistillationRecord, KeptRecord, Manifest, SourceRecord
 from ptq_cli.release.reader import read_manifest
 from ptq_cli.release.records import WrittenLayer, kept_record
@@ -57,7 +57,9 @@ class ReleaseWriter:
         self._hasher, self._world, self._at_once, self._progress = hasher, hasher.world, at_once, progress
         source = plan.source
         self._trailing = TrailingHashes(source.files, source.tensors.values()) if hasher.trails else None
-        self._source_files = self._trailing.records if self._trailing else hasher.records(source.files)
+        self._hashed_first = hasher.records({} if self._trailing else source.files)
+        self._source_files = self._trailing.records if self._trailing else self._hashed_first
+        self._unjournaled: list[Entry] = []
         self._identify = cache(lambda: identify(self._versions()))
         self._pending: dict[Future[Any], Callable[[Any], None]] = {}
         self._kept: dict[str, KeptRecord] = {}
@@ -158,7 +160,10 @@ class ReleaseWriter:
 
     def _journal_unit(self, written: dict[str, WrittenLayer]) -> None:
         self.written |= written
-        self._journal.add(resume.entry_of(written, self._checksums(written)))
+        self._unjournaled.append(resume.entry_of(written, self._checksums(written)))
+        # The journal starts with the source's hashes, and waiting for those would leave the other threads idle.
+        while self._unjournaled and (self._hashed_first.are_ready or len(self.written) == len(self._plan.by_name)):
+            self._journal.add(self._unjournaled.pop(0))
         self._progress.advance(sum(self._plan.by_name[name].tensor.size for name in written))
 
     def _write_kept(self, kept: KeptTensor) -> dict[str, KeptRecord]:

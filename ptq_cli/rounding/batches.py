@@ -29,7 +29,7 @@ def in_order(values: Tensor, order: Tensor) -> Tensor:
 
 def by_matrix(values: Tensor, matrices: int) -> Tensor:
     """A view as [matrices, columns, rows of one]."""
-    return values.unflatten(1, (matrices, -1)).transpose(0, 1)
+    return torch.unflatten(values, 1, (matrices, -1)).transpose(0, 1)
 
 
 def side_by_side(values: Tensor) -> Tensor:

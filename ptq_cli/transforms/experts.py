@@ -23,7 +23,8 @@ class ExpertLayers(NamedTuple):
 
 def expert_layers(block: nn.Module, modules: Mapping[str, nn.Module]) -> dict[SeparateExperts, ExpertLayers]:
     """Sorts those of `modules` that are experts' by their mixture."""
-    homes, found = mixtures_in(block), {}
+    homes = mixtures_in(block)
+    found: dict[SeparateExperts, ExpertLayers] = {}
     for name, module in ((name, module) for name, module in modules.items() if module in homes):
         mixture, number = homes[module]
         layers = found.setdefault(mixture, ExpertLayers([], []))

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,7 +57,7 @@ def rescalings_of(block: nn.Module, step: Transform, plan: Plan, replay: Replay)
     mixtures, homes = expert_layers(block, modules), mixtures_in(block)
     # An expert's input is a selection of tokens, which no module makes. The input of the whole mixture is rescaled.
     own = {n: m for n, m in modules.items() if not is_expert(n) or (m in homes and n in mixtures[homes[m][0]].lasts)}
-    shared = {each.firsts[0]: mixture for mixture, each in mixtures.items() if each.firsts}
+    shared: dict[str, Any] = {each.firsts[0]: mixture for mixture, each in mixtures.items() if each.firsts}
     recorders = [InputRecorder(lambda: replay.batch.size) for _ in range(2)]
     with contextlib.ExitStack() as hooks:
         for recorder, watched in zip(recorders, (own, shared), strict=True):

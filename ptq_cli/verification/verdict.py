@@ -36,7 +36,7 @@ def judge(manifest: Manifest, figures: dict[str, Any] | None = None, basis: Basi
     # Unit vectors are 2 - 2 cos apart, squared.
     decibels = sqnr_db(1, max(2 - 2 * figures["embedding_cosine"], 0)) if "embedding_cosine" in figures else outputs
     return QualityRecord(
-        verdict=_by_decibels(decibels or 0, _OUTPUT_BANDS_DB) if kl is None else verdict_by_kl(kl),
+        verdict=_by_decibels(float(decibels or 0), _OUTPUT_BANDS_DB) if kl is None else verdict_by_kl(kl),
         basis=basis,
         weight_sqnr_db=weights,
         data=figures["data"]["data"],

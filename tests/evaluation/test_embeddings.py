@@ -54,4 +54,4 @@ def test_a_dense_module_that_has_only_a_pickle_is_kept(source, quantized):
     dense = SentenceTransformer(str(source))[2]
     (source / "2_Dense" / "model.safetensors").unlink()
     torch.save(dense.state_dict(), source / "2_Dense" / "pytorch_model.bin")
-    assert Embedder.of(quantized(source))(torch.ones(1, 2, 64)).shape == (1, 24)
+    assert SentenceTransformer(str(quantized(source))).encode(TEXTS[0]).shape == (24,)

@@ -61,10 +61,10 @@ class Expected:
         for (name, expected), values in zip(self.outputs.items(), found, strict=True):
             noise = _energy(values - expected) if values.shape == expected.shape else np.inf
             if not noise <= self.allowed[name]:
-                least = sqnr_db(_energy(expected), self.allowed[name])
+                error_share, most = (each / _energy(expected) for each in (noise, self.allowed[name]))
                 raise CheckError(
                     f"In ONNX Runtime, {name} of {path.name} is not the release's: its relative squared error is "
-                    f"{noise / _energy(expected):.2g}, and may be {10 ** (-least / 10):.2g}. Nothing was written.{advice}"
+                    f"{error_share:.2g}, and may be {most:.2g}. Nothing was written.{advice}"
                 )
             ratios.append(sqnr_db(_energy(expected), noise))
         return figure(min(ratios))

@@ -1,5 +1,7 @@
 """Making a traced graph smaller, without changing any value that it computes."""
 
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 import onnx_ir
@@ -19,7 +21,8 @@ def compact(graph: onnx_ir.Graph) -> None:
         value.name, value.shape, value.type = f"_{number}", None, None
     for number, node in enumerate(nodes):
         node.name = str(number)
-    for each in (graph, *nodes, *inner, *graph.inputs, *graph.outputs, *graph.initializers.values()):
+    noted: list[Any] = [graph, *nodes, *inner, *graph.inputs, *graph.outputs, *graph.initializers.values()]
+    for each in noted:
         each.metadata_props.clear()
 
 

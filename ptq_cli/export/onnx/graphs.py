@@ -38,7 +38,7 @@ class Graph:
 
 
 def graphs_of(reader: Reader, samples: list[Sample]) -> list[Graph]:
-    """The graphs of the reader's model. `samples` show the inputs of one that is not transformers', and may of others."""
+    """The graphs of the reader's model. `samples` show the inputs of one that is not transformers'."""
     if samples and reader.config is None:
         examples = [_repeated(samples, *sizes) for sizes in (_TRACED, _CHECKED)]
         return [Graph("model.onnx", _own_outputs, *examples)]

@@ -25,7 +25,7 @@ class _Convolved:
     run: Callable[[Tensor, Tensor], Tensor]
     """From the weight and the bias."""
     weight: OnnxWeight
-    input_scale: np.ndarray
+    input_scale: np.float32
     gains: np.ndarray
     bias: np.ndarray
     ends: tuple[float, float] | None
@@ -124,7 +124,9 @@ class QuantizedOperators(TorchFunctionMode):
 
             return self._emit(_Convolved(run, weight, np.float32(weight.inputs.scale), zeros + 1, own, ends))
         (rounded, scale, zero_point), (stride, padding, dilation, groups) = self._dynamic(inputs), settings
-        pads = {"auto_pad": {"same": "SAME_UPPER", "valid": "VALID"}[padding]} if isinstance(padding, str) else {}
+        pads: dict[str, Any] = (
+            {"auto_pad": {"same": "SAME_UPPER", "valid": "VALID"}[padding]} if isinstance(padding, str) else {}
+        )
         sizes = {"strides": list(stride), "dilations": list(dilation), "group": groups} | (
             pads or {"pads": [*padding] * 2}
         )

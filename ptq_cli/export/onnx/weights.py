@@ -61,7 +61,8 @@ class OnnxWeights:
 
 def onnx_weights(release: Release, model: nn.Module, table_bits: int | None, is_unsigned: bool) -> OnnxWeights:
     """The quantized weights of `model`, which holds the release. Rounds its embeddings, in the model too."""
-    paths, found = dict(model.named_parameters(remove_duplicate=False)), {}
+    paths = dict(model.named_parameters(remove_duplicate=False))
+    found: dict[torch.Tensor, OnnxWeight] = {}
     for name, record in release.manifest.stored.items():
         if isinstance(record, QuantizedRecord):
             if (parameter := paths.get(f"{record.module}.weight", paths.get(name))) is None:
