@@ -140,7 +140,8 @@ def planned(tmp_path):
     def plan(source, **keys):
         if isinstance(source, dict):
             source = save(tmp_path / "planned" / "bare.safetensors", source)
-        return ptq_cli.quantize(source, tmp_path / "unwritten", ptq_cli.Recipe(**keys), dry_run=True)
+        document = ptq_cli.quantize(source, tmp_path / "unwritten", ptq_cli.Recipe(**keys), dry_run=True)
+        return {key: value for key, value in document.items() if key != "estimated_seconds"}  # which is timed
 
     return plan
 

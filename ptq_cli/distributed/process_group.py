@@ -94,5 +94,8 @@ class CheckedProgress(Progress):
         self._world.check()
         self._progress.advance(steps)
 
+    def tell(self, message: str) -> None:
+        self._progress.tell(message)
+
     def warn(self, message: str) -> None:
         self._progress.warn(message)

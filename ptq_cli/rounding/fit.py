@@ -5,7 +5,7 @@ docs/rounding.md has the mathematics.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 import torch
@@ -80,7 +80,7 @@ def fit(
     if cross_terms:
         factored, used = _factorize(hessian, diagonal, ridge_damping)
         if factored and held_back and len(cross_terms) == 2 and keys.correction_damping == "auto":
-            held_back = NormalEquations(held_back.hessian.div_(size), cross_terms[1][:, rows])
+            held_back = replace(held_back, hessian=held_back.hessian.div_(size), cross_term=cross_terms[1][:, rows])
             step = _held_back_step(factored, used, cross_terms[0][:, rows], held_back, limits[rows])
         if factored and step != 0:
             correction = factored.inverse_times(reduce(Tensor.add_, cross_terms))
@@ -93,7 +93,8 @@ def fit(
     fallback = None if used == damping else f"damping raised from {damping:g} to {used:g}, for the Hessian to factorize"
     if correction is None:
         return Fit(None, factored, used, None, fallback)
-    is_shrunk = _shrink(correction.mul_(step or 1), limits)
+    # The step was judged on a correction that had been shrunk, and may take it past the limit again.
+    is_shrunk = _shrink(correction, limits) | _shrink(correction.mul_(step or 1), limits)
     return Fit(correction, factored, used, ridge_damping, fallback, is_shrunk, step)
 
 
@@ -167,6 +168,10 @@ def _choose_damping(
             if corrects and main.cross_term is not None:
                 total = total + _step_and_cost(factored.inverse_times(main.cross_term), held_back, limits[rows])[1]
             costs[damping] = torch.stack([total, rounding]).tolist()
-    costs = {damping: each for damping, each in world.merge_dicts(costs).items() if math.isfinite(each[0])}
+    costs = {
+        damping: (cost, rounded)
+        for damping, (cost, rounded) in world.merge_dicts(costs).items()
+        if math.isfinite(cost) and (damping <= _MOST_WITHOUT_CORRECTION or cost < rounded)
+    }
     lowest, rounded = min(costs.values(), default=(0, 0))
     return max((damping for damping, (cost, _) in costs.items() if cost <= lowest + _AS_GOOD * rounded), default=None)

@@ -11,6 +11,7 @@ from torch import nn
 import ptq_cli
 from ptq_cli import InputError, Recipe
 from ptq_cli.kernel.reference import TorchBackend
+from ptq_cli.rounding.feedback import FactoredHessian
 
 TOKENS = torch.randint(4, 96, (64, 24), generator=torch.Generator().manual_seed(1))
 ONE_BLOCK = {"num_hidden_layers": 1}
@@ -337,3 +338,24 @@ def test_an_expert_sees_every_batch_that_reaches_it(own):
     inputs[0, 0, 0] = 10
     records = own(Routed, inputs)[0]["tensors"]
     assert [records[f"experts.{index}.weight"]["inputs"]["positions"] for index in range(3)] == [96, 128, 128]
+
+
+def test_each_input_is_factorized_once_at_its_full_width(monkeypatch, own):
+    widths, factorize = [], FactoredHessian.of
+    monkeypatch.setattr("ptq_cli.rounding.fit._TRIAL_COLUMNS", 24)
+    monkeypatch.setattr(
+        FactoredHessian, "of", lambda matrix, *rest: widths.append(len(matrix)) or factorize(matrix, *rest)
+    )
+    document = own(chain, randn(16, 64, 64), scheme="w4a16", rounding={"end_loss": False})[0]
+    layers = [each["rounding"] for each in document["tensors"].values() if each["quantized"]]
+    assert len([each for each in widths if each > 24]) == len(layers) and layers[-1]["correction_step"] > 0
+
+
+def test_the_plan_estimates_more_time_for_more_work(ptq, monkeypatch, tiny, calibration):
+    monkeypatch.setattr("ptq_cli.calibration.duration.product_rate", lambda *_: 1e5)
+    flags = ("quantize", tiny(), "--calib", calibration["data"], "--seq-len", 32, "--samples")
+    plans = [ptq(*flags, *more, "--dry-run", "--json") for more in ([4, "--method", "gptq"], [4], [16])]
+    few, corrected, many = (each.json["estimated_seconds"] for each in plans)
+    assert 0 < few < corrected < many < 4 * corrected
+    assert "This will take roughly" in ptq(*flags, 4).err
+    assert ptq("quantize", tiny(), "-o", "other", "--dry-run", "--json").json["estimated_seconds"] is None

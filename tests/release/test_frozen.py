@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from support import TOKENS, read_json, save
 
 import ptq_cli
+from ptq_cli.release.reader import open_release
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 
@@ -49,3 +50,11 @@ def test_experts_are_split_as_their_manifest_says(ptq, tmp_path):
     assert ptq("verify", folder, "--against", source).code == 0
     data = save(tmp_path / "tokens.safetensors", {"input_ids": TOKENS})
     assert 0 < ptq_cli.evaluate(folder, source, data)["kl"] < 0.01
+
+
+def test_a_release_for_onnx_keeps_its_one_scale_for_a_batch(ptq):
+    folder = FROZEN / "v1" / "for-onnx"
+    assert ptq("verify", folder, "--against", FROZEN / "source").code == 0
+    assert all(layer.scheme.activations.spans_batch for layer in open_release(folder).layers)
+    model = ptq_cli.load(folder, dtype=torch.float32)
+    assert not torch.equal(model(TOKENS).logits[0], model(TOKENS[:1]).logits[0])
