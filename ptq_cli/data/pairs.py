@@ -42,7 +42,8 @@ def paired_columns(path: Path, column: str | None, reader: Reader) -> Columns | 
     first = _flat(next(iter(read_rows(path, wanted)), {}))
     if not column and reader.is_language_model and len(languages := _languages(first)) == 2:
         return languages[0], languages[1]
-    return next((pair for pair in asked if all(isinstance(first.get(name), str) for name in pair)), None)
+    texts = {name for name, value in first.items() if not isinstance(value, list | dict)}
+    return next((pair for pair in asked if texts.issuperset(pair)), None)
 
 
 def pair_dataset(named: Dataset, files: Iterable[Path], columns: Columns, request: Request, reader: Reader) -> Dataset:

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import TOKENS, read_json, save
+from support import TOKENS, read_json, relative_error, save
 
 import ptq_cli
 from ptq_cli.release.reader import open_release
@@ -57,4 +57,5 @@ def test_a_release_for_onnx_keeps_its_one_scale_for_a_batch(ptq):
     assert ptq("verify", folder, "--against", FROZEN / "source").code == 0
     assert all(layer.scheme.activations.spans_batch for layer in open_release(folder).layers)
     model = ptq_cli.load(folder, dtype=torch.float32)
-    assert not torch.equal(model(TOKENS).logits[0], model(TOKENS[:1]).logits[0])
+    alone, beside = (model(torch.arange(count).view(-1, 2)).logits[0] for count in (2, 16))
+    assert 0.001 < relative_error(alone, beside) < 0.1
