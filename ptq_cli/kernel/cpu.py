@@ -60,8 +60,9 @@ class CpuBackend(Backend):
                 passed += feedback[:, later, earlier] @ by_matrix(swept[1, earlier])
             panel = slice(start, start + _PANEL)
             arrays = [None if each is None else each[panel] for each in (reached, anchors, scales, zero_points)]
-            given = SweepInputs._make([*arrays, _dense(native_feedback[:, panel, panel])])
-            _native.sweep(self.name, *given, *Swept._make(swept[:, panel]), *element.kernel_fields(), self.threads)
+            given: SweepInputs = SweepInputs._make([*arrays, _dense(native_feedback[:, panel, panel])])
+            levels, errors, misses = swept[:, panel]
+            _native.sweep(self.name, *given, levels, errors, misses, *element.kernel_fields(), self.threads)
         return Swept(*(like(each, inputs.values) for each in swept))
 
 

@@ -169,7 +169,7 @@ def _choose_damping(
                 total = total + _step_and_cost(factored.inverse_times(main.cross_term), held_back, limits[rows])[1]
             costs[damping] = torch.stack([total, rounding]).tolist()
     costs = {
-        damping: (cost, rounded)
+        damping: [cost, rounded]
         for damping, (cost, rounded) in world.merge_dicts(costs).items()
         if math.isfinite(cost) and (damping <= _MOST_WITHOUT_CORRECTION or cost < rounded)
     }
