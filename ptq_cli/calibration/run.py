@@ -15,6 +15,7 @@ from ptq_cli.calibration.data import TUNING_USES, CalibrationData, unobserved_er
 from ptq_cli.calibration.end_loss import EndLoss, measure_end_loss
 from ptq_cli.calibration.sequential import BlockSolver
 from ptq_cli.calibration.stage import Solution
+from ptq_cli.calibration.stage_solver import StageSolver
 from ptq_cli.calibration.tables import solve_table
 from ptq_cli.calibration.tune import tune_block
 from ptq_cli.checkpoint.edited import EditedCheckpoint
@@ -78,7 +79,8 @@ class Calibration:
                 (m for n, m in modules.items() if plan.by_name[n].is_static),
             )
             hooks.enter_context(hooked(outputs.hooks(stream.model, static)))
-            solver = BlockSolver(plan, replay, recorder, modules, end_loss, on_threads(worker.backend, worker.threads))
+            backend = on_threads(worker.backend, worker.threads)
+            solver = BlockSolver(StageSolver(plan, modules, end_loss, backend, world), replay, recorder)
             if plan.is_sequential:
                 solver.adopt(self._solved & modules.keys(), self._read_written)
                 hooks.enter_context(solver.attached())
@@ -88,7 +90,7 @@ class Calibration:
                     reader.submit(plan.source.tensors[name].read_ahead)
                 rescalings = self._rescale(replay, block)
                 if plan.is_sequential:
-                    yield self._solve(replay, solver, end_loss, block, rescalings)
+                    yield self._solve(replay, solver, block, rescalings)
         recorder.merge_workers(world)
         notes = list(dataset.notes)
         if plan.rescalings and not self._rescalings:
@@ -143,13 +145,11 @@ class Calibration:
         self._rescalings += applied
         return applied
 
-    def _solve(
-        self, replay: Replay, solver: BlockSolver, end_loss: EndLoss, block: nn.Module, rescalings: list[Rescaling]
-    ) -> SolvedBlock:
+    def _solve(self, replay: Replay, solver: BlockSolver, block: nn.Module, rescalings: list[Rescaling]) -> SolvedBlock:
         path, keys, tuning = replay.streams[0].path(block), self._plan.recipe.tuning, None
         stages: Iterable[list[Solution]] = solver.solve(block, self._source)
         if keys and (solutions := [each for stage in stages for each in stage]):
-            solutions, tuning = tune_block(replay, solutions, keys, end_loss.blocks.get(path))
+            solutions, tuning = tune_block(replay, solutions, keys, solver.stages.end_loss.blocks.get(path))
             self._tuning |= {path: tuning} if tuning else {}
             stages = [solutions]
         names: list[str] = []
@@ -157,7 +157,7 @@ class Calibration:
         for stage in stages:
             names += [each.layer.name for each in stage]
             own = replay.world.partition(stage, lambda each: each.layer.tensor.size)
-            layers += [each.encoded(solver.backend, each.layer.name in self._source.edits) for each in own]
+            layers += [each.encoded(solver.stages.backend, each.layer.name in self._source.edits) for each in own]
             del own
             stage.clear()  # the float matrices go before the next stage is solved
         self._solved.update(names)

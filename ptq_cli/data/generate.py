@@ -25,6 +25,7 @@ from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Sample
 from ptq_cli.models.architecture import quietly
 from ptq_cli.models.attention import quick_attention
+from ptq_cli.models.key_value_cache import AppendInPlace
 
 SELF = "self"
 _SAMPLES_AT_ONCE = 32
@@ -119,6 +120,7 @@ def _write(model: Any, openings: list[list[int]], seq_len: int, seed: int) -> Te
     model.generation_config = GenerationConfig(max_length=seq_len, pad_token_id=0)
     starts = torch.tensor([opening[:1] for opening in openings], device=model.device)
     processors = LogitsProcessorList([_Sampler(openings, seed)])
-    with quietly(), blaming("`generate`"), quick_attention(model.device.type, model.dtype, is_writing=True):
+    attention = quick_attention(model.device.type, model.dtype, is_writing=True)
+    with quietly(), blaming("`generate`"), attention, AppendInPlace(seq_len):
         written: Tensor = model.generate(starts, attention_mask=torch.ones_like(starts), logits_processor=processors)
         return written.view(len(openings), seq_len).cpu()

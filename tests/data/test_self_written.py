@@ -8,6 +8,7 @@ from support import TOKENS, save, tiny_model
 
 import ptq_cli
 from ptq_cli.data import generate
+from ptq_cli.models.key_value_cache import AppendInPlace
 
 ONE_BLOCK = {"num_hidden_layers": 1}
 
@@ -81,3 +82,23 @@ def test_tokens_are_drawn_by_the_models_own_probabilities():
     assert written[:, :2].unique(dim=0).tolist() == [[5, 9]]
     expected = model(written[:1, :2]).logits[0, -1].softmax(-1)
     assert (written[:, 2].bincount(minlength=len(expected)) / 4000 - expected).abs().max() < 0.03 < expected.max() / 3
+
+
+@pytest.mark.parametrize(("family", "keys"), [("llama", {}), ("mistral", {"sliding_window": 5})])
+def test_a_cache_that_grows_in_place_gives_the_logits_of_one_that_is_copied(family, keys):
+    model = tiny_model(family, **ONE_BLOCK, **keys)
+    settings = {"min_length": 12, "max_length": 12, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(TOKENS[:2, :1], **settings).logits
+    with AppendInPlace(12):
+        found = model.generate(TOKENS[:2, :1], **settings).logits
+    torch.testing.assert_close(found, expected)
+
+
+def test_appending_copies_nothing_and_a_second_branch_leaves_the_first_alone():
+    one, two, three = (torch.full((1, 2, 1, 4), float(value)) for value in (1, 2, 3))
+    with AppendInPlace(3):
+        stem = torch.cat([one, one], dim=-2)
+        first, second = torch.cat([stem, two], dim=-2), torch.cat([stem, three], dim=-2)
+        beyond = torch.cat([first, three], dim=-2)
+    assert first.data_ptr() == stem.data_ptr()
+    assert [each[0, 1, :, 0].tolist() for each in (first, second, beyond)] == [[1, 1, 2], [1, 1, 3], [1, 1, 2, 3]]
