@@ -38,11 +38,15 @@ def quantize_units(
     # Once it has freed a block this large, glibc reuses smaller ones instead of faulting in new pages.
     np.empty(30_000_000, np.uint8)
     searches: set[Future[QuantizedUnit]] = set()
-    for unit in units:
-        searches.add(pool.submit(quantize_unit, unit, source, inputs, done, backend))
-        if len(searches) > at_once:
-            finished, searches = wait(searches, return_when=FIRST_COMPLETED)
-            yield from (search.result() for search in finished)
+    is_on_disk = job.resources.overflows_cache(job.plan)
+    with ThreadPoolExecutor(1) as reader:
+        for unit in units:
+            for layer in unit if is_on_disk else ():
+                reader.submit(layer.tensor.read_ahead)
+            searches.add(pool.submit(quantize_unit, unit, source, inputs, done, backend))
+            if len(searches) > at_once:
+                finished, searches = wait(searches, return_when=FIRST_COMPLETED)
+                yield from (search.result() for search in finished)
     yield from (search.result() for search in as_completed(searches))
 
 
