@@ -2,7 +2,8 @@
 
     python benchmarks/kernel.py [--threads N] [--body NAME | --device cuda:0] [--all]
 
-Exits with 1 when a case misses its required speed-up. docs/kernel.md explains the limit.
+Exits with 1 when a case misses its required speed-up, or on a GPU its share of the limit.
+docs/kernel.md explains the limit.
 """
 
 import argparse
@@ -25,6 +26,8 @@ from ptq_cli.kernel.reference import TorchBackend
 
 INT4 = IntFormat(4)
 WEIGHTS = 4096 * 4096  # one attention projection of a 7B model
+GPU_WEIGHTS, GPU_CALLS = 4 * WEIGHTS, 10  # far more than its cache holds, and enough calls to hide the first launch
+REQUIRED_GPU_SHARE = 0.7
 SLICE_WEIGHTS = 256 * 1024  # few enough for the reference's temporaries to stay in cache
 
 
@@ -92,37 +95,53 @@ def vector_limit(case: Case, peaks: dict[_native.Probe, float]) -> float:
     )
 
 
-def kernel_run(backend: Backend, case: Case, weights: Tensor) -> Callable[[], float]:
-    """A call with scales around the min-max one, which returns its number of evaluations."""
+def kernel_run(backend: Backend, case: Case, weights: Tensor, calls: int = 1) -> Callable[[], float]:
+    """Calls with scales around the min-max one, which return their number of evaluations."""
     values = weights.view(-1, min(case.width, len(weights)))
     shrink = torch.linspace(1.1, 0.6, case.candidates, device=weights.device)
     scales = values.abs().amax(dim=1, keepdim=True) / case.element.highest * shrink
     zero_points = torch.full_like(scales, -1.0) if case.asymmetric else None
 
     def run() -> float:
-        backend.quantize_error(values, scales, case.element, zero_points=zero_points, norm=case.norm)
+        for _ in range(calls):
+            backend.quantize_error(values, scales, case.element, zero_points=zero_points, norm=case.norm)
         if weights.is_cuda:
             torch.cuda.synchronize(weights.device)
-        return len(weights) * case.candidates
+        return calls * len(weights) * case.candidates
 
     return run
 
 
-def on_gpu(index: int, cases: list[Case], weights: Tensor) -> int:
+def gpu_limit(case: Case, operations_rate: float, bytes_rate: float) -> float:
+    """Evaluations per second if the card did nothing but the rule's operations, or else only moved the arrays."""
+    count = sum(operations(case)) - (case.norm != 2)  # a GPU takes a magnitude for free
+    nbytes = 4 / case.candidates + 4 * (2 + case.asymmetric) / case.width
+    return min(operations_rate / count, bytes_rate / nbytes)
+
+
+def on_gpu(index: int, cases: list[Case]) -> int:
     backend, card = checked_cuda_backend(index), torch.cuda.get_device_properties(index)
     lanes = 64 if (card.major, card.minor) <= (8, 0) else 128  # float32 lanes in a multiprocessor
     peak = card.multi_processor_count * lanes * card.clock_rate * 1e3
-    weights = weights.to(backend.device)
-    print(f"{card.name}, torch {torch.__version__}, peak {peak / 1e12:.1f} T operations/s")
+    bandwidth = 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8
+    weights = 0.02 * torch.randn(GPU_WEIGHTS, device=backend.device)
+    print(
+        f"{card.name}, torch {torch.__version__}, peak {peak / 1e12:.1f} T operations/s and {bandwidth / 1e12:.2f} TB/s"
+    )
+    print("Rates are G evaluations/s; an evaluation is one weight with one candidate.\n")
     print(f"{'case':18}{'n':>10}{'C':>4}{'cuda':>9}{'torch':>9}{'speed-up':>10}{'limit':>9}{'of limit':>10}")
+    missed = False
     for case in cases:
-        runs = [kernel_run(each, case, weights) for each in (backend, TorchBackend(backend.device))]
-        (native, reference), limit = best_rates(runs, rounds=10), peak / sum(operations(case))
+        (native,) = best_rates([kernel_run(backend, case, weights, GPU_CALLS)], rounds=5)
+        (reference,) = best_rates([kernel_run(TorchBackend(backend.device), case, weights)], rounds=2)
+        limit = gpu_limit(case, peak, bandwidth)
+        missed |= (too_slow := bool(case.required_speedup) and native < REQUIRED_GPU_SHARE * limit)
         print(
             f"{case!s:18}{case.width:10}{case.candidates:4}{native / 1e9:9.0f}{reference / 1e9:9.1f}"
             f"{native / reference:9.0f}x{limit / 1e9:9.0f}{native / limit:10.0%}"
+            + (f"  below {REQUIRED_GPU_SHARE:.0%}" if too_slow else "")
         )
-    return 0
+    return int(missed)
 
 
 def main() -> int:
@@ -136,11 +155,10 @@ def main() -> int:
     backend = CpuBackend(arguments.body, arguments.threads)
 
     cases = [case for case in CASES if case.required_speedup or arguments.all]
-    weights = 0.02 * torch.randn(WEIGHTS, generator=torch.Generator().manual_seed(0))
-
     if arguments.device:
-        return on_gpu(torch.device(arguments.device).index or 0, cases, weights)
+        return on_gpu(torch.device(arguments.device).index or 0, cases)
 
+    weights = 0.02 * torch.randn(WEIGHTS, generator=torch.Generator().manual_seed(0))
     probes = [partial(run_probe, backend, probe) for probe in _native.Probe]
     rates = best_rates(probes + [kernel_run(backend, case, weights) for case in cases], rounds=15)
     peaks, natives = dict(zip(_native.Probe, rates, strict=False)), rates[len(probes) :]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from ptq_cli.base.dtypes import narrow
 from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
@@ -74,8 +75,20 @@ def generated(folder: Path, model: Shapes, blocks: int, vocabulary: int = SMALL_
     return folder
 
 
-def random_tokens(folder: Path, samples: int, vocabulary: int = SMALL_VOCABULARY) -> Path:
-    """Writes calibration data of 512 tokens in a sample."""
-    tokens, path = np.random.default_rng(0).integers(vocabulary, size=(samples, 512)), folder / "tokens.safetensors"
+def random_tokens(folder: Path, samples: int, vocabulary: int = SMALL_VOCABULARY, length: int = 512) -> Path:
+    """Writes calibration data."""
+    tokens, path = np.random.default_rng(0).integers(vocabulary, size=(samples, length)), folder / "tokens.safetensors"
     save_file({"input_ids": tokens}, path)
+    return path
+
+
+def random_text(model: Path, tokens: int) -> Path:
+    """Gives a generated model a tokenizer with a word for each token, and writes a text of them beside its folder."""
+    words = [f"w{number}" for number in range(SMALL_VOCABULARY)]
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token=words[0]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(model / "tokenizer.json"))
+    write_json(model / "tokenizer_config.json", {"tokenizer_class": "PreTrainedTokenizerFast"})
+    lines = np.random.default_rng(0).choice(words, (tokens // 64, 64))
+    (path := model.with_name("words.txt")).write_text("\n".join(map(" ".join, lines)))
     return path

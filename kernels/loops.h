@@ -4,6 +4,8 @@
 // set cannot end up in another body.
 #pragma once
 
+#include <string.h>
+
 #include "rules.h"
 
 namespace ptq {
@@ -11,6 +13,13 @@ namespace {
 
 constexpr size_t kWidth = kLanes;
 static_assert(kSegmentWidth % kWidth == 0, "a staged segment is a whole number of vectors");
+
+template <class To, class From>
+PTQ_INLINE To same_bits(From from) {
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
 
 PTQ_INLINE size_t vectors_for(size_t count) { return (count + kWidth - 1) / kWidth; }
 

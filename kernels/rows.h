@@ -1,6 +1,7 @@
 // From rows as they are stored to their scales, codes and errors, a row at a time, so that it stays in the cache.
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <vector>
@@ -22,6 +23,14 @@ struct Rows {
   uint8_t* codes;
   double* sums;  // [rows, 3]: the squares of the weights and of their errors, and how many were clipped
 };
+
+// Whether the second half of the factors is the negative of the first, and the search is quicker for using that.
+inline bool has_both_signs(const std::vector<float>& factors, const Element& element) {
+  const size_t half = factors.size() / 2;
+  if (factors.size() % 2 || half > kMostInOneSign || element.highest < 3) return false;  // 2 bits clip most weights
+  return std::equal(factors.begin(), factors.begin() + half, factors.begin() + half,
+                    [](float a, float b) { return a > 0.0f && a == -b; });
+}
 
 // False, with the outputs incomplete, if a row is beyond what the rules allow.
 inline bool quantize_rows(const Body& body, const Rows& job, size_t threads) {
@@ -49,7 +58,14 @@ inline bool quantize_rows(const Body& body, const Rows& job, size_t threads) {
         loops.multiples(job.rules, scales, blocks, factors.data(), factors.size(), candidates.data());
         const Problem problem{values, candidates.data(), nullptr, nullptr, blocks, job.rules.width, factors.size(),
                               0, job.rules.element, job.norm, unit};
-        quantize_error(body, problem, 1, errors.data());
+        if (has_both_signs(factors, job.rules.element)) {
+          Job scoring = job_for(problem);
+          scoring.sums = errors.data();
+          const auto least = std::min_element(factors.begin(), factors.begin() + factors.size() / 2);
+          loops.errors_in_both_signs(scoring, least - factors.begin());
+        } else {
+          quantize_error(body, problem, 1, errors.data());
+        }
         loops.least(candidates.data(), errors.data(), blocks, factors.size(), scales);
       }
       const RowSums sums = loops.encode(job.rules, values, scales, blocks, job.codes + row * job.columns);

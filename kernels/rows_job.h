@@ -23,6 +23,8 @@ struct RowSums {
   int64_t clipped;
 };
 
+constexpr size_t kMostInOneSign = 64;
+
 // A body's loops over `blocks` blocks.
 struct RowLoops {
   void (*widen)(const uint16_t* bfloat16, size_t count, float* values);
@@ -30,6 +32,7 @@ struct RowLoops {
   float (*min_max)(const RowRules& rules, const float* values, size_t blocks, float* scales);
   void (*multiples)(const RowRules& rules, const float* scales, size_t blocks, const float* factors, size_t count,
                     float* candidates);
+  void (*errors_in_both_signs)(const Job& job, size_t least);
   void (*least)(const float* candidates, const float* errors, size_t blocks, size_t count, float* scales);
   RowSums (*encode)(const RowRules& rules, const float* values, const float* scales, size_t blocks, uint8_t* codes);
 };

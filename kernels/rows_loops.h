@@ -2,20 +2,12 @@
 // The plain ones are left to the compiler to vectorize.
 #pragma once
 
-#include <string.h>
-
+#include "both_signs.h"
 #include "loops.h"
 #include "rows_job.h"
 
 namespace ptq {
 namespace {
-
-template <class To, class From>
-PTQ_INLINE To same_bits(From from) {
-  To to;
-  memcpy(&to, &from, sizeof to);
-  return to;
-}
 
 PTQ_INLINE float with_bits_dropped(float scale, uint32_t added, uint32_t dropped) {
   return same_bits<float>((same_bits<uint32_t>(scale) + added) & ~dropped);
@@ -115,7 +107,8 @@ RowSums encode_row(const RowRules& rules, const float* values, const float* scal
   return {sum_lanes(signal), sum_lanes(noise), clipped};
 }
 
-constexpr RowLoops kRowLoops = {widen_row, min_max_scales, scale_multiples, least_error_scales, encode_row};
+constexpr RowLoops kRowLoops = {widen_row, min_max_scales, scale_multiples, errors_in_both_signs,
+                                least_error_scales, encode_row};
 
 }  // namespace
 }  // namespace ptq

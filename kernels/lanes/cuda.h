@@ -8,7 +8,15 @@ namespace ptq {
 PTQ_INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 PTQ_INLINE float subtract_product(float c, float a, float b) { return fmaf(-a, b, c); }
 PTQ_INLINE float magnitude(float x) { return fabsf(x); }
-PTQ_INLINE float square_root(float x) { return sqrtf(x); }
+// One instruction, where sqrtf takes five in order to keep subnormals.
+PTQ_INLINE float square_root(float x) {
+#ifdef __CUDA_ARCH__
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return x < 0x1p-126f ? 0.0f : sqrtf(x);
+#endif
+}
 PTQ_INLINE float zero_where_zero(float test, float x) { return test == 0.0f ? 0.0f : x; }
 PTQ_INLINE float smaller(float a, float b) { return fminf(a, b); }
 PTQ_INLINE float larger(float a, float b) { return fmaxf(a, b); }

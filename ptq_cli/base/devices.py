@@ -13,7 +13,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ptq_cli.base.errors import InputError, MachineError, is_device_failure, message_of
+from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
 
+# Of a GPU's free memory. The rest is for weights, Hessians and the solver.
+_ACTIVATION_SHARE = 0.4
 # What ROCm opens on Linux, and under WSL.
 _AMD_DEVICE_FILES = ("/dev/kfd", "/dev/dxg")
 
@@ -63,6 +66,23 @@ def free_memory() -> int:
         words = (word for line in lines if line.startswith(start) for word in line.split())
         bounds += [int(word) * unit for word in words if word.isdigit()]
     return min(bounds)
+
+
+def gpu_memory(device: str) -> int:
+    """All bytes of a GPU, whether free or not. A CPU has none."""
+    if device == "cpu":
+        return 0
+    import torch
+
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
+def default_activation_bytes(device: str) -> int:
+    if device == "cpu":
+        return DEFAULT_ACTIVATION_BYTES
+    import torch
+
+    return int(_ACTIVATION_SHARE * torch.cuda.mem_get_info(device)[0])
 
 
 def has_cuda_driver() -> bool:

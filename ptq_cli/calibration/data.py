@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ptq_cli.base.devices import free_memory
+from ptq_cli.base.devices import free_memory, gpu_memory
 from ptq_cli.base.errors import InputError, MachineError, listing
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import format_size
@@ -35,7 +35,9 @@ _HOLD_BACK_EVERY = 8
 _MOST_FOR_CHECKING = 12
 _FEWEST_HELD_BACK, _MOST_HELD_BACK = 4, 32
 # A verdict needs less certainty than a gate does.
-_TOKENS_FOR_A_VERDICT = 8192
+_TOKENS_FOR_A_VERDICT, _SHARE_FOR_A_VERDICT = (2048, 8192), 0.25
+# The usual batch leaves a large GPU waiting for Python, and for its Hessians to be read and written.
+_GPU_BYTES_PER_BATCH, _MOST_BATCHES_IN_ONE = 10_000_000_000, 8
 _SEED_FOR_HELD_BACK = 1 << 20
 # Where the data has too few samples to give distillation fresh ones.
 _LEAST_FOR_DISTILLING = 0.25
@@ -65,6 +67,8 @@ class CalibrationData:
     end_loss_layers: Sequence[Layer] = ()
     """The layers that are rounded for the end loss."""
     notes: tuple[str, ...] = ()
+    batch_factor: int = 1
+    """How many times the usual size the batches for fitting are."""
 
     @classmethod
     def read(cls, plan: Plan, code: ModelCode, worker: Worker, *, is_for_rounding: bool = True) -> "CalibrationData":
@@ -113,7 +117,10 @@ class CalibrationData:
             raise InputError(
                 f"{count} samples are too few to divide among rounding, tuning and checking. Give more, or use realign."
             )
-        return data._with_end_loss(worker) if is_for_rounding else data
+        if not is_for_rounding:
+            return data
+        factor = min(*worker.world.all_gather(gpu_memory(device) // _GPU_BYTES_PER_BATCH), _MOST_BATCHES_IN_ONE)
+        return replace(data, batch_factor=max(factor, 1))._with_end_loss(worker)
 
     def _with_end_loss(self, worker: Worker) -> "CalibrationData":
         layers = self.plan.end_loss_layers
@@ -129,7 +136,7 @@ class CalibrationData:
 
     def _with_writing(self, reader: Reader, count: int, seq_len: int, device: str) -> "CalibrationData":
         dtype = compute_dtype(self.plan.source, device)
-        return replace(self, writing=Writing(reader, count, seq_len, self.request.seed or 0, dtype))
+        return replace(self, writing=Writing(reader, count, seq_len, self.request.seed or 0, dtype, device))
 
     def _lack_of_memory(self, device: str, limit: int | None) -> str | None:
         free = free_memory() if device == "cpu" else torch.cuda.mem_get_info(device)[0]
@@ -152,6 +159,12 @@ class CalibrationData:
     def replayed_tokens(self) -> int:
         """Those that go through the model block by block, which distillation's own samples do not."""
         return self.tokens if self.plan.recipe.tuning else round(self.tokens * (1 - self._spare_share))
+
+    @property
+    def judged_tokens(self) -> int:
+        """About how many the verdict takes: not so many that it is much of a short run."""
+        fewest, most = _TOKENS_FOR_A_VERDICT
+        return min(max(int(_SHARE_FOR_A_VERDICT * self.tokens), fewest), most)
 
     @property
     def _spare_share(self) -> float:
@@ -201,7 +214,7 @@ class CalibrationData:
         if not self.request.needs_spare:
             tokens = sum(each.tokens for each in samples)
             samples = self.request.draw(
-                samples, max(len(samples) * _TOKENS_FOR_A_VERDICT // max(tokens, 1), _FEWEST_HELD_BACK)
+                samples, max(len(samples) * self.judged_tokens // max(tokens, 1), _FEWEST_HELD_BACK)
             )
         is_held_back = self.given is None or self.given.held_back
         return Dataset(name, samples, None), "held-back samples" if is_held_back else "calibration samples"
@@ -238,7 +251,8 @@ class CalibrationData:
 
     def batches(self, dataset: Dataset) -> list[Batch]:
         keys = self.plan.recipe.calibration or CalibrationKeys()
-        return dataset.batches(keys.batch_size, self._uses(len(dataset.samples)))
+        factors = dict.fromkeys(FITTING_USES, self.batch_factor)
+        return dataset.batches(keys.batch_size, self._uses(len(dataset.samples)), factors)
 
     def own_batches(self, dataset: Dataset, world: ProcessGroup) -> list[Batch]:
         """This worker's batches: a contiguous run of those for fitting, so observers merge in order, and for tuning."""

@@ -17,7 +17,7 @@ from ptq_cli.rounding.methods import MOST_COUPLED_ROWS
 SHARE_OF_RATE = 0.55
 # Writing text multiplies few rows at a time.
 _WRITING_PASSES = 3
-_JUDGED_TOKENS, _TUNED_TOKENS = 8192, 1024
+_TUNED_TOKENS = 1024
 _SIDES = {"cpu": 768, "cuda": 4096}
 _ROUTED_KEYS = ("num_experts_per_tok", "moe_topk", "moe_k")
 
@@ -56,7 +56,9 @@ def operations(data: CalibrationData) -> tuple[float, float]:
     solved = [layer for layer in layers if layer.uses_hessian]
     # A Hessian and a cross term, of which layers with the same input need only one.
     sums = per_token((each, each.shape[1] ** 2 / 2 + 2 * each.tensor.size * plan.needs_original) for each in solved)
-    total = tokens * (forward * (1 + plan.needs_original) + sums) + 2 * (forward + head) * min(tokens, _JUDGED_TOKENS)
+    total = tokens * (forward * (1 + plan.needs_original) + sums) + 2 * (forward + head) * min(
+        tokens, data.judged_tokens
+    )
     if data.end_loss_layers:
         outputs = per_token((each, each.shape[0] * min(each.shape[0], MOST_COUPLED_ROWS)) for each in solved)
         total += tokens * (3 * forward + 2 * head + outputs)

@@ -17,7 +17,7 @@ from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.experts import mixtures_in
 from ptq_cli.models.graph import TOKEN_TABLES
 from ptq_cli.models.outputs import error_probe, kl_probe
-from ptq_cli.models.spill import Scratch
+from ptq_cli.models.spill import Allowance, Scratch
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 from ptq_cli.observers.gradients import GradientMoments, OutputCosts
 from ptq_cli.observers.tables import TableMoments, table_observers
@@ -25,6 +25,9 @@ from ptq_cli.plan.plan import Layer
 from ptq_cli.release.manifest import EndLossName
 from ptq_cli.replay.backward import BackwardReplay
 from ptq_cli.rounding.slabs import output_tiles
+
+# What the output Hessians may take of a GPU, as a share of the activations' budget.
+_COSTS_BESIDE_ACTIVATIONS = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,8 @@ def measure_end_loss(
     stream = StreamedModel(checkpoint, data.code, weights)
     stream.prepare(device, compute_dtype(checkpoint, device))
     modules, heights, last_projections = _costed_modules(stream, layers)
-    replay, scratch = BackwardReplay(stream, batches, worker.activation_bytes, world), Scratch()
+    replay = BackwardReplay(stream, batches, worker.activation_bytes, world)
+    scratch = Scratch(Allowance(int(_COSTS_BESIDE_ACTIVATIONS * worker.activation_bytes)))
     tuned = [each for each in stream.blocks if each not in heights] if data.plan.recipe.tuning else []
     moments: dict[nn.Module, GradientMoments] = {}
 

@@ -86,8 +86,9 @@ class Calibration:
                 hooks.enter_context(solver.attached())
             reader = hooks.enter_context(ThreadPoolExecutor(1))
             for block in replay.blocks(progress, "Calibrating"):
-                for name in stream.sources_after(block):
-                    reader.submit(plan.source.tensors[name].read_ahead)
+                for following in stream.blocks[stream.blocks.index(block) + 1 :][:1]:
+                    for name in stream.sources_in(following):
+                        reader.submit(plan.source.tensors[name].read_ahead)
                 rescalings = self._rescale(replay, block)
                 if plan.is_sequential:
                     yield self._solve(replay, solver, block, rescalings)

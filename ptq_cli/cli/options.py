@@ -21,7 +21,10 @@ SeqLen = Annotated[int | None, Option(min=2, metavar="N", help="Tokens in one. D
 Column = Annotated[str | None, Option(metavar="NAME", help="The column of a table that holds text or messages.")]
 ModelFactory = Annotated[str | None, Option(metavar="FILE.py:NAME", help="A function that builds your nn.Module.")]
 Trust = Annotated[bool, Option("--trust-remote-code", help="Run the code that ships with the model.")]
-ActivationMemory = Annotated[str, Option(metavar="SIZE", help="Activations past this wait on disk.")]
+ActivationMemory = Annotated[
+    str | None,
+    Option(metavar="SIZE", help="Activations past this wait on disk. By default 4GB, or 40% of a GPU's free memory."),
+]
 Device = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 TensorParallel = Annotated[int | None, Option(min=1, metavar="N", help="It has to split over this many GPUs.")]
 GgufTemplate = Annotated[
@@ -59,5 +62,5 @@ def given(context: Context, *names: str) -> dict[str, Any]:
 
 def model_arguments(context: Context) -> dict[str, Any]:
     """The flags that say how to build and run a model, as `quantize`, `evaluate` and `verify` take them."""
-    memory = parse_size(context.params["activation_memory"])
-    return given(context, "model_factory", "trust_remote_code", "device", "threads") | {"activation_memory": memory}
+    sizes = {name: parse_size(text) for name, text in given(context, "activation_memory").items()}
+    return given(context, "model_factory", "trust_remote_code", "device", "threads") | sizes

@@ -88,7 +88,7 @@ def quantize(
     ] = None,
     model_factory: options.ModelFactory = None,
     trust_remote_code: options.Trust = False,
-    activation_memory: options.ActivationMemory = "4GB",
+    activation_memory: options.ActivationMemory = None,
     plugin: options.Plugins = None,
     device: options.Device = "auto",
     threads: options.Threads = None,

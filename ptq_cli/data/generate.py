@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
 from ptq_cli.base.cache import cache_folder
+from ptq_cli.base.devices import gpu_memory
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import replace_file
 from ptq_cli.base.progress import Progress
@@ -28,7 +29,7 @@ from ptq_cli.models.attention import quick_attention
 from ptq_cli.models.key_value_cache import AppendInPlace
 
 SELF = "self"
-_SAMPLES_AT_ONCE = 32
+_SAMPLES_AT_ONCE, _GPU_BYTES_PER_BATCH = 32, 40_000_000_000
 _COMMON_TOKENS = 20_000
 _PLACEHOLDER = "ptq0placeholder"
 
@@ -42,6 +43,12 @@ class Writing:
     seq_len: int
     seed: int
     dtype: torch.dtype
+    device: str = "cpu"
+
+    @property
+    def _at_once(self) -> int:
+        """A large GPU takes as long for a token of many samples as of few."""
+        return _SAMPLES_AT_ONCE * max(gpu_memory(self.device) // _GPU_BYTES_PER_BATCH, 1)
 
     @property
     def tokens(self) -> int:
@@ -54,15 +61,15 @@ class Writing:
         heads = getattr(config, "num_attention_heads", 1)
         kv_heads = getattr(config, "num_key_value_heads", None) or heads
         width = 2 * getattr(config, "hidden_size", 0) * kv_heads // heads
-        cached = min(self.count, _SAMPLES_AT_ONCE) * self.seq_len * getattr(config, "num_hidden_layers", 0) * width
+        cached = min(self.count, self._at_once) * self.seq_len * getattr(config, "num_hidden_layers", 0) * width
         return self.dtype.itemsize * (sum(each.numel() for each in self.reader.model.parameters()) + cached)
 
     def samples(self, load_model: Callable[[], Any], model_digest: str, progress: Progress) -> list[Sample]:
         """Reads each batch from the cache, or writes it and keeps it there. Raises InputError if the model fails."""
         openings, model, samples = self._openings(), cache(load_model), []
         progress.start("Writing calibration text", self.count)
-        for first in range(0, self.count, _SAMPLES_AT_ONCE):
-            batch, seed = openings[first : first + _SAMPLES_AT_ONCE], self.seed + first
+        for first in range(0, self.count, self._at_once):
+            batch, seed = openings[first : first + self._at_once], self.seed + first
             key = hashlib.sha256(json.dumps([model_digest, batch, seed, self.seq_len]).encode()).hexdigest()
             path = cache_folder() / f"text-{key[:24]}.safetensors"
             try:
@@ -121,6 +128,7 @@ def _write(model: Any, openings: list[list[int]], seq_len: int, seed: int) -> Te
     starts = torch.tensor([opening[:1] for opening in openings], device=model.device)
     processors = LogitsProcessorList([_Sampler(openings, seed)])
     attention = quick_attention(model.device.type, model.dtype, is_writing=True)
-    with quietly(), blaming("`generate`"), attention, AppendInPlace(seq_len):
+    caching = AppendInPlace(seq_len) if model.device.type == "cpu" else contextlib.nullcontext()
+    with quietly(), blaming("`generate`"), attention, caching:
         written: Tensor = model.generate(starts, attention_mask=torch.ones_like(starts), logits_processor=processors)
         return written.view(len(openings), seq_len).cpu()

@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -108,14 +108,20 @@ class Dataset:
             **({"split": self.split} if self.split else {}),
         }
 
-    def batches(self, size: int | None = None, uses: Sequence[str] | None = None) -> list[Batch]:
-        """The samples in batches of `size`. `uses` has one label for each sample, and a batch never mixes them."""
+    def batches(
+        self, size: int | None = None, uses: Sequence[str] | None = None, factors: Mapping[str, int] | None = None
+    ) -> list[Batch]:
+        """The samples in batches of `size`. `uses` has one label for each sample, and a batch never mixes them.
+
+        Without a `size`, the batches of a use are larger than usual by its entry in `factors`.
+        """
         shapes: dict[tuple[str, object], list[Sample]] = {}
         for sample, use in zip(self.samples, uses or ["fit"] * len(self.samples), strict=True):
             shapes.setdefault((use, tuple((key, t.shape) for key, t in sample.inputs.items())), []).append(sample)
         batches: list[Batch] = []
         for (use, _), alike in shapes.items():
-            step = size or (max(1, _TOKENS_PER_BATCH // alike[0].tokens) if alike[0].tokens else _OTHERS_PER_BATCH)
+            factor, tokens = (factors or {}).get(use, 1), alike[0].tokens
+            step = size or (max(1, factor * _TOKENS_PER_BATCH // tokens) if tokens else factor * _OTHERS_PER_BATCH)
             for start in range(0, len(alike), step):
                 batches.append(_stack(alike[start : start + step], len(batches), use))
         return batches

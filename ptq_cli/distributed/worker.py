@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ptq_cli.base.devices import default_threads
+from ptq_cli.base.devices import default_activation_bytes, default_threads
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress
 from ptq_cli.distributed.process_group import CheckedProgress, ProcessGroup
@@ -29,7 +29,7 @@ class Worker:
         planned: int,
         device: str,
         threads: int | None,
-        activation_bytes: int,
+        activation_bytes: int | None,
         max_memory: int | None,
         progress: Progress,
     ) -> "Worker":
@@ -46,5 +46,7 @@ class Worker:
         # Only the leader is heard, and any worker's GPU may be the one that falls back.
         for fallback in world.merge_dicts(dict.fromkeys(fallbacks)):
             progress.warn(fallback)
+        if activation_bytes is None:
+            activation_bytes = default_activation_bytes(backend.device)
         progress = CheckedProgress(progress, world)
         return cls(world, count, local_count, backend, threads, activation_bytes, max_memory, progress)

@@ -34,16 +34,20 @@ class Candidate:
 
 
 def open_candidate(
-    path: str | os.PathLike[str], source: Checkpoint, code: ModelCode, template: str | None
+    path: str | os.PathLike[str], source: Checkpoint, code: ModelCode, template: str | None, *, is_new: bool = False
 ) -> Candidate:
-    """Raises InputError if `path` is damaged, or was not made from a model like `source`."""
+    """Raises InputError if `path` is damaged, or was not made from a model like `source`.
+
+    A folder that `is_new` has just been hashed for its manifest, and is not hashed again.
+    """
     if is_gguf(path):
         return _of_gguf(path, source, code, template)
     if template:
         raise InputError("--gguf-template is for a GGUF file.")
     release = open_release(path)
     source, records = as_planned(source, release.manifest), release.manifest.stored
-    release.require_intact()
+    if not is_new:
+        release.require_intact()
     if differing := release.differences_from(source):
         raise InputError(f"{source.name} is not the source of this release: they differ in {listing(differing)}.")
     shapes = {name: record.shape for name, record in records.items()}

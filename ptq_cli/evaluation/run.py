@@ -9,10 +9,15 @@ from typing import Any
 import torch
 
 from ptq_cli.adapters.open import open_source
-from ptq_cli.base.devices import choose_device, default_threads, device_failures, torch_threads
+from ptq_cli.base.devices import (
+    choose_device,
+    default_activation_bytes,
+    default_threads,
+    device_failures,
+    torch_threads,
+)
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress
-from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request
@@ -41,7 +46,7 @@ def evaluate(
     trust_remote_code: bool = False,
     device: str = "auto",
     threads: int | None = None,
-    activation_memory: int = DEFAULT_ACTIVATION_BYTES,
+    activation_memory: int | None = None,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Measure how far the outputs of the release or GGUF file at `path` lie from those of its source, `against`.
@@ -59,7 +64,8 @@ def evaluate(
     if manifest and manifest.source.changed_files(source):
         notes.append(f"The files of {source.name} are not the ones that were quantized.")
     request = Request(os.fspath(data), samples, seq_len, None, column)
-    runner = Runner(code, device, threads, activation_memory, progress)
+    budget = default_activation_bytes(device) if activation_memory is None else activation_memory
+    runner = Runner(code, device, threads, budget, progress)
     figures = runner.compare(candidate, partial(load_dataset, request), per_layer)
     if manifest and manifest.calibration and figures["data"]["data_sha256"] == manifest.calibration.data_sha256:
         notes.append("This is the calibration data, so these figures flatter the model. Score it on other data.")

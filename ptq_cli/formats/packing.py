@@ -53,6 +53,11 @@ def unpack(stream: np.ndarray, bits: int, count: int) -> np.ndarray:
     stream = np.ascontiguousarray(stream).view(np.uint8)
     if bits == 8:
         return stream[:, :count]
+    if bits == 4:
+        pairs = stream.astype("<u2")
+        pairs |= pairs << 4
+        pairs &= 0x0F0F
+        return pairs.view(np.uint8)[:, :count]
     rows = len(stream)
     eights = np.pad(stream, ((0, 0), (0, -stream.shape[1] % bits))).reshape(rows, -1, bits)
     words = np.pad(eights, ((0, 0), (0, 0), (0, 8 - bits))).view(np.uint64)

@@ -18,7 +18,8 @@ from ptq_cli.kernel.nvrtc import BUNDLE, KERNELS, SEGMENT, SWEEP_ROWS, SWEEP_THR
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.kernel.selfcheck import mismatch
 
-_SHORTEST_STRAND = 8
+_SHORTEST_STRAND = 16
+_MOST_SPANS, _SHORTEST_SPAN = 16, 512
 _MOST_TASKS = 1 << 31
 _ELEMENT = (("lowest", c_float), ("highest", c_float), ("mantissa_bits", c_int), ("min_exponent", c_int))
 
@@ -32,7 +33,7 @@ class _Launch(ctypes.Structure):
         *_ELEMENT,
         *(("norm", c_double), ("unit", c_double), ("segments_per_block", c_size_t)),
         *((name, c_float) for name in ("input_factor", "sum_factor", "log2_sum_factor")),
-        *(("sums", c_void_p), ("rows_per_tile", c_uint), ("strands", c_uint)),
+        *(("sums", c_void_p), ("rows_per_tile", c_uint), ("log2_strands", c_uint)),
     )
 
 
@@ -82,19 +83,29 @@ class CudaBackend(Backend):
             *(None if each is None else each.data_ptr() for each in tensors),
             *(blocks, width, candidates, 0 if importance is None else len(importance)),
             *(*element.kernel_fields(), norm, unit, segments, *_unit_factors(norm, unit)),
-            *(sums.data_ptr(), rows_per_tile, strands),
+            *(sums.data_ptr(), rows_per_tile, strands.bit_length() - 1),
         )
         self._launch("quantize_error", launch, -(-blocks * segments // rows_per_tile), THREADS)
         return sums[:, 0] if segments == 1 else sums.sum(dim=1, dtype=torch.float64).float()
 
     def _sweep(self, inputs: SweepInputs, element: ElementFormat) -> Swept:
-        values, matrices = inputs.values, len(inputs.feedback)
+        """The kernel takes a span of columns at a time, and tensor cores pass errors on between spans."""
+        values, feedback = inputs.values.clone(memory_format=torch.contiguous_format), inputs.feedback
         swept = Swept(*(values.new_empty(values.shape) for _ in Swept._fields))
-        if values.numel():
-            tensors = [None if each is None else each.contiguous() for each in (*inputs, *swept)]
+        (columns, rows), matrices = values.shape, len(feedback)
+        reached, errors = (
+            each.view(columns, matrices, rows // matrices).swapaxes(0, 1) for each in (values, swept.errors)
+        )
+        size = max(-(-columns // _MOST_SPANS), _SHORTEST_SPAN)
+        for start in range(0, columns if rows else 0, size):
+            span = slice(start, start + size)
+            if start:
+                reached[:, span].baddbmm_(feedback[:, span, :start], errors[:, :start])
+            given = [None if each is None else each[span].contiguous() for each in (values, *inputs[1:4])]
+            tensors = [*given, feedback[:, span, span].contiguous(), *(each[span] for each in swept)]
             addresses = (None if each is None else each.data_ptr() for each in tensors)
-            job = _Sweep(*addresses, *values.shape, matrices, *element.kernel_fields())
-            self._launch("sweep", job, matrices * -(-values.shape[1] // (matrices * SWEEP_ROWS)), SWEEP_THREADS)
+            job = _Sweep(*addresses, min(size, columns - start), rows, matrices, *element.kernel_fields())
+            self._launch("sweep", job, matrices * -(-rows // (matrices * SWEEP_ROWS)), SWEEP_THREADS)
         return swept
 
     def _launch(self, kernel: str, argument: ctypes.Structure, blocks: int, threads: int) -> None:
@@ -117,8 +128,8 @@ class CudaBackend(Backend):
 def _tiling(blocks: int, width: int, candidates: int) -> tuple[int, int]:
     """Rows in a tile, and the strands that a row is cut into so that every thread has a task."""
     width, bundles = min(width, SEGMENT), -(-candidates // BUNDLE)
-    rows, strands = min((SEGMENT + 1) // (width | 1), blocks), 1
-    if rows * bundles >= _MOST_TASKS:
+    rows, strands = min((SEGMENT // 4 + 1) // (-(-width // 4) | 1), blocks), 1
+    if rows * candidates >= _MOST_TASKS:
         raise ValueError(f"{candidates} candidates are too many for one launch.")
     while rows * bundles * strands * 2 <= THREADS and strands * 2 * _SHORTEST_STRAND <= width:
         strands *= 2

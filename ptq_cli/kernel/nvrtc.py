@@ -96,7 +96,7 @@ def cached_image(architecture: str) -> bytes:
 
 def _options(architecture: str) -> list[str]:
     # As on the CPU, only the source says where a multiply and an add fuse.
-    flags = ["--std=c++17", "--fmad=false", "--prec-sqrt=false", "--ptxas-options=-v"]
+    flags = ["--std=c++17", "--fmad=false", "--ptxas-options=-v"]
     # Without it, NVRTC up to 13.0 takes a generic lambda for host code, and it refuses `__device__` on a lambda too.
     flags.append("--device-as-default-execution-space")
     return [f"--gpu-architecture={architecture}", *flags, *DEFINES]

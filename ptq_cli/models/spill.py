@@ -7,6 +7,7 @@ import os
 import sys
 import tempfile
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -67,24 +68,59 @@ class Spill:
         return mapped
 
 
+@dataclass
+class Allowance:
+    """The bytes of a memory budget that are not in use."""
+
+    left: int
+
+    def copy_of(self, tensor: Tensor) -> Tensor | None:
+        """A copy that counts against the budget for as long as it lives, or None if it does not fit."""
+        if tensor.nbytes > self.left:
+            return None
+        self.add(-tensor.nbytes)
+        weakref.finalize(copy := tensor.detach().clone(), self.add, tensor.nbytes)
+        return copy
+
+    def add(self, nbytes: int) -> None:
+        self.left += nbytes
+
+
+class Stored(ABC):
+    @abstractmethod
+    def load(self) -> Tensor:
+        """A new tensor with the values that were stored, on the device that they came from."""
+
+
 class Scratch:
     """A temporary file of tensors. It is deleted when nothing refers to it or to any of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_gpu: Allowance | None = None) -> None:
+        """A GPU's tensors stay there as far as `on_gpu` allows. On a CPU, the page cache does the same."""
         with _spilling():
-            self.file = tempfile.TemporaryFile()  # noqa: SIM115
+            self.file, self._on_gpu = tempfile.TemporaryFile(), on_gpu  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
-    def store(self, tensor: Tensor) -> "Stored":
+    def store(self, tensor: Tensor) -> Stored:
+        if self._on_gpu and not tensor.is_cpu and (copy := self._on_gpu.copy_of(tensor)) is not None:
+            return _Kept(copy)
         with _spilling():
             start = self.file.seek(0, os.SEEK_END)
             self.file.write(_bytes_of(tensor.detach().cpu().contiguous()))
             self.file.flush()
-        return Stored(self, start, tensor.shape, tensor.dtype, tensor.device)
+        return _Written(self, start, tensor.shape, tensor.dtype, tensor.device)
 
 
 @dataclass(frozen=True)
-class Stored:
+class _Kept(Stored):
+    tensor: Tensor
+
+    def load(self) -> Tensor:
+        return self.tensor.clone(memory_format=torch.contiguous_format)
+
+
+@dataclass(frozen=True)
+class _Written(Stored):
     scratch: Scratch
     start: int
     shape: torch.Size
@@ -92,7 +128,6 @@ class Stored:
     device: torch.device
 
     def load(self) -> Tensor:
-        """A new tensor with the values that were stored, on the device that they came from."""
         tensor = torch.empty(self.shape, dtype=self.dtype)
         self.scratch.file.seek(self.start)
         self.scratch.file.readinto(_bytes_of(tensor))

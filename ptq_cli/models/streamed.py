@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import math
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import module_of
 from ptq_cli.models.separation import separate_experts
 from ptq_cli.models.spill import Spill
+from ptq_cli.models.uploads import Uploads
 
 _LARGE_TABLE = 1 << 28
 
@@ -101,7 +103,7 @@ class StreamedModel:
 
     def prepare(self, device: str, dtype: torch.dtype, needed: Sequence[str] = (), inputs: Iterable[str] = ()) -> None:
         """Loads all but the blocks. A head is left out if the base model takes `inputs` and has all `needed` paths."""
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self._uploads = device, dtype, Uploads(device)
         if self.is_whole:
             self.model = whole_model(self._checkpoint, self._code, self.weights.state(), dtype).to(device)
             for name, key in self._separate(self.model).items():
@@ -156,6 +158,7 @@ class StreamedModel:
         with blaming("Copying the model"):
             parts = copy.deepcopy((self.model, self.entry, self.blocks, self._pinned, self._paths), shared)
         twin.model, twin.entry, twin.blocks, twin._pinned, twin._paths = parts
+        twin._uploads = Uploads(self.device)
         return twin
 
     def path(self, module: nn.Module) -> str:
@@ -164,13 +167,11 @@ class StreamedModel:
     def source_of(self, module: nn.Module, name: str) -> str | None:
         return self.sources.get(f"{self.path(module)}.{name}".lstrip("."))
 
-    def sources_after(self, block: nn.Module) -> list[str]:
-        """The source's tensors that the next block will load, without any stack of experts."""
-        later = self.blocks[self.blocks.index(block) + 1 :][:1]
-        keys = (
-            f"{self.path(each)}.{key}" for each in later if self.is_streamed(each) for key, _ in each.named_parameters()
-        )
-        return [name for key in keys if (name := self.sources.get(key, "")) in self.weights.shapes]
+    def sources_in(self, block: nn.Module) -> list[str]:
+        """The source's tensors that holding a block reads, without any stack of experts."""
+        modules = block.modules() if self.is_streamed(block) else ()
+        names = (self.source_of(each, key) for each in modules for key, _ in each.named_parameters(recurse=False))
+        return list(dict.fromkeys(name for name in names if name and name in self.weights.shapes))
 
     def module(self, path: str) -> nn.Module | None:
         try:
@@ -192,16 +193,21 @@ class StreamedModel:
 
     def reload(self, names: Iterable[str]) -> None:
         """Reads those source tensors again, after what `weights` gives for them has changed."""
-        changed = set(names)
+        self._uploads.forget(changed := set(names))
         for key, name in self.sources.items():
             # A head that was left out has no values.
             if name in changed and not (parameter := self.model.get_parameter(key)).is_meta:
                 parameter.data = self._placed(self.weights.read(name))
 
     @contextlib.contextmanager
-    def holding(self, block: nn.Module) -> Iterator[None]:
+    def holding(self, block: nn.Module, following: nn.Module | None = None) -> Iterator[None]:
+        """Loads a block. On a GPU, the one that is likely to be `following` is read and uploaded meanwhile."""
         self.resident, is_streamed = block, self.is_streamed(block)
         try:
+            if self._uploads.is_on:
+                later = self.sources_in(following) if is_streamed and following is not None else []
+                sizes = {name: math.prod(self.weights.shapes[name]) * self.dtype.itemsize for name in later}
+                self._uploads.start(self.sources_in(block), sizes, self._read)
             if is_streamed:
                 self._load(list(block.modules()))
             yield
@@ -237,7 +243,11 @@ class StreamedModel:
         return "embed_positions" in key and any(re.search(pattern, key) for pattern in patterns)
 
     def _placed(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.device, self.dtype if tensor.is_floating_point() else None)
+        # In one step, the host would do the converting.
+        return tensor.to(self.device).to(self.dtype if tensor.is_floating_point() else tensor.dtype)
+
+    def _read(self, name: str) -> Tensor:
+        return self._placed(self.weights.joined(name))
 
     def _load(self, modules: list[nn.Module]) -> None:
         loaded: dict[str, nn.Parameter] = {}
@@ -249,7 +259,7 @@ class StreamedModel:
                         self.model._init_weights(module)  # type: ignore[operator]
                     continue
                 if source not in loaded:
-                    loaded[source] = nn.Parameter(self._placed(self.weights.joined(source)), requires_grad=False)
+                    loaded[source] = nn.Parameter(self._uploads.take(source, self._read), requires_grad=False)
                 setattr(module, name, loaded[source])
 
     def _unload(self, block: nn.Module) -> None:

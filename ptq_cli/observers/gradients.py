@@ -27,7 +27,7 @@ def emphasis(squared_norms: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class OutputCosts:
-    """What an error in a module's output costs in the end loss. It waits on disk."""
+    """What an error in a module's output costs in the end loss. It waits in a `Scratch`."""
 
     hessians: list[Stored]
     """The damped Hessian of the loss in the output channels, as its diagonal tiles."""

@@ -86,7 +86,7 @@ class Moments:
         input_error, cross_term = taken("input_error"), taken("cross_term")
         if (hessian := taken("hessian")) is None:
             return None
-        return NormalEquations(hessian, cross_term if input_error is None else input_error @ self._weight.T)
+        return NormalEquations(hessian, cross_term if input_error is None else input_error, input_error is not None)
 
     def _sum(self, name: _Sum) -> ProductSum:
         if name not in self._sums:

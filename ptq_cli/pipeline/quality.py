@@ -41,7 +41,7 @@ def _measured(job: Job, gates: GateKeys, folder: Path) -> tuple[Figures, Basis]:
     from ptq_cli.evaluation.candidates import open_candidate
     from ptq_cli.evaluation.run import Runner
 
-    worker, candidate = job.worker, open_candidate(folder, job.source, job.code, None)
+    worker, candidate = job.worker, open_candidate(folder, job.source, job.code, None, is_new=True)
     runner = Runner(job.code, worker.backend.device, worker.threads, worker.activation_bytes, worker.progress)
     if gates.data is None:
         assert job.data is not None

@@ -9,7 +9,7 @@ from ptq_cli.adapters.open import open_source
 from ptq_cli.base.devices import device_failures
 from ptq_cli.base.errors import CheckError, InputError, MachineError
 from ptq_cli.base.progress import Progress
-from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES, format_duration, format_size
+from ptq_cli.base.sizes import format_duration, format_size
 from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.distributed.worker import Worker
@@ -42,7 +42,7 @@ def quantize(
     device: str = "auto",
     threads: int | None = None,
     max_shard_size: int = DEFAULT_SHARD_BYTES,
-    activation_memory: int = DEFAULT_ACTIVATION_BYTES,
+    activation_memory: int | None = None,
     max_memory: int | None = None,
     card: bool = False,
     base_model: str | None = None,

@@ -43,7 +43,7 @@ def _stages(job: Job, staging: Staging, writer: ReleaseWriter, pool: ThreadPoolE
     if job.data:
         from ptq_cli.calibration.run import Calibration
 
-        calibration = Calibration(plan, job.data, source, writer.resumed_blocks, writer.shards.read)
+        calibration = Calibration(plan, job.data, source, writer.resumed_blocks, writer.read)
         calibrated = yield from calibration.run(job.worker)
         yield calibrated
         source, inputs = calibrated.source, calibrated.inputs

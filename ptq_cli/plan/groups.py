@@ -19,9 +19,14 @@ def settle_group_sizes(layers: list[Layer], notes: list[str]) -> list[Layer]:
             notes.append(f"No default group size divides {listing(uneven)}: one scale per channel there.")
         layers = [_with_group(layer, size) if layer.settings.picks_group_size else layer for layer in layers]
     grouped = [layer for layer in layers if layer.scheme.block.granularity == "group"]
-    if misfits := [layer for layer in grouped if layer.shape[1] % layer.scheme.block.size(layer.shape)[1]]:
+    if misfits := [layer for layer in grouped if layer.shape[1] % _stored_together(layer)]:
         raise InputError(_explain(misfits, grouped))
     return layers
+
+
+def _stored_together(layer: Layer) -> int:
+    """The columns of a group, or of a GGUF block, which may hold several."""
+    return kind.size if (kind := layer.scheme.block_type) else layer.scheme.block.size(layer.shape)[1]
 
 
 def _with_group(layer: Layer, size: int) -> Layer:
@@ -30,7 +35,7 @@ def _with_group(layer: Layer, size: int) -> Layer:
 
 def _explain(misfits: list[Layer], grouped: list[Layer]) -> str:
     first = misfits[0]
-    size, width = first.scheme.block.size(first.shape)[1], first.shape[1]
+    size, width = _stored_together(first), first.shape[1]
     others = f" and {len(misfits) - 1} more layers" if len(misfits) > 1 else ""
     problem = f"The group size {size} does not divide the {width} inputs of {first.name}{others}."
     if first.scheme.has_fixed_groups:

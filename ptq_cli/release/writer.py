@@ -7,6 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ptq_cli.base.errors import InputError, MachineError, listing
 from ptq_cli.base.files import copy_files, file_size, sync
 from ptq_cli.base.progress import Progress
@@ -62,6 +64,7 @@ class ReleaseWriter:
         self._unjournaled: list[Entry] = []
         self._identify = cache(lambda: identify(self._versions()))
         self._pending: dict[Future[Any], Callable[[Any], None]] = {}
+        self._block_written: Future[None] | None = None
         self._kept: dict[str, KeptRecord] = {}
         self._calibrated: Calibrated | None = None
         self._distillation: DistillationRecord | None = None
@@ -102,14 +105,16 @@ class ReleaseWriter:
         return True
 
     def add(self, result: Result) -> None:
-        """Writes and journals a result: a block at once, since calibration reads it back, and layers on the pool."""
+        """Writes and journals a result, on the pool unless workers have to exchange its records."""
         pool = self._hasher.pool
         match result:
+            case SolvedBlock() if self._world.size == 1:
+                self._await_block()
+                self._block_written = pool.submit(self._add_block, result)
             case SolvedBlock():
-                written, checksums = self._add_together(result.own_layers)
-                if self._world.is_leader:
-                    self._journal.add(resume.entry_of(written, checksums, result))
+                self._add_block(result)
             case Calibrated():
+                self._await_block()
                 self._calibrated = result
                 for name, values in result.kv_scales.items() if self._world.is_leader else ():
                     self.shards.write(name, values)
@@ -122,6 +127,11 @@ class ReleaseWriter:
             case tuple():  # a QuantizedUnit
                 self._pending[pool.submit(self._write_unit, result)] = self._journal_unit
         self._await_writes(leaving=self._at_once)
+
+    def read(self, name: str) -> np.ndarray:
+        """A tensor of any block that has been added. Any thread may call it."""
+        self._await_block()
+        return self.shards.read(name)
 
     def all_written(self) -> dict[str, WrittenLayer]:
         """Waits until every worker's layers so far are in the files, and returns them all."""
@@ -136,6 +146,15 @@ class ReleaseWriter:
         if manifest:
             write_manifest(manifest, self._staging.new / MANIFEST)
         return manifest
+
+    def _add_block(self, block: SolvedBlock) -> None:
+        written, checksums = self._add_together(block.own_layers)
+        if self._world.is_leader:
+            self._journal.add(resume.entry_of(written, checksums, block))
+
+    def _await_block(self) -> None:
+        if self._block_written:
+            self._block_written.result()
 
     def _add_together(self, own_layers: Iterable[QuantizedLayer]) -> tuple[dict[str, WrittenLayer], dict[str, int]]:
         """Writes this worker's layers. Returns the records and checksums of all workers'."""

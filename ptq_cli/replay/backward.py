@@ -1,6 +1,6 @@
 """The model's own backward pass, block by block, with one block in memory.
 
-On the way forward, a block runs without a graph, its arguments go to disk, and its outputs start a new graph. On the
+On the way forward, a block runs without a graph, its arguments are stored, and its outputs start a new graph. On the
 way back, each block is loaded once and run again for every batch, and autograd takes the gradients of its arguments
 through the code between the blocks, to the outputs that they came from.
 """
@@ -61,7 +61,7 @@ class _Visit:
     """The calls of all batches while one block was loaded."""
 
     block: nn.Module
-    scratch: Scratch = field(default_factory=Scratch)
+    scratch: Scratch
     calls: list[_Call] = field(default_factory=list)
 
 
@@ -89,7 +89,7 @@ class BackwardReplay(Replay):
         with self._recording(), self._tapping(ends):
             for event in self._forward(progress, f"{label}, forward", with_gradients=True):
                 if isinstance(event, nn.Module):
-                    self._visits.append(_Visit(event))
+                    self._visits.append(_Visit(event, Scratch(self._allowance)))
                 elif not self.failure:
                     with self._noting_failure("The model's backward pass"):
                         outputs, gradient = output_gradient(event[1][0])
@@ -99,7 +99,7 @@ class BackwardReplay(Replay):
         with self._tapping({**observers, **ends}):
             while self._visits:
                 block, calls = (visit := self._visits.pop()).block, visit.calls
-                with self._stream.holding(block), torch.enable_grad():
+                with self._stream.holding(block, *(each.block for each in self._visits[-1:])), torch.enable_grad():
                     while calls and not self.failure:
                         self.world.check()
                         with self._noting_failure(f"The backward pass of {self._stream.path(block) or 'the model'}"):

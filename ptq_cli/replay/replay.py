@@ -23,7 +23,7 @@ from ptq_cli.base.progress import Progress
 from ptq_cli.base.user_code import blaming
 from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
-from ptq_cli.models.spill import Spill, allow_many_files, return_freed_memory, tensors_in
+from ptq_cli.models.spill import Allowance, Spill, allow_many_files, return_freed_memory, tensors_in
 from ptq_cli.models.streamed import StreamedModel
 
 Outputs = tuple[Batch, list[Any]]
@@ -111,9 +111,9 @@ class Replay:
         self, streams: list[StreamedModel], batches: Sequence[Batch], budget: int, world: ProcessGroup = SINGLE_PROCESS
     ) -> None:
         """`batches` are this worker's, and may be none. Activations past `budget` bytes wait on disk."""
-        self.streams, self.world, self._batches, self._budget = streams, world, batches, budget
+        self.streams, self.world, self._batches, self._allowance = streams, world, batches, Allowance(budget)
         self._passes: list[list[Pass]] = []
-        self._held = self._reserved = 0
+        self._reserved = 0
         self.batch: Batch
         """The batch that is running."""
 
@@ -206,14 +206,14 @@ class Replay:
 
     def reserve(self, nbytes: int) -> bool:
         """Takes memory from the budget until the end of the block, if there is that much."""
-        if fits := self._held + self._reserved + nbytes <= self._budget:
+        if fits := self._reserved + nbytes <= self._allowance.left:
             self._reserved += nbytes
         return fits
 
     def _through_block(self, position: int, progress: Progress) -> Iterator[nn.Module | Outputs]:
         with contextlib.ExitStack() as stack:
             for stream in self.streams:
-                stack.enter_context(stream.holding(stream.blocks[position]))
+                stack.enter_context(stream.holding(*stream.blocks[position : position + 2]))
             yield self.streams[0].blocks[position]
             self._reserved = 0
             for passes in self._passes:
@@ -234,11 +234,11 @@ class Replay:
 
     def settle(self, paused: Pass) -> None:
         """Counts a pass's arguments against the budget, or spills them."""
-        self._held -= paused.held_bytes
+        self._allowance.add(paused.held_bytes)
         # A forward pass usually keeps its first hidden state alive beside the present one.
         size = 2 * paused.call.nbytes if paused.call else 0
-        paused.held_bytes = size if self._held + size <= self._budget else 0
-        self._held += paused.held_bytes
+        paused.held_bytes = size if size <= self._allowance.left else 0
+        self._allowance.add(-paused.held_bytes)
         if paused.call and size and not paused.held_bytes:
             paused.spill.put_away((paused.call.args, paused.call.kwargs))
             return_freed_memory()

@@ -5,7 +5,7 @@ docs/rounding.md has the mathematics.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 import torch
@@ -38,6 +38,14 @@ class NormalEquations:
     """X'X"""
     cross_term: Tensor | None
     """X'D, as [columns, rows]"""
+    is_of_inputs: bool = False
+    """Whether `cross_term` is instead X'(X0 - X), for the original inputs X0. Times the weights, that is X'D."""
+
+    def of_rows(self, weight: Tensor, rows: slice) -> "NormalEquations":
+        """X'D for just those rows, in memory of its own, with the same Hessian."""
+        if (term := self.cross_term) is None:
+            return self
+        return NormalEquations(self.hessian, term @ weight[rows].T if self.is_of_inputs else term[:, rows].clone())
 
 
 @dataclass(frozen=True)
@@ -68,22 +76,23 @@ def fit(
     """
     limits, (damping, ridge_damping) = _LARGEST_CORRECTION * weight.norm(dim=1), _WITHOUT_HELD_BACK
     rows = slice(None, None, -(-len(weight) // _TRIAL_ROWS))
-    if held_back is not None and "auto" in (keys.damping, keys.correction_damping):
+    trial, check = (each and each.of_rows(weight, rows) for each in (main, held_back))
+    if trial and check and "auto" in (keys.damping, keys.correction_damping):
         noise = _ROUNDING_NOISE / 4**bits * weight[rows].square().mean(dim=1).sum()
-        damping = ridge_damping = _choose_damping(main, held_back, rows, limits, noise, world) or damping
+        damping = ridge_damping = _choose_damping(trial, check, limits[rows], noise, world) or damping
     damping = damping if keys.damping == "auto" else keys.damping
     ridge_damping = ridge_damping if keys.correction_damping == "auto" else keys.correction_damping
     hessian = main.hessian if held_back is None else main.hessian.add_(held_back.hessian)
     size = hessian.diagonal().mean()
     diagonal, correction, step, factored = hessian.div_(size).diagonal().clone(), None, None, None
-    cross_terms = [each.cross_term.div_(size) for each in (main, held_back) if each and each.cross_term is not None]
-    if cross_terms:
+    if corrected := [each for each in (main, held_back) if each and each.cross_term is not None]:
         factored, used = _factorize(hessian, diagonal, ridge_damping)
-        if factored and held_back and len(cross_terms) == 2 and keys.correction_damping == "auto":
-            held_back = replace(held_back, hessian=held_back.hessian.div_(size), cross_term=cross_terms[1][:, rows])
-            step = _held_back_step(factored, used, cross_terms[0][:, rows], held_back, limits[rows])
+        if factored and trial and check and len(corrected) == 2 and keys.correction_damping == "auto":
+            assert trial.cross_term is not None and check.cross_term is not None
+            check = NormalEquations(check.hessian.div_(size), check.cross_term / size)
+            step = _held_back_step(factored, used, trial.cross_term / size, check, limits[rows])
         if factored and step != 0:
-            correction = factored.inverse_times(reduce(Tensor.add_, cross_terms))
+            correction = _solution(factored, corrected, weight).div_(size)
             correction = correction if correction.sum().isfinite() else None
         factored, ridge_damping = factored if ridge_damping == damping else None, used
     if factored is None:
@@ -96,6 +105,16 @@ def fit(
     # The step was judged on a correction that had been shrunk, and may take it past the limit again.
     is_shrunk = _shrink(correction, limits) | _shrink(correction.mul_(step or 1), limits)
     return Fit(correction, factored, used, ridge_damping, fallback, is_shrunk, step)
+
+
+def _solution(factored: FactoredHessian, parts: list[NormalEquations], weight: Tensor) -> Tensor:
+    """The inverse Hessian times the `parts`' X'D, in the order of products that takes least work."""
+    total = reduce(Tensor.add_, (each.cross_term for each in parts if each.cross_term is not None))
+    if not parts[0].is_of_inputs:
+        return factored.inverse_times(total)
+    if len(weight) > len(total):
+        return factored.inverse_times(total) @ weight.T
+    return factored.inverse_times(total @ weight.T)
 
 
 def _shrink(correction: Tensor, limits: Tensor) -> Tensor:
@@ -138,11 +157,11 @@ def _step_and_cost(change: Tensor, held_back: NormalEquations, limits: Tensor) -
 
 
 def _choose_damping(
-    main: NormalEquations, held_back: NormalEquations, rows: slice, limits: Tensor, noise: Tensor, world: ProcessGroup
+    main: NormalEquations, held_back: NormalEquations, limits: Tensor, noise: Tensor, world: ProcessGroup
 ) -> float | None:
     """The damping with which rounding and the correction together do best on `held_back`. None if none factorizes.
 
-    It is tried on some `rows`, whose rounding errors have variances that add up to `noise`, and on some columns.
+    It is tried on some columns. The rounding errors of the equations' rows have variances that add up to `noise`.
     """
     diagonal, device = main.hessian.diagonal(), main.hessian.device
     count = min(len(diagonal), _TRIAL_COLUMNS)
@@ -153,7 +172,7 @@ def _choose_damping(
     unit = float(diagonal.mean()) * (count / len(diagonal)) ** 0.5
     main, held_back = (
         NormalEquations(
-            each.hessian[columns[:, None], columns], None if each.cross_term is None else each.cross_term[columns, rows]
+            each.hessian[columns[:, None], columns], None if each.cross_term is None else each.cross_term[columns]
         )
         for each in (main, held_back)
     )
@@ -166,7 +185,7 @@ def _choose_damping(
             errors = factored.carry(made_up)
             rounding = total = (held_back.hessian @ errors * errors).sum() * noise / _NOISE_ROWS
             if corrects and main.cross_term is not None:
-                total = total + _step_and_cost(factored.inverse_times(main.cross_term), held_back, limits[rows])[1]
+                total = total + _step_and_cost(factored.inverse_times(main.cross_term), held_back, limits)[1]
             costs[damping] = torch.stack([total, rounding]).tolist()
     costs = {
         damping: [cost, rounded]

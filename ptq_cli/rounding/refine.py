@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 from torch.linalg import vecdot
+from torch.nn.functional import pad
 
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.rounding.batches import for_rows, times
@@ -14,6 +15,8 @@ from ptq_cli.scales.grid import Grid
 
 # A CPU saves products by taking this many columns at a time. A GPU saves launches by taking all.
 _SPAN_ON_CPU = 256
+# On real layers, two gain as much as going group by group does.
+_CONJUGATE_STEPS = 2
 
 
 def descend(target: Tensor, rounded: Rounded, hessian: Tensor, backend: Backend, grid: Grid | None = None) -> Rounded:
@@ -22,10 +25,10 @@ def descend(target: Tensor, rounded: Rounded, hessian: Tensor, backend: Backend,
     With a `grid` to store them on, the scales are refitted too, from the same products where their groups allow it.
     """
     scheme, scales = rounded.scheme, rounded.scales.values.clone()
-    steps, width = spread_over(target, rounded.scales, scheme), scheme.block.columns or len(target)
+    steps, width = spread_over(target, rounded.scales, scheme), min(scheme.block.columns or len(target), len(target))
     levels, current = torch.empty_like(target), rounded.levels * steps.values
     errors, size = target - current, _SPAN_ON_CPU if target.is_cpu else len(target)
-    has_whole_groups = min(width, len(target)) <= size
+    refits_on_the_way = target.is_cpu and width <= size
     for span in panels(len(target), size // width * width if width <= size < len(target) else size):
         within, own, slopes = hessian[..., span, span], steps.take(span), times(hessian[..., span, :], errors)
         diagonal = within.diagonal(dim1=-2, dim2=-1)
@@ -33,12 +36,54 @@ def descend(target: Tensor, rounded: Rounded, hessian: Tensor, backend: Backend,
         swept = backend.sweep(best, current[span], shares, own.values, scheme.element, zero_points=own.zero_points)
         levels[span] = swept.levels
         errors[span] += swept.errors
-        if grid and has_whole_groups:
+        if grid and refits_on_the_way:
             slopes += times(within, swept.errors)
             errors[span] += _refit_groups(swept.levels, scales, span.start // width, width, within, slopes, grid)
-    if grid and not has_whole_groups:
-        _refit_groups(levels, scales, 0, width, hessian, times(hessian, errors), grid)
+    if grid and not refits_on_the_way:
+        slopes = times(hessian, errors)
+        if target.is_cpu:
+            _refit_groups(levels, scales, 0, width, hessian, slopes, grid)
+        else:
+            scales = refit_together(levels, scales, width, hessian, slopes, grid)
     return Rounded(scheme, levels, replace(rounded.scales, values=scales) if grid else rounded.scales)
+
+
+def refit_together(levels: Tensor, scales: Tensor, width: int, hessian: Tensor, slopes: Tensor, grid: Grid) -> Tensor:
+    """Least squares for all of each row's `scales` at once, by conjugate gradients. `slopes` are H times the errors.
+
+    It takes more products than going group by group, and as few launches at any size.
+    """
+    groups = torch.arange(len(levels), device=levels.device) // width
+
+    def by_group(values: Tensor) -> Tensor:
+        whole = pad(values, (0, 0, 0, spare)) if (spare := -len(values) % width) else values
+        return whole.reshape(-1, width, len(scales)).sum(dim=1)
+
+    def curvature_times(moves: Tensor) -> Tensor:
+        return by_group(times(hessian, moves.index_select(0, groups).mul_(levels)).mul_(levels))
+
+    def ratio(above: Tensor, below: Tensor) -> Tensor:
+        return (above / below).nan_to_num_(0, 0, 0)
+
+    # Sums of squares would underflow for tiny weights, so each row's are taken in units of its largest scale.
+    unit = scales.abs().amax(dim=1)
+    diagonal = by_group(levels.square() * for_rows(hessian.diagonal(dim1=-2, dim2=-1), len(scales)))
+    left = gradient = by_group(levels * slopes) / unit
+    moves = direction = torch.zeros_like(left)
+    size = torch.zeros_like(unit)
+    for _ in range(_CONJUGATE_STEPS):
+        alone = ratio(left, diagonal)
+        size, before = vecdot(left, alone, dim=0), size
+        direction = alone.addcmul_(direction, ratio(size, before))
+        curved = curvature_times(direction)
+        step = ratio(size, vecdot(direction, curved, dim=0))
+        moves, left = moves.addcmul(direction, step), left.addcmul(curved, step, value=-1)
+    ideal = scales + (moves * unit).T
+    new = grid.store(ideal.reshape(-1, 1), "nearest").view(scales.shape)
+    new = torch.where((new - ideal).abs() < (scales - ideal).abs(), new, scales)
+    moves = (new - scales).T / unit
+    gains = vecdot(moves, 2 * gradient - curvature_times(moves), dim=0)
+    return torch.where(gains[:, None] > 0, new, scales)
 
 
 def _refit_groups(

@@ -1,6 +1,8 @@
 """Scales and codes for one matrix, by the cost of their errors in the layer's output."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -35,16 +37,12 @@ def solve(
     Also gives the number of blocks whose scale fell back to min-max, for each of the `matrices` side by side.
     """
     scheme, refinements = settings.scheme, settings.rounding.refinements or 0
+    search = partial(search_scales, settings=settings, dtype=dtype, backend=backend, outer=outer)
     starts: list[tuple[Scales, list[int]]] = [] if fixed is None else [(fixed, [0])]
     for blend in _BLENDS[: 0 if starts else len(_BLENDS) if refinements >= len(_BLENDS) else 1]:
         importance = factored.pivots**blend * factored.hessian.diagonal(dim1=-2, dim2=-1) ** (1 - blend)
         importance = (importance / importance.mean(dim=-1, keepdim=True)).view(-1, len(target))
-        found = [
-            search_scales(own, settings, dtype, backend, importance[index * len(importance) // matrices], outer)
-            for index, own in enumerate(target.chunk(matrices, dim=1))
-        ]
-        scales = replace(joined([each for each, _ in found], axis=0), outer=found[0][0].outer)
-        fallen = [count for _, count in found]
+        scales, fallen = _search_side_by_side(target, matrices, importance, search)
         if not any(torch.equal(scales.values, earlier.values) for earlier, _ in starts):
             starts.append((scales, fallen))
     best = round_plainly(target, starts[0][0], settings)
@@ -62,6 +60,21 @@ def solve(
         if scheme.has_terms and not settings.shaping.is_affine:
             best = refit_terms(target, best, factored.hessian)
     return best, starts[0][1]
+
+
+def _search_side_by_side(
+    target: Tensor, matrices: int, importance: Tensor, search: Callable[..., tuple[Scales, int]]
+) -> tuple[Scales, list[int]]:
+    """The scales of `matrices`, and each one's fallbacks. Those that share a row of `importance` share a search."""
+
+    def in_parts(count: int) -> list[tuple[Scales, int]]:
+        parts = enumerate(target.chunk(count, dim=1))
+        return [search(own, importance=importance[index * len(importance) // count]) for index, own in parts]
+
+    found, fallen = in_parts(len(importance)), [0] * matrices
+    if any(count for _, count in found):
+        fallen = [count for _, count in (found if len(found) == matrices else in_parts(matrices))]
+    return replace(joined([each for each, _ in found], axis=0), outer=found[0][0].outer), fallen
 
 
 def may_move_scales(settings: WeightSettings) -> bool:

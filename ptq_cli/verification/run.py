@@ -12,7 +12,6 @@ from ptq_cli.adapters.open import open_source
 from ptq_cli.base.devices import default_threads, device_failures
 from ptq_cli.base.errors import CheckError, InputError, suggest
 from ptq_cli.base.progress import Progress
-from ptq_cli.base.sizes import DEFAULT_ACTIVATION_BYTES
 from ptq_cli.base.text import folded
 from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST, Checkpoint, is_gguf, open_checkpoint, read_json_object
 from ptq_cli.models.code import Factory, ModelCode
@@ -50,7 +49,7 @@ def verify(
     trust_remote_code: bool = False,
     device: str = "auto",
     threads: int | None = None,
-    activation_memory: int = DEFAULT_ACTIVATION_BYTES,
+    activation_memory: int | None = None,
     progress: Progress | None = None,
     _figures: dict[str, Any] | None = None,
 ) -> dict[str, Any]:

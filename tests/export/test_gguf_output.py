@@ -113,6 +113,11 @@ def test_a_row_that_the_type_does_not_divide(talker, to_gguf):
     assert "Q5_K does not divide the rows of" in notes and "Q5_0 there" in notes and "float there" in notes
 
 
+def test_a_folder_refuses_rows_that_hold_only_part_of_a_block(ptq, tiny):
+    result = ptq("quantize", tiny(), "--scheme", "Q4_K", "--target", "ptq", "--dry-run")
+    assert (result.code, "256 does not divide the 128 inputs" in " ".join(result.err.split())) == (2, True)
+
+
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_sizes_share_one_measurement_and_count_the_whole_file(ptq, talker, prose, cache, tmp_path, family):
     source, flags = talker(family, **WIDE), ["--calib", prose["data"], "--samples", 8, "--seq-len", 32, "--json"]

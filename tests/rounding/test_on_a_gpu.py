@@ -32,6 +32,17 @@ def test_the_sweep_and_the_descent_take_as_many_launches_at_any_size():
     assert [(each.sweeps, each.syncs) for each in (wide, many)] == [(2, 0)] * 2
 
 
+def test_so_does_refitting_scales():
+    def launches(columns):
+        (target, scales, factored), counting = shapes_only(columns, 1024, 1), Counting()
+        rounded, _ = round_with_feedback(target, scales, SETTINGS.scheme, factored, CountingBackend(counting))
+        with counting:
+            descend(target, rounded, factored.hessian, CountingBackend(counting), grid_of(SETTINGS, "BF16", None))
+        return counting.launches
+
+    assert launches(512) == launches(14336) < 150
+
+
 @pytest.mark.parametrize("dtype", ["BF16", "F16"])
 def test_refitting_scales_never_waits_for_the_host(dtype):
     (target, scales, factored), counting = shapes_only(512, 1024, 1), Counting()

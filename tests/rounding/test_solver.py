@@ -1,5 +1,7 @@
 """The solver's parts, against their textbook forms in float64."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from support import randn, relative_error
@@ -14,9 +16,10 @@ from ptq_cli.observers.statistics import Hessian
 from ptq_cli.recipe.merge import resolve
 from ptq_cli.recipe.model import RoundingKeys
 from ptq_cli.recipe.settings import settings_for
+from ptq_cli.rounding.batches import times
 from ptq_cli.rounding.feedback import FactoredHessian, round_with_feedback
 from ptq_cli.rounding.fit import NormalEquations, fit
-from ptq_cli.rounding.refine import descend
+from ptq_cli.rounding.refine import descend, refit_together
 from ptq_cli.rounding.solve import round_plainly, search_scales, solve
 from ptq_cli.scales.choose import grid_of
 
@@ -83,6 +86,50 @@ def test_refitting_converges_to_the_least_squares_scales(monkeypatch, span):
     design = root @ torch.block_diag(*rounded.levels[:, 0].double().view(-1, 32, 1))
     expected = torch.linalg.lstsq(design, root @ TARGET[:, :1].double()).solution
     assert relative_error(rounded.scales.values[0], expected[:, 0]) < 1e-4
+
+
+def refitted_together(rounded, keys, dtype, hessian=METRIC.hessian, target=TARGET):
+    slopes, grid = times(hessian, target - rounded.restored()), grid_of(settings(**keys), dtype, rounded.scales.outer)
+    width = rounded.scheme.block.columns or COLUMNS
+    values = refit_together(rounded.levels, rounded.scales.values, width, hessian, slopes, grid)
+    return replace(rounded, scales=replace(rounded.scales, values=values))
+
+
+@pytest.mark.parametrize("size", [1.0, 2.0**-70])
+@pytest.mark.parametrize("hessian", [METRIC.hessian, METRIC.hessian.expand(2, -1, -1)], ids=["one", "side by side"])
+@pytest.mark.parametrize(("steps", "share"), [(2, 0.7), (12, 0.999)])
+def test_refitting_together_converges_to_least_squares(monkeypatch, hessian, size, steps, share):
+    monkeypatch.setattr("ptq_cli.rounding.refine._CONJUGATE_STEPS", steps)
+    keys = {"group_size": 16}
+    rounded = round_plainly(TARGET, search_scales(TARGET, settings(**keys), "F32", NATIVE, None)[0], settings(**keys))
+    root, least = torch.linalg.cholesky(METRIC.hessian.double()).T, 0
+    for levels, target in zip(rounded.levels.T.double(), TARGET.T.double(), strict=True):
+        design = root @ torch.block_diag(*levels.view(-1, 16, 1))
+        least += (design @ torch.linalg.lstsq(design, root @ target).solution - root @ target).square().sum()
+    small = replace(rounded, scales=rounded.scales.map(lambda each: each * size))
+    found = refitted_together(small, keys, "F32", hessian, TARGET * size).scales.map(lambda each: each / size)
+    before = cost(rounded).sum()
+    assert share < (before - cost(replace(rounded, scales=found)).sum()) / (before - least) < 1.001
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"granularity": "channel", "group_size": None},
+        {"group_size": None, "tile_size": (1, 24)},
+        {"asymmetric": True},
+        {"scales": {"strategy": "adaptive", "format": "coded"}},
+        *({"scheme": name, "group_size": None} for name in ("nvfp4a16", "mxfp4a16")),
+    ],
+    ids=str,
+)
+def test_refitting_together_stores_its_scales_and_raises_no_cost(keys):
+    rounded = round_plainly(TARGET, search_scales(TARGET, settings(**keys), "BF16", NATIVE, None)[0], settings(**keys))
+    refitted = refitted_together(rounded, keys, "BF16")
+    grid, values = grid_of(settings(**keys), "BF16", rounded.scales.outer), refitted.scales.values.reshape(-1, 1)
+    assert torch.equal(grid.store(values, "nearest"), values)
+    assert (cost(refitted) <= cost(rounded) * 1.0001).all()
+    assert cost(refitted).sum() < cost(rounded).sum() or keys["scheme"] == "mxfp4a16"  # whose steps are too coarse
 
 
 @pytest.mark.parametrize(
