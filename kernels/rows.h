@@ -32,6 +32,16 @@ inline bool has_both_signs(const std::vector<float>& factors, const Element& ele
                     [](float a, float b) { return a > 0.0f && a == -b; });
 }
 
+// Drops repeats among one block's candidates, as a narrow span of bfloat16 scales has many. Returns how many are left.
+// They still fill whole vectors of every body, so that each one's error is summed as it would have been.
+inline size_t without_repeats(float* candidates, size_t count) {
+  constexpr size_t kWidestVector = 16;
+  if (count % kWidestVector) return count;
+  float* end = std::unique(candidates, candidates + count);
+  while ((end - candidates) % kWidestVector) *end++ = candidates[0];
+  return static_cast<size_t>(end - candidates);
+}
+
 // False, with the outputs incomplete, if a row is beyond what the rules allow.
 inline bool quantize_rows(const Body& body, const Rows& job, size_t threads) {
   constexpr size_t kWeightsPerTask = size_t{1} << 18;
@@ -56,9 +66,12 @@ inline bool quantize_rows(const Body& body, const Rows& job, size_t threads) {
       const double unit = peak ? std::ldexp(0.5, std::ilogb(peak / job.rules.code_offset)) : 1.0;
       for (const auto& factors : job.rounds) {
         loops.multiples(job.rules, scales, blocks, factors.data(), factors.size(), candidates.data());
-        const Problem problem{values, candidates.data(), nullptr, nullptr, blocks, job.rules.width, factors.size(),
+        const bool is_mirrored = has_both_signs(factors, job.rules.element);
+        size_t count = factors.size();
+        if (blocks == 1 && !is_mirrored) count = without_repeats(candidates.data(), count);
+        const Problem problem{values, candidates.data(), nullptr, nullptr, blocks, job.rules.width, count,
                               0, job.rules.element, job.norm, unit};
-        if (has_both_signs(factors, job.rules.element)) {
+        if (is_mirrored) {
           Job scoring = job_for(problem);
           scoring.sums = errors.data();
           const auto least = std::min_element(factors.begin(), factors.begin() + factors.size() / 2);
@@ -66,7 +79,7 @@ inline bool quantize_rows(const Body& body, const Rows& job, size_t threads) {
         } else {
           quantize_error(body, problem, 1, errors.data());
         }
-        loops.least(candidates.data(), errors.data(), blocks, factors.size(), scales);
+        loops.least(candidates.data(), errors.data(), blocks, count, scales);
       }
       const RowSums sums = loops.encode(job.rules, values, scales, blocks, job.codes + row * job.columns);
       job.sums[3 * row] = sums.signal;

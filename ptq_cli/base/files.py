@@ -64,14 +64,23 @@ def file_size(path: Path) -> int:
     return path.stat().st_size
 
 
-def sha256(path: Path, *, releases_pages: bool = False) -> str:
-    hash_range(digest := hashlib.sha256(), path, 0, file_size(path), releases_pages=releases_pages)
+def sha256(path: Path, *, releases_pages: bool = False, piece_bytes: int = _HASHED_AT_ONCE) -> str:
+    digest = hashlib.sha256()
+    hash_range(digest, path, 0, file_size(path), releases_pages=releases_pages, piece_bytes=piece_bytes)
     return digest.hexdigest()
 
 
-def hash_range(digest: "hashlib._Hash", path: Path, start: int, stop: int, *, releases_pages: bool) -> None:
+def hash_range(
+    digest: "hashlib._Hash",
+    path: Path,
+    start: int,
+    stop: int,
+    *,
+    releases_pages: bool,
+    piece_bytes: int = _HASHED_AT_ONCE,
+) -> None:
     """Adds a file's bytes from `start` to `stop` to `digest`."""
-    buffer = memoryview(bytearray(_HASHED_AT_ONCE))
+    buffer = memoryview(bytearray(piece_bytes))
     with path.open("rb", buffering=0) as file:
         file.seek(start)
         for turn, count in enumerate(iter(lambda: file.readinto(buffer[: stop - file.tell()]), 0), 1):

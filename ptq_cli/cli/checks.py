@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rich.text import Text
-
 from ptq_cli.base.errors import CheckError, listing
 from ptq_cli.base.text import printable
 from ptq_cli.cli.report_files import require_writable, save
@@ -53,6 +51,8 @@ class Reports:
 
 
 def show_checks(document: Document) -> None:
+    from rich.text import Text
+
     out = console()
     indent = max((len(check["name"]) for check in document["checks"]), default=0) + 2
     wrapper = textwrap.TextWrapper(max(out.width - indent - 9, 30), break_long_words=False, break_on_hyphens=False)

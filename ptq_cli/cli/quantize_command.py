@@ -105,6 +105,11 @@ def quantize(
     debug: options.Debug = False,
 ) -> None:
     """Write a quantized checkpoint and its manifest."""
+    from ptq_cli.checkpoint.early_hashes import begin_hashing
+
+    if threads != 1 and not dry_run:
+        begin_hashing(Path(source))
+
     from ptq_cli.cli import summaries
     from ptq_cli.cli.checks import Reports, show_checks
     from ptq_cli.distributed.launch import process_group_for

@@ -4,8 +4,6 @@ import re
 import shlex
 from collections import Counter
 
-from rich.table import Table
-
 from ptq_cli.base.sizes import format_duration, format_size
 from ptq_cli.base.text import printable
 from ptq_cli.cli.checks import show_checks
@@ -58,6 +56,8 @@ def show_result(document: Document) -> None:
 
 
 def show_plan(document: Document) -> None:
+    from rich.table import Table
+
     disk, memory = (format_size(document["needs"][key]) for key in ("disk_bytes", "memory_bytes"))
     spilled, whole = (document["needs"][key] for key in ("temporary_disk_bytes", "distillation_bytes"))
     sample, seconds = document["first_sample"], document["estimated_seconds"]
@@ -146,6 +146,8 @@ def show_export(document: Document) -> None:
 
 
 def show_catalogue(document: Document) -> None:
+    from rich.table import Table
+
     uses = {"methods": "--method", "schemes": "--scheme", "presets": "--config", "strategies": "scales.strategy"}
     for section, entries in document.items():
         table = Table(section.capitalize(), f"({uses[section]})", box=None, pad_edge=False)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from itertools import takewhile
 
 import numpy as np
-from rich.text import Text
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
@@ -166,6 +165,8 @@ def print_table(heading: list[str], columns: dict[str, list[str]]) -> None:
 
     A name that is too long for its column gets a line of its own, and is never cut.
     """
+    from rich.text import Text
+
     out = console()
     widths = [max(map(len, (title, *cells))) for title, cells in columns.items()]
     gap = " " * (2 if sum(widths) + 2 * len(widths) <= out.width else 1)

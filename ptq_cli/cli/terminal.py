@@ -53,18 +53,20 @@ def silence(stream: TextIO) -> None:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
-def console(stderr: bool = False) -> "Console":
-    from rich.console import Console
-
-    stream = sys.stderr if stderr else sys.stdout
+def _escaping(stream: TextIO) -> TextIO:
     if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="backslashreplace")
+    return stream
+
+
+def console(stderr: bool = False) -> "Console":
+    from rich.console import Console
 
     class Raising(Console):
         def on_broken_pipe(self) -> NoReturn:
             raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE), "stderr")  # in place of rich's exit 1
 
-    return Raising(file=stream, markup=False, emoji=False, highlight=False)
+    return Raising(file=_escaping(sys.stderr if stderr else sys.stdout), markup=False, emoji=False, highlight=False)
 
 
 def tell(level: str, message: str) -> None:
@@ -75,7 +77,7 @@ def tell(level: str, message: str) -> None:
 
 
 def print_lines(*lines: str) -> None:
-    console().print("\n".join(map(printable, lines)), soft_wrap=True)
+    print("\n".join(map(printable, lines)), file=_escaping(sys.stdout))
 
 
 def print_json(document: dict[str, Any]) -> None:

@@ -17,7 +17,6 @@ from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.models.usage import loading_lines
 from ptq_cli.pipeline.job import Job, completed, plan_job
 from ptq_cli.pipeline.quality import Figures, with_quality
-from ptq_cli.pipeline.smallest import at_size, write_smallest
 from ptq_cli.pipeline.write import write_release
 from ptq_cli.plan.exports import EXPORT_TARGETS
 from ptq_cli.recipe.model import FOLDER_RUNTIMES, Recipe
@@ -74,6 +73,7 @@ def quantize(
     if recipe.searches_size:
         from ptq_cli.budget.run import predicted_curve
         from ptq_cli.budget.search import SizeSearch
+        from ptq_cli.pipeline.smallest import at_size, write_smallest
 
         if not (recipe.has_data or (recipe.gates and recipe.gates.data)):
             raise InputError(

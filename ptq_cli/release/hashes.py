@@ -1,11 +1,13 @@
 """The manifest's records of files, hashed in the background and shared out among the workers."""
 
+from collections.abc import Container
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from ptq_cli.base.files import file_size, sha256
+from ptq_cli.checkpoint.early_hashes import early_hash
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.release.manifest import FileRecord
 
@@ -44,13 +46,18 @@ class Hasher:
     def records(self, files: dict[str, Path]) -> Records:
         """Starts hashing `files`, which are keyed by name. Several workers wait here, to exchange hashes in step."""
         share = self.world.partition(list(files), lambda name: file_size(files[name]))
-        hashes = {name: self.pool.submit(sha256, files[name], releases_pages=self.releases_pages) for name in share}
+        hashes = {name: self._started(files[name]) for name in share}
         records = Records(files, hashes, self.world)
         if self.world.size > 1:
             records()
         return records
 
-    def all_records(self, folder: Path) -> Records:
-        found = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    def all_records(self, folder: Path, but: Container[Path] = ()) -> Records:
+        found = (
+            path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file() and path not in but
+        )
         names = self.world.broadcast(sorted(found) if self.world.is_leader else [])
         return self.records({name: folder / name for name in names})
+
+    def _started(self, path: Path) -> Future[str]:
+        return early_hash(path) or self.pool.submit(sha256, path, releases_pages=self.releases_pages)

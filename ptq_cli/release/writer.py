@@ -206,6 +206,8 @@ class ReleaseWriter:
         written, kept = self.all_written(), world.merge_dicts(self._kept)
         if world.local_size < world.size:
             self._check_shared_files()
+        syncing = [self._hasher.pool.submit(sync, path) for path in world.partition(files, file_size)]
+        weights = self._hasher.records({path.name: path for path in files})
         if world.is_leader:
             # Only now, so that no runtime could load a half-written folder.
             copy_files(self._companions, plan.source.folder, folder)
@@ -213,13 +215,12 @@ class ReleaseWriter:
             if plan.budget:
                 text = recipe_text(plan, self._calibrated.record if self._calibrated else None)
                 (folder / RECIPE).write_text(text, encoding="utf-8", newline="\n")
-        syncing = [self._hasher.pool.submit(sync, path) for path in world.partition(files, file_size)]
-        hashes = self._hasher.all_records(folder)
+        others = self._hasher.all_records(folder, but=files)
         nbytes = sum(map(file_size, files))
         document = (
             manifest_of(plan, written, kept, self._calibrated, self._distillation, nbytes) if world.is_leader else None
         )
-        records = hashes()
+        records = dict(sorted((weights() | others()).items()))
         for job in syncing:
             job.result()  # a failed write is reported only once
         world.all_gather("synced")

@@ -6,7 +6,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
-from xml.etree import ElementTree
 
 from ptq_cli.base.sizes import format_size
 from ptq_cli.base.text import printable
@@ -158,6 +157,8 @@ def error_document(kind: str, message: str) -> Document:
 
 
 def junit(title: str, document: Document) -> str:
+    from xml.etree import ElementTree
+
     checks = document["checks"]
     counts = {
         key: str(sum(check["status"] == status for check in checks))

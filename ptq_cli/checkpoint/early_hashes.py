@@ -1,0 +1,31 @@
+"""Hashing a small model's weights on another core while Python imports, which is a third of such a run."""
+
+import contextlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from ptq_cli.base.files import file_size, sha256
+from ptq_cli.checkpoint.stamps import Stamp
+
+# A run that fails early waits for this much at its exit.
+_MOST_BYTES = 1_000_000_000
+# Each piece waits twice for the interpreter's lock.
+_PIECE_BYTES = 1 << 23
+
+_begun: dict[Stamp, Future[str]] = {}
+
+
+def begin_hashing(source: Path) -> None:
+    """Starts on a local file, or on a folder's weights. Whatever is wrong with them is for their reader to say."""
+    pool = ThreadPoolExecutor(1)
+    with contextlib.suppress(OSError):
+        paths = [path for path in (source, *source.glob("*.safetensors")) if path.is_file()]
+        for path in paths if sum(map(file_size, paths)) <= _MOST_BYTES else ():
+            stamp = Stamp.of(path)
+            _begun[stamp] = pool.submit(sha256, path, piece_bytes=_PIECE_BYTES)
+    pool.shutdown(wait=False)
+
+
+def early_hash(path: Path) -> Future[str] | None:
+    """The SHA-256 that was begun for a file, unless the file has changed since."""
+    return _begun.pop(Stamp.of(path), None)
