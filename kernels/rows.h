@@ -24,22 +24,10 @@ struct Rows {
   double* sums;  // [rows, 3]: the squares of the weights and of their errors, and how many were clipped
 };
 
-// Whether the second half of the factors is the negative of the first, and the search is quicker for using that.
-inline bool has_both_signs(const std::vector<float>& factors, const Element& element) {
-  const size_t half = factors.size() / 2;
-  if (factors.size() % 2 || half > kMostInOneSign || element.highest < 3) return false;  // 2 bits clip most weights
-  return std::equal(factors.begin(), factors.begin() + half, factors.begin() + half,
-                    [](float a, float b) { return a > 0.0f && a == -b; });
-}
-
-// Drops repeats among one block's candidates, as a narrow span of bfloat16 scales has many. Returns how many are left.
-// They still fill whole vectors of every body, so that each one's error is summed as it would have been.
-inline size_t without_repeats(float* candidates, size_t count) {
-  constexpr size_t kWidestVector = 16;
-  if (count % kWidestVector) return count;
-  float* end = std::unique(candidates, candidates + count);
-  while ((end - candidates) % kWidestVector) *end++ = candidates[0];
-  return static_cast<size_t>(end - candidates);
+// 2 if the second half of the factors is the negative of the first, and otherwise 1.
+inline size_t signs_of(const std::vector<float>& factors) {
+  const auto middle = factors.begin() + factors.size() / 2;
+  return 1 + std::equal(factors.begin(), middle, middle, factors.end(), [](float a, float b) { return a == -b; });
 }
 
 // False, with the outputs incomplete, if a row is beyond what the rules allow.
@@ -66,16 +54,16 @@ inline bool quantize_rows(const Body& body, const Rows& job, size_t threads) {
       const double unit = peak ? std::ldexp(0.5, std::ilogb(peak / job.rules.code_offset)) : 1.0;
       for (const auto& factors : job.rounds) {
         loops.multiples(job.rules, scales, blocks, factors.data(), factors.size(), candidates.data());
-        const bool is_mirrored = has_both_signs(factors, job.rules.element);
         size_t count = factors.size();
-        if (blocks == 1 && !is_mirrored) count = without_repeats(candidates.data(), count);
+        const size_t signs = signs_of(factors);
+        // A narrow span of bfloat16 scales, as at 8 bits, has many repeats.
+        if (blocks == 1 && signs == 1) count = std::unique(&candidates[0], &candidates[0] + count) - &candidates[0];
         const Problem problem{values, candidates.data(), nullptr, nullptr, blocks, job.rules.width, count,
                               0, job.rules.element, job.norm, unit};
-        if (is_mirrored) {
+        if (job.rules.element.highest > 1 && count <= signs * kMostInOneSign) {  // 2 bits clip most weights
           Job scoring = job_for(problem);
           scoring.sums = errors.data();
-          const auto least = std::min_element(factors.begin(), factors.begin() + factors.size() / 2);
-          loops.errors_in_both_signs(scoring, least - factors.begin());
+          loops.errors_by_clipping(scoring, signs);
         } else {
           quantize_error(body, problem, 1, errors.data());
         }

@@ -32,7 +32,7 @@ struct RowLoops {
   float (*min_max)(const RowRules& rules, const float* values, size_t blocks, float* scales);
   void (*multiples)(const RowRules& rules, const float* scales, size_t blocks, const float* factors, size_t count,
                     float* candidates);
-  void (*errors_in_both_signs)(const Job& job, size_t least);
+  void (*errors_by_clipping)(const Job& job, size_t signs);
   void (*least)(const float* candidates, const float* errors, size_t blocks, size_t count, float* scales);
   RowSums (*encode)(const RowRules& rules, const float* values, const float* scales, size_t blocks, uint8_t* codes);
 };

@@ -2,9 +2,9 @@
 // The plain ones are left to the compiler to vectorize.
 #pragma once
 
-#include "both_signs.h"
 #include "loops.h"
 #include "rows_job.h"
+#include "unclipped.h"
 
 namespace ptq {
 namespace {
@@ -107,7 +107,7 @@ RowSums encode_row(const RowRules& rules, const float* values, const float* scal
   return {sum_lanes(signal), sum_lanes(noise), clipped};
 }
 
-constexpr RowLoops kRowLoops = {widen_row, min_max_scales, scale_multiples, errors_in_both_signs,
+constexpr RowLoops kRowLoops = {widen_row, min_max_scales, scale_multiples, errors_by_clipping,
                                 least_error_scales, encode_row};
 
 }  // namespace

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ptq_cli import Recipe
 from ptq_cli.distributed.process_group import SINGLE_PROCESS
 from ptq_cli.formats.quantized import Scales
-from ptq_cli.kernel.backend import Backend, Swept
+from ptq_cli.kernel.cuda import CudaBackend
 from ptq_cli.recipe.merge import resolve
 from ptq_cli.recipe.settings import settings_for
 from ptq_cli.rounding.feedback import FactoredHessian, round_with_feedback
@@ -32,20 +32,17 @@ class Counting(TorchDispatchMode):
         return operation(*args, **kwargs or {})
 
 
-class CountingBackend(Backend):
-    name = device = "meta"
+class CountingBackend(CudaBackend):
+    """The real launch code, with no driver under it."""
+
+    device = "meta"
 
     def __init__(self, counting):
         self._counting = counting
 
-    def _quantize_error(self, inputs, element, norm, unit):
+    def _launch(self, kernel, *_):
         self._counting.launches += 1
-        return torch.empty_like(inputs.scales)
-
-    def _sweep(self, inputs, element):
-        self._counting.launches += 1
-        self._counting.sweeps += 1
-        return Swept(*(torch.empty_like(inputs.values) for _ in Swept._fields))
+        self._counting.sweeps += kernel == "sweep"
 
 
 def empty(*shape):

@@ -1,4 +1,4 @@
-// The CUDA body of the column sweep, for whole matrices in one launch. ptq_cli/kernel/cuda.py compiles and launches it.
+// The CUDA body of the column sweep, for a span of columns in one launch. ptq_cli/kernel/cuda.py compiles and launches it.
 //
 // A block takes a few rows through all columns, a panel at a time. All its threads first sum what the earlier panels
 // pass on, which is nearly all of the work, and then each thread rounds one weight of the panel.

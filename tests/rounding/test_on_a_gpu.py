@@ -26,13 +26,13 @@ def counts(columns, experts):
     return counting
 
 
-def test_the_sweep_and_the_descent_take_as_many_launches_at_any_size():
-    narrow, wide, few, many = counts(512, 1), counts(14336, 1), counts(2048, 2), counts(2048, 16)
-    assert narrow.launches == wide.launches < 40 and few.launches == many.launches < 60
-    assert [(each.sweeps, each.syncs) for each in (wide, many)] == [(2, 0)] * 2
+def test_launches_of_the_sweep_and_the_descent_stop_growing_with_size():
+    wide, wider, few, many = counts(8192, 1), counts(28672, 1), counts(2048, 2), counts(2048, 16)
+    assert wide.launches == wider.launches < 130 and few.launches == many.launches < 70
+    assert [(each.sweeps, each.syncs) for each in (wider, many)] == [(32, 0), (8, 0)]
 
 
-def test_so_does_refitting_scales():
+def test_so_do_those_of_refitting_scales():
     def launches(columns):
         (target, scales, factored), counting = shapes_only(columns, 1024, 1), Counting()
         rounded, _ = round_with_feedback(target, scales, SETTINGS.scheme, factored, CountingBackend(counting))
@@ -40,7 +40,7 @@ def test_so_does_refitting_scales():
             descend(target, rounded, factored.hessian, CountingBackend(counting), grid_of(SETTINGS, "BF16", None))
         return counting.launches
 
-    assert launches(512) == launches(14336) < 150
+    assert launches(8192) == launches(28672) < 160
 
 
 @pytest.mark.parametrize("dtype", ["BF16", "F16"])

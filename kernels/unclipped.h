@@ -1,7 +1,6 @@
-// The errors of scales that come in both signs, in a CPU body. Like loops.h, which it builds on, it has internal linkage.
+// The errors of scales that clip few weights, in a CPU body. Like loops.h, which it builds on, it has internal linkage.
 //
-// A weight that no candidate clips has the same error under either sign. Nearly all are such, so they are summed for
-// half of the candidates, and with no clamp.
+// A weight that no candidate clips needs no clamp, and has the same error under either sign of a scale.
 #pragma once
 
 #include "loops.h"
@@ -22,6 +21,15 @@ struct EndlessGrid {
 // Of a power of two.
 PTQ_INLINE uint32_t exponent_of(uint32_t bit) {
   return (same_bits<uint32_t>(static_cast<float>(static_cast<int32_t>(bit))) >> kMantissaBits & 0xFF) - kExponentBias;
+}
+
+PTQ_INLINE float least_magnitude(const float* scales, size_t count) {
+  int32_t least = kExponentMask;
+  for (size_t c = 0; c < count; ++c) {
+    const int32_t bits = same_bits<int32_t>(scales[c]) & ~kSignMask;
+    least = bits < least ? bits : least;
+  }
+  return same_bits<float>(least);
 }
 
 // Scales the weights by `factor`. Those beyond `reach` go to `outer`, and leave zeros in `inner`. Returns their count.
@@ -54,12 +62,12 @@ PTQ_INLINE size_t split_at(float reach, float factor, const float* __restrict va
   return count;
 }
 
-// What `quantize_error` gives for finite weights and integers without zero points, where each block's second half of
-// the candidates is the negative of its first. The one at `least` is the smallest in magnitude.
-void errors_in_both_signs(const Job& job, size_t least) {
+// What `quantize_error` gives for finite weights and integers without zero points. With two `signs`, each block's
+// second half of the candidates is the negative of its first.
+void errors_by_clipping(const Job& job, size_t signs) {
   const Problem problem = job.problem;
   const IntegerGrid<Floats, false> grid{Floats(problem.element.lowest), Floats(problem.element.highest)};
-  const size_t half = problem.candidates / 2;
+  const size_t sizes = problem.candidates / signs;
   with_power<Floats>(job, grid, [&](auto, auto power, float sum_factor) {
     using Power = decltype(power);
     const Scorer<EndlessGrid, Power> endless{{}, power, job.input_factor, sum_factor * Power::kFactor};
@@ -68,16 +76,15 @@ void errors_in_both_signs(const Job& job, size_t least) {
     for (size_t block = 0; block < problem.blocks; ++block) {
       const float* scales = problem.scales + block * problem.candidates;
       float* sums = job.sums + block * problem.candidates;
-      const float reach = (scales[least] < 0.0f ? -scales[least] : scales[least]) * (problem.element.highest + 0.49f);
+      const float reach = least_magnitude(scales, sizes) * (problem.element.highest + 0.49f);
       for (size_t start = 0; start < problem.width; start += kSegmentWidth) {
         const size_t width = problem.width - start < kSegmentWidth ? problem.width - start : kSegmentWidth;
         const float* values = problem.values + block * problem.width + start;
         const size_t count = split_at(reach, job.input_factor, values, width, inner, outer);
-        endless.candidates_across_lanes({inner, width, scales, nullptr, half, shared}, One{});
-        clipping.candidates_across_lanes({outer, count, scales, nullptr, 2 * half, own}, One{});
-        for (size_t c = 0; c < half; ++c) {
-          sums[c] = (start ? sums[c] : 0.0f) + shared[c] + own[c];
-          sums[half + c] = (start ? sums[half + c] : 0.0f) + shared[c] + own[half + c];
+        endless.candidates_across_lanes({inner, width, scales, nullptr, sizes, shared}, One{});
+        clipping.candidates_across_lanes({outer, count, scales, nullptr, problem.candidates, own}, One{});
+        for (size_t first = 0; first < problem.candidates; first += sizes) {
+          for (size_t c = 0; c < sizes; ++c) sums[first + c] = (start ? sums[first + c] : 0.0f) + shared[c] + own[first + c];
         }
       }
     }
