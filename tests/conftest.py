@@ -30,8 +30,8 @@ def pytest_xdist_auto_num_workers(config):
     return 0 if is_few else min(default_threads(), 8)
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
+def pytest_collection_modifyitems(config, items):
+    if not (torch.cuda.is_available() or config.pluginmanager.has_plugin("stand_in_gpu.plugin")):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -19,7 +19,8 @@ def blaming(what: str) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         if isinstance(error, PtqError) or is_device_failure(error):
             raise
-        raise InputError(f"{what} failed: {type(error).__name__}: {error}. --debug shows where.") from error
+        cause = f"{type(error).__name__}: {error}".rstrip(".")
+        raise InputError(f"{what} failed: {cause}. --debug shows where.") from error
 
 
 def run_file(path: Path) -> ModuleType:
