@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ptq_cli.checkpoint.checkpoint import open_checkpoint
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 PTQ = (sys.executable, "-m", "ptq_cli")
 # A child's peak starts at its parent's, so the parent has to be small.
 _LAUNCHER = """
