@@ -118,7 +118,11 @@ def show_evaluation(document: Document) -> None:
         )
     if "cosine" in document:
         lines.append(f"Output SQNR      {_decibels(document)} dB, cosine {document['cosine']:.5f}")
-    print_lines(*lines, *([f"Verdict          {verdict_by_kl(document['kl'])}"] if "kl" in document else []))
+    if unmeasured := document.get("unmeasured"):
+        lines.append(f"Verdict          none: the data never ran through {len(unmeasured)} quantized layers")
+    elif "kl" in document:
+        lines.append(f"Verdict          {verdict_by_kl(document['kl'])}")
+    print_lines(*lines)
 
 
 def _show_layers(document: Document) -> None:

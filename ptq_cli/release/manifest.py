@@ -89,7 +89,7 @@ class CalibrationRecord(GrownRecord):
 class QualityRecord(GrownRecord):
     """How far the model moved. Without data, all but `weight_sqnr_db` are null."""
 
-    later_keys = ("embedding_cosine", "neighbour_agreement")
+    later_keys = ("embedding_cosine", "neighbour_agreement", "unmeasured_layers", "unmeasured_sqnr_db")
 
     verdict: Verdict
     basis: Basis
@@ -104,6 +104,8 @@ class QualityRecord(GrownRecord):
     output_sqnr_db: float | None = Field(None, description="For a model that is no language model.")
     embedding_cosine: float | None = None
     neighbour_agreement: float | None = None
+    unmeasured_layers: PositiveInt | None = Field(None, description="Quantized layers that the data never ran through.")
+    unmeasured_sqnr_db: float | None = Field(None, description="Of their weights, by which the verdict also goes.")
 
 
 class BudgetRecord(GrownRecord):
