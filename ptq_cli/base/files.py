@@ -24,13 +24,17 @@ def reading(path: Path | str) -> Iterator[None]:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
 
 
+def copy_file(origin: Path, goal: Path) -> None:
+    goal.parent.mkdir(parents=True, exist_ok=True)
+    with reading(origin):
+        source = origin.open("rb")
+    with source, goal.open("wb") as copy:
+        shutil.copyfileobj(source, copy)
+
+
 def copy_files(names: list[Path], origin: Path, folder: Path) -> None:
     for name in names:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        with reading(origin / name):
-            source = (origin / name).open("rb")
-        with source, (folder / name).open("wb") as copy:
-            shutil.copyfileobj(source, copy)
+        copy_file(origin / name, folder / name)
 
 
 def replace_file(path: Path, content: bytes) -> None:

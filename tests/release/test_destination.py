@@ -99,7 +99,7 @@ def test_two_processes_write_the_same_bytes_with_modes_from_the_umask(tmp_path, 
 
 def test_other_files_are_carried_over_and_hashed(tmp_path, tiny, quantized):
     source = shutil.copytree(tiny(), tmp_path / "model")
-    carried = ["LICENSE", "chat_template.jinja", "preprocessor_config.json", "modeling_x.py", "1_Pooling/config.json"]
+    carried = ["LICENSE", "chat_template.jinja", "preprocessor_config.json", "custom_generate/generate.py"]
     left = [".git/HEAD", "pytorch_model.bin", "onnx/model.onnx", "tf_model.h5"]
     for name in carried + left:
         (source / name).parent.mkdir(exist_ok=True)
