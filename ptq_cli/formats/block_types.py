@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from ptq_cli.base.dtypes import LIMITS
 from ptq_cli.formats.elements import IQ4, ElementFormat, IntFormat
 
 Field = Literal["factors", "multipliers", "codes"]
@@ -61,6 +62,14 @@ class BlockType:
     @property
     def bits_per_weight(self) -> float:
         return 8 * self.nbytes / self.size
+
+    @property
+    def span(self) -> tuple[float, float]:
+        """The lowest and the highest weight that a block can hold, with the largest factors that fp16 has."""
+        scale, element = LIMITS["F16"].largest * self.multipliers[1], self.element
+        if self.has_offsets:
+            return -scale, scale * (element.highest - element.lowest)
+        return scale * element.lowest, scale * -element.lowest
 
     def pack(self, codes: np.ndarray, terms: np.ndarray) -> np.ndarray:
         """The bytes [rows, bytes] of uint8 `codes` [rows, columns], under `terms` as `Scales` has them."""

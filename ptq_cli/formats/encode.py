@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ptq_cli.base.arrays import Array, as_float32, namespace, to_numpy
+from ptq_cli.base.arrays import Array, as_float32, like, namespace, to_numpy
+from ptq_cli.base.errors import InputError
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.formats.quantized import Quantized, Scales, row_slices, slice_size, spread
 from ptq_cli.formats.schemes import Scheme
@@ -48,10 +49,7 @@ def round_to_nearest(
         if chosen is not None:
             ratios = chosen[rows].reshape(ratios.shape) + (0 if zero_points is None else zero_points)
         levels = element.nearest(ratios)
-        while may_overflow and xp.any(beyond := xp.abs(_restored(levels, steps, zero_points)) > limit):
-            centre = 0 if zero_points is None else zero_points
-            ratios = xp.where(beyond, (ratios - centre).clip(-1e6, 1e6) * 0.996 + centre, ratios)
-            levels = element.nearest(ratios)
+        levels = _within(limit, levels, steps, zero_points, element) if may_overflow else levels
         codes[rows] = element.encode(levels).reshape(weights.shape)
         errors = _restored(levels, steps, zero_points).reshape(weights.shape)
         errors -= weights
@@ -67,6 +65,18 @@ def row_energy(rows: Array) -> np.ndarray:
     if not _SAFE_SUMS[0] < sums.min() <= sums.max() < _SAFE_SUMS[1]:
         sums = to_numpy(xp.sum(xp.astype(rows, xp.float64) ** 2, axis=1))
     return sums.astype(np.float64)
+
+
+def _within(limit: float, levels: Array, steps: Array, zero_points: Array | None, element: ElementFormat) -> Array:
+    """The levels, with each one that dequantizes beyond `limit` moved to the nearest that does not."""
+    xp, table = namespace(levels), like(np.unique(element.levels[np.isfinite(element.levels)]), levels)
+    for _ in table:
+        restored = _restored(levels, steps, zero_points)
+        if not xp.any(beyond := xp.abs(restored) > limit):
+            return levels
+        places = xp.searchsorted(table, levels) + xp.where((restored > 0) == (steps > 0), -1, 1)
+        levels = xp.where(beyond, table[places.clip(0, len(table) - 1)], levels)
+    raise InputError(f"Some weights have no code that stays below {limit:g}. Save the model in float32.")
 
 
 def _restored(levels: Array, steps: Array, zero_points: Array | None) -> Array:

@@ -1,29 +1,30 @@
-"""The type that llama-quantize gives each tensor under a mix's name, as of llama.cpp's build 9222."""
+"""The type that llama-quantize gives each tensor under each of its names, as of llama.cpp's build 9222."""
 
 import re
 from collections.abc import Container
 
 from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType
-from ptq_cli.formats.mixes import MIXES, gguf_name
+from ptq_cli.formats.mixes import MIXES
+from ptq_cli.formats.schemes import scheme_key
 from ptq_cli.ggml.form import EMBEDDINGS, HEAD, GgufForm
 
 # For rows that are no multiple of 256. For the first two it has Q4_0, of the same size, which loses more.
-_FALLBACKS = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_FALLBACKS = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
 _VALUES = re.compile(r".*attn_(v|qkv|kv_b)\.weight")
 _BLOCKS_OF_70B = 80
 
 
-def mix_types(mix: str, form: GgufForm, quantized: Container[str]) -> dict[str, BlockType]:
-    """The types of the file's tensors that hold the source's `quantized` layers."""
-    name, tensors = gguf_name(mix), [each for each in form.tensors if each.parts and each.parts[0].source in quantized]
-    model = _Model(form)
+def mix_types(name: str, form: GgufForm, quantized: Container[str], has_data: bool) -> dict[str, BlockType]:
+    """The type of each of the source's `quantized` layers. Data stands for llama.cpp's importance matrix."""
+    tensors = [each for each in form.tensors if each.parts and each.parts[0].source in quantized]
+    model, usual = _Model(form, has_data), MIXES.get(scheme_key(name)) or BLOCK_TYPES[name]
     values = sorted((each.name for each in form.tensors if _VALUES.fullmatch(each.name)), key=_block_of)
     head = HEAD if any(each.name == HEAD for each in form.tensors) else EMBEDDINGS
     types = {}
     for tensor in tensors:
         raised = None
         if tensor.name == head:
-            raised = "Q8_0" if form.architecture == "falcon" else "Q6_K"
+            raised = "Q8_0" if form.architecture == "falcon" or name == "Q8_0" else "Q6_K"
         elif tensor.name in values:
             raised = model.values(name, values.index(tensor.name), len(values))
         elif "ffn_down" in tensor.name:
@@ -32,21 +33,24 @@ def mix_types(mix: str, form: GgufForm, quantized: Container[str]) -> dict[str, 
             raised = model.attention_output(name)
         elif tensor.name.endswith("attn_k.weight") and model.has_eight_experts:
             raised = "Q8_0"
-        kind = BLOCK_TYPES[raised] if raised else MIXES[mix]
-        types[tensor.name] = BLOCK_TYPES[_FALLBACKS[kind.name]] if tensor.shape[-1] % kind.size else kind
-    return types
+        kind = BLOCK_TYPES[raised] if raised else usual
+        types[tensor] = BLOCK_TYPES[_FALLBACKS[kind.name]] if tensor.shape[-1] % kind.size else kind
+    # A layer that fills two tensors of the file takes the smaller type, and layers that share a tensor share one.
+    by_size = sorted(types.items(), key=lambda item: -item[1].bits_per_weight)
+    kinds = {part.source: kind for tensor, kind in by_size for part in tensor.parts}
+    return {layer: kinds[names[0]] for names in form.sets_of_one_type() if names[0] in kinds for layer in names}
 
 
 class _Model:
     """Each method gives the type that some tensors have in place of the mix's own, or None."""
 
-    def __init__(self, form: GgufForm) -> None:
+    def __init__(self, form: GgufForm, has_data: bool) -> None:
         def number(key: str) -> int:
             stated = form.metadata.get(f"{form.architecture}.{key}")
             return 0 if stated is None else int(stated.value[0] if isinstance(stated.value, list) else stated.value)
 
         self._blocks, self._is_falcon = number("block_count"), form.architecture == "falcon"
-        self.has_eight_experts = number("expert_count") == 8
+        self._has_data, self.has_eight_experts = has_data, number("expert_count") == 8
         self._queries_per_key = number("attention.head_count") // (number("attention.head_count_kv") or 1 << 30)
         is_70b_family = form.architecture in ("llama", "qwen2") and not self.has_eight_experts
         self._is_70b = is_70b_family and self._blocks == _BLOCKS_OF_70B and self._queries_per_key > 1
@@ -55,6 +59,8 @@ class _Model:
         if self.has_eight_experts:
             return "Q8_0"
         raised = {
+            **dict.fromkeys(("IQ4_NL", "IQ4_XS"), "Q5_K" if self._queries_per_key >= 4 else None),
+            "Q2_K": "Q4_K" if self._queries_per_key >= 4 else "Q3_K",
             "Q2_K_S": "Q4_K" if self._queries_per_key >= 4 else None,
             "Q3_K_M": "Q5_K" if index < 2 else "Q4_K",
             "Q3_K_L": "Q5_K",
@@ -68,6 +74,10 @@ class _Model:
         if block < self._blocks // 16 and mix in ("Q3_K_M", "Q4_K_M"):
             return "Q5_K" if mix == "Q3_K_M" else "Q6_K"
         return {
+            **dict.fromkeys(("IQ4_NL", "IQ4_XS"), "Q5_K" if is_early and not self._has_data else None),
+            "Q4_0": "Q4_1" if is_early and self._has_data else None,
+            "Q5_0": "Q5_1" if is_early and self._has_data else None,
+            "Q2_K": "Q3_K",
             "Q2_K_S": "Q4_K" if is_early else None,
             "Q3_K_M": "Q4_K" if is_favoured or not self._is_falcon else None,
             "Q3_K_L": "Q4_K" if self._is_falcon else "Q5_K",
@@ -80,8 +90,8 @@ class _Model:
         if self._is_falcon:
             return "Q4_K" if mix == "Q3_K_L" else None
         if self.has_eight_experts:
-            return "Q5_K" if mix in ("Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M") else None
-        return {"Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(mix)
+            return "Q5_K" if mix in ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS") else None
+        return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(mix)
 
 
 def _is_favoured(index: int, count: int) -> bool:

@@ -10,8 +10,10 @@ from gguf import GGMLQuantizationType as Type
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType, nearest_type
+from ptq_cli.formats.mixes import gguf_name
 from ptq_cli.formats.schemes import gguf_scheme
 from ptq_cli.ggml.form import EMBEDDINGS, HEAD, GgufForm
+from ptq_cli.ggml.mixes import mix_types
 from ptq_cli.ggml.own_form import own_form, sampling_settings
 from ptq_cli.ggml.template import form_of_template
 from ptq_cli.models.graph import OUTPUT_AXES, Kind, ModuleGraph
@@ -59,9 +61,10 @@ def with_tables(source: Checkpoint, graph: ModuleGraph, form: GgufForm) -> tuple
 def settle_types(
     layers: list[Layer], recipe: Recipe, graph: ModuleGraph, form: GgufForm, kept: dict[str, str], notes: list[str]
 ) -> list[Layer]:
-    """The layers with types that divide their rows. Unless a rule names the head, it has the bits of llama.cpp's."""
-    index = NameIndex(aliases_of(graph))
-    ruled = {name for rule in recipe.rules if rule.scheme for name in index.picked_by(rule.match)}
+    """The layers with types that divide their rows, and more bits where llama.cpp gives them and no rule names one."""
+    ruled, named = ruled_layers(recipe, graph), BLOCK_TYPES.get(gguf_name(str(recipe.scheme)))
+    free = {layer.name for layer in layers} - ruled
+    theirs = mix_types(named.name, form, free, recipe.has_data) if named else {}
     settled, moved = [], defaultdict(list)
     for layer in layers:
         if layer.shape[1] % _SMALLEST_BLOCK:
@@ -72,7 +75,8 @@ def settle_types(
         if layer.role.kind == "token head" and layer.name not in ruled:
             wanted = wanted if wanted and wanted.bits_per_weight > _FOR_HEADS.bits_per_weight else _FOR_HEADS
         if wanted and (kind := nearest_type(wanted, layer.shape[1])):
-            layer = with_type(layer, kind)
+            is_raised = layer.name in free and theirs.get(layer.name, kind).bits_per_weight > kind.bits_per_weight
+            layer = with_type(layer, theirs[layer.name] if is_raised else kind)
             moved[wanted.name, layer.scheme.label] += [layer.name] * (kind != wanted)
         settled.append(layer)
     for (wanted_name, taken), names in moved.items():
@@ -85,6 +89,12 @@ def settle_types(
             members = listing(f"{name} is {label}" for label, name in found.items())
             raise InputError(f"GGUF stores these layers as one tensor, of one type, but {members}. Change the rules.")
     return settled
+
+
+def ruled_layers(recipe: Recipe, graph: ModuleGraph) -> set[str]:
+    """The layers whose type a rule names."""
+    index = NameIndex(aliases_of(graph))
+    return {name for rule in recipe.rules if rule.scheme for name in index.picked_by(rule.match)}
 
 
 def with_type(layer: Layer, kind: BlockType) -> Layer:

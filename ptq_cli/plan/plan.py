@@ -73,7 +73,8 @@ class Layer(Weight):
     @property
     def largest_weight(self) -> float:
         """The magnitude past which a dequantized weight would overflow."""
-        return min(LIMITS[self.tensor.dtype].largest, LIMITS[self.scale_dtype].largest)
+        product = "F32" if self.scheme.block_type else self.scale_dtype  # llama.cpp widens its fp16 scales first
+        return min(LIMITS[self.tensor.dtype].largest, LIMITS[product].largest)
 
     @property
     def is_static(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ptq_cli.adapters.views import Merged
 from ptq_cli.base.arrays import Array, to_numpy
-from ptq_cli.base.errors import CheckError, listing
+from ptq_cli.base.errors import CheckError, InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, natural_order
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.checkpoint.packed import Decoded
@@ -28,6 +28,7 @@ Document = dict[str, Any]
 _WORST_CHANNELS = 3
 # At 0 dB the quantized weight is as far from the original as all zeros would be.
 _RUINED_DB = 0.5
+_FAINT_POWER = 1e-12  # of weights near the smallest fp16
 _NEGLIGIBLE_POWER = 1e-60
 # An ordinary row is measured against this quantile of the rows' powers, which neither outliers nor dead rows move.
 _TYPICAL_QUANTILE = 0.9
@@ -99,6 +100,11 @@ def is_ruined(layer: Layer, errors: SquaredErrors) -> bool:
 def refuse_ruin(layer: Layer, errors: SquaredErrors, nearest_errors: SquaredErrors) -> None:
     if is_ruined(layer, errors) and is_ruined(layer, nearest_errors):
         sqnr = float(sqnr_db(nearest_errors.signal.sum(), nearest_errors.noise.sum()))
+        if layer.scheme.block_type and errors.signal.sum() < _FAINT_POWER * layer.tensor.size:
+            raise InputError(
+                f"The weights of {layer.name} are too small for the fp16 scales of {layer.scheme.label}, which leave "
+                "nothing of them. Keep that layer in float with --ignore."
+            )
         keys = vars(layer.settings.shaping).items()
         shaping = [f"scales.{key}" for key, value in keys if value != getattr(Shaping, key)]
         advice = f"Check {listing(shaping)}" if shaping else "Use more bits or smaller blocks"

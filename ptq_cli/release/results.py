@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ptq_cli.base.arrays import Array
+from ptq_cli.base.arrays import Array, as_float32
+from ptq_cli.base.errors import InputError
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.checkpoint.edits import Rescale
 from ptq_cli.formats.encode import SquaredErrors, round_to_nearest
@@ -127,9 +128,21 @@ Result = QuantizedUnit | SolvedBlock | KeptTensor | Calibrated | Distilled
 
 def code_slices(layer: Layer, weight: Array, scales: Scales, levels: Array | None = None) -> Iterator[CodeSlice]:
     """Yields packed codes and their errors for each run of rows: of `levels`, or else of rounding to nearest."""
-    layout, height = layer.layout, layer.scheme.block.rows
+    height = layer.scheme.block.rows
     for rows in row_slices(layer.shape, max(SLICE, slice_size(weight)), height or 1):
         own = scales.take(slice(rows.start // height, -(-rows.stop // height))) if height else scales
         chosen = None if levels is None else levels[rows]
-        quantized, errors = round_to_nearest(weight[rows], own, layer.scheme, layer.largest_weight, chosen)
-        yield layout.store_codes(quantized), errors
+        yield nearest_slice(layer, weight[rows], own, chosen)
+
+
+def nearest_slice(layer: Layer, rows: Array, scales: Scales, levels: Array | None = None) -> CodeSlice:
+    """The packed codes and the errors of some rows. Raises InputError for weights that a GGUF type cannot reach."""
+    if kind := layer.scheme.block_type:
+        rows, (lowest, highest) = as_float32(rows), kind.span
+        if float(rows.min()) < lowest or float(rows.max()) > highest:
+            raise InputError(
+                f"{layer.name} has weights outside {lowest:.3g} to {highest:.3g}, which is all that the fp16 scales "
+                f"of {kind.name} reach. Keep that layer in float with --ignore."
+            )
+    quantized, errors = round_to_nearest(rows, scales, layer.scheme, layer.largest_weight, levels)
+    return layer.layout.store_codes(quantized), errors

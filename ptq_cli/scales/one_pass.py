@@ -64,7 +64,7 @@ class OnePass:
             dropped_bits=LIMITS["F32"].mantissa_bits - limits.mantissa_bits,
             smallest_scale=max(limits.smallest, SMALLEST_SCALE),
             least_start=max(limits.smallest_normal, _SAFE_SCALES[0]) * 1.02 / least,
-            most_start=min(limit / (element.highest - element.lowest), _SAFE_SCALES[1]) / 1.03 / most,
+            most_start=min(limit / (element.highest - element.lowest), limits.largest, _SAFE_SCALES[1]) / 1.03 / most,
             rounds=[each.tolist() for each in self.rounds],
             norm=self.settings.strategy.options["norm"],
             threads=self.backend.threads,

@@ -3,12 +3,12 @@
 Every candidate is a value that the block can hold, so nothing is rounded after it has been scored.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
-from ptq_cli.base.arrays import Array, like, namespace
+from ptq_cli.base.arrays import Array, like, namespace, row_ranges
 from ptq_cli.formats.block_types import BlockType
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.scale_formats import FloatScales
@@ -33,18 +33,27 @@ class Trials:
 
 
 _NEAREST = Trials(np.ones(1, np.float32), np.zeros(1, np.float32), (1.0, 1.02, 1.04, 1.06))
+_MIN_MAX = replace(_NEAREST, factors=(1.0,))
 
 
 def searched_terms(groups: Blocks, kind: BlockType, *, norm: float, candidates: int) -> Array:
     """The terms [blocks, kinds, 1 + groups] with the least sum of |error|^norm, searched from min-max on."""
     trials = _trials(kind, candidates, groups.importance is not None)
-    return _best_terms(groups, kind, groups.grid.covering(groups.low, groups.high), -groups.low, trials, norm)
+    xp, scales = namespace(groups.low), groups.grid.covering(groups.low, groups.high)
+    terms, errors = _best_terms(groups, kind, scales, -groups.low, trials, norm)
+    # Where one group dwarfs another, its peak is most of the error, and the search may have stepped past it.
+    least, most = row_ranges(abs(scales).reshape(-1, kind.groups))
+    if kind.groups > 1 and xp.any(is_peaked := 2 * kind.multipliers[1] * least < most):
+        plain, own_errors = _best_terms(groups, kind, scales, -groups.low, _MIN_MAX, norm)
+        terms = xp.where((is_peaked & (own_errors < errors))[:, None, None], plain, terms)
+    return terms
 
 
 def nearest_terms(groups: Blocks, kind: BlockType, chosen: Scales) -> Array:
     """The terms that come nearest to the scales [B, 1] that a strategy has `chosen`."""
     offsets = chosen.zero_points if chosen.zero_points is None else chosen.zero_points - kind.element.lowest
-    return _best_terms(groups, kind, chosen.values, None if offsets is None else offsets * chosen.values, _NEAREST, 2)
+    offsets = None if offsets is None else offsets * chosen.values
+    return _best_terms(groups, kind, chosen.values, offsets, _NEAREST, 2)[0]
 
 
 def rounded_factors(factors: Array) -> Array:
@@ -64,19 +73,22 @@ def offset_multipliers(ratios: Array, kind: BlockType) -> Array:
     return namespace(ratios).round(ratios).clip(*kind.multipliers)
 
 
-def _best_terms(groups: Blocks, kind: BlockType, scales: Array, offsets: Array, trials: Trials, norm: float) -> Array:
+def _best_terms(
+    groups: Blocks, kind: BlockType, scales: Array, offsets: Array, trials: Trials, norm: float
+) -> tuple[Array, Array]:
+    """The terms of each block, and its error."""
     xp, middle = namespace(scales), groups.grid.steps / 2
     stretched = scales * like(trials.stretches, scales)
 
-    def offsets_for(candidates: Array) -> Array:
-        """Those that keep the middle of each grid where it was, but for the trials' shifts."""
-        return candidates * like(trials.shifts + np.float32(middle), scales) + (offsets - scales * middle)
+    def offsets_for(candidates: Array, below: Array = middle) -> Array:
+        """Those that have `below` steps under the middle of each group's range, but for the trials' shifts."""
+        return candidates * (like(trials.shifts, scales) + below) + (offsets - scales * middle)
 
     if kind.groups == 1:
         factors = [own := rounded_factors(stretched), rounded_factors(offsets_for(own))]
-        picks = least_positions(_errors(groups, factors, norm))
+        picks = least_positions(errors := _errors(groups, factors, norm))
         chosen = xp.stack([each.reshape(-1)[picks] for each in factors], axis=1)
-        return xp.stack([chosen, xp.ones_like(chosen)], axis=2)
+        return xp.stack([chosen, xp.ones_like(chosen)], axis=2), errors.reshape(-1)[picks]
     peaks = [xp.max(abs(each).reshape(-1, kind.groups), axis=1) for each in (scales, offsets)[: kind.kinds]]
     found, totals = [], []
     for multiple in trials.factors:
@@ -85,14 +97,17 @@ def _best_terms(groups: Blocks, kind: BlockType, scales: Array, offsets: Array, 
         multipliers = [scale_multipliers(stretched / by_group[0], kind)]
         products = [multipliers[0] * by_group[0]]
         if kind.has_offsets:
-            multipliers.append(offset_multipliers(offsets_for(products[0]) / by_group[1], kind))
+            # Beside a far larger group, even the least multiplier is too coarse, and only the first codes are of use.
+            below = xp.where(2 * scales < by_group[0], xp.round(scales * middle / by_group[0]), middle)
+            multipliers.append(offset_multipliers(offsets_for(products[0], below) / by_group[1], kind))
             products.append(multipliers[1] * by_group[1])
         picks = least_positions(_errors(groups, products, norm))
         multipliers = [each.reshape(-1)[picks].reshape(-1, kind.groups) for each in multipliers]
         factors, total = _nudged(groups, factors, multipliers, norm)
         found.append(xp.stack([xp.concat(pair, axis=1) for pair in zip(factors, multipliers, strict=True)], axis=1))
         totals.append(total)
-    return xp.stack(found, axis=1).reshape(-1, *found[0].shape[1:])[least_positions(xp.stack(totals, axis=1))]
+    picks = least_positions(errors := xp.stack(totals, axis=1))
+    return xp.stack(found, axis=1).reshape(-1, *found[0].shape[1:])[picks], errors.reshape(-1)[picks]
 
 
 def _nudged(groups: Blocks, factors: list[Array], multipliers: list[Array], norm: float) -> tuple[list[Array], Array]:
