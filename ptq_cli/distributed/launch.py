@@ -27,7 +27,8 @@ def process_group_for(workers: int | None, arguments: Sequence[str]) -> Iterator
         if workers and not rendezvous_file:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             rendezvous_file = str(folder / "meeting")
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+            for library in ("GLOO", "NCCL"):
+                os.environ.setdefault(f"{library}_SOCKET_IFNAME", _loopback())
             command = [sys.executable, "-P", "-m", "ptq_cli", *arguments]
             for rank in range(1, workers):
                 variables = os.environ | {_RANK: str(rank), _RENDEZVOUS_FILE: rendezvous_file}
@@ -53,6 +54,16 @@ def is_follower() -> bool:
     """Whether this process was started as a worker other than the leader."""
     rank = os.environ.get("RANK" if "TORCHELASTIC_RUN_ID" in os.environ else _RANK, "0")
     return rank != "0"
+
+
+def _loopback() -> str:
+    """The name of the interface that other machines cannot reach, which differs between systems."""
+    import psutil
+
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(each.address in ("127.0.0.1", "::1") for each in addresses):
+            return str(name)
+    raise MachineError("Workers talk through the loopback interface, and this machine has none. Leave out --workers.")
 
 
 def _ranks(workers: int | None) -> ProcessGroup:

@@ -38,6 +38,8 @@ class TorchProcessGroup(ProcessGroup):
 
     def use_device(self, device: str) -> None:
         self._device = device
+        if device != "cpu":
+            torch.cuda.set_device(device)
 
     def check(self) -> None:
         if self._failure:

@@ -12,7 +12,8 @@ from ptq_cli.formats.schemes import Scheme
 
 # On a CPU, slices of about this many values stay in cache from one pass to the next.
 _CPU_SLICE = 1 << 18
-_GPU_SLICE = 1 << 28
+GPU_SLICE = 1 << 24
+"""Enough to keep a large GPU busy. A search takes up to 60 bytes for each value, which a small one has room for."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +90,7 @@ class Quantized:
 
 
 def slice_size(matrix: Array) -> int:
-    return _CPU_SLICE if str(matrix.device) == "cpu" else _GPU_SLICE
+    return _CPU_SLICE if str(matrix.device) == "cpu" else GPU_SLICE
 
 
 def row_slices(shape: tuple[int, int], size: int, multiple: int = 1) -> Iterator[slice]:

@@ -1,6 +1,7 @@
-"""Attention by plain matrix products, for the two cases in which torch's CPU kernel is slow.
+"""Attention where torch's own is slow, or gives other gradients each time.
 
-It reads the keys again for each query head of a new token, and without AMX it only emulates bf16.
+Its CPU kernel reads the keys again for each query head of a new token, and without AMX it only emulates bf16. Its GPU
+kernels add up gradients in the order in which their threads finish.
 """
 
 import contextlib
@@ -10,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+from ptq_cli.base.devices import deterministic
 
 _QUERIES_AT_ONCE = 128
 # A backward pass keeps every score.
@@ -19,9 +23,34 @@ _LONGEST = 2048
 def quick_attention(
     device: str, dtype: torch.dtype, is_writing: bool = False
 ) -> contextlib.AbstractContextManager[Any]:
-    """A context for a model's own code, which does nothing where torch is as quick."""
+    """A context for a model's own code, which does nothing where torch is as quick, and repeats its bits."""
+    if device != "cpu":
+        return _DeterministicAttention() if torch.is_grad_enabled() and not is_writing else deterministic("warn")
     is_emulated = dtype == torch.bfloat16 and not getattr(torch.cpu, "_is_amx_tile_supported", bool)()
-    return _TiledAttention() if device == "cpu" and (is_writing or is_emulated) else contextlib.nullcontext()
+    return _TiledAttention() if is_writing or is_emulated else contextlib.nullcontext()
+
+
+class _DeterministicAttention(TorchFunctionMode):
+    """Torch's fused attention is deterministic only in the strict mode, in which some other operations fail.
+
+    So that mode holds while a kernel is chosen, and from the output's gradient until the inputs'.
+    """
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not scaled_dot_product_attention:
+            return function(*args, **kwargs or {})
+        usual = torch.get_deterministic_debug_mode()
+
+        def watched(value: Any, mode: int | str) -> Any:
+            if isinstance(value, Tensor) and value.requires_grad:
+                value = value.view_as(value)
+                if value.grad_fn:
+                    value.grad_fn.register_prehook(lambda _: torch.set_deterministic_debug_mode(mode))
+            return value
+
+        args, kwargs = tree_map(lambda each: watched(each, usual), (args, kwargs or {}))
+        with deterministic("error"):
+            return watched(function(*args, **kwargs), "error")
 
 
 class _TiledAttention(TorchFunctionMode):

@@ -13,7 +13,7 @@ from ptq_cli.base.devices import gpu_memory
 
 _THREADS = 8
 # Of the GPU's memory, what one model's next block may take.
-_SHARE_AHEAD = 1 / 20
+SHARE_AHEAD = 1 / 20
 
 Read = Callable[[str], Tensor]
 """Gives a source tensor on the device."""
@@ -21,7 +21,7 @@ Read = Callable[[str], Tensor]
 
 class Uploads:
     def __init__(self, device: str) -> None:
-        self._device, self._room = device, int(_SHARE_AHEAD * gpu_memory(device))
+        self._device, self._room = device, int(SHARE_AHEAD * gpu_memory(device))
         self._started: dict[str, Future[Tensor]] = {}
 
     @property
@@ -57,6 +57,8 @@ class Uploads:
     def _upload(self, name: str, read: Read) -> Tensor:
         if self._device == "cpu":
             return read(name)
+        # A new thread is on GPU 0, where leaving the stream would open a context.
+        torch.cuda.set_device(self._device)
         with torch.cuda.stream(stream := _side_stream(self._device)):
             tensor = read(name)
         stream.synchronize()

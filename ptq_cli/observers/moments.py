@@ -22,7 +22,7 @@ class Moments:
     """
 
     def __init__(self, weight: Tensor, dtype: torch.dtype = torch.float32) -> None:
-        """Each batch's products are taken in `dtype`. Rounding them to bf16 is noise far below the damping."""
+        """Inputs are rounded to `dtype`, as are each batch's cross terms. The Hessian's products stay in float32."""
         self._weight, self._dtype = weight, dtype
         self._sums: dict[_Sum, ProductSum] = {}
 

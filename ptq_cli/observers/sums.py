@@ -5,12 +5,14 @@ So each batch's product is taken in float32 or bf16, and added in float64, whose
 sum exactly, however the batches are divided among workers.
 """
 
+import contextlib
 from collections.abc import Iterator
 from itertools import product
 
 import torch
 from torch import Tensor
 
+from ptq_cli.base.devices import narrow_products
 from ptq_cli.rounding.feedback import panels
 
 # The sides of tiles: the most for any, and for those on the diagonal, of which half is wasted.
@@ -33,8 +35,14 @@ class ProductSum:
         """The tiles, end to end. Two sums of one shape merge by adding these."""
 
     def add(self, left: Tensor, right: Tensor) -> None:
-        for rows, columns, values in self._views():
-            values.add_(left[:, rows].T @ right[:, columns])
+        """Adds left' right. A symmetric sum takes the same matrix twice."""
+        # Products that were rounded to bf16 would make a Hessian indefinite. Its factors lose nothing by narrowing.
+        is_widened = self._is_symmetric and left.dtype == torch.bfloat16
+        if is_widened:
+            left = right = left.float()
+        with narrow_products(left.device) if is_widened else contextlib.nullcontext():
+            for rows, columns, values in self._views():
+                values.add_(left[:, rows].T @ right[:, columns])
 
     def total(self) -> Tensor:
         """The sum, as a new float32 matrix."""

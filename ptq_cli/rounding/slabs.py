@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ptq_cli.base.arrays import Array
+from ptq_cli.base.devices import narrow_products
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.formats.quantized import Scales, joined
 from ptq_cli.kernel.backend import Backend
@@ -153,25 +154,14 @@ def _solve_batch(batch: list[_Slab]) -> tuple[Rounded, list[int]]:
     return solve_rows_in_turn(target, couplings, settings.rounding.row_blocks, solve)
 
 
-@contextlib.contextmanager
-def _tensor_cores(like: Tensor) -> Iterator[None]:
-    """Takes a GPU's float32 products in TF32, whose error is far below that of rounding the weights."""
-    products = torch.backends.cuda.matmul
-    before = products.fp32_precision
-    products.fp32_precision = "tf32" if like.is_cuda else before
-    try:
-        yield
-    finally:
-        products.fp32_precision = before
-
-
 def solve_together(problems: Sequence[Problem], world: ProcessGroup) -> list[tuple[Rounded, str | None]]:
     """Rounds each problem, and gives every worker all results, each with any fallback that was taken."""
     # Adding -0 changes nothing, where adding 0 would change a level of -0, which has a code of its own.
     levels, own = [each.target.new_full(each.target.shape, -0.0) for each in problems], {}
     for batch in world.partition(list(_batches(problems)), lambda each: len(each) * each[0].target.numel()):
         world.check()
-        with _tensor_cores(batch[0].target):
+        # The error of TF32 is far below that of rounding the weights. That of a CPU's bf16 is not.
+        with narrow_products(batch[0].target.device) if batch[0].target.is_cuda else contextlib.nullcontext():
             rounded, counts = _solve_batch(batch)
         all_scales = split_scales(rounded.scales, [slab.target.shape[1] for slab in batch], rounded.scheme)
         for slab, part, *rest in zip(batch, rounded.levels.chunk(len(batch), dim=1), all_scales, counts, strict=True):

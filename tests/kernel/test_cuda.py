@@ -64,6 +64,7 @@ def cause(request, monkeypatch, cache):
 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(devices, "why_unusable", lambda _: None)
     monkeypatch.setattr(devices, "has_rocm" if request.param == "ROCm" else "has_cuda_driver", lambda: True)
     cuda.checked_cuda_backend.cache_clear()
     if request.param == "ROCm":
@@ -96,6 +97,7 @@ def test_doctor_names_the_cause_and_runs_the_torch_body_instead(ptq, monkeypatch
 
 def test_a_job_with_gates_says_it_once(ptq, monkeypatch, tmp_path, tiny, calibration):
     monkeypatch.setattr(devices, "why_no_gpu", lambda _: None)
+    monkeypatch.setattr(devices, "why_unusable", lambda _: None)
     monkeypatch.setattr(cuda, "checked_cuda_backend", cuda.checked_cuda_backend.__wrapped__)
     monkeypatch.setattr(cuda, "CudaBackend", Wrong)
     # The CPU stands in for the GPU, for the job and for its gate.

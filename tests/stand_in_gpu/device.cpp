@@ -7,6 +7,13 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
+#include <mutex>
+
+// In bytes. plugin.py reads and sets them.
+struct Memory {
+  int64_t total, limit, used, peak;
+} memory = {80'000'000'000, 80'000'000'000, 0, 0};
+
 namespace {
 
 using namespace c10;
@@ -14,11 +21,29 @@ using at::Tensor;
 
 const Device kDevice(kPrivateUse1, 0);
 
-// The device's storage owns a CPU storage with the same bytes.
-Storage host_of(const Storage& storage) { return *static_cast<Storage*>(storage.data_ptr().get_context()); }
+std::mutex counting;
+
+// The device's storage owns a CPU storage with the same bytes, which count against its memory.
+struct Owned {
+  const Storage host;
+  const int64_t bytes = host.nbytes();
+
+  explicit Owned(const Storage& storage) : host(storage) {
+    const std::lock_guard lock(counting);
+    TORCH_CHECK_WITH(OutOfMemoryError, memory.used + bytes <= memory.limit, "The stand-in device is out of memory.");
+    memory.peak = std::max(memory.peak, memory.used += bytes);
+  }
+
+  ~Owned() {
+    const std::lock_guard lock(counting);
+    memory.used -= bytes;
+  }
+};
+
+Storage host_of(const Storage& storage) { return static_cast<Owned*>(storage.data_ptr().get_context())->host; }
 
 DataPtr pointer_to(const Storage& host) {
-  return DataPtr(host.mutable_data(), new Storage(host), [](void* each) { delete static_cast<Storage*>(each); }, kDevice);
+  return DataPtr(host.mutable_data(), new Owned(host), [](void* each) { delete static_cast<Owned*>(each); }, kDevice);
 }
 
 struct : Allocator {

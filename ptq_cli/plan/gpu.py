@@ -1,0 +1,163 @@
+"""The GPU memory that a job needs, and how much work to keep there so that it fits in what is free.
+
+Only the number of units at once and the activations' budget follow from free memory, and neither changes a result.
+The factors are from peaks on the stand-in device, which `tests/stand_in_gpu/peaks.py` prints beside the estimates.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+
+from ptq_cli.base.devices import GPU_WORKSPACE, free_gpu_memory, gpu_memory
+from ptq_cli.base.sizes import format_size
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.distributed.worker import Worker
+from ptq_cli.formats.quantized import GPU_SLICE
+from ptq_cli.models.graph import is_expert
+from ptq_cli.plan.plan import Layer, Plan, Unit
+from ptq_cli.plan.resources import Workload, _block_of, distillation_bytes, end_loss_disk_bytes
+from ptq_cli.rounding.methods import MOST_COUPLED_ROWS
+
+_FLOAT32 = 4
+# Torch's allocator rounds sizes up, and leaves gaps.
+_SLACK = 1.1
+# The output Hessians take a third as much again as the activations' budget.
+_BUDGET_TAKES = 4 / 3
+# For each weight of a slice, each scale in it, and each scale of the layer.
+_PER_SLICED_WEIGHT, _PER_SEARCHED_SCALE, _PER_SCALE = 24, 800, 24
+_PROBE_BYTES = 400_000_000
+_MEASURED_BATCH_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class GpuMemory:
+    load: Workload
+    """With no more units at once, and no more activations, than there is room for."""
+    peak_bytes: int
+    lack: str | None
+    """Why not even the least fits."""
+
+    @classmethod
+    def of(cls, plan: Plan, load: Workload, batch_tokens: int = 0, writing_bytes: int = 0) -> "GpuMemory":
+        """`batch_tokens` are those of the largest batch, and `writing_bytes` what writing text takes on the GPU."""
+        if load.device == "cpu":
+            return cls(load, 0, None)
+        units = [each for each in plan.units if not (plan.is_sequential and plan.recipe.has_data)] or plan.units
+        unit, model = max(map(_unit_bytes, units)), _calibration_bytes(plan, load, batch_tokens)
+        whole = max(writing_bytes, distillation_bytes(plan, load.itemsize))
+        room = (free_gpu_memory(load.device) - GPU_WORKSPACE) / _SLACK
+        at_once = min(load.units_at_once, max(int(room // unit), 1))
+        budget = min(load.activation_bytes, max(int((room - model) / _BUDGET_TAKES), 0))
+        activations = min(_BUDGET_TAKES * budget, _activation_bytes(plan, load))
+        peak = _with_overhead(max(at_once * unit, model + activations, whole))
+        lack = _lack("this job", max(unit, model, whole), load.device)
+        if lack and max(unit, model) <= room:
+            less = "--self-written 0 with a text file" if whole == writing_bytes else "--method realign"
+            lack += f" ({less} would hold one block at a time)"
+        return cls(replace(load, units_at_once=at_once, activation_bytes=budget), peak, lack)
+
+
+def for_measuring(worker: Worker, source: Checkpoint) -> Worker:
+    """The worker with a device and a budget in which sensitivities can be measured, which comes before any plan."""
+    if (device := worker.backend.device) == "cpu":
+        return worker
+    from ptq_cli.models.streamed import compute_dtype
+
+    model = _Model.of(source, compute_dtype(source, device).itemsize, device)
+    needed = model.backward_bytes(_MEASURED_BATCH_TOKENS, has_tables=True)
+    needed = max(needed, model.held_bytes + 4 * _FLOAT32 * model.widest**2)
+    if lack := worker.world.first_given(_lack("measuring sensitivities", needed, device)):
+        return worker.on_cpu(lack)
+    spare = int((free_gpu_memory(device) - _with_overhead(needed)) / _SLACK)
+    return replace(worker, activation_bytes=min(worker.activation_bytes, spare))
+
+
+def _with_overhead(nbytes: float) -> int:
+    return int(_SLACK * nbytes) + GPU_WORKSPACE
+
+
+def _lack(what: str, nbytes: int, device: str) -> str | None:
+    if (needed := _with_overhead(nbytes)) <= (free := free_gpu_memory(device)):
+        return None
+    return f"{what} needs about {format_size(needed)} on {device}, and {format_size(free)} is free"
+
+
+@dataclass(frozen=True)
+class _Model:
+    """A streamed model's sizes, in values."""
+
+    itemsize: int
+    outside: int
+    """The tensors in no block, such as the embeddings and the head."""
+    block: int
+    ahead: int
+    """What is uploaded of the next block."""
+    vocabulary: int
+    widest: int
+    widths: int
+    """The inputs and outputs of a block's layers that one token passes."""
+
+    @classmethod
+    def of(cls, source: Checkpoint, itemsize: int, device: str) -> "_Model":
+        sizes: Counter[str] = Counter()
+        widths: Counter[str] = Counter()
+        vocabulary = widest = 0
+        for name, tensor in source.tensors.items():
+            sizes[block := _block_of(name)] += tensor.size
+            if len(tensor.shape) > 1:
+                vocabulary = vocabulary if block else max(vocabulary, tensor.shape[0])
+                widest = max(widest, math.prod(tensor.shape[1:]))
+                widths[block] += sum(tensor.shape) * bool(block) // (4 if is_expert(name) else 1)
+        outside, largest = sizes.pop("", 0), max(sizes.values(), default=0)
+        ahead = min(largest, gpu_memory(device) // 20 // itemsize)
+        return cls(itemsize, outside, largest, ahead, vocabulary, widest, max(widths.values(), default=0))
+
+    @property
+    def held_bytes(self) -> int:
+        return self.itemsize * (self.outside + self.block + self.ahead)
+
+    def backward_bytes(self, batch_tokens: int, has_tables: bool) -> int:
+        """The model with a batch's logits and their gradient, or with one block's graph."""
+        logits = batch_tokens * self.vocabulary * (3 * self.itemsize + 2 * _FLOAT32 * has_tables) + _PROBE_BYTES
+        return self.held_bytes + max(logits, 3 * self.itemsize * batch_tokens * self.widths)
+
+
+def _search_bytes(layer: Layer) -> int:
+    """The candidates of one slice, and all the layer's scales."""
+    size, scales = layer.tensor.size, math.prod(layer.scheme.block.count(layer.shape))
+    sliced = min(size, GPU_SLICE)
+    return _PER_SLICED_WEIGHT * sliced + _PER_SEARCHED_SCALE * scales * sliced // size + _PER_SCALE * scales
+
+
+def _unit_bytes(unit: Unit) -> int:
+    is_whole = unit[0].scheme.block.rows is None or unit[0].settings.strategy.sees_whole_tensor
+    weights = sum(layer.tensor.nbytes + _FLOAT32 * layer.tensor.size * is_whole for layer in unit)
+    return weights + max(map(_search_bytes, unit))
+
+
+def _calibration_bytes(plan: Plan, load: Workload, batch_tokens: int) -> int:
+    """The peak with all activations on disk that can go there."""
+    if not plan.recipe.has_data:
+        return 0
+    model, streams = _Model.of(plan.source, load.itemsize, load.device), 1 + plan.needs_original
+    solved = [layer for layer in plan.block_layers if layer.uses_hessian]
+    batch = batch_tokens * model.widest * 6 * _FLOAT32
+    solver = max((_FLOAT32 * (4 * each.shape[1] ** 2 + 8 * each.tensor.size) for each in solved), default=0)
+    tuning = 10 * _FLOAT32 * model.block * (plan.recipe.tuning is not None)
+    forward = model.held_bytes + load.itemsize * (streams - 1) * model.ahead + batch
+    forward += max(solver + tuning, load.itemsize * (streams - 1) * model.block)
+    if any(is_expert(layer.name) for layer in solved):
+        forward += load.tokens * load.itemsize * 8 * min(layer.shape[1] for layer in solved)
+    if not (plan.end_loss_layers or plan.tables):
+        return forward
+    first = _block_of(plan.end_loss_layers[0].name) if plan.end_loss_layers else ""
+    heights = {each.cost_key: each.shape[0] for each in plan.end_loss_layers if _block_of(each.name) == first}
+    sums = 2 * _FLOAT32 * sum(rows * min(rows, MOST_COUPLED_ROWS) for rows in heights.values())
+    return max(forward, model.backward_bytes(batch_tokens, bool(plan.tables)) + sums)
+
+
+def _activation_bytes(plan: Plan, load: Workload) -> int:
+    """All that a budget without limit would keep."""
+    widths = sorted(layer.shape[1] for layer in plan.layers)
+    forward = load.tokens * load.itemsize * (12 * widths[len(widths) // 2] + 3 * widths[-1])
+    return forward + end_loss_disk_bytes(plan, load.tokens, load.itemsize)
