@@ -7,14 +7,13 @@ import numpy as np
 
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.checkpoint.finite import require_finite
-from ptq_cli.formats.encode import round_to_nearest
 from ptq_cli.formats.quantized import Scales, row_slices
 from ptq_cli.formats.rows import LazyRows
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.choose import on_threads
 from ptq_cli.pipeline.job import Job
 from ptq_cli.plan.plan import Layer, Unit
-from ptq_cli.release.results import CodeSlice, InputStats, QuantizedLayer, QuantizedUnit, code_slices
+from ptq_cli.release.results import CodeSlice, InputStats, QuantizedLayer, QuantizedUnit, code_slices, nearest_slice
 from ptq_cli.scales.choose import choose_scales, choose_together
 from ptq_cli.scales.one_pass import OnePass
 
@@ -85,6 +84,8 @@ def _in_one_pass(layer: Layer, one_pass: OnePass, scales: Scales) -> Iterator[Co
         if (found := one_pass.quantize(values, layer.largest_weight)) is None:
             require_finite(layer.tensor, values)
             own, _ = choose_scales(values, layer.settings, layer.scale_dtype, one_pass.backend)
-            found = round_to_nearest(values, own, layer.scheme, layer.largest_weight)
-        scales.values[rows] = found[0].scales.values
-        yield layer.layout.store_codes(found[0]), found[1]
+            scales.values[rows] = own.values
+            yield nearest_slice(layer, values, own)
+        else:
+            scales.values[rows] = found[0].scales.values
+            yield layer.layout.store_codes(found[0]), found[1]

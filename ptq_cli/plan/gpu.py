@@ -12,10 +12,12 @@ from ptq_cli.base.devices import GPU_WORKSPACE, free_gpu_memory, gpu_memory
 from ptq_cli.base.sizes import format_size
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.distributed.worker import Worker
+from ptq_cli.formats.mixes import MIXES
 from ptq_cli.formats.quantized import GPU_SLICE
 from ptq_cli.models.graph import is_expert
 from ptq_cli.plan.plan import Layer, Plan, Unit
 from ptq_cli.plan.resources import Workload, _block_of, distillation_bytes, end_loss_disk_bytes
+from ptq_cli.recipe.model import Recipe
 from ptq_cli.rounding.methods import MOST_COUPLED_ROWS
 
 _FLOAT32 = 4
@@ -57,9 +59,11 @@ class GpuMemory:
         return cls(replace(load, units_at_once=at_once, activation_bytes=budget), peak, lack)
 
 
-def for_measuring(worker: Worker, source: Checkpoint) -> Worker:
+def for_measuring(worker: Worker, source: Checkpoint, recipe: Recipe) -> Worker:
     """The worker with a device and a budget in which sensitivities can be measured, which comes before any plan."""
-    if (device := worker.backend.device) == "cpu":
+    if (device := worker.backend.device) == "cpu" or not (
+        recipe.has_data and (recipe.budget or recipe.scheme in MIXES)
+    ):
         return worker
     from ptq_cli.models.streamed import compute_dtype
 

@@ -1,6 +1,6 @@
 """`pytest -p stand_in_gpu.plugin` runs every job that does not ask for the CPU on the device in device.cpp.
 
-That takes ptq's branches for an 80 GB GPU, and finds tensors on the wrong device and counts their bytes. The kernels are
+That takes ptq's branches for an 80 GB GPU, finds tensors on the wrong device and counts their bytes. The kernels are
 the CPU's, and there is only one stream.
 """
 
