@@ -1,1 +1,1 @@
-"""A PEFT LoRA adapter and its base, seen as the merged model. peft is never imported."""
+"""A PEFT adapter and its base, seen as the merged model. The usual LoRA needs neither peft nor torch."""

@@ -20,13 +20,21 @@ _HARMLESS_KEYS = {
     *("peft_type", "peft_version", "inference_mode", "lora_dropout", "bias", "lora_bias", "init_lora_weights"),
     *("layers_to_transform", "layers_pattern", "exclude_modules", "megatron_core", "qalora_group_size"),
     *("runtime_config", "eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
-    "merge_weights",
+    *("merge_weights", "megatron_config"),
 }
 _UNMERGEABLE_KEYS = {
     "alora_invocation_tokens": f"applies only after certain tokens, so no weights equal it. {LOAD_ADVICE}",
     "arrow_config": f"routes each token to other adapters, so no weights equal it. {LOAD_ADVICE}",
 }
-_INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")
+_UNMERGEABLE_TYPES = re.compile("PROMPT|PREFIX|P_TUNING|CPT|CARTRIDGE|XLORA|POLY")
+_INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+# They changed the base by what they saw of the training data, which no file records.
+_INITS_FROM_DATA = ("corda", "astra", "lora_ga")
+_KEYS_OF_EVERY_TYPE = ("base_model_name_or_path", "revision", "task_type", "auto_mapping", "modules_to_save")
+
+
+class NeedsPeftError(Exception):
+    """The adapter cannot be applied as the weights are read. The message names what it has that prevents it."""
 
 
 class AdapterConfig(BaseModel):
@@ -46,8 +54,11 @@ class AdapterConfig(BaseModel):
     use_dora: bool = False
     fan_in_fan_out: bool = False
     target_modules: list[str] | str = []
+    target_parameters: list[str] = []
     modules_to_save: list[str] = []
     ensure_weight_tying: bool = False
+    variant: str | None = None
+    """No key of the file: the setting, if any, that makes the adapter more than a sum of low-rank products."""
 
     @field_validator("rank_pattern", "alpha_pattern", "target_modules")
     @classmethod
@@ -62,21 +73,27 @@ class AdapterConfig(BaseModel):
     @classmethod
     def read(cls, path: Path) -> Self:
         keys = {key: value for key, value in read_json_object(path).items() if value is not None}
-        if (kind := keys.get("peft_type")) != "LORA":
-            adds_tokens = re.search("PROMPT|PREFIX|P_TUNING|CPT|CARTRIDGE", str(kind))
-            advice = LOAD_ADVICE if adds_tokens else MERGE_ADVICE
-            raise InputError(f"{path} has peft_type {kind}, and ptq merges only LORA. {advice}")
-        if (init := keys.get("init_lora_weights")) not in _INITS_THAT_KEEP_THE_BASE:
+        kind, init = keys.get("peft_type"), keys.get("init_lora_weights")
+        if kind is None:
+            raise InputError(f"{path} has no peft_type. Save the adapter again.")
+        if _UNMERGEABLE_TYPES.search(str(kind)):
+            raise InputError(f"{path} has peft_type {kind}, and no weights equal such an adapter. {LOAD_ADVICE}")
+        if init in _INITS_FROM_DATA:
             raise InputError(
-                f"{path} has init_lora_weights {init!r}, so the adapter may belong to other weights than its "
-                f"base's. {MERGE_ADVICE}"
+                f"{path} has init_lora_weights {init!r}, so the adapter belongs to other weights than its base's. "
+                "Save it with peft's path_initial_model_for_weight_conversion, which makes it a plain LoRA."
             )
-        for key in sorted(keys.keys() - cls.model_fields.keys() - _HARMLESS_KEYS):
-            if keys[key]:
-                reason = _UNMERGEABLE_KEYS.get(key, f"ptq cannot merge. {MERGE_ADVICE}")
+        for key, reason in _UNMERGEABLE_KEYS.items():
+            if keys.get(key):
                 raise InputError(f"{path} sets {key}, which {reason}")
+        known = cls.model_fields.keys() - {"variant"} | _HARMLESS_KEYS
+        variants = [key for key in sorted(keys.keys() - known) if keys[key]]
+        if kind != "LORA":
+            keys, variants = {key: keys[key] for key in _KEYS_OF_EVERY_TYPE if key in keys}, [f"peft_type {kind}"]
+        elif init not in _INITS_THAT_KEEP_THE_BASE:
+            variants = [f"init_lora_weights {init}"]
         try:
-            return cls.model_validate(keys)
+            return cls.model_validate(keys | {"variant": next(iter(variants), None)})
         except ValidationError as error:
             first = error.errors()[0]
             raise InputError(f"{path} has a bad {first['loc'][0]} ({first['msg']}). Save the adapter again.") from None
@@ -93,6 +110,9 @@ class AdapterConfig(BaseModel):
         if isinstance(self.target_modules, str):
             return self.target_modules == "all-linear" or re.fullmatch(self.target_modules, module) is not None
         return not self.target_modules or any(f".{module}".endswith(f".{each}") for each in self.target_modules)
+
+    def targets_parameter(self, key: str) -> bool:
+        return any(f".{key}".endswith(f".{each}") for each in self.target_parameters)
 
     def saves_a_copy(self, module: str) -> bool:
         """Whether peft trained a copy of this module, which shares its weights with no other."""

@@ -6,9 +6,9 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from ptq_cli.adapters.config import LOAD_ADVICE, MERGE_ADVICE, AdapterConfig
-from ptq_cli.adapters.host import EMBEDDING, find_host
-from ptq_cli.adapters.views import Merged, WeightedSum
+from ptq_cli.adapters.config import LOAD_ADVICE, MERGE_ADVICE, AdapterConfig, NeedsPeftError
+from ptq_cli.adapters.host import EMBEDDING, Parameter, find_host
+from ptq_cli.adapters.views import Merged, MergedStack, WeightedSum, expert_factors
 from ptq_cli.base.dtypes import WEIGHT_DTYPES
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, natural_order
@@ -23,7 +23,36 @@ _LABEL_HEAD = re.compile(r"(score|classifier(\.out_proj|\.\d+)?|classification_h
 
 
 def merge(base: Checkpoint, adapter: AdapterConfig, tensors: dict[str, StoredTensor]) -> Checkpoint:
-    """`base` with the tensors, config and notes of the merged model. Every one of the adapter's `tensors` is used."""
+    """`base` with the tensors, config and notes of the merged model. Every one of the adapter's `tensors` is used.
+
+    Raises NeedsPeftError for an adapter that is more than low-rank products added to the base's tensors.
+    """
+    if adapter.variant:
+        raise NeedsPeftError(adapter.variant)
+    lora, whole = _sorted_out(adapter, tensors)
+    merger = _Merger(base, adapter)
+    for is_copy, name, tensor in whole:
+        merger.replace_tensor(name, tensor, is_copy)
+    for module, parts in lora.items():
+        merger.add_lora(module, parts)
+    saved = f", and it replaces {listing(sorted({name for _, name, _ in whole}))}" if whole else ""
+    summary = f"The {'DoRA' if adapter.use_dora else 'LoRA'} adapter is merged into {len(lora)} layers{saved}."
+    return merger.result(f"{summary} Errors are measured against the merged model.")
+
+
+def as_trained(base: Checkpoint, adapter: AdapterConfig, tensors: dict[str, StoredTensor]) -> Checkpoint:
+    """`base` with only the adapter's head and vocabulary, so that peft can load the adapter into it."""
+    merger = _Merger(base, adapter)
+    for is_copy, name, tensor in _sorted_out(adapter, tensors)[1]:
+        if merger.is_reshaped_by(name, tensor):
+            merger.replace_tensor(name, tensor, is_copy)
+    return merger.result()
+
+
+def _sorted_out(
+    adapter: AdapterConfig, tensors: dict[str, StoredTensor]
+) -> tuple[dict[str, dict[str, StoredTensor]], list[tuple[bool, str, StoredTensor]]]:
+    """Each module's LoRA tensors; and the others, with whether each is a trained copy, and its name in the model."""
     lora: dict[str, dict[str, StoredTensor]] = {}
     whole: list[tuple[bool, str, StoredTensor]] = []
     for name, tensor in tensors.items():
@@ -33,24 +62,8 @@ def merge(base: Checkpoint, adapter: AdapterConfig, tensors: dict[str, StoredTen
         else:
             is_copy = adapter.saves_a_copy(inner) and ".original_module." not in inner
             whole.append((is_copy, _WRAPPERS.sub(".", inner), tensor))
-    merger = _Merger(base, adapter)
     # peft runs the copies, so they come last.
-    for is_copy, name, tensor in sorted(whole, key=lambda each: each[0]):
-        merger.replace_tensor(name, tensor, is_copy)
-    for module, parts in lora.items():
-        merger.add_lora(module, parts)
-    merger.require_complete()
-    merger.untie_if_changed()
-    saved = f", and it replaces {listing(sorted({name for _, name, _ in whole}))}" if whole else ""
-    summary = f"The {'DoRA' if adapter.use_dora else 'LoRA'} adapter is merged into {len(lora)} layers{saved}."
-    stored = {name: replace(merger.tensors[key], name=name) for key, name in merger.names.items()}
-    return replace(
-        base,
-        tensors={name: stored[name] for name in sorted(stored, key=natural_order)},
-        config=base.config and merger.config,
-        absorbed=base.absorbed | merger.absorbed,
-        notes=(*base.notes, f"{summary} Errors are measured against the merged model.", *merger.notes),
-    )
+    return lora, sorted(whole, key=lambda each: each[0])
 
 
 class _Merger:
@@ -74,11 +87,30 @@ class _Merger:
             left_out = f", without {listing(sorted(host.unused))}" if host.unused else ""
             self.notes.append(f"The adapter makes the model a {host.new_class}{left_out}.")
 
+    def result(self, *notes: str) -> Checkpoint:
+        self._require_complete()
+        self._untie_if_changed()
+        base, stored = self._base, {name: replace(self.tensors[key], name=name) for key, name in self.names.items()}
+        return replace(
+            base,
+            tensors={name: stored[name] for name in sorted(stored, key=natural_order)},
+            config=base.config and self.config,
+            absorbed=base.absorbed | self.absorbed,
+            notes=(*base.notes, *notes, *self.notes),
+        )
+
+    def is_reshaped_by(self, name: str, saved: StoredTensor) -> bool:
+        """Whether the model has this tensor, and the base has it in another shape or not at all."""
+        key = self._host.key_of(name)
+        return self.tensors[key].shape != saved.shape if key in self.tensors else key in self._host.lacking
+
     def replace_tensor(self, name: str, saved: StoredTensor, is_copy: bool) -> None:
         """Puts `saved` in the place of `name`, and of the tensors tied to it unless peft trained a copy."""
         key = self._host.key_of(name)
         if (old := self.tensors.get(key)) is None and key not in self._host.keys:
             raise self._no_place(saved)
+        if old is None and not self._host.new_class:
+            raise NeedsPeftError("a tensor that transformers converts as it loads")
         if old is None:
             self.names[key] = key
         if _LABEL_HEAD.fullmatch(key) and len(saved.shape) == 2:
@@ -107,9 +139,18 @@ class _Merger:
                 f"{first.path} has {listing(f'lora_{part}' for part in sorted(parts))} for {module}, which is not "
                 f"a whole {'DoRA' if adapter.use_dora else 'LoRA'} layer. Save the adapter again."
             )
+        if adapter.target_parameters and not self._host.keys:
+            raise NeedsPeftError("target_parameters")
+        if parameter := self._host.parameter(module):
+            self._add_to_parameter(parameter, parts)
+            return
+        if self._host.key_of(f"{module}.in_proj_weight") in self.tensors or ".base_layer." in f"{module}.":
+            raise NeedsPeftError("layers within layers")
         if not (adapter.targets(module) or (adapter.ensure_weight_tying and key in self._host.ties)):
             raise InputError(f"{first.path} holds {first.name}, but target_modules leaves it out. Make the two agree.")
         if (weight := self.tensors.get(key)) is None:
+            if key in self._host.keys:
+                raise NeedsPeftError("a layer that transformers converts as it loads")
             raise self._no_place(first)
         if weight.dtype not in WEIGHT_DTYPES or len(weight.shape) < 2 or not weight.size:
             raise self._misfit(first, weight)
@@ -134,6 +175,31 @@ class _Merger:
         if shift := parts.get("B.bias"):
             self._shift_bias(module, shift, scaling)
 
+    def _add_to_parameter(self, parameter: Parameter, parts: dict[str, StoredTensor]) -> None:
+        """Adds the update of a matrix, or of a layer's experts, to the tensors in which the base stores it."""
+        if parts.keys() != {"A", "B"} or not parameter.sources or len(parameter.shape) not in (2, 3):
+            raise NeedsPeftError("target_parameters")
+        lora_a, lora_b, keys = parts["A"], parts["B"], [self._host.key_of(name) for name in parameter.sources]
+        experts, *matrix = (1, *parameter.shape)[-3:]
+        outputs, inputs = matrix[::-1] if parameter.is_transposed else matrix
+        rank, scaling = self._adapter.rank(parameter.key), self._adapter.scaling(parameter.key)
+        for tensor, shape in ((lora_a, (rank * experts, inputs)), (lora_b, (outputs, rank * experts))):
+            if tensor.shape != shape or tensor.dtype not in WEIGHT_DTYPES:
+                raise self._misfit(tensor, self.tensors[keys[0]], f" at rank {rank}")
+        is_transposed = parameter.is_transposed != parameter.is_stored_transposed
+        each = max(len(keys) // experts, 1)
+        for index, key in enumerate(keys):
+            weight, (expert, place), height = self.tensors[key], divmod(index, each), outputs // each
+            is_stack, rows = len(weight.shape) == 3, range(place * height, (place + 1) * height)
+            shape = (experts,) * is_stack + ((inputs, height) if is_transposed else (height, inputs))
+            if weight.shape != shape or weight.dtype not in WEIGHT_DTYPES or (is_transposed and each > 1):
+                raise NeedsPeftError("target_parameters")
+            factors = (lora_a, lora_b) if is_stack else expert_factors(lora_a, lora_b, expert, experts, rows)
+            view = (MergedStack if is_stack else Merged)(
+                weight.dtype, shape, key, lora_a.path, -1, weight, *factors, scaling, None, is_transposed
+            )
+            self._set(key, view, lora_a, lora_b)
+
     def _shift_bias(self, module: str, shift: StoredTensor, scaling: float) -> None:
         key = self._host.key_of(f"{module}.bias")
         if (bias := self.tensors.get(key)) is None:
@@ -144,7 +210,7 @@ class _Merger:
             raise self._misfit(shift, bias)
         self._set(key, WeightedSum(bias.dtype, bias.shape, key, shift.path, -1, ((1.0, bias), (scaling, shift))), shift)
 
-    def require_complete(self) -> None:
+    def _require_complete(self) -> None:
         if lacking := sorted(self._host.lacking - self._changed):
             raise InputError(
                 f"The adapter makes {self._base.name} a {self._host.new_class}, but neither holds {listing(lacking)}. "
@@ -158,7 +224,7 @@ class _Merger:
                     "Save it with save_embedding_layers=True."
                 )
 
-    def untie_if_changed(self) -> None:
+    def _untie_if_changed(self) -> None:
         """Unties the head where the adapter makes it differ from the embedding."""
         ties, tensors = self._host.ties, self.tensors
         touched = [pair for pair in ties.items() if self._changed.intersection(pair) and set(pair) <= tensors.keys()]
@@ -186,7 +252,7 @@ class _Merger:
         for tensor in used:
             # Only an adapter that peft did not save can use one of the base's own names.
             label = f"base_model.model.{tensor.name.removeprefix('base_model.model.')}"
-            self.absorbed[label] = (tensor, f"part of the adapter, merged into {self.names.get(key, key)}")
+            self.absorbed[label] = (tensor, "part of the adapter, merged")
 
     def _resize(self, key: str, old: StoredTensor, saved: StoredTensor) -> None:
         """Records a new number of rows in the config. Only the vocabulary and the labels may change in size."""

@@ -2,13 +2,11 @@
 
 import os
 import re
-import shutil
-import tempfile
 from dataclasses import replace
-from fnmatch import fnmatch
 from pathlib import Path
 
 from ptq_cli.base.errors import InputError
+from ptq_cli.base.scratch import Scratch, remove_abandoned
 from ptq_cli.checkpoint import hub
 from ptq_cli.checkpoint.checkpoint import (
     ADAPTER_CONFIG,
@@ -18,18 +16,12 @@ from ptq_cli.checkpoint.checkpoint import (
     locate,
     open_checkpoint,
     read_checkpoint,
-    read_json_object,
 )
-from ptq_cli.checkpoint.companions import companion_files
 from ptq_cli.checkpoint.fp8 import dequantized
 from ptq_cli.checkpoint.header import PICKLE_ADVICE, read_header
 from ptq_cli.checkpoint.stamps import Stamp
 
 _LORA_FACTOR = re.compile(r"\.lora_(A|B|up|down)\.")
-_VOCABULARY_FILES = ("tokenizer.json", "*.model", "*.model.v*", "vocab.*", "merges.txt", "*.tiktoken", "tekken.json")
-_TOKEN_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_TEMPLATE_FILES = ("chat_template.jinja", "additional_chat_templates/*")
-_LABEL_KEYS = ("id2label", "label2id", "problem_type", "pad_token_id")
 # transformers turns their adapter on only for the inputs that hold sound.
 _SWITCHING_MODELS = ("granite_speech", "granite_speech_plus")
 
@@ -41,6 +33,7 @@ def open_source(source: str | os.PathLike[str]) -> Checkpoint:
 
 def read_source(path: Path, name: str | None, given: str) -> Checkpoint:
     """As `read_checkpoint`, but merged with any adapter."""
+    remove_abandoned()
     folder = path if path.is_dir() else path.parent
     is_of_the_folder = path.is_dir() or path.name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG) or (folder / CONFIG).exists()
     if is_of_the_folder and any(os.path.lexists(folder / file) for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)):
@@ -56,8 +49,9 @@ def read_source(path: Path, name: str | None, given: str) -> Checkpoint:
 
 
 def _merged(path: Path, folder: Path, name: str | None) -> Checkpoint:
-    from ptq_cli.adapters.config import AdapterConfig
-    from ptq_cli.adapters.merge import merge
+    from ptq_cli.adapters.config import AdapterConfig, NeedsPeftError
+    from ptq_cli.adapters.files import gather_files, tuned_config
+    from ptq_cli.adapters.merge import as_trained, merge
 
     files = {file: folder / file for file in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)}
     stamps = tuple(Stamp.of(file) for file in (*files.values(), folder / CONFIG))
@@ -89,10 +83,25 @@ def _merged(path: Path, folder: Path, name: str | None) -> Checkpoint:
             "adapter's two files, and load the adapter on top of that."
         )
     if not is_beside:
-        base = _with_adapters_files(base, folder, name)
+        own = read_checkpoint(files[ADAPTER_WEIGHTS], name, str(folder), owns_folder=True)
+        base = replace(
+            base,
+            name=own.name,
+            config=tuned_config(config, own.config) if config and own.config else base.config,
+            notes=(*base.notes, f"The adapter's base is {base.name}."),
+        )
     weight_files = (*base.weight_files, files[ADAPTER_WEIGHTS])
-    merged = merge(base, adapter, tensors)
-    return replace(merged, weight_files=weight_files, files=base.files | files, stamps=base.stamps + stamps)
+    base = replace(base, weight_files=weight_files, files=base.files | files, stamps=base.stamps + stamps)
+    try:
+        merged = merge(base, adapter, tensors)
+    except NeedsPeftError as cause:
+        from ptq_cli.adapters.with_peft import merged_by_peft
+
+        merged = merged_by_peft(as_trained(base, adapter, tensors), folder, tensors, str(cause))
+    if not merged.owns_folder:
+        return merged
+    gather_files(merged, folder, (scratch := Scratch()).folder)
+    return replace(merged, folder=scratch.folder, scratch=(merged.scratch, scratch))
 
 
 def _named_base(folder: Path, named: str | None, revision: str | None) -> Checkpoint:
@@ -110,37 +119,3 @@ def _named_base(folder: Path, named: str | None, revision: str | None) -> Checkp
     if os.path.lexists(base.folder / ADAPTER_CONFIG):
         raise InputError(f"{named}, the adapter's base, has an adapter of its own. Merge that one with peft first.")
     return base
-
-
-def _with_adapters_files(base: Checkpoint, folder: Path, name: str | None) -> Checkpoint:
-    """`base` under the adapter's name, in a temporary folder where the adapter's tokenizer and other files win."""
-    own = read_checkpoint(folder / ADAPTER_WEIGHTS, name, str(folder), owns_folder=True)
-    theirs = [path for path in companion_files(own) if len(path.parts) == 1 or _is_among(path, _TEMPLATE_FILES)]
-    # Half of one tokenizer must not be read with half of another.
-    superseded: tuple[str, ...] = ()
-    if any(_is_among(path, _VOCABULARY_FILES) for path in theirs):
-        superseded = (*_VOCABULARY_FILES, *_TOKEN_FILES, *_TEMPLATE_FILES)
-    elif Path(_TOKEN_FILES[0]) in theirs and read_json_object(folder / _TOKEN_FILES[0]).get("chat_template"):
-        superseded = _TEMPLATE_FILES
-    origins = {path: base.folder / path for path in companion_files(base) if not _is_among(path, superseded)}
-    origins |= {path: folder / path for path in theirs}
-    origins |= {Path(CONFIG): base.folder / CONFIG} if base.config is not None else {}
-
-    scratch = tempfile.TemporaryDirectory(prefix="ptq-adapter-")
-    place = shutil.copyfile if os.name == "nt" else os.symlink
-    for path, origin in origins.items():
-        (scratch.name / path).parent.mkdir(parents=True, exist_ok=True)
-        place(origin.absolute(), scratch.name / path)
-    labels = {key: value for key, value in (own.config or {}).items() if key in _LABEL_KEYS}
-    return replace(
-        base,
-        name=own.name,
-        folder=Path(scratch.name),
-        config=base.config and base.config | labels,
-        notes=(*base.notes, f"The adapter's base is {base.name}."),
-        scratch=scratch,
-    )
-
-
-def _is_among(path: Path, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatch(path.as_posix(), pattern) for pattern in patterns)

@@ -1,14 +1,17 @@
 """Tensors that an adapter has changed, computed as they are read."""
 
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 
 from ptq_cli.base.dtypes import narrow_keeping_nan, widen
 from ptq_cli.checkpoint.header import StoredTensor
+from ptq_cli.checkpoint.stacks import ExpertMatrix
 
 _BAND = 1 << 18
+# A layer's experts all read the same four factors, in which their columns are interleaved.
+_read_factor = lru_cache(maxsize=4)(StoredTensor.read)
 
 
 @dataclass(frozen=True)
@@ -90,3 +93,48 @@ class Merged(StoredTensor):
         energy = sum(np.square(self._band(first, right)).sum(axis=0) for first in firsts)
         gains: np.ndarray = widen(self.magnitude.read()).ravel() / np.sqrt(energy)
         return gains
+
+
+@dataclass(frozen=True)
+class _Factor(StoredTensor):
+    whole: StoredTensor
+    rows: range
+    columns: range
+
+    def read_flat(self, start: int, count: int) -> np.ndarray:
+        rows, columns = (slice(each.start, each.stop, each.step) for each in (self.rows, self.columns))
+        return _read_factor(self.whole)[rows, columns].flat[start : start + count]
+
+
+def expert_factors(
+    lora_a: StoredTensor, lora_b: StoredTensor, expert: int, experts: int, outputs: range
+) -> tuple[StoredTensor, StoredTensor]:
+    """One expert's A, and its B for `outputs`, from the two in which peft holds those of all `experts`."""
+
+    def part(whole: StoredTensor, rows: range, columns: range) -> StoredTensor:
+        return _Factor(whole.dtype, (len(rows), len(columns)), whole.name, whole.path, -1, whole, rows, columns)
+
+    rank = lora_a.shape[0] // experts
+    return (
+        part(lora_a, range(expert * rank, (expert + 1) * rank), range(lora_a.shape[1])),
+        part(lora_b, outputs, range(expert, rank * experts, experts)),
+    )
+
+
+@dataclass(frozen=True)
+class MergedStack(Merged):
+    """A 3-D tensor of experts, each with its own update."""
+
+    def read_flat(self, start: int, count: int) -> np.ndarray:
+        size, pieces = self.size // self.shape[0], [self.base.read_flat(start, 0)] if count == 0 else []
+        for expert in range(start // size, -(-(start + count) // size)):
+            first, last = max(start - expert * size, 0), min(start + count - expert * size, size)
+            pieces.append(self._expert(expert).read_flat(first, last - first))
+        return np.concatenate(pieces)
+
+    def _expert(self, index: int) -> Merged:
+        experts, height, width = self.shape
+        slot = (self.dtype, (height, width), self.name, self.path, -1)
+        base = ExpertMatrix(*slot, self.base, index, 0, False, (height, width))
+        factors = expert_factors(self.lora_a, self.lora_b, index, experts, range(self.lora_b.shape[0]))
+        return Merged(*slot, base, *factors, self.scaling, None, self.is_transposed)

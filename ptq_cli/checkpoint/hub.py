@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face Hub."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -13,6 +14,11 @@ OTHER_WEIGHTS = (
     *("*.ot", "*.onnx", "*.onnx_data", "*.gguf", "*.tflite", "*.mlmodel", "*.mlpackage/*", "*.nemo"),
     *("openvino/*", "original/*.safetensors"),
 )
+# What a Trainer pushes beside the model.
+_TRAINING_FILES = ("checkpoint-*/*", "last-checkpoint/*", "runs/*", "wandb/*")
+# Mistral's own layout, and copies in other dtypes. They are needed only where there are no usual weights.
+_SECOND_COPIES = ("consolidated*.safetensors*", *(f"*.{each}[.-]*safetensors" for each in ("fp16", "bf16", "fp32")))
+_USUAL_WEIGHTS = ("model.safetensors", "adapter_model.safetensors", "model.safetensors.index.json")
 
 _ID = re.compile(r"((?P<owner>\w[\w.-]*)/)?(?P<name>\w[\w.-]*)(@(?P<revision>[\w./-]+))?")
 _FILE_IN_URL = re.compile(r"/resolve/[^/]+/([^?]+)")
@@ -45,13 +51,38 @@ def download_model(model_id: str) -> Path:
     from huggingface_hub import snapshot_download
 
     repository, _, revision = model_id.partition("@")
+    unneeded = [*OTHER_WEIGHTS, *_TRAINING_FILES]
     try:
-        return Path(snapshot_download(repository, revision=revision or None, ignore_patterns=list(OTHER_WEIGHTS)))
+        first = [*unneeded, *_SECOND_COPIES]
+        folder = Path(snapshot_download(repository, revision=revision or None, ignore_patterns=first))
+        # The folder's name is the commit, so that a push between two calls cannot mix two models.
+        if not _has_usual_weights(folder):
+            snapshot_download(repository, revision=folder.name, ignore_patterns=unneeded)
+        if pickles := _needed_pickles(folder):
+            snapshot_download(repository, revision=folder.name, allow_patterns=pickles)
+        return folder
     except Exception as error:
         problem = download_error(model_id, error)
         if "/" not in repository and isinstance(problem, MachineError):  # more likely a mistyped folder
             problem = InputError(f"{model_id} does not exist here, and the Hub did not give it: {message_of(error)}.")
         raise problem from error
+
+
+def _has_usual_weights(folder: Path) -> bool:
+    *single, index = (folder / name for name in _USUAL_WEIGHTS)
+    try:
+        shards = set(json.loads(index.read_bytes())["weight_map"].values())
+        return all((folder / shard).exists() for shard in shards)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):  # its reader says what is wrong with it
+        return any(path.exists() for path in single)
+
+
+def _needed_pickles(folder: Path) -> list[str]:
+    """Those that a runtime reads: the only weights of a module such as 2_Dense, and Qwen2.5-Omni's voices."""
+    modules = (each for each in folder.glob("[1-9]*_*") if each.is_dir() and not each.name.endswith("_Pooling"))
+    pickles = [f"{each.name}/pytorch_model.bin" for each in modules if not any(each.glob("*model.*"))]
+    speaks = (config := folder / "config.json").is_file() and b'"qwen2_5_omni"' in config.read_bytes()
+    return [*pickles, "spk_dict.pt"] if speaks else pickles
 
 
 def download_error(repository: str, error: Exception) -> PtqError:
@@ -68,6 +99,11 @@ def download_error(repository: str, error: Exception) -> PtqError:
             return InputError(
                 f"The Hub lists {unquote(file[1])} in {repository}, but does not serve it. Try another @revision."
             )
+        if type(cause).__name__ == "RevisionNotFoundError":
+            name, _, revision = repository.partition("@")
+            return InputError(f"{name} has no branch, tag or commit {revision or 'main'!r}. Check the @revision.")
+        if type(cause).__name__ == "GatedRepoError":
+            return InputError(f"{repository} is gated. Accept its terms on the Hub, and set HF_TOKEN.")
         if status in (401, 403, 404) or type(cause).__name__ == "HFValidationError":
             return InputError(
                 f"{repository} is neither a local path nor a Hugging Face repository that you can read. "
