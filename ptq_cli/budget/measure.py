@@ -43,7 +43,7 @@ def measure_on(data: CalibrationData, worker: Worker) -> dict[str, Sensitivity]:
     load = Workload(device, 1, worker.activation_bytes, tokens=tokens, itemsize=data.dtype.itemsize, measures=True)
     activation_bytes = Resources.of(plan, 0, load, worker.max_memory).activation_bytes
     with torch_threads(worker.threads), device_failures(), np.errstate(all="ignore"):
-        dataset = data.samples(device, worker.progress).dataset
+        dataset = data.samples(worker.progress).dataset
         samples, tokens = dataset.samples, sum(sample.tokens for sample in dataset.samples)
         step = -(-tokens // _MOST_TOKENS) if tokens else -(-len(samples) // _MOST_OTHER_SAMPLES)
         stream = StreamedModel(plan.source, data.code, weights_of(plan.source))

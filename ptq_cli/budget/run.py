@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ptq_cli.base.cache import cache_folder
-from ptq_cli.base.errors import InputError
+from ptq_cli.base.errors import InputError, MachineError
 from ptq_cli.budget.allocate import Allocator
-from ptq_cli.budget.sensitivity import Measurements, Sensitivity
+from ptq_cli.budget.sensitivity import Measurements, Sensitivity, sampled_key
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.kernel.cpu import best_cpu_backend
@@ -18,7 +18,7 @@ from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.make import make_plan
 from ptq_cli.plan.plan import Plan
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.release.resume import digest, fingerprint
+from ptq_cli.release.keys import digest, model_key
 
 if TYPE_CHECKING:
     from ptq_cli.ggml.form import GgufForm
@@ -40,7 +40,7 @@ def plan_within_budget(
     if worker.world.is_leader:
         allocator = Allocator(recipe, source, code, shard_bytes, form)
         form = allocator.plan.form
-        measured = _sensitivities(allocator.plan, digest(fingerprint(source)), code, worker, named)
+        measured = _sensitivities(allocator.plan, code, worker, named)
         own = allocator.allocate(measured, best_cpu_backend(1, lambda _: None), worker.threads, worker.progress)
     allocation = worker.world.broadcast(own)
     assert allocation is not None
@@ -55,7 +55,7 @@ def predicted_curve(
     curve = None
     if worker.world.is_leader:
         allocator = Allocator(recipe, source, code, shard_bytes)
-        measured = _sensitivities(allocator.plan, digest(fingerprint(source)), code, worker, _named_file(recipe))
+        measured = _sensitivities(allocator.plan, code, worker, _named_file(recipe))
         bits, losses = allocator.curve(measured, best_cpu_backend(1, lambda _: None), worker.threads, worker.progress)
         curve = bits, losses if measured else None
     shared = worker.world.broadcast(curve)
@@ -67,26 +67,30 @@ def _named_file(recipe: Recipe) -> Path | None:
     return Path(recipe.budget.sensitivity).expanduser() if recipe.budget and recipe.budget.sensitivity else None
 
 
-def _sensitivities(
-    plan: Plan, source: str, code: ModelCode, worker: Worker, named: Path | None
-) -> dict[str, Sensitivity]:
+def _sensitivities(plan: Plan, code: ModelCode, worker: Worker, named: Path | None) -> dict[str, Sensitivity]:
     """Reads sensitivities from `named` or the cache, or measures and saves them."""
-    saved, progress = None, worker.progress
+    if not (named or plan.recipe.has_data):
+        return {}
+    saved, progress, source = None, worker.progress, model_key(plan.source, code)
     if named and (named.exists() or not plan.recipe.has_data):
         if not named.exists():
             raise InputError(f"{named} does not exist. Give --calib, and ptq will measure and write it.")
         saved = Measurements.read(named)
+        if saved.source == sampled_key(plan.source) and saved.cover(plan):
+            progress.warn(f"{named} knows its model only by a sample of the weights. Delete it if they have changed.")
+            return saved.layers
         if saved.source != source or not (plan.recipe.has_data or saved.cover(plan)):
             raise InputError(f"{named} was measured on another model, or on fewer layers. Name another file.")
-    if not plan.recipe.has_data:
-        return saved.layers if saved else {}
+        if not plan.recipe.has_data:
+            return saved.layers
 
     from ptq_cli.budget.measure import measure_on
     from ptq_cli.calibration.data import CalibrationData
 
     data = CalibrationData.read(plan, code, worker, is_for_rounding=False)
-    samples = digest([data.describe(), data.tokens])
-    path = named or cache_folder() / f"sensitivity-{digest([source, samples])[:24]}.bin"
+    samples = data.key
+    key = digest([source, samples, data.arithmetic, sorted(plan.by_name)])
+    path = named or cache_folder() / f"sensitivity-{key[:24]}.bin"
     with contextlib.suppress(InputError):
         saved = saved or Measurements.read(path)
     if saved and saved.data == samples and saved.cover(plan):
@@ -94,6 +98,8 @@ def _sensitivities(
         return saved.layers
     if saved and named:
         raise InputError(f"{named} was measured on other data, or on fewer layers. Delete it, or name another file.")
+    if shortfall := data.shortfall(worker):
+        raise MachineError(shortfall)
     layers = measure_on(data, worker)
     try:
         Measurements(source, samples, layers).save(path)

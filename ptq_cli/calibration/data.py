@@ -1,9 +1,6 @@
 """The samples of a calibrated run, and what each of them is used for."""
 
 import math
-import shutil
-import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,12 +18,13 @@ from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.architecture import whole_model
 from ptq_cli.models.code import ModelCode
+from ptq_cli.models.graph import is_expert
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
-from ptq_cli.plan.plan import Layer, Plan
-from ptq_cli.plan.resources import LIBRARY_BYTES, distillation_bytes, end_loss_disk_bytes
+from ptq_cli.plan.plan import Plan
+from ptq_cli.plan.resources import LIBRARY_BYTES, distillation_bytes
 from ptq_cli.recipe.model import CalibrationKeys, GateKeys
+from ptq_cli.release.keys import arithmetic_key, digest, model_key
 from ptq_cli.release.manifest import Basis, CalibrationRecord
-from ptq_cli.release.resume import digest, fingerprint
 
 FITTING_USES = ("fit", "held back")
 TUNING_USES = ("tune", "check")
@@ -64,8 +62,8 @@ class CalibrationData:
     """The user's samples, or None where the model is to write them all."""
     writing: Writing | None
     reader: Reader
-    end_loss_layers: Sequence[Layer] = ()
-    """The layers that are rounded for the end loss."""
+    arithmetic: str
+    """The key of what the last bits of running the model depend on."""
     notes: tuple[str, ...] = ()
     batch_factor: int = 1
     """How many times the usual size the batches for fitting are."""
@@ -74,7 +72,7 @@ class CalibrationData:
     def read(cls, plan: Plan, code: ModelCode, worker: Worker, *, is_for_rounding: bool = True) -> "CalibrationData":
         """Reads the recipe's data, and raises InputError if it or the model does not suit the plan.
 
-        With `is_for_rounding`, every worker must call it, and it plans self-written text and the end loss.
+        With `is_for_rounding`, every worker must call it, and it plans self-written text.
         """
         keys, device = plan.recipe.calibration or CalibrationKeys(), worker.backend.device
         fresh = plan.recipe.distillation.fresh if plan.recipe.distillation and is_for_rounding else 0
@@ -91,20 +89,16 @@ class CalibrationData:
         if missing := [each.name for each in plan.layers if each.is_static and not stream.module(each.role.module)]:
             raise unobserved_error(missing, "are no modules of their own in the model, so no hook sees their input")
         given = None if request.data == SELF else load_dataset(request, reader)
-        data = cls(plan, code, request, dtype, given, None, reader)
+        data = cls(plan, code, request, dtype, given, None, reader, arithmetic_key(worker))
         if given and request.spare and request.needs_spare and not given.held_back:
             raise InputError(f"{given.name} is too small to hold samples back for the gates. Give more, or --data.")
         if given is None:
             if not reader.is_causal:
                 raise InputError("--calib self needs a causal language model. Give this one a file of data.")
             data = data._with_writing(reader, request.samples, reader.seq_len(keys.seq_len), device)
-            if lack := data._lack_of_memory(device, None):
-                raise MachineError(f"--calib self {lack}. Give a text file, which needs one block at a time.")
         elif is_for_rounding and keys.self_written and given.is_text and reader.is_causal:
             seq_len = max(sample.tokens for sample in given.samples)
-            mixed = data._with_writing(reader, math.ceil(keys.self_written * data.tokens / seq_len), seq_len, device)
-            lack = worker.world.broadcast(mixed._lack_of_memory(device, worker.max_memory))
-            data = replace(data, notes=(f"{_NOT_MIXED}: writing {lack}.",)) if lack else mixed
+            data = data._with_writing(reader, math.ceil(keys.self_written * data.tokens / seq_len), seq_len, device)
         if plan.recipe.distillation and device != "cpu":
             needed = distillation_bytes(plan, compute_dtype(plan.source, device).itemsize)
             if needed > (free := torch.cuda.mem_get_info(device)[0]):
@@ -120,30 +114,37 @@ class CalibrationData:
         if not is_for_rounding:
             return data
         factor = min(*worker.world.all_gather(gpu_memory(device) // _GPU_BYTES_PER_BATCH), _MOST_BATCHES_IN_ONE)
-        return replace(data, batch_factor=max(factor, 1))._with_end_loss(worker)
-
-    def _with_end_loss(self, worker: Worker) -> "CalibrationData":
-        layers = self.plan.end_loss_layers
-        tokens = self.replayed_tokens // worker.count
-        needed = end_loss_disk_bytes(self.plan, tokens, self.dtype.itemsize) * worker.local_count
-        free = shutil.disk_usage(tempfile.gettempdir())
-        lack = f"it needs {format_size(needed)} of temporary disk, and {format_size(free.free)} is free"
-        if layers and (short := worker.world.first_given(lack if free.total and free.free < needed else None)):
-            return replace(
-                self, notes=(*self.notes, f"The end loss is not used: {short}. Set TMPDIR to a larger disk.")
-            )
-        return replace(self, end_loss_layers=layers)
+        return replace(data, batch_factor=max(factor, 1))
 
     def _with_writing(self, reader: Reader, count: int, seq_len: int, device: str) -> "CalibrationData":
         dtype = compute_dtype(self.plan.source, device)
         return replace(self, writing=Writing(reader, count, seq_len, self.request.seed or 0, dtype, device))
 
-    def _lack_of_memory(self, device: str, limit: int | None) -> str | None:
-        free = free_memory() if device == "cpu" else torch.cuda.mem_get_info(device)[0]
-        free = min(free, max(limit - LIBRARY_BYTES, 0)) if limit and device == "cpu" else free
-        if (needed := self.writing.nbytes if self.writing else 0) <= free:
+    @property
+    def writing_host_bytes(self) -> int:
+        """The host's memory while the model writes text. It builds the model, also for a GPU."""
+        if (writing := self.writing) is None:
+            return 0
+        # transformers stacks experts that are stored one by one, while those are still held.
+        loading = writing.model_bytes * (1 + any(map(is_expert, self.plan.source.tensors)))
+        return max(loading, writing.nbytes * (writing.device == "cpu"))
+
+    def shortfall(self, worker: Worker) -> str | None:
+        """A sentence on the memory that writing text lacks, unless the text is already in the cache."""
+        if (writing := self.writing) is None or not worker.world.is_leader:
             return None
-        return f"holds the whole model in memory: it needs {format_size(needed)}, and {format_size(free)} is free"
+        rooms = [(self.writing_host_bytes, free_memory(), "is free")]
+        if worker.max_memory:
+            rooms.append((self.writing_host_bytes + LIBRARY_BYTES, worker.max_memory, "is the limit of --max-memory"))
+        if writing.device != "cpu":
+            rooms.append((writing.nbytes, torch.cuda.mem_get_info(writing.device)[0], f"is free on {writing.device}"))
+        lacks = [
+            f"{format_size(needed)}, and {format_size(room)} {what}" for needed, room, what in rooms if room < needed
+        ]
+        if not lacks or writing.is_cached(self._writer_key):
+            return None
+        way_out = "Pass --self-written 0 to go without" if self.given else "Give --calib a text file in place of self"
+        return f"Writing calibration text holds the whole model in memory: it needs {lacks[0]}. {way_out}."
 
     @property
     def is_language_model(self) -> bool:
@@ -181,17 +182,22 @@ class CalibrationData:
             record["self_written"] = {"samples": self.writing.count, "tokens": self.writing.tokens}
         return record
 
-    def samples(self, device: str, progress: Progress) -> Samples:
+    @property
+    def key(self) -> str:
+        """A digest of all samples: those that are given, and what the model is asked to write."""
+        return digest([self.given and sha256_of(self.given.samples), self.writing and self.writing.batches])
+
+    def samples(self, progress: Progress) -> Samples:
         """The given samples, then those that the model writes, which takes a while."""
         record, given = self.describe(), self.given
         if given is None:
-            written = self._written(device, progress)
+            written = self._written(progress)
             dataset = Dataset(SELF, written, None, written[0].tokens)
-            return Samples(replace(dataset, notes=list(self.notes)), CalibrationRecord(**record | dataset.describe()))
-        dataset = replace(given, notes=[*given.notes, *self.notes])
+            return Samples(dataset, CalibrationRecord(**record | dataset.describe()))
+        dataset = given
         if self.writing:
             try:
-                written = self._written(device, progress)
+                written = self._written(progress)
             except InputError as error:
                 del record["self_written"]
                 dataset = replace(dataset, notes=[*dataset.notes, f"{_NOT_MIXED}: {error}"])
@@ -205,7 +211,7 @@ class CalibrationData:
         if self.given is None:
             assert self.writing is not None
             writing = replace(self.writing, count=self.request.spare, seed=self.writing.seed + _SEED_FOR_HELD_BACK)
-            name, samples = SELF, replace(self, writing=writing)._written(device, progress)
+            name, samples = SELF, replace(self, writing=writing)._written(progress)
         else:
             name, samples = (
                 self.given.name,
@@ -231,20 +237,27 @@ class CalibrationData:
     def shared_samples(self, worker: Worker) -> Samples:
         """`samples` for every worker, of whom only the leader writes."""
         if not self.writing:
-            return self.samples(worker.backend.device, worker.progress)
-        own = self.samples(worker.backend.device, worker.progress) if worker.world.is_leader else None
+            return self.samples(worker.progress)
+        own = self.samples(worker.progress) if worker.world.is_leader else None
         samples = worker.world.first_given(own)
         assert samples is not None
         return samples
 
-    def _written(self, device: str, progress: Progress) -> list[Sample]:
+    def _written(self, progress: Progress) -> list[Sample]:
         source, writing = self.plan.source, self.writing
         assert writing is not None
 
         def load_model() -> Any:
-            return whole_model(source, self.code, weights_of(source).state(), writing.dtype).to(device)
+            weights = weights_of(source)
+            # Widened one by one, or the host would hold the model twice.
+            state = {name: _widened(weights.joined(name), writing.dtype) for name in weights.joined_shapes()}
+            return whole_model(source, self.code, state, writing.dtype).to(writing.device)
 
-        return writing.samples(load_model, digest(fingerprint(source)), progress)
+        return writing.samples(load_model, self._writer_key, progress)
+
+    @property
+    def _writer_key(self) -> str:
+        return model_key(self.plan.source, self.code) + self.arithmetic
 
     def _uses(self, count: int) -> list[str]:
         return _uses(count, self._spare_share, self.plan.is_sequential)
@@ -260,6 +273,10 @@ class CalibrationData:
         by_use = [[batch for batch in batches if batch.use in uses] for uses in replayed]
         own = (batch for alike in by_use for batch in alike[world.shard(len(alike))])
         return sorted(own, key=lambda batch: batch.number)
+
+
+def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return tensor.to(dtype) if tensor.is_floating_point() and tensor.itemsize < dtype.itemsize else tensor
 
 
 def unobserved_error(names: list[str], cause: str) -> InputError:

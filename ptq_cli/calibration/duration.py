@@ -59,7 +59,7 @@ def operations(data: CalibrationData) -> tuple[float, float]:
     total = tokens * (forward * (1 + plan.needs_original) + sums) + 2 * (forward + head) * min(
         tokens, data.judged_tokens
     )
-    if data.end_loss_layers:
+    if plan.end_loss_layers:
         outputs = per_token((each, each.shape[0] * min(each.shape[0], MOST_COUPLED_ROWS)) for each in solved)
         total += tokens * (3 * forward + 2 * head + outputs)
     total += _WRITING_PASSES * (forward + head) * (data.writing.tokens if data.writing else 0)

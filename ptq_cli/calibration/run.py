@@ -104,9 +104,7 @@ class Calibration:
         return Calibrated(record, self._source, inputs, transforms, self._tuning, *cache, ranges, notes, spare)
 
     def _end_loss(self, batches: Sequence[Batch], worker: Worker) -> EndLoss:
-        layers = [
-            layer for layer in (*self._data.end_loss_layers, *self._plan.tables) if layer.name not in self._solved
-        ]
+        layers = [each for each in (*self._plan.end_loss_layers, *self._plan.tables) if each.name not in self._solved]
         return measure_end_loss(self._data, self._unscaled, layers, batches, worker)
 
     def _streams(self, worker: Worker, inputs: Iterable[str]) -> list[StreamedModel]:

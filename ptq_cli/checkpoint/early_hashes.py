@@ -1,4 +1,4 @@
-"""Hashing a small model's weights on another core while Python imports, which is a third of such a run."""
+"""Hashes of the source that are made before the manifest needs them, and kept so that no file is read twice."""
 
 import contextlib
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +16,7 @@ _begun: dict[Stamp, Future[str]] = {}
 
 
 def begin_hashing(source: Path) -> None:
-    """Starts on a local file, or on a folder's weights. Whatever is wrong with them is for their reader to say."""
+    """Starts on a small local model while Python imports. Whatever is wrong with it is for its reader to say."""
     pool = ThreadPoolExecutor(1)
     with contextlib.suppress(OSError):
         paths = [path for path in (source, *source.glob("*.safetensors")) if path.is_file()]
@@ -24,6 +24,15 @@ def begin_hashing(source: Path) -> None:
             stamp = Stamp.of(path)
             _begun[stamp] = pool.submit(sha256, path, piece_bytes=_PIECE_BYTES)
     pool.shutdown(wait=False)
+
+
+def kept_hash(path: Path) -> str:
+    """A file's SHA-256, which `early_hash` will give too."""
+    if (stamp := Stamp.of(path)) not in _begun:
+        done: Future[str] = Future()
+        done.set_result(sha256(path))
+        _begun[stamp] = done
+    return _begun[stamp].result()
 
 
 def early_hash(path: Path) -> Future[str] | None:

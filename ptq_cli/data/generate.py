@@ -6,13 +6,14 @@ import json
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
@@ -23,13 +24,14 @@ from ptq_cli.base.files import replace_file
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.user_code import blaming
 from ptq_cli.data.reader import Reader
-from ptq_cli.data.samples import Sample
+from ptq_cli.data.samples import Sample, sha256_of
 from ptq_cli.models.architecture import quietly
 from ptq_cli.models.attention import quick_attention
 from ptq_cli.models.key_value_cache import AppendInPlace
 
 SELF = "self"
 _SAMPLES_AT_ONCE, _GPU_BYTES_PER_BATCH = 32, 40_000_000_000
+_CACHE_BYTES, _BYTES_PER_LOGIT = 2_000_000_000, 20
 _COMMON_TOKENS = 20_000
 _PLACEHOLDER = "ptq0placeholder"
 
@@ -46,41 +48,63 @@ class Writing:
     device: str = "cpu"
 
     @property
-    def _at_once(self) -> int:
-        """A large GPU takes as long for a token of many samples as of few."""
-        return _SAMPLES_AT_ONCE * max(gpu_memory(self.device) // _GPU_BYTES_PER_BATCH, 1)
-
-    @property
     def tokens(self) -> int:
         return self.count * self.seq_len
 
     @property
-    def nbytes(self) -> int:
-        """The memory that it takes: the whole model, and a batch's keys and values."""
-        config = self.reader.text_config
-        heads = getattr(config, "num_attention_heads", 1)
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        width = 2 * getattr(config, "hidden_size", 0) * kv_heads // heads
-        cached = min(self.count, self._at_once) * self.seq_len * getattr(config, "num_hidden_layers", 0) * width
-        return self.dtype.itemsize * (sum(each.numel() for each in self.reader.model.parameters()) + cached)
+    def model_bytes(self) -> int:
+        return self.dtype.itemsize * sum(each.numel() for each in self.reader.model.parameters())
 
-    def samples(self, load_model: Callable[[], Any], model_digest: str, progress: Progress) -> list[Sample]:
-        """Reads each batch from the cache, or writes it and keeps it there. Raises InputError if the model fails."""
-        openings, model, samples = self._openings(), cache(load_model), []
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes on its device: the whole model, and a batch's keys, values and logits."""
+        return self.model_bytes + min(self.count, self._at_once) * self._bytes_per_sample
+
+    @property
+    def _bytes_per_sample(self) -> int:
+        def setting(*names: str) -> int:
+            return next((each for name in names if (each := getattr(self.reader.text_config, name, None))), 0)
+
+        head = setting("head_dim") or setting("hidden_size") // (setting("num_attention_heads") or 1)
+        key, value = (setting(name) or head for name in ("qk_head_dim", "v_head_dim"))
+        cached = setting("num_hidden_layers") * setting("num_key_value_heads", "num_attention_heads") * (key + value)
+        return self.dtype.itemsize * cached * self.seq_len + _BYTES_PER_LOGIT * setting("vocab_size")
+
+    @property
+    def _at_once(self) -> int:
+        """It follows from the model and the kind of device, never from what is free: it changes the text."""
+        fitting = max(_CACHE_BYTES, gpu_memory(self.device) // 5) // max(self._bytes_per_sample, 1)
+        # A large GPU takes as long for a token of many samples as of few.
+        return max(min(_SAMPLES_AT_ONCE * max(gpu_memory(self.device) // _GPU_BYTES_PER_BATCH, 1), fitting), 1)
+
+    @cached_property
+    def batches(self) -> list[tuple[list[list[int]], int, int]]:
+        """All that the model is asked: for each batch, its openings, their length when written, and its seed."""
+        openings, step = self._openings(), self._at_once
+        return [(openings[at : at + step], self.seq_len, self.seed + at) for at in range(0, self.count, step)]
+
+    def is_cached(self, writer_key: str) -> bool:
+        return all(self._file(writer_key, batch).is_file() for batch in self.batches)
+
+    def samples(self, load_model: Callable[[], Any], writer_key: str, progress: Progress) -> list[Sample]:
+        """Reads each batch from the cache, or writes it and keeps it there. Raises InputError if the model fails.
+
+        `writer_key` stands for the model and for how it computes.
+        """
+        model, samples = cache(load_model), []
         progress.start("Writing calibration text", self.count)
-        for first in range(0, self.count, self._at_once):
-            batch, seed = openings[first : first + self._at_once], self.seed + first
-            key = hashlib.sha256(json.dumps([model_digest, batch, seed, self.seq_len]).encode()).hexdigest()
-            path = cache_folder() / f"text-{key[:24]}.safetensors"
-            try:
-                written = load_file(path)["input_ids"].clone()
-            except (OSError, SafetensorError):
-                written = _write(model(), batch, self.seq_len, seed)
+        for batch in self.batches:
+            if (written := _cached(path := self._file(writer_key, batch))) is None:
+                written = _write(model(), *batch)
                 with contextlib.suppress(OSError):
-                    replace_file(path, save({"input_ids": written}))
+                    replace_file(path, save({"input_ids": written}, {"sha256": _hash(written)}))
             samples += [Sample({"input_ids": tokens}) for tokens in written]
-            progress.advance(len(batch))
+            progress.advance(len(written))
         return samples
+
+    def _file(self, writer_key: str, batch: object) -> Path:
+        key = hashlib.sha256(json.dumps([writer_key, str(self.dtype), batch]).encode()).hexdigest()
+        return cache_folder() / f"text-{key[:24]}.safetensors"
 
     def _openings(self) -> list[list[int]]:
         """The first tokens of each sample. Every other one opens a user's turn, if the model has a chat template."""
@@ -92,6 +116,19 @@ class Writing:
         turn = _user_turn(tokenizer)
         has_room = 0 < len(turn) <= self.seq_len // 2 and max(turn) < config.vocab_size
         return [turn if is_chat else text for text, is_chat in zip(texts, cycle((False, has_room)))]
+
+
+def _cached(path: Path) -> Tensor | None:
+    """The tokens in a file of the cache, or None if it is missing or damaged."""
+    with contextlib.suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        tokens: Tensor = file.get_tensor("input_ids").clone()
+        if file.metadata() == {"sha256": _hash(tokens)}:
+            return tokens
+    return None
+
+
+def _hash(tokens: Tensor) -> str:
+    return sha256_of([Sample({"input_ids": tokens})])
 
 
 def _user_turn(tokenizer: Any) -> list[int]:

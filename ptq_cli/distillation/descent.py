@@ -26,7 +26,7 @@ from ptq_cli.recipe.model import DistillationKeys
 
 # In steps of the grid, over the root of the number of steps: how far noise alone may take a factor.
 _SCALE_RATE, _NORM_RATE = 0.04, 0.02
-_LEAST_BATCHES_IN_A_STEP = 4
+_BATCHES_IN_A_STEP = 4
 _WARM_UP_STEPS = 3
 _CHECKS = 3
 _DIVERGED = 2.0
@@ -62,8 +62,7 @@ class Descent:
         """Leaves the student's factors at their best. Every worker is given all batches, and takes its share."""
         student, world, shuffler = self.student, self.worker.world, random.Random(0)
         order = [batch for _ in range(self.keys.epochs) for batch in shuffler.sample(training, len(training))]
-        at_once = max(_LEAST_BATCHES_IN_A_STEP, world.size)
-        rate = self.keys.learning_rate / math.sqrt(math.ceil(len(order) / at_once))
+        rate = self.keys.learning_rate / math.sqrt(math.ceil(len(order) / _BATCHES_IN_A_STEP))
         peaks = [
             rate * each.step * (_NORM_RATE if n in student.norms else _SCALE_RATE) for n, each in student.tuned.items()
         ]
@@ -76,7 +75,7 @@ class Descent:
             )
             self.worker.progress.start("Distilling", len(order) - outcome.batches)
             while outcome.batches < len(order) and not outcome.stopped:
-                start, batches = outcome.batches, order[outcome.batches : outcome.batches + at_once]
+                start, batches = outcome.batches, order[outcome.batches : outcome.batches + _BATCHES_IN_A_STEP]
                 outcome.steps, outcome.batches = outcome.steps + 1, start + len(batches)
                 for group, peak in zip(optimizer.param_groups, peaks, strict=True):
                     group["lr"] = peak * min(outcome.steps / _WARM_UP_STEPS, 1 - start / len(order))

@@ -22,10 +22,10 @@ from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 from ptq_cli.plan.plan import Layer
 from ptq_cli.release.figures import figure
+from ptq_cli.release.keys import digest
 from ptq_cli.release.manifest import DistillationRecord, QuantizedRecord
 from ptq_cli.release.records import WrittenLayer, with_codes
 from ptq_cli.release.results import Calibrated, Distilled, InputStats, QuantizedLayer
-from ptq_cli.release.resume import digest
 from ptq_cli.release.values import Read, float_weight, written_matrix, written_weight
 
 

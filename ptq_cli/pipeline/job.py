@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ptq_cli.base.errors import InputError
-from ptq_cli.base.files import sha256
 from ptq_cli.base.sizes import format_size
 from ptq_cli.checkpoint.checkpoint import Checkpoint, is_gguf
 from ptq_cli.checkpoint.companions import companion_files
+from ptq_cli.checkpoint.early_hashes import kept_hash
+from ptq_cli.checkpoint.stamps import Stamp
+from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.formats.mixes import MIXES, gguf_name
 from ptq_cli.formats.schemes import named_scheme
@@ -17,7 +19,8 @@ from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.make import make_plan
 from ptq_cli.plan.plan import Plan
 from ptq_cli.plan.resources import Resources, Workload
-from ptq_cli.recipe.model import Recipe
+from ptq_cli.recipe.merge import resolve
+from ptq_cli.recipe.model import MOST_WEIGHTS_FOR_WRITING, Recipe
 from ptq_cli.release import resume
 from ptq_cli.release.destination import Staging, check_destination
 
@@ -53,14 +56,11 @@ class Job:
     shortfall: str | None
     """A sentence on the disk or memory that this machine lacks."""
 
-    def identity(self, hashes: dict[str, str]) -> dict[str, str]:
-        """A digest of each input that a tensor depends on, given the SHA-256 of the source's files."""
-        source = self.plan.source
+    def identity(self, versions: dict[str, str]) -> dict[str, str]:
+        """A digest of each input that a tensor depends on, given what tells each of the source's files apart."""
+        source, data = self.plan.source, [self.samples, self.data and self.data.key]
         with source.unchanged():  # or the journal would file old work under the new hashes
-            # Other files, such as a log that keeps growing, change no tensor unless they change the samples.
-            code = (path for path in self.companions if path.suffix == ".py" and self.code.trusts_remote)
-            files = [source.name, hashes | {path.as_posix(): sha256(source.folder / path) for path in code}]
-        return resume.identity(self.plan, self.code, files, self.samples, self.shard_bytes)
+            return resume.identity(self.plan, self.code, [source.name, versions], data, self.shard_bytes)
 
 
 def plan_job(
@@ -78,6 +78,7 @@ def plan_job(
     if shard_bytes < 1:
         raise InputError("The number of threads and the shard size must be at least 1.")
     world, device = worker.world, worker.backend.device
+    recipe, notes = _sized_to(checkpoint, recipe)
     plan = None if recipe.budget or recipe.scheme in MIXES else make_plan(checkpoint, recipe, code)
     folder = (
         _default_output(checkpoint.name, plan.recipe if plan else recipe)
@@ -103,6 +104,7 @@ def plan_job(
         from ptq_cli.budget.run import plan_within_budget
 
         plan = plan_within_budget(checkpoint, recipe, code, worker, folder, shard_bytes)
+    plan = replace(plan, notes=plan.notes + notes)
     at_once = max(count for count in range(1, _MOST_AT_ONCE + 1) if worker.threads % count == 0)
     load = Workload(device, at_once if device == "cpu" else _GPU_AT_ONCE, worker.activation_bytes, worker.count > 1)
     if plan.recipe.has_data:
@@ -110,7 +112,7 @@ def plan_job(
 
         data = CalibrationData.read(plan, code, worker)
         load = replace(load, tokens=data.replayed_tokens // worker.count, itemsize=data.dtype.itemsize)
-        load = replace(load, writing_bytes=data.writing.nbytes if data.writing else 0)
+        load = replace(load, writing_bytes=data.writing_host_bytes)
     if recipe.target == "onnx":
         from ptq_cli.export.to_onnx import require_traceable
 
@@ -118,14 +120,34 @@ def plan_job(
     others = {"the kind of device": device.partition(":")[0], "the output": folder.resolve().name, "--dry-run": dry_run}
     samples = data.describe() if data else None
     world.require_same(
-        lambda: resume.identity(plan, code, resume.fingerprint(plan.source), samples, shard_bytes) | others
+        lambda: resume.identity(plan, code, _unless_shared(plan.source, world), samples, shard_bytes) | others
     )
     companions = companion_files(plan.source)
     other_bytes = sum((plan.source.folder / path).stat().st_size for path in companions)
     resources = Resources.of(plan, other_bytes, load, worker.max_memory)
     shortfall = resources.shortfall(Staging.towards(folder).folder, worker.local_count)
+    shortfall = world.first_given(shortfall or (data.shortfall(worker) if data else None))
     worker = replace(worker, activation_bytes=resources.activation_bytes)
     return Job(checkpoint, plan, code, data, samples, folder, shard_bytes, companions, worker, resources, shortfall)
+
+
+def _sized_to(source: Checkpoint, recipe: Recipe) -> tuple[Recipe, list[str]]:
+    """The recipe with the defaults that follow from the model's size, and a note on each."""
+    keys, weights = resolve(recipe).given().get("calibration", {}), sum(each.size for each in source.tensors.values())
+    if keys.get("data") in (None, "self") or "self_written" in keys or weights <= MOST_WEIGHTS_FOR_WRITING:
+        return recipe, []
+    note = (
+        f"No self-written text is mixed in, since writing holds all {weights / 1e9:.1f} B weights in memory. "
+        "--self-written 0.5 asks for it."
+    )
+    keys = recipe.given()
+    return Recipe(**keys | {"calibration": keys["calibration"] | {"self_written": 0}}), [note]
+
+
+def _unless_shared(source: Checkpoint, world: ProcessGroup) -> list[str]:
+    """The hashes of the source's files, or none if all workers have the very same files open."""
+    states = world.all_gather([Stamp.of(path).state for path in source.files.values()])
+    return [] if all(each == states[0] for each in states) else [kept_hash(path) for path in source.files.values()]
 
 
 def completed(recipe: Recipe, output: str | os.PathLike[str] | None) -> Recipe:

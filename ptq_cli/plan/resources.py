@@ -3,6 +3,7 @@
 import math
 import re
 import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ _PER_SLICED_WEIGHT, _PER_WHOLE_WEIGHT, _PER_SCALE = 6, 20, 24
 _HESSIAN_COPIES, _LAYER_COPIES, _TUNING_COPIES = 3, 10, 10
 _BATCH_TOKENS, _BATCH_COPIES, _LOGIT_COPIES = 1024, 6, 4
 _GRAPH_COPIES, _PER_FACTOR = 2, 40
+_JUDGED_POSITIONS = 256
 _TABLES = ("embedding", "head", *TOKEN_TABLES)
 # Only a run that is this far short is refused, since an estimate may be too high.
 _SURELY_SHORT = 0.6
@@ -46,14 +48,14 @@ class Workload:
     measures: bool = False
     """Whether it runs the backward pass that a budget needs."""
     writing_bytes: int = 0
-    """The memory that the model takes while it writes text."""
+    """The host's memory while the model writes text."""
 
 
 @dataclass(frozen=True)
 class Resources:
     disk_bytes: int
     temporary_disk_bytes: int
-    """For one process's backward pass, in TMPDIR."""
+    """What one process puts in TMPDIR: its backward pass, and the activations that memory does not hold."""
     distillation_bytes: int
     """The memory that distillation takes on each worker's device, or 0."""
     memory_bytes: int
@@ -73,7 +75,7 @@ class Resources:
         unit = max(_unit_bytes(plan, each, load.device) for each in plan.units)
         model, activations = _calibration_bytes(plan, load) if plan.recipe.has_data and load.device == "cpu" else (0, 0)
         distilling = distillation_bytes(plan, load.itemsize)
-        model = max(model, distilling * (load.device == "cpu"))
+        model = max(model, distilling, judging_bytes(plan) * plan.recipe.has_data) * (load.device == "cpu")
         least = base + max(unit, model)
         if limit is not None and limit < least:
             advice = "a method without error feedback" if plan.is_sequential else "a scale per channel or group"
@@ -85,10 +87,10 @@ class Resources:
         room = 1 << 62 if limit is None else limit - base
         units, budget = min(load.units_at_once, room // unit), load.activation_bytes
         budget = min(budget, room - model) if load.device == "cpu" else budget
-        peak = max(units * unit, model + min(budget, activations), load.writing_bytes * (load.device == "cpu"))
-        return cls(
-            disk, end_loss_disk_bytes(plan, load.tokens, load.itemsize), distilling, base + peak, least, units, budget
-        )
+        peak = max(units * unit, model + min(budget, activations), load.writing_bytes)
+        temporary = end_loss_disk_bytes(plan, load.tokens, load.itemsize)
+        temporary = max(temporary, activations - budget)
+        return cls(disk, temporary, distilling, base + peak, least, units, budget)
 
     def shortfall(self, work: Path, processes: int) -> str | None:
         """A sentence on what is lacking. What an unfinished run has already put in `work` counts as free."""
@@ -100,11 +102,19 @@ class Resources:
                 f"The result needs {format_size(self.disk_bytes)} of disk, and {nearest} has "
                 f"{format_size(disk.free + used)} free. Free some space, or choose another folder."
             )
+        scratch = Path(tempfile.gettempdir() if self.temporary_disk_bytes else nearest)
+        room, needed = shutil.disk_usage(scratch), self.temporary_disk_bytes * processes
+        needed += max(self.disk_bytes - used, 0) * (scratch.stat().st_dev == nearest.stat().st_dev)
+        if room.total and room.free < needed:
+            return (
+                f"Calibration needs {format_size(needed)} of disk in {scratch}, which has {format_size(room.free)} "
+                "free. Set TMPDIR to a larger disk, or ask for less with --samples or --effort fast."
+            )
         if (free := free_memory()) < _SURELY_SHORT * (least := self.least_memory_bytes * processes):
             return (
                 f"This needs about {format_size(least)} of memory, and {format_size(free)} is free. "
                 "Use a larger machine, fewer workers, or "
-                + ("--method realign." if self.distillation_bytes else "a method that needs no data.")
+                + ("--method realign." if self.distillation_bytes else "leave out --calib.")
             )
         return None
 
@@ -145,12 +155,14 @@ def distillation_bytes(plan: Plan, itemsize: int) -> int:
 
 
 def judging_bytes(plan: Plan) -> int:
-    """The memory of running the result beside its source: for each, the tables, a block and a batch's logits."""
+    """The memory of running the result beside its source: a block of each, one head, and a piece of the logits."""
     blocks: Counter[str] = Counter()
     for name, tensor in plan.source.tensors.items():
-        blocks[_block_of(name)] += tensor.size
+        blocks[_block_of(name)] += tensor.size * (plan.graph.roles[name].kind not in _TABLES)
     weights = blocks.pop("", 0) + max(blocks.values(), default=0)
-    return LIBRARY_BYTES + 2 * _FLOAT32 * (weights + _BATCH_TOKENS * _vocabulary(plan))
+    is_changed = bool(plan.tables or plan.recipe.transforms or plan.recipe.keep_dtype)
+    head = max((each.nbytes + is_changed * (_FLOAT32 + 2) * each.size for each in _tables(plan)), default=0)
+    return _FLOAT32 * (2 * weights + 3 * _JUDGED_POSITIONS * _vocabulary(plan)) + head
 
 
 def _tables(plan: Plan) -> list[StoredTensor]:

@@ -22,6 +22,8 @@ from ptq_cli.rounding.methods import RoundingKeys
 Target = Literal["auto", "transformers", "vllm", "sglang", "gguf", "onnx", "mlx", "ptq"]
 FOLDER_RUNTIMES = ("transformers", "vllm", "sglang")
 """The targets that load a release as it is."""
+MOST_WEIGHTS_FOR_WRITING = 2_000_000_000
+"""Writing text holds the whole model. By default, one does so only if that fits a machine with 16 GB."""
 OUTPUT_GATES = ("max_kl", "max_perplexity_increase", "min_cosine", "min_neighbour_agreement")
 Pattern = Annotated[
     str,
@@ -87,7 +89,11 @@ class CalibrationKeys(Section):
     batch_size: PositiveInt | None = None
     seed: int = Field(0, ge=0, lt=1 << 63)
     self_written: float = Field(
-        0.5, ge=0, le=100, description="Tokens that a language model writes for each token of your text; 0 is none."
+        0.5,
+        ge=0,
+        le=100,
+        description="Tokens that a language model writes for each token of your text; 0 is none, "
+        "and the default for a model of over 2 B weights.",
     )
 
 

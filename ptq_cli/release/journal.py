@@ -35,6 +35,11 @@ class Journal:
         for file in () if self.is_resumed else (path, *self._others()):
             file.unlink(missing_ok=True)
 
+    @staticmethod
+    def identity_in(path: Path) -> Entry | None:
+        """The digests of the inputs of the run that left the journal at `path`, if there is one."""
+        return next(iter(_read(path)), None)
+
     def _others(self) -> list[Path]:
         """The journals of the other workers, which the leader of the next run takes in."""
         return sorted(self._path.parent.glob(f"{self._path.name}-*"))

@@ -1,65 +1,37 @@
 """Turning finished work into journal entries and back, and telling whether two runs have the same inputs."""
 
-import contextlib
-import hashlib
-import inspect
-import json
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any
-
 import numpy as np
 
 from ptq_cli.base.files import sha256
 from ptq_cli.base.version import __version__
-from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.edits import Rescale
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.plan import Plan
 from ptq_cli.release.journal import Entry
+from ptq_cli.release.keys import code_hashes, digest, files_of
 from ptq_cli.release.manifest import QuantizedRecord, TransformRecord, TuningRecord
 from ptq_cli.release.records import WrittenLayer
 from ptq_cli.release.results import Rescaling, SolvedBlock
 from ptq_cli.scales.registry import BUILT_IN, STRATEGIES
 from ptq_cli.scales.searches import LOSSES
 
-_JOURNAL_FORMAT = 2
+_JOURNAL_FORMAT = 3
 
 
 def identity(plan: Plan, code: ModelCode, files: object, data: object, shard_bytes: int) -> dict[str, str]:
     """A digest of each input of a run, keyed by its name in messages. Gates change no tensor, and are left out."""
     recipe = {key: value for key, value in plan.recipe.given().items() if key != "gates"}
     recipe["calibration"] = {key: value for key, value in recipe.get("calibration", {}).items() if key != "data"}
-    plugins = [entry.function for name, entry in STRATEGIES.items() if name not in BUILT_IN]
+    plugins = [entry.function for name, entry in STRATEGIES.items() if name not in BUILT_IN] + [*LOSSES.values()]
     inputs = {
         "the version of ptq": [__version__, _JOURNAL_FORMAT],
         "the source": files,
-        "the recipe": [recipe, plan.budget],
+        "the recipe": [recipe, plan.budget, plan.layout, {layer.name: layer.scheme.name for layer in plan.layers}],
         "the calibration data": data,
         "the shard size": shard_bytes,
-        "your Python files": [code.trusts_remote, *_code_hashes([code.factory, *plugins, *LOSSES.values()])],
+        "your Python files": [code.trusts_remote, code_hashes(plan.source, code), *map(sha256, files_of(plugins))],
     }
     return {name: digest(each) for name, each in inputs.items()}
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
-
-
-def fingerprint(source: Checkpoint) -> object:
-    """A JSON value that tells sources apart quickly: the config and a hash of the headers and part of each tensor."""
-    sample = hashlib.sha256()
-    for name, tensor in source.tensors.items():
-        sample.update(f"{name}{tensor.dtype}{tensor.shape}".encode())
-        if tensor.is_row_major:
-            sample.update(tensor.read_flat(tensor.size // 2, min(tensor.size - tensor.size // 2, 256)).tobytes())
-    return [source.config, sample.hexdigest()]
-
-
-def _code_hashes(functions: Iterable[Any]) -> Iterator[str]:
-    for function in functions:
-        with contextlib.suppress(TypeError, OSError):  # it has no file
-            yield sha256(Path(inspect.getfile(inspect.unwrap(function))))
 
 
 def entry_of(layers: dict[str, WrittenLayer], checksums: dict[str, int], block: SolvedBlock | None = None) -> Entry:

@@ -1,6 +1,7 @@
 """The values that a release in the making gives a model to compute with."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,8 +27,11 @@ def written_matrix(layer: Layer, read: Read) -> Quantized:
 
 
 def written_weight(layer: Layer, read: Read) -> np.ndarray:
-    """A written layer in float32, in the shape of its source."""
-    return from_matrix(written_matrix(layer, read).dequantize("F32"), layer.tensor.shape, layer.output_axis)
+    """A written layer in float32, in the shape of its source, with the very bits that the solver gave it."""
+    matrix = written_matrix(layer, read)
+    # With its terms, a GGUF type would be decoded in llama.cpp's order of operations, and differ in the last bit.
+    values = replace(matrix, scales=replace(matrix.scales, terms=None)).dequantize("F32")
+    return from_matrix(values, layer.tensor.shape, layer.output_axis)
 
 
 def written_input_scale(layer: Layer, read: Read) -> Scales | None:

@@ -58,11 +58,17 @@ class ReleaseWriter:
         self._plan, self._staging, self._shard_bytes, self._companions = plan, staging, shard_bytes, companions
         self._hasher, self._world, self._at_once, self._progress = hasher, hasher.world, at_once, progress
         source = plan.source
-        self._trailing = TrailingHashes(source.files, source.tensors.values()) if hasher.trails else None
+        # Hashes that come last cannot open the journal. It then has the files' stamps, for any later run too.
+        stamps = {name: str(Stamp.of(path).state) for name, path in source.files.items()}
+        earlier = Journal.identity_in(staging.journal)
+        is_by_stamps = earlier.get("the source") == identify(stamps)["the source"] if earlier else hasher.trails
+        self._trailing = (
+            TrailingHashes(source.files, source.tensors.values()) if hasher.trails and is_by_stamps else None
+        )
         self._hashed_first = hasher.records({} if self._trailing else source.files)
         self._source_files = self._trailing.records if self._trailing else self._hashed_first
         self._unjournaled: list[Entry] = []
-        self._identify = cache(lambda: identify(self._versions()))
+        self._identify = cache(lambda: identify(stamps if is_by_stamps else self._source_hashes()))
         self._pending: dict[Future[Any], Callable[[Any], None]] = {}
         self._block_written: Future[None] | None = None
         self._kept: dict[str, KeptRecord] = {}
@@ -71,10 +77,7 @@ class ReleaseWriter:
         self.written: dict[str, WrittenLayer] = {}
         self.resumed_blocks: list[SolvedBlock] = []
 
-    def _versions(self) -> dict[str, str]:
-        """What tells the source's files from any others: their hashes, or where those come last, their stamps."""
-        if self._trailing:
-            return {name: str(Stamp.of(path).state) for name, path in self._plan.source.files.items()}
+    def _source_hashes(self) -> dict[str, str]:
         return {name: each.sha256 for name, each in self._source_files().items()}
 
     def start(self) -> bool:

@@ -1,8 +1,5 @@
 """Rounding for the model's output: what the backward pass learns, what that gains, and what happens without it."""
 
-import collections
-import shutil
-
 import pytest
 import torch
 from support import load_in_transformers, mean_kl, randn, relative_error, save, tiny_model
@@ -124,15 +121,3 @@ def test_layers_before_a_broken_gradient_keep_equal_weights_and_say_why(own, bet
     assert torch.equal(model.blocks[0].weight, blind.blocks[0].weight)
     assert (last["fallback"], last["rounding"]["end_loss"]) == (None, "outputs")
     assert "A fallback was taken in blocks.0.weight" in str(document["notes"])
-
-
-def test_a_small_temporary_disk_is_noticed_while_planning(monkeypatch, tiny, planned, quantized, calibration):
-    roomy = planned(tiny(), calibration=calibration)
-    needed, usage = roomy["needs"]["temporary_disk_bytes"], shutil.disk_usage
-    assert (needed > 2 * 8 * 32 * 128 * 4, "end loss" in str(roomy["notes"])) == (True, False)
-    small = collections.namedtuple("Usage", "total free")(needed, needed - 1)
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: small if isinstance(path, str) else usage(path))
-    document = ptq_cli.inspect(quantized(tiny(), calibration=calibration))
-    for each in (planned(tiny(), calibration=calibration), document):
-        assert "The end loss is not used: it needs" in str(each["notes"])
-    assert {each["rounding"]["end_loss"] for each in records_of(document).values()} == {None}

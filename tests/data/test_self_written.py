@@ -8,6 +8,7 @@ from support import TOKENS, save, tiny_model
 
 import ptq_cli
 from ptq_cli.data import generate
+from ptq_cli.data.reader import Reader
 from ptq_cli.models.key_value_cache import AppendInPlace
 
 ONE_BLOCK = {"num_hidden_layers": 1}
@@ -59,19 +60,35 @@ def test_the_cache_spares_the_writing_and_a_damaged_one_costs_only_time(monkeypa
     assert run(tiny(**ONE_BLOCK), scheme="w4a16") == (first, 1)
     next(cache.iterdir()).write_bytes(b"cut short")
     assert run(tiny(**ONE_BLOCK)) == (first, 2)
-    assert run(tiny())[1] == 3
+    (file,) = cache.iterdir()
+    file.write_bytes(file.read_bytes()[:-8] + bytes([95, 0, 0, 0, 0, 0, 0, 1]))
+    assert run(tiny(**ONE_BLOCK)) == (first, 3)
+    assert run(tiny())[1] == 4
 
 
-@pytest.mark.parametrize("cause", ["memory", "generate"])
-def test_a_model_that_cannot_write_goes_without(monkeypatch, cache, tiny, quantized, text, cause):
-    if cause == "memory":
-        monkeypatch.setattr("ptq_cli.calibration.data.free_memory", lambda: 1000)
-    else:
-        monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", lambda *_, **__: 1 / 0)
+def test_a_model_that_cannot_write_goes_without(monkeypatch, cache, tiny, quantized, text):
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", lambda *_, **__: 1 / 0)
     document = ptq_cli.inspect(quantized(tiny(**ONE_BLOCK), method="mse", calibration=text))
     (note,) = (note for note in document["notes"] if note.startswith("No self-written text is mixed in"))
-    assert cause in note
+    assert "generate" in note
     assert (document["calibration"].get("self_written"), positions(document)) == (None, {8 * 32})
+
+
+def test_a_large_model_writes_only_when_asked(monkeypatch, tiny, planned, text):
+    monkeypatch.setattr("ptq_cli.pipeline.job.MOST_WEIGHTS_FOR_WRITING", 1000)
+    plan = planned(tiny(), calibration=text)
+    assert ("self_written" in plan["calibration"], plan["recipe"]["calibration"]["self_written"]) == (False, 0)
+    assert "--self-written 0.5" in str(plan["notes"])
+    assert planned(tiny(), calibration=text | {"self_written": 0.5})["calibration"]["self_written"]["samples"] == 4
+
+
+@pytest.mark.parametrize(("family", "keys"), [("qwen3", {"head_dim": 128}), ("deepseek_v3", {}), ("gpt2", {})])
+def test_the_estimate_counts_the_cache_that_the_model_keeps(tiny, family, keys):
+    model = tiny_model(family, **keys)
+    layers = model(TOKENS[:1], use_cache=True).past_key_values.layers
+    held = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
+    writing = generate.Writing(Reader(model, tiny(), False), 1, TOKENS.shape[1], 0, torch.float32)
+    assert held <= writing.nbytes - writing.model_bytes < (1.1 if family != "deepseek_v3" else 8) * held
 
 
 @torch.no_grad()
