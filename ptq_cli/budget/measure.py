@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_numpy
 from ptq_cli.base.devices import device_failures, torch_threads
-from ptq_cli.base.errors import InputError
+from ptq_cli.base.errors import InputError, MachineError
 from ptq_cli.base.progress import Progress
 from ptq_cli.budget.sensitivity import Sensitivity
 from ptq_cli.calibration.data import CalibrationData
@@ -42,6 +42,8 @@ def measure_on(data: CalibrationData, worker: Worker) -> dict[str, Sensitivity]:
     plan, device, tokens = data.plan, worker.backend.device, min(data.tokens, _MOST_TOKENS)
     load = Workload(device, 1, worker.activation_bytes, tokens=tokens, itemsize=data.dtype.itemsize, measures=True)
     activation_bytes = Resources.of(plan, 0, load, worker.max_memory).activation_bytes
+    if shortfall := data.shortfall(worker):
+        raise MachineError(shortfall)
     with torch_threads(worker.threads), device_failures(), np.errstate(all="ignore"):
         dataset = data.samples(worker.progress).dataset
         samples, tokens = dataset.samples, sum(sample.tokens for sample in dataset.samples)

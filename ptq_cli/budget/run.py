@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ptq_cli.base.cache import cache_folder
-from ptq_cli.base.errors import InputError, MachineError
+from ptq_cli.base.errors import InputError
 from ptq_cli.budget.allocate import Allocator
 from ptq_cli.budget.sensitivity import Measurements, Sensitivity, sampled_key
 from ptq_cli.checkpoint.checkpoint import Checkpoint
@@ -98,8 +98,6 @@ def _sensitivities(plan: Plan, code: ModelCode, worker: Worker, named: Path | No
         return saved.layers
     if saved and named:
         raise InputError(f"{named} was measured on other data, or on fewer layers. Delete it, or name another file.")
-    if shortfall := data.shortfall(worker):
-        raise MachineError(shortfall)
     layers = measure_on(data, worker)
     try:
         Measurements(source, samples, layers).save(path)

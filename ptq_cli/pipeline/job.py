@@ -1,6 +1,7 @@
 """Everything that is settled before a weight is read, so that bad input shows before the slow part."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -8,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
 from ptq_cli.checkpoint.checkpoint import Checkpoint, is_gguf
-from ptq_cli.checkpoint.companions import companion_files
 from ptq_cli.checkpoint.early_hashes import kept_hash
 from ptq_cli.checkpoint.stamps import Stamp
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.distributed.worker import Worker
-from ptq_cli.formats.mixes import MIXES, gguf_name
+from ptq_cli.formats.mixes import MIXES, gguf_name, is_mix
 from ptq_cli.formats.schemes import named_scheme
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.make import make_plan
@@ -23,6 +23,7 @@ from ptq_cli.recipe.merge import resolve
 from ptq_cli.recipe.model import MOST_WEIGHTS_FOR_WRITING, Recipe
 from ptq_cli.release import resume
 from ptq_cli.release.destination import Staging, check_destination
+from ptq_cli.release.shipment import Shipment
 
 if TYPE_CHECKING:
     from ptq_cli.calibration.data import CalibrationData
@@ -50,7 +51,7 @@ class Job:
     """The calibration data's name, hashes and counts, as the manifest records them."""
     output: Path
     shard_bytes: int
-    companions: list[Path]
+    shipment: Shipment
     worker: Worker
     resources: Resources
     shortfall: str | None
@@ -73,13 +74,15 @@ def plan_job(
     *,
     force: bool,
     dry_run: bool,
+    include: Sequence[str] = (),
 ) -> Job:
     """Makes the plan, reads the data, and checks the destination and that all workers were given the same."""
     if shard_bytes < 1:
         raise InputError("The number of threads and the shard size must be at least 1.")
     world, device = worker.world, worker.backend.device
+    shipment = Shipment.of(checkpoint, include)
     recipe, notes = _sized_to(checkpoint, recipe)
-    plan = None if recipe.budget or recipe.scheme in MIXES else make_plan(checkpoint, recipe, code)
+    plan = None if recipe.budget or is_mix(recipe.scheme, recipe.target) else make_plan(checkpoint, recipe, code)
     folder = (
         _default_output(checkpoint.name, plan.recipe if plan else recipe)
         if output is None
@@ -96,7 +99,7 @@ def plan_job(
     # Before any exchange that only some workers would make.
     world.require_same(lambda: {"the recipe": recipe.budget and recipe.model_dump(exclude=_OWN_TO_A_WORKER)})
     data = None
-    if recipe.scheme in MIXES:
+    if is_mix(recipe.scheme, recipe.target):
         from ptq_cli.budget.mixes import plan_mix
 
         plan = plan_mix(checkpoint, recipe, code, worker, folder, shard_bytes)
@@ -122,13 +125,11 @@ def plan_job(
     world.require_same(
         lambda: resume.identity(plan, code, _unless_shared(plan.source, world), samples, shard_bytes) | others
     )
-    companions = companion_files(plan.source)
-    other_bytes = sum((plan.source.folder / path).stat().st_size for path in companions)
-    resources = Resources.of(plan, other_bytes, load, worker.max_memory)
+    resources = Resources.of(plan, shipment.nbytes, load, worker.max_memory)
     shortfall = resources.shortfall(Staging.towards(folder).folder, worker.local_count)
     shortfall = world.first_given(shortfall or (data.shortfall(worker) if data else None))
     worker = replace(worker, activation_bytes=resources.activation_bytes)
-    return Job(checkpoint, plan, code, data, samples, folder, shard_bytes, companions, worker, resources, shortfall)
+    return Job(checkpoint, plan, code, data, samples, folder, shard_bytes, shipment, worker, resources, shortfall)
 
 
 def _sized_to(source: Checkpoint, recipe: Recipe) -> tuple[Recipe, list[str]]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ptq_cli.base.errors import InputError, MachineError, listing
-from ptq_cli.base.files import copy_files, file_size, sync
+from ptq_cli.base.files import file_size, sync
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import CONFIG, INDEX, MANIFEST, RECIPE
 from ptq_cli.checkpoint.header import StoredTensor
@@ -36,6 +36,7 @@ from ptq_cli.release.results import (
     Result,
     SolvedBlock,
 )
+from ptq_cli.release.shipment import Shipment
 from ptq_cli.release.tensors import write_kept, write_layer
 from ptq_cli.release.trailing import TrailingHashes
 
@@ -48,14 +49,14 @@ class ReleaseWriter:
         plan: Plan,
         staging: Staging,
         shard_bytes: int,
-        companions: list[Path],
+        shipment: Shipment,
         identify: Callable[[dict[str, str]], dict[str, str]],
         hasher: Hasher,
         at_once: int,
         progress: Progress,
     ) -> None:
         """`identify` turns the source's hashes into a digest of each input. `at_once` writes run on the pool."""
-        self._plan, self._staging, self._shard_bytes, self._companions = plan, staging, shard_bytes, companions
+        self._plan, self._staging, self._shard_bytes, self._shipment = plan, staging, shard_bytes, shipment
         self._hasher, self._world, self._at_once, self._progress = hasher, hasher.world, at_once, progress
         source = plan.source
         # Hashes that come last cannot open the journal. It then has the files' stamps, for any later run too.
@@ -90,7 +91,7 @@ class ReleaseWriter:
             self._progress.warn("Resuming: an earlier run has written everything.")
             return False
         if journal:
-            clear(folder, but=list(folder.glob("*.safetensors")) if journal.is_resumed else [])
+            clear(folder, but=list(folder.glob("model*.safetensors")) if journal.is_resumed else [])
         self.tied = world.broadcast(plan.equal_ties() if world.is_leader else {})
         options = {"creates": world.is_leader, "releases_pages": self._hasher.releases_pages and not self._trailing}
         self.shards = ShardWriter(folder, plan.slots(self.tied), self._shard_bytes, MANIFEST, **options)
@@ -213,7 +214,7 @@ class ReleaseWriter:
         weights = self._hasher.records({path.name: path for path in files})
         if world.is_leader:
             # Only now, so that no runtime could load a half-written folder.
-            copy_files(self._companions, plan.source.folder, folder)
+            self._shipment.copy_to(folder)
             write_json(folder / CONFIG, release_config(plan))
             if plan.budget:
                 text = recipe_text(plan, self._calibrated.record if self._calibrated else None)
@@ -254,9 +255,11 @@ class ReleaseWriter:
         (folder / MANIFEST).unlink()
         if (files := hasher.all_records(folder)()) != manifest.files:
             return None
-        own = [folder / name for name in (CONFIG, INDEX, RECIPE) if name in files] + list(folder.glob("*.safetensors"))
+        own = [folder / name for name in (CONFIG, INDEX, RECIPE) if name in files] + list(
+            folder.glob("model*.safetensors")
+        )
         clear(folder, but=own)
-        copy_files(self._companions, self._plan.source.folder, folder)
-        copies = hasher.records({path.as_posix(): folder / path for path in self._companions})()
+        self._shipment.copy_to(folder)
+        copies = hasher.records({name: folder / name for name in self._shipment.origins})()
         files = dict(sorted((copies | {path.name: files[path.name] for path in own}).items()))
         return manifest.model_copy(update={"recipe": portable_recipe(self._plan, manifest.calibration), "files": files})
