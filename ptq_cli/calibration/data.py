@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from ptq_cli.base.devices import free_memory, gpu_memory
-from ptq_cli.base.errors import InputError, MachineError, listing
+from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import format_size
+from ptq_cli.data import samples as data_samples
 from ptq_cli.data.generate import SELF, Writing
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
@@ -21,7 +22,7 @@ from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import is_expert
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 from ptq_cli.plan.plan import Plan
-from ptq_cli.plan.resources import LIBRARY_BYTES, distillation_bytes
+from ptq_cli.plan.resources import LIBRARY_BYTES
 from ptq_cli.recipe.model import CalibrationKeys, GateKeys
 from ptq_cli.release.keys import arithmetic_key, digest, model_key
 from ptq_cli.release.manifest import Basis, CalibrationRecord
@@ -99,13 +100,6 @@ class CalibrationData:
         elif is_for_rounding and keys.self_written and given.is_text and reader.is_causal:
             seq_len = max(sample.tokens for sample in given.samples)
             data = data._with_writing(reader, math.ceil(keys.self_written * data.tokens / seq_len), seq_len, device)
-        if plan.recipe.distillation and device != "cpu":
-            needed = distillation_bytes(plan, compute_dtype(plan.source, device).itemsize)
-            if needed > (free := torch.cuda.mem_get_info(device)[0]):
-                raise MachineError(
-                    f"Distillation needs about {format_size(needed)} on {device}, and {format_size(free)} is free. "
-                    "Use --method realign, which holds one block at a time."
-                )
         count = len(given.samples) if given else request.samples
         if is_for_rounding and data._spare_share and not {FITTING_USES[0], *TUNING_USES} <= set(data._uses(count)):
             raise InputError(
@@ -136,8 +130,6 @@ class CalibrationData:
         rooms = [(self.writing_host_bytes, free_memory(), "is free")]
         if worker.max_memory:
             rooms.append((self.writing_host_bytes + LIBRARY_BYTES, worker.max_memory, "is the limit of --max-memory"))
-        if writing.device != "cpu":
-            rooms.append((writing.nbytes, torch.cuda.mem_get_info(writing.device)[0], f"is free on {writing.device}"))
         lacks = [
             f"{format_size(needed)}, and {format_size(room)} {what}" for needed, room, what in rooms if room < needed
         ]
@@ -155,6 +147,15 @@ class CalibrationData:
         """The positions in all samples: an estimate, for data that is no text."""
         given = sum(each.tokens or _POSITIONS_IN_AN_IMAGE for each in self.given.samples) if self.given else 0
         return given + (self.writing.tokens if self.writing else 0)
+
+    @property
+    def batch_tokens(self) -> int:
+        """The positions in the largest batch."""
+        given = [each.tokens or _POSITIONS_IN_AN_IMAGE for each in self.given.samples] if self.given else []
+        longest = max([*given, self.writing.seq_len if self.writing else 0])
+        size = (self.plan.recipe.calibration or CalibrationKeys()).batch_size
+        usual = self.batch_factor * data_samples._TOKENS_PER_BATCH
+        return min(size * longest if size else max(longest, usual), self.tokens)
 
     @property
     def replayed_tokens(self) -> int:

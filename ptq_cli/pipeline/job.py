@@ -16,6 +16,7 @@ from ptq_cli.distributed.worker import Worker
 from ptq_cli.formats.mixes import MIXES, gguf_name, is_mix
 from ptq_cli.formats.schemes import named_scheme
 from ptq_cli.models.code import ModelCode
+from ptq_cli.plan.gpu import GpuMemory, for_measuring
 from ptq_cli.plan.make import make_plan
 from ptq_cli.plan.plan import Plan
 from ptq_cli.plan.resources import Resources, Workload
@@ -61,7 +62,8 @@ class Job:
         """A digest of each input that a tensor depends on, given what tells each of the source's files apart."""
         source, data = self.plan.source, [self.samples, self.data and self.data.key]
         with source.unchanged():  # or the journal would file old work under the new hashes
-            return resume.identity(self.plan, self.code, [source.name, versions], data, self.shard_bytes)
+            inputs = resume.identity(self.plan, self.code, [source.name, versions], data, self.shard_bytes)
+        return inputs | {"the kind of device": self.worker.backend.device.partition(":")[0]}
 
 
 def plan_job(
@@ -79,8 +81,8 @@ def plan_job(
     """Makes the plan, reads the data, and checks the destination and that all workers were given the same."""
     if shard_bytes < 1:
         raise InputError("The number of threads and the shard size must be at least 1.")
+    shipment, asked, worker = Shipment.of(checkpoint, include), recipe, for_measuring(worker, checkpoint, recipe)
     world, device = worker.world, worker.backend.device
-    shipment = Shipment.of(checkpoint, include)
     recipe, notes = _sized_to(checkpoint, recipe)
     plan = None if recipe.budget or is_mix(recipe.scheme, recipe.target) else make_plan(checkpoint, recipe, code)
     folder = (
@@ -116,6 +118,13 @@ def plan_job(
         data = CalibrationData.read(plan, code, worker)
         load = replace(load, tokens=data.replayed_tokens // worker.count, itemsize=data.dtype.itemsize)
         load = replace(load, writing_bytes=data.writing_host_bytes)
+    writing = data.writing.nbytes if data and data.writing else 0
+    gpu = GpuMemory.of(plan, load, data.batch_tokens if data else 0, writing)
+    if lack := world.first_given(gpu.lack):
+        on_cpu = worker.on_cpu(lack)
+        return plan_job(
+            checkpoint, output, asked, code, on_cpu, shard_bytes, force=force, dry_run=dry_run, include=include
+        )
     if recipe.target == "onnx":
         from ptq_cli.export.to_onnx import require_traceable
 
@@ -125,7 +134,8 @@ def plan_job(
     world.require_same(
         lambda: resume.identity(plan, code, _unless_shared(plan.source, world), samples, shard_bytes) | others
     )
-    resources = Resources.of(plan, shipment.nbytes, load, worker.max_memory)
+    resources = Resources.of(plan, shipment.nbytes, gpu.load, worker.max_memory)
+    resources = replace(resources, gpu_memory_bytes=gpu.peak_bytes)
     shortfall = resources.shortfall(Staging.towards(folder).folder, worker.local_count)
     shortfall = world.first_given(shortfall or (data.shortfall(worker) if data else None))
     worker = replace(worker, activation_bytes=resources.activation_bytes)

@@ -64,6 +64,8 @@ class Resources:
     """The same with one unit at a time, and all activations on disk."""
     units_at_once: int
     activation_bytes: int
+    gpu_memory_bytes: int = 0
+    """An estimate of one process's peak on its GPU, or 0."""
 
     @classmethod
     def of(cls, plan: Plan, other_files: int, load: Workload, limit: int | None) -> "Resources":
