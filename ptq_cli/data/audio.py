@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ptq_cli.base.errors import InputError, message_of
 from ptq_cli.base.user_code import blaming
-from ptq_cli.data.files import files_in, named_by_files
+from ptq_cli.data.files import named_by_files
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request, Sample
-from ptq_cli.models.architecture import from_folder, quietly
+from ptq_cli.models.architecture import quietly
 
-_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
+AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 _SECONDS, _LEAST_SECONDS = 30, 0.25
+_MOST_FRAMES = 1 << 36
 _MOST_TOKENS, _TRANSCRIBED_AT_ONCE = 128, 8
 
 
@@ -26,11 +27,14 @@ class _Window(NamedTuple):
     frames: int
 
 
-def audio_dataset(folder: Path, request: Request, reader: Reader) -> Dataset:
-    if not (paths := files_in(folder, _SUFFIXES)):
-        raise InputError(
-            f"{folder} holds no audio. Give a folder of WAV, FLAC, MP3 or Ogg files, or a file of tensors."
-        )
+class _Stream(soundfile.SoundFile):  # type: ignore[misc]
+    """Read from start to end. soundfile seeks after each read, which fails at the end of a FLAC of unknown length."""
+
+    def seekable(self) -> bool:
+        return False
+
+
+def audio_dataset(folder: Path, paths: list[Path], request: Request, reader: Reader) -> Dataset:
     seconds = getattr(reader.feature_extractor, "chunk_length", _SECONDS)
     windows = {path: _windows(path, seconds) for path in paths}
     if not any(windows.values()):
@@ -49,16 +53,20 @@ def _unreadable(path: Path, error: Exception) -> InputError:
 
 def _windows(path: Path, seconds: float) -> list[_Window]:
     try:
-        about = soundfile.info(path)
+        with _Stream(path) as file:
+            size, least, frames = int(seconds * file.samplerate), int(_LEAST_SECONDS * file.samplerate), file.frames
+            if frames > _MOST_FRAMES:  # an encoder that wrote to a pipe could not state the length
+                frames = sum(iter(lambda: len(file.read(size, dtype="int16")), 0))
     except soundfile.SoundFileError as error:
         raise _unreadable(path, error) from None
-    size, least = int(seconds * about.samplerate), int(_LEAST_SECONDS * about.samplerate)
-    return [_Window(path, start, size) for start in range(0, about.frames - least + 1, size)]
+    return [_Window(path, start, min(size, frames - start)) for start in range(0, frames - least + 1, size)]
 
 
 def _features(window: _Window, reader: Reader) -> dict[str, Tensor]:
     try:
-        channels, rate = soundfile.read(window.path, window.frames, window.start, dtype="float32", always_2d=True)
+        with _Stream(window.path) as file:
+            file.seek(window.start)
+            channels, rate = file.read(window.frames, dtype="float32", always_2d=True), file.samplerate
     except soundfile.SoundFileError as error:
         raise _unreadable(window.path, error) from None
     extract, name = reader.feature_extractor, reader.main_input
@@ -68,7 +76,7 @@ def _features(window: _Window, reader: Reader) -> dict[str, Tensor]:
 
 def _transcribed(inputs: list[dict[str, Tensor]], reader: Reader) -> list[Sample]:
     """Gives the decoder what the original model hears, with the tokens for language and task that it chooses."""
-    model = from_folder(type(reader.model), "model", reader.folder, reader.trusts_remote, dtype=torch.float32)
+    model = reader.whole_model()
     # Whisper would otherwise leave those first tokens out of its result.
     whole = {"force_unique_generate_call": True} if reader.config.model_type == "whisper" else {}
     most = min(_MOST_TOKENS, getattr(reader.config, "max_target_positions", _MOST_TOKENS))

@@ -1,30 +1,44 @@
-"""Chats as people store them, in the form that chat templates take."""
+"""Chats as people store them, as lists of messages. Nothing is changed that a chat template might take as it is."""
 
 import contextlib
 import json
+import re
 from typing import Any
 
 Message = dict[str, Any]
 
+CALLS = ("tool_calls", "function_call")
+
 _SPEAKERS = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_PART_KEYS = {"type", "text", "image", "audio", "video"}
+_MEDIA = re.compile("image|audio|video|file")
 
 
 class UnusableRowError(ValueError):
     """The message is half a sentence on what is wrong with the row."""
 
 
+def is_chat(value: object) -> bool:
+    turns = value if isinstance(value, list) else []
+    return bool(turns) and all(
+        isinstance(each, dict) and ("role" in each or {"from", "value"} <= each.keys()) for each in turns
+    )
+
+
 def messages_in(value: object) -> list[Message]:
-    """The turns of a chat in OpenAI's form or ShareGPT's, each with a role and a text."""
-    if not isinstance(value, list) or not all(isinstance(each, dict) for each in value):
+    """The turns of a chat in OpenAI's form or ShareGPT's, each with a role. A lone message is a chat of one."""
+    turns = [value] if is_chat([value]) else value
+    if not isinstance(turns, list) or not all(isinstance(each, dict) for each in turns):
         raise UnusableRowError("is neither text nor a list of messages")
-    return [_message(each) for each in value]
+    return [_message(each) for each in turns]
 
 
-def tools_in(value: object) -> list[Message] | None:
-    tools = unquoted(value)
-    if tools and not (isinstance(tools, list) and all(isinstance(unquoted(each), dict) for each in tools)):
-        raise UnusableRowError("has tools that are no list of JSON objects")
-    return [_without_nulls(unquoted(each)) for each in tools] if tools else None
+def objects_in(value: object, column: str) -> list[Message]:
+    """A row's tools or documents."""
+    items = unquoted(value)
+    if not (isinstance(items, list) and all(isinstance(unquoted(each), dict) for each in items)):
+        raise UnusableRowError(f"has {column} that are no list of JSON objects")
+    return list(map(unquoted, items))
 
 
 def unquoted(value: Any) -> Any:
@@ -35,36 +49,35 @@ def unquoted(value: Any) -> Any:
     return value
 
 
+def is_parts(content: object) -> bool:
+    """Whether a message's content is a list of parts, and not some other list, such as a tool returns."""
+    return isinstance(content, list) and all(
+        isinstance(each, str) or (isinstance(each, dict) and not _PART_KEYS.isdisjoint(each)) for each in content
+    )
+
+
+def text_of(content: Any) -> str:
+    """A message's content as one text. Of a list of parts, that is those which have one."""
+    if is_parts(content):
+        return "".join(each if isinstance(each, str) else str(each.get("text") or "") for each in content)
+    return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
+
+
 def _message(turn: Message) -> Message:
-    turn = _without_nulls(turn)
-    if "role" not in turn and isinstance(speaker := turn.get("from"), str):
-        turn = {"role": _SPEAKERS.get(speaker, speaker), "content": turn.get("value", "")}
+    if turn.get("role") is None and isinstance(speaker := turn.get("from"), str):
+        turn = {"role": _SPEAKERS.get(speaker, speaker), "content": turn.get("value")}
+    # As newer versions of transformers do: a template would print a null as None.
+    turn = {key: each for key, each in turn.items() if each is not None}
     if not isinstance(turn.get("role"), str):
         raise UnusableRowError("has a message without a role")
-    if isinstance(calls := unquoted(turn.get("tool_calls")), list):
-        turn["tool_calls"] = list(map(_tool_call, calls))
-    return turn | {"content": _text(turn.get("content", ""))}
-
-
-def _tool_call(call: Any) -> Any:
-    """OpenAI has the arguments as JSON text, and templates expect an object."""
-    match call:
-        case {"function": {"arguments": arguments} as function}:
-            return call | {"function": function | {"arguments": unquoted(arguments)}}
-    return call
-
-
-def _text(content: object) -> str:
-    if not isinstance(content, list):
-        return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False, default=str)
-    parts = [each.get("text") if isinstance(each, dict) else each for each in content]
-    if not all(isinstance(each, str) for each in parts):
+    turn |= {key: unquoted(turn[key]) for key in CALLS if key in turn}
+    if turn.get("content", []) == [] and not any(map(turn.get, CALLS)):
+        raise UnusableRowError("has a message with neither content nor a tool call")
+    if is_parts(turn.get("content")) and any(map(_is_media, turn["content"])):
         raise UnusableRowError("has a message with a part that is not text, such as an image")
-    return "".join(map(str, parts))
+    return turn
 
 
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object of a column the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _is_media(part: object) -> bool:
+    names = [part.get("type"), *(key for key, each in part.items() if each)] if isinstance(part, dict) else []
+    return any(_MEDIA.search(str(each)) for each in names)

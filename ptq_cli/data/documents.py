@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.text import folded
-from ptq_cli.data.chats import Message, UnusableRowError, messages_in, tools_in, unquoted
+from ptq_cli.data.chats import Message, UnusableRowError, is_chat, messages_in, objects_in, unquoted
 from ptq_cli.data.tables import Row, read_rows
 
 _CHATS = ("messages", "conversations", "conversation")
@@ -15,7 +16,8 @@ _WHOLE = ("text", *_CHATS, "content", "sentence", "document")
 _PROMPTS = ("prompt", "instruction", "question", "input")
 _REPLIES = ("completion", "response", "output", "answer", "chosen")
 _CONTEXTS = ("input", "context")
-_LABELS = ("label", "labels")
+LABELS = ("label", "labels")
+_OPTIONS = ("tools", "documents", "chat_template_kwargs")
 _NAMED_ROWS, _MOST_COLUMNS = 3, 100
 
 
@@ -25,7 +27,8 @@ class Document:
     """Text, or the messages of a chat."""
     label: object = None
     row: int = 0
-    tools: list[Message] | None = None
+    options: dict[str, Any] | None = None
+    """What the chat template takes beside the messages, such as tools."""
     is_exchange: bool = False
     """Whether the chat is a prompt and its reply, which a model without a chat template reads as one text."""
     second: str | None = None
@@ -34,17 +37,30 @@ class Document:
 
 @dataclass
 class RowCount:
-    """The rows that were read, and those among them that were of no use."""
+    """The rows that were read, and what of them was of no use."""
 
     read: int = 0
     skipped: dict[str, int] = field(default_factory=dict)
     """How many, by half a sentence on why."""
     _firsts: dict[str, list[int]] = field(default_factory=dict)
+    _unused: dict[str, int] = field(default_factory=dict)
+    _partly: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     def skip(self, row: int, reason: str) -> None:
         self.skipped[reason] = self.skipped.get(reason, 0) + 1
         if self.skipped[reason] <= _NAMED_ROWS:
             self._firsts.setdefault(reason, []).append(row)
+
+    def pass_over(self, columns: Iterable[str]) -> None:
+        """Counts columns that hold something in a row which is used without them."""
+        for each in columns:
+            if each in self._unused or len(self._unused) < _MOST_COLUMNS:
+                self._unused[each] = self._unused.get(each, 0) + 1
+
+    def use_partly(self, row: int, loss: str) -> None:
+        """`loss` is the start of a sentence, which goes on with "of 3 rows"."""
+        first, count = self._partly.get(loss, (row, 0))
+        self._partly[loss] = min(first, row), count + 1
 
     def sentences(self, name: str) -> list[str]:
         sentences = []
@@ -54,7 +70,11 @@ class RowCount:
             sentences.append(
                 f"In {name}, row {first} {reason}, and is left out." + (f" So too {more}." if more else "")
             )
-        return sentences
+        for loss, (first, count) in self._partly.items():
+            sentences.append(f"{loss} of " + (f"{count:,} rows, from row {first}." if count > 1 else f"row {first}."))
+        usable = self.read - sum(self.skipped.values())
+        unused = [repr(key) + f" in {count:,} of the rows" * (count < usable) for key, count in self._unused.items()]
+        return sentences + [f"Columns of {name} that are not used: {listing(unused, 12)}."] * bool(unused and usable)
 
 
 def read_documents(files: Iterable[Path], name: str, column: str | None, count: RowCount) -> Iterator[Document]:
@@ -62,13 +82,17 @@ def read_documents(files: Iterable[Path], name: str, column: str | None, count: 
     wanted = (folded(column),) if column else (*_WHOLE, *_PROMPTS, *_REPLIES)
     names: dict[str, None] = {}
     for path in files:
-        for row in read_rows(path, wanted):
+        for row in read_rows(path, wanted, (*_CONTEXTS, *LABELS, *_OPTIONS, "system")):
             count.read += 1
             names |= dict.fromkeys(row) if len(names) < _MOST_COLUMNS else {}
+            rest = _by_folded_name(row, name, column)
             try:
-                yield _document(_by_folded_name(row, name, column), column and folded(column), count.read)
+                document = _document(rest, column and folded(column), count.read)
             except UnusableRowError as reason:
                 count.skip(count.read, str(reason))
+                continue
+            count.pass_over(each for each in row if each.strip() and folded(each) in rest)
+            yield document
     if not count.read:
         raise InputError(f"{name} is empty: it has no rows.")
     if not any(folded(each) in wanted for each in names) and count.read == sum(count.skipped.values()):
@@ -78,7 +102,7 @@ def read_documents(files: Iterable[Path], name: str, column: str | None, count: 
 
 def _by_folded_name(row: Row, name: str, column: str | None) -> Row:
     keys = _folded_names(tuple(row), name, column)
-    return {key: row[own] for key, own in keys.items() if not _is_empty(row[own])}
+    return {key: row[own] for key, own in keys.items() if not is_empty(row[own])}
 
 
 @lru_cache(64)
@@ -90,36 +114,59 @@ def _folded_names(names: tuple[str, ...], name: str, column: str | None) -> dict
     return keys | ({folded(column): column} if column and column in names else {})
 
 
-def _is_empty(value: object) -> bool:
+def is_empty(value: object) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 
 def _document(row: Row, column: str | None, number: int) -> Document:
-    def first(names: Iterable[str]) -> str | None:
-        return next((each for each in names if each in row), None)
+    """Takes the columns that it uses out of `row`."""
 
-    label, whole = row.get(first(_LABELS) or ""), first([column] if column else _WHOLE)
-    prompt, reply = (None, None) if column or whole else (first(_PROMPTS), first(_REPLIES))
-    if prompt and reply:
-        context = first(each for each in _CONTEXTS if each != prompt)
-        asked, answer = _value(row, prompt), _turns(_value(row, reply), "assistant")
-        asked = f"{asked}\n\n{_value(row, context)}" if context and isinstance(asked, str) else asked
-        # Some preference data repeats the prompt at the start of the reply.
-        messages = answer if answer[0]["role"] in ("system", "user") else _turns(asked, "user") + answer
-        is_exchange = isinstance(asked, str) and len(messages) == 2
-    elif (key := whole or prompt or reply) is None:
+    def take(names: Iterable[str]) -> str | list[Message] | None:
+        return next((_value(row.pop(each), each) for each in names if each in row), None)
+
+    label = next((row.pop(each) for each in LABELS if each in row and each != column), None)
+    if (asked := take([column] if column else _WHOLE)) is not None:
+        # Preference data ends a chat with the user, and has the replies beside it.
+        is_open = not column and isinstance(asked, list) and asked[-1]["role"] in ("user", "tool")
+        answer = take(sorted(_REPLIES, key="chosen".__ne__)) if is_open else None
+    elif not column:
+        asked, answer = take(_PROMPTS), take(_REPLIES)
+        contexts = (each for each in _CONTEXTS if isinstance(row.get(each), str | int | float))
+        if isinstance(asked, str) and (context := take(contexts)) is not None:
+            asked = f"{asked}\n\n{context}"
+    else:
+        answer = None
+    if asked is not None and answer is not None:
+        messages = _joined(_turns(asked, "user"), _turns(answer, "assistant"))
+    elif (content := asked or answer) is None:
         raise UnusableRowError("has no text")
-    elif isinstance(content := _value(row, key), str):
+    elif isinstance(content, str):
         return Document(content, label, number)
     else:
-        messages, is_exchange = content, False
-    if isinstance(system := row.get("system"), str) and messages[0]["role"] != "system":
-        messages = _turns(system, "system") + messages
-    return Document(messages, label, number, tools_in(row.get("tools")), is_exchange)
+        messages = content
+    is_exchange = isinstance(asked, str) and len(messages) == 2
+    if isinstance(row.get("system"), str) and messages[0]["role"] != "system":
+        messages = _turns(row.pop("system"), "system") + messages
+    return Document(messages, label, number, _options(row), is_exchange)
 
 
-def _value(row: Row, key: str) -> str | list[Message]:
-    value = unquoted(row[key]) if key in _CHATS else row[key]
+def _joined(prompt: list[Message], reply: list[Message]) -> list[Message]:
+    if reply[0]["role"] not in ("system", "user"):
+        return prompt + reply
+    # Some preference data repeats the prompt, or the end of it, at the start of the reply.
+    return prompt[: prompt.index(reply[0])] + reply if reply[0] in prompt else reply
+
+
+def _options(row: Row) -> dict[str, Any]:
+    *lists, others = _OPTIONS
+    options = unquoted(row.pop(others)) if isinstance(unquoted(row.get(others)), dict) else {}
+    return {**options, **{key: found for key in lists if key in row and (found := objects_in(row.pop(key), key))}}
+
+
+def _value(value: object, column: str) -> str | list[Message]:
+    # A reply may be JSON itself, so only a chat is taken out of one.
+    if column in _CHATS or (column not in _WHOLE and (is_chat(inner := unquoted(value)) or is_chat([inner]))):
+        value = unquoted(value)
     if isinstance(value, str | int | float):
         return str(value).encode(errors="replace").decode()  # JSON can hold half a surrogate pair
     if not (messages := messages_in(value)):

@@ -17,10 +17,14 @@ def format_of(path: PurePath) -> str:
     return PurePath(path.stem).suffix.lower() if suffix in COMPRESSED_SUFFIXES else suffix
 
 
-def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """The files with those suffixes, at any depth, without hidden ones."""
-    found = (path for path in folder.rglob("*") if path.suffix.lower() in suffixes)
+def files_in(folder: Path) -> list[Path]:
+    """Its files at any depth, without hidden ones."""
+    found = (path for path in folder.rglob("*") if not path.is_dir())
     return sorted(path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts))
+
+
+def with_suffixes(paths: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
+    return [path for path in paths if path.suffix.lower() in suffixes]
 
 
 def named_by_files(folder: Path, paths: list[Path]) -> tuple[str, str]:

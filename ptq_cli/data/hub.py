@@ -1,17 +1,18 @@
 """The files of one split of a Hugging Face dataset. No loading script is ever run."""
 
+import posixpath
 import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from ptq_cli.base.errors import InputError, MachineError, listing
+from ptq_cli.base.user_code import blaming
 from ptq_cli.checkpoint.hub import download_error
-from ptq_cli.data.files import format_of
 from ptq_cli.data.samples import Request
-from ptq_cli.data.tables import TABLE_SUFFIXES
+from ptq_cli.data.splits import SHARD_SUFFIXES, Splits, choose_split, is_split_name, shards_among, splits_by_name
 
-_TRAINING, _SCORING = ("train",), ("test", "val", "dev", "eval")
-_SPLIT = re.compile(r"(?<![a-z])(train(ing)?|test(ing)?|val(id(ation)?)?|dev|eval)(_[a-z]+)*(?![a-z])")
+_CARD = "README.md"
 
 
 @dataclass(frozen=True)
@@ -22,36 +23,77 @@ class Split:
     notes: list[str]
 
     def download(self, shard: str) -> Path:
-        import huggingface_hub
-
-        try:
-            return Path(huggingface_hub.hf_hub_download(self.repository, shard, repo_type="dataset"))
-        except Exception as error:
-            raise download_error(self.repository, error) from error
+        return _download(self.repository, shard)
 
 
 def find_split(request: Request) -> Split:
     """The split that owner/name[:subset[:split]] names: by default one for training, or to score, one for testing."""
     repository, subset, wanted = [*request.data.split(":", 2), "", ""][:3]
-    paths = [PurePosixPath(name) for name in sorted(_files(repository)) if "dataset_info" not in name]
-    paths = [path for path in paths if format_of(path) in (*TABLE_SUFFIXES, ".txt")]
-    if not paths:
-        raise InputError(f"{request.data} has no {listing(TABLE_SUFFIXES, 5)} or .txt files. Save a sample locally.")
-    paths = [path for path in paths if _split_of(path)] or paths
-    subsets = sorted({path.parts[0] for path in paths if len(path.parts) > 1 and not _SPLIT.fullmatch(path.parts[0])})
+    if not (paths := shards_among(files := _files(repository))):
+        raise InputError(f"{request.data} has no {listing(SHARD_SUFFIXES, 6)} files. Save a sample locally.")
+    with blaming(f"Reading the `configs` in the card of {repository}"):
+        configs = _configs(_download(repository, _CARD)) if _CARD in files else {}
+        # A folder's name still serves beside a card's own subsets.
+        is_declared = configs and (subset in configs or not any(subset in path.parts for path in paths))
+        splits = _declared(configs, subset, paths, request) if is_declared else _by_folder(subset, paths, request)
+    name, shards, notes = choose_split(splits, wanted, request.seed is None, repository)
+    return Split(repository, name or None, shards, notes)
+
+
+def _download(repository: str, name: str) -> Path:
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, name, repo_type="dataset"))
+    except Exception as error:
+        raise download_error(repository, error) from error
+
+
+def _configs(card: Path) -> dict[str, dict[str, Any]]:
+    """The subsets that a card declares, by name."""
+    import huggingface_hub
+
+    metadata = huggingface_hub.metadata_load(card) or {}
+    return {str(each["config_name"]): each for each in metadata.get("configs") or () if isinstance(each, dict)}
+
+
+def _declared(configs: dict[str, dict[str, Any]], subset: str, paths: list[PurePosixPath], request: Request) -> Splits:
+    from fsspec.utils import glob_translate  # as `datasets` reads these patterns
+
+    marked = [name for name, each in configs.items() if each.get("default")]
+    if (name := subset or next(iter(marked or (configs if len(configs) == 1 else ["default"])))) not in configs:
+        raise _needs_subset(request, list(configs))
+    folder, entries = configs[name].get("data_dir") or "", configs[name].get("data_files")
+
+    def matching(patterns: str | list[str]) -> list[PurePosixPath]:
+        whole = [posixpath.join(folder, each) for each in ([patterns] if isinstance(patterns, str) else patterns)]
+        regex = re.compile("|".join(glob_translate(posixpath.normpath(each)) for each in whole))
+        return [path for path in paths if regex.match(str(path))]
+
+    if entries is None:
+        splits = splits_by_name(matching("**"))
+    elif isinstance(entries, dict):
+        splits = {str(split): matching(patterns) for split, patterns in entries.items()}
+    elif isinstance(entries, list) and all(isinstance(each, dict) for each in entries):
+        splits = {str(each["split"]): matching(each["path"]) for each in entries}
+    else:
+        splits = {"train": matching(entries)}
+    if not (splits := {split: own for split, own in splits.items() if own}):
+        raise InputError(f"The subset {name!r} of {request.data} has no files that ptq reads. Save a sample locally.")
+    return splits
+
+
+def _by_folder(subset: str, paths: list[PurePosixPath], request: Request) -> Splits:
+    paths = sorted(path for own in splits_by_name(paths).values() for path in own)
+    subsets = sorted({path.parts[0] for path in paths if len(path.parts) > 1 and not is_split_name(path.parts[0])})
     paths = [path for path in paths if subset in path.parts] if subset else paths
     if not paths or (len(subsets) > 1 and not subset):
-        raise InputError(f"{request.data} needs one of its subsets, as owner/name:subset: {listing(subsets, 8)}.")
-    splits, usual = sorted({_split_of(path) for path in paths}), _SCORING if request.seed is None else _TRAINING
-    if wanted and wanted not in splits:
-        raise InputError(f"{repository} has no split {wanted!r}. It has {listing(filter(None, splits), 8) or 'none'}.")
-    name = wanted or min(splits, key=lambda each: _rank(each, usual))
-    is_unfair = request.seed is None and not wanted and not name.startswith(usual)
-    notes = [f"{repository} has no test or validation split, so this scores {name or 'all of it'}."] * is_unfair
-    paths = [path for path in paths if _split_of(path) == name]
-    return Split(
-        repository, name or None, [str(path) for path in paths if format_of(path) == format_of(paths[0])], notes
-    )
+        raise _needs_subset(request, subsets)
+    return splits_by_name(paths)
+
+
+def _needs_subset(request: Request, subsets: list[str]) -> InputError:
+    return InputError(f"{request.data} needs one of its subsets, as owner/name:subset: {listing(subsets, 8)}.")
 
 
 def _files(repository: str) -> list[str]:
@@ -76,13 +118,3 @@ def _cached(repository: str) -> list[str]:
     ours = (each for each in repositories if (each.repo_type, each.repo_id) == ("dataset", repository))
     revisions = (each.refs["main"] for each in ours if "main" in each.refs)
     return [file.file_path.relative_to(each.snapshot_path).as_posix() for each in revisions for file in each.files]
-
-
-def _split_of(path: PurePosixPath) -> str:
-    return next((match[0] for part in reversed(path.parts) if (match := _SPLIT.search(part.lower()))), "")
-
-
-def _rank(split: str, usual: tuple[str, ...]) -> tuple[int, bool, bool]:
-    """Of train, train_sft and train_gen, the plain one comes first, and then the one for fine-tuning."""
-    kind = next((rank for rank, start in enumerate(usual) if split.startswith(start)), len(usual))
-    return kind, "_" in split, not split.endswith("_sft")

@@ -1,5 +1,6 @@
 """From what a user names as data to samples."""
 
+import hashlib
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -8,12 +9,13 @@ from pathlib import Path
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.files import reading, sha256
 from ptq_cli.checkpoint.hub import is_dataset_id
-from ptq_cli.data.files import format_of
+from ptq_cli.data.files import files_in, format_of, with_suffixes
 from ptq_cli.data.hub import find_split
-from ptq_cli.data.images import image_dataset
+from ptq_cli.data.images import IMAGE_SUFFIXES, image_dataset
 from ptq_cli.data.pairs import pair_dataset, paired_columns
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request
+from ptq_cli.data.splits import choose_split, shards_among, splits_by_name
 from ptq_cli.data.tables import TABLE_SUFFIXES
 from ptq_cli.data.tensors import TENSOR_SUFFIXES, tensor_dataset
 from ptq_cli.data.text import text_dataset
@@ -42,11 +44,7 @@ def load_dataset(request: Request, reader: Reader) -> Dataset:
 def _load(request: Request, reader: Reader) -> Dataset:
     path = Path(request.data).expanduser()
     if request.data and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
-        if not reader.reads_audio:
-            return image_dataset(path, request, reader)
-        from ptq_cli.data.audio import audio_dataset  # it loads a system library
-
-        return audio_dataset(path, request, reader)
+        return _of_folder(path, request, reader)
     files: Iterable[Path]
     if os.path.isfile(path):  # noqa: PTH113
         named, first, files = Dataset(path.name, [], sha256(path)), path, [path]
@@ -56,6 +54,37 @@ def _load(request: Request, reader: Reader) -> Dataset:
         named = Dataset(request.data, [], sha256(first), notes=split.notes, is_from_hub=True, split=split.name)
     else:
         raise InputError(f"{request.data!r} is not a file, a folder or a Hugging Face dataset id.")
+    return _of_files(named, first, files, request, reader)
+
+
+def _of_folder(folder: Path, request: Request, reader: Reader) -> Dataset:
+    paths = files_in(folder)
+    shards = shards_among(path.relative_to(folder).as_posix() for path in paths)
+    if reader.reads_audio:
+        from ptq_cli.data.audio import AUDIO_SUFFIXES, audio_dataset  # it loads a system library
+
+        if not (used := with_suffixes(paths, AUDIO_SUFFIXES)):
+            raise InputError(
+                f"{folder} holds no audio. Give a folder of WAV, FLAC, MP3 or Ogg files, or a file of tensors."
+            )
+        dataset = audio_dataset(folder, used, request, reader)
+    elif (used := with_suffixes(paths, IMAGE_SUFFIXES)) and (reader.has_processor or not shards):
+        dataset = image_dataset(folder, used, request, reader)
+    elif shards and reader.main_input == "input_ids":
+        split, names, _ = choose_split(splits_by_name(shards), "", request.seed is None, str(folder))
+        used = [folder / name for name in names]
+        contents = hashlib.sha256("".join(map(sha256, used)).encode()).hexdigest()
+        named = Dataset(folder.resolve().name, [], contents, split=split or None)
+        dataset = _of_files(named, used[0], used, request, reader)
+    else:
+        kinds = "images, tables or text files" if reader.main_input == "input_ids" else "images"
+        raise InputError(f"{folder} holds no {kinds}. Give a folder of those, or one file of text or tensors.")
+    # Spark leaves an empty _SUCCESS beside its parts.
+    unused = [path.relative_to(folder) for path in sorted({*paths} - {*used}) if path.name != "_SUCCESS"]
+    return replace(dataset, notes=dataset.notes + [f"Not used of {dataset.name}: {listing(unused)}."] * bool(unused))
+
+
+def _of_files(named: Dataset, first: Path, files: Iterable[Path], request: Request, reader: Reader) -> Dataset:
     if first.suffix.lower() in TENSOR_SUFFIXES:
         return tensor_dataset(named, first, request, reader)
     if (suffix := format_of(first)) not in (*TABLE_SUFFIXES, *_TEXT_SUFFIXES):

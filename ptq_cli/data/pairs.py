@@ -9,7 +9,7 @@ import torch
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.text import folded
-from ptq_cli.data.documents import Document, RowCount
+from ptq_cli.data.documents import LABELS, Document, RowCount, is_empty
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request, Sample
 from ptq_cli.data.selection import Piece, piece_size, select
@@ -39,7 +39,7 @@ def paired_columns(path: Path, column: str | None, reader: Reader) -> Columns | 
     known = _IN_TURN if reader.is_language_model else _SIDE_BY_SIDE
     asked = [(folded(column.partition(",")[0]), folded(column.partition(",")[2]))] if column else known
     wanted = [*(name for pair in asked for name in pair), *([folded(column)] if column else ["text", "content"])]
-    first = _flat(next(iter(read_rows(path, wanted)), {}))
+    first = _flat(next(iter(read_rows(path, wanted, [_TRANSLATION])), {}))
     if not column and reader.is_language_model and len(languages := _languages(first)) == 2:
         return languages[0], languages[1]
     texts = {name for name, value in first.items() if not isinstance(value, list | dict)}
@@ -54,8 +54,11 @@ def pair_dataset(named: Dataset, files: Iterable[Path], columns: Columns, reques
         raise InputError(f"No row can be used. {' '.join(count.sentences(named.name)[:2])}")
     documents = [piece.document for piece in kept]
     if encoder_class(reader.folder) == "SentenceTransformer":  # which reads each text by itself
-        documents = [Document(text) for each in documents for text in (each.content, each.second or "")]
-    drawn, spare = ([_sample(each, seq_len, reader) for each in some] for some in request.draw_apart(documents))
+        documents = [Document(text, row=each.row) for each in documents for text in (each.content, each.second or "")]
+    chosen, others = request.draw_apart(documents)
+    drawn, spare = ([_sample(each, seq_len, reader) for each in some] for some in (chosen, others))
+    for row in {each.row for each, sample in zip(chosen, drawn, strict=True) if _is_cut(each, sample, seq_len, reader)}:
+        count.use_partly(row, f"A sequence length of {seq_len} cuts off the end")
     notes = [*named.notes, *count.sentences(named.name)]
     named = replace(named, rows=count.read, rows_skipped=count.skipped, notes=notes, is_text=True)
     return replace(named, samples=drawn, held_back=spare, seq_len=seq_len)
@@ -73,13 +76,20 @@ def _languages(row: Row) -> list[str]:
 
 
 def _pieces(files: Iterable[Path], columns: Columns, size: int, count: RowCount) -> Iterator[Piece]:
-    for row in (_flat(row) for path in files for row in read_rows(path, columns)):
+    for row in (_flat(row) for path in files for row in read_rows(path, columns, (*LABELS, _TRANSLATION))):
         count.read += 1
         if lacking := [name for name in columns if not isinstance(row.get(name), str) or not row[name].strip()]:
             count.skip(count.read, f"has no text in {lacking[0]!r}")
             continue
+        used = (*columns, *LABELS, _TRANSLATION, "")
+        count.pass_over(name for name, each in row.items() if name not in used and not is_empty(each))
         first, second = (row[name][:size].encode(errors="replace").decode() for name in columns)
         yield Piece(count.read, Document(first, row.get("label", row.get("labels")), count.read, second=second), False)
+
+
+def _is_cut(document: Document, sample: Sample, seq_len: int, reader: Reader) -> bool:
+    is_full = any(len(each) == seq_len for each in sample.inputs.values())
+    return is_full and _sample(document, seq_len + 1, reader).tokens > sample.tokens
 
 
 def _sample(document: Document, seq_len: int, reader: Reader) -> Sample:

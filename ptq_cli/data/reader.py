@@ -6,11 +6,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
 from ptq_cli.base.errors import InputError
-from ptq_cli.models.architecture import from_folder, text_config
+from ptq_cli.base.user_code import blaming
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.models.architecture import from_folder, quietly, text_config, whole_model
+from ptq_cli.models.code import ModelCode
+from ptq_cli.models.streamed import weights_of
 
 _DEFAULT_SEQ_LEN = 1024
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -22,6 +27,8 @@ class Reader:
     model: nn.Module
     folder: Path
     trusts_remote: bool
+    source: Checkpoint | None = None
+    """The checkpoint of a `model` that is streamed."""
 
     @property
     def config(self) -> Any:
@@ -53,6 +60,10 @@ class Reader:
         return any(any(self.folder.glob(pattern)) for pattern in _TOKENIZER_FILES)
 
     @property
+    def has_processor(self) -> bool:
+        return any(self.folder.glob("*processor_config.json"))
+
+    @property
     def main_input(self) -> str:
         return getattr(self.model, "main_input_name", "input_ids")
 
@@ -74,8 +85,33 @@ class Reader:
         return from_folder(transformers.AutoTokenizer, "tokenizer", self.folder, self.trusts_remote)
 
     @cached_property
+    def processor_template(self) -> str | None:
+        """The chat template of a model that has a processor, which need not be its tokenizer's."""
+        if not self.has_processor:
+            return None
+        # Not the processor itself, which may need libraries for images and video.
+        with blaming(f"Reading the processor in {self.folder}"), quietly():
+            found = transformers.ProcessorMixin.get_processor_dict(self.folder)[0].get("chat_template")
+        return found.get("default") if isinstance(found, dict) else found
+
+    @property
+    def chat_template(self) -> Any:
+        return self.processor_template or self.tokenizer.chat_template
+
+    def whole_model(self) -> Any:
+        """The model with all its weights, ready to generate."""
+        if self.source is None:
+            return from_folder(type(self.model), "model", self.folder, self.trusts_remote, dtype=torch.float32)
+        code = ModelCode(trusts_remote=self.trusts_remote)
+        model: Any = whole_model(self.source, code, weights_of(self.source).state(), torch.float32)
+        if (self.folder / "generation_config.json").exists():
+            with blaming(f"Reading the generation config in {self.folder}"), quietly():
+                model.generation_config = transformers.GenerationConfig.from_pretrained(self.folder)
+        return model
+
+    @cached_property
     def image_processor(self) -> Any:
-        if not any(self.folder.glob("*processor_config.json")):
+        if not self.has_processor:
             raise InputError(
                 "The model has no image processor, so it cannot read images. Give text, or a file of tensors."
             )

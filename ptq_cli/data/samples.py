@@ -14,7 +14,7 @@ Item = TypeVar("Item")
 
 _TOKENS_PER_BATCH = 1024
 _OTHERS_PER_BATCH = 4
-_TOKEN_KEYS = ("input_ids", "decoder_input_ids")
+TOKEN_KEYS = ("input_ids", "decoder_input_ids")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Sample:
 
     @property
     def tokens(self) -> int:
-        return sum(self.inputs[key].numel() for key in _TOKEN_KEYS if key in self.inputs)
+        return sum(self.inputs[key].numel() for key in TOKEN_KEYS if key in self.inputs)
 
 
 @dataclass(frozen=True)

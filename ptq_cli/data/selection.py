@@ -65,7 +65,9 @@ def select(pieces: Iterable[Piece], request: Request, seq_len: int, is_endless: 
     for piece in pieces:
         document = piece.document
         size = (
-            len(document.content) if isinstance(document.content, str) else len(str((document.content, document.tools)))
+            len(document.content)
+            if isinstance(document.content, str)
+            else len(str((document.content, document.options)))
         )
         size += len(document.second or "") + _OBJECT_CHARACTERS
         # Multiples of the golden ratio are as evenly spread as any sequence can be, wherever it ends.

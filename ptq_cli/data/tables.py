@@ -4,12 +4,13 @@ import contextlib
 import csv
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ptq_cli.base.errors import InputError, message_of
 from ptq_cli.base.text import folded
+from ptq_cli.data.chats import is_chat
 from ptq_cli.data.files import format_of, read_text
 
 TABLE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".parquet")
@@ -21,12 +22,18 @@ _LONGEST_CELL = 2**31 - 1
 
 Row = dict[str, Any]
 
+UNREAD = object()
+"""In a row, the value of a column that was not asked for and would have been costly to read."""
 
-def read_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
-    """Yields each row by its columns' names. A header is known by having one of the `columns`, folded."""
+
+def read_rows(path: Path, columns: Sequence[str], also: Sequence[str] = ()) -> Iterator[Row]:
+    """Yields each row by its columns' names. A header is known by having one of the `columns`, folded.
+
+    Only those and the ones in `also` are sure to be read.
+    """
     suffix = format_of(path)
     if suffix == ".parquet":
-        return _parquet_rows(path)
+        return _parquet_rows(path, {*columns, *also})
     if suffix in (".csv", ".tsv"):
         return _delimited_rows(path, columns, is_tsv=suffix == ".tsv")
     items = _json_lines(path) if suffix == ".jsonl" or _has_json_lines(path) else _json_items(path)
@@ -60,8 +67,8 @@ def _json_items(path: Path) -> list[Any]:
     """The rows of one JSON value: a list of them, a single one, or a table in any form that pandas writes."""
     whole = _parsed("".join(read_text(path)), path, None)
     if isinstance(whole, list):
-        return [whole] if _is_chat(whole) else whole
-    if not isinstance(whole, dict) or any(map(_is_chat, whole.values())):
+        return [whole] if is_chat(whole) else whole
+    if not isinstance(whole, dict) or any(map(is_chat, whole.values())):
         return [whole]
     match whole:
         case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):
@@ -77,13 +84,6 @@ def _json_items(path: Path) -> list[Any]:
     if len({len(values) for values in lists.values()}) == 1:
         return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
     return [whole]
-
-
-def _is_chat(value: object) -> bool:
-    turns = value if isinstance(value, list) else []
-    return bool(turns) and all(
-        isinstance(each, dict) and ("role" in each or {"from", "value"} <= each.keys()) for each in turns
-    )
 
 
 def _delimited_rows(path: Path, columns: Sequence[str], is_tsv: bool) -> Iterator[Row]:
@@ -138,12 +138,21 @@ def _row(header: list[str], cells: list[str]) -> Row:
     return dict(zip(header, cells, strict=False))
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _parquet_rows(path: Path, columns: Container[str]) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for batch in file.iter_batches(_PARQUET_ROWS):
-                yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
+            unread = dict.fromkeys(file.schema_arrow.names, UNREAD)
+            for batch in file.iter_batches(_PARQUET_ROWS, columns=[name for name in unread if folded(name) in columns]):
+                for row in batch.to_pylist():
+                    yield unread | {name: _without_nulls(each) for name, each in row.items()}
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {message_of(error)}.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives every object of a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ptq_cli.base.errors import InputError, is_device_failure, message_of
+from ptq_cli.base.errors import InputError
+from ptq_cli.data.chats import UnusableRowError, text_of
 from ptq_cli.data.documents import Document, RowCount, read_documents
 from ptq_cli.data.files import read_text
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request, Sample
 from ptq_cli.data.selection import Piece, cut, piece_size, pieces_of, select
+from ptq_cli.data.templates import rendered
 
 _NO_CLASS = -1
 # A tokenizer takes some 200 bytes for each character that it is given at once.
@@ -48,11 +50,13 @@ def text_dataset(named: Dataset, files: Iterable[Path], is_plain: bool, request:
         raise InputError(f"A sequence length of {seq_len} leaves no room beside the special tokens. Raise --seq-len.")
     windows: list[_Window] = []
     total = 0
-    for document, tokens in _tokenized(_as_texts(kept, tokenizer, count), tokenizer):
+    for document, tokens in _tokenized(_as_texts(kept, reader, count), tokenizer):
         total += len(tokens)
         # A label belongs to the whole document, so a classifier reads only its start.
         end = min(len(tokens), room) if document.label is not None and not reader.is_language_model else len(tokens)
-        is_chat = not (isinstance(document.content, str) or (document.is_exchange and not tokenizer.chat_template))
+        is_chat = not (isinstance(document.content, str) or (document.is_exchange and not reader.chat_template))
+        # Unlike a tokenizer, a processor adds its special tokens to a chat that does not start with one.
+        is_chat = is_chat and (not reader.processor_template or tokens[:1].tolist() == [tokenizer.bos_token_id])
         windows += [_Window(tokens[start : start + room], is_chat, document.label) for start in range(0, end, room)]
     if count.skipped and not windows:
         raise InputError(f"No row can be used. {' '.join(count.sentences(named.name)[:2])}")
@@ -63,7 +67,7 @@ def text_dataset(named: Dataset, files: Iterable[Path], is_plain: bool, request:
     unknown = [window.label for window in drawn if window.label is not None and reader.class_of(window.label) is None]
     if unknown and request.seed is None and not reader.is_language_model:
         notes.append(f"Accuracy leaves out {len(unknown)} samples whose label, such as {unknown[0]!r}, is no class.")
-    notes += count.sentences(named.name) + _notes_on_tools(kept, tokenizer)
+    notes += count.sentences(named.name)
     dropped = total - sum(len(window.tokens) for window in drawn)
     named = replace(named, rows=count.read, rows_skipped=count.skipped, notes=notes, is_text=True)
     return replace(named, samples=samples, held_back=held_back, seq_len=seq_len, tokens_dropped=dropped)
@@ -77,33 +81,33 @@ def _plain_pieces(files: Iterable[Path], size: int, by_line: bool) -> Iterator[P
     return (Piece(number, Document(text), number > 0) for number, text in enumerate(cut(texts, size)))
 
 
-def _as_texts(pieces: list[Piece], tokenizer: Any, count: RowCount) -> Iterator[tuple[Document | None, str]]:
+def _as_texts(pieces: list[Piece], reader: Reader, count: RowCount) -> Iterator[tuple[Document | None, str]]:
     """Yields short texts, each with its document, or with None if it goes on from the one before."""
     last = None
     for piece in pieces:
-        if (text := _rendered(piece.document, tokenizer, count)) is not None:
+        if (text := _rendered(piece.document, reader, count)) is not None:
             for index, part in enumerate(cut([text])):
                 yield None if index or (piece.continues and last == piece.number - 1) else piece.document, part
         last = piece.number
 
 
-def _rendered(document: Document, tokenizer: Any, count: RowCount) -> str | None:
+def _rendered(document: Document, reader: Reader, count: RowCount) -> str | None:
     if isinstance(content := document.content, str):
         return content
-    if not tokenizer.chat_template:
+    if not reader.chat_template:
         if document.is_exchange:
-            return "\n".join(message["content"] for message in content)
+            return "\n".join(text_of(message.get("content", "")) for message in content)
         raise InputError(
             f"Row {document.row} holds chat messages, and the model has no chat template. Give plain text."
         )
     try:
-        text: str = tokenizer.apply_chat_template(content, tools=document.tools, tokenize=False)
-    except Exception as error:  # a template can raise anything
-        if is_device_failure(error):
-            raise
-        count.skip(document.row, f"does not suit the chat template ({message_of(error)[:200]})")
+        chat = rendered(content, document.options or {}, reader)
+    except UnusableRowError as reason:
+        count.skip(document.row, str(reason))
         return None
-    return text.encode(errors="replace").decode()
+    for kind in chat.left_out:
+        count.use_partly(document.row, f"The chat template has no place for {kind}, so it leaves out those")
+    return chat.text
 
 
 def _tokenized(texts: Iterable[tuple[Document | None, str]], tokenizer: Any) -> Iterator[tuple[Document, np.ndarray]]:
@@ -129,16 +133,6 @@ def _batched(texts: Iterable[tuple[Document | None, str]]) -> Iterator[list[tupl
             yield batch
             batch, size = [], 0
     yield from [batch] if batch else []
-
-
-def _notes_on_tools(pieces: list[Piece], tokenizer: Any) -> list[str]:
-    if not (rows := [each.document.row for each in pieces if each.document.tools]):
-        return []
-    if "tools" in str(tokenizer.chat_template):
-        return []
-    return [
-        f"The chat template has no place for tools, so it leaves out those of {len(rows):,} rows, from row {rows[0]}."
-    ]
 
 
 def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:

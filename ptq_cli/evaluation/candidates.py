@@ -4,17 +4,17 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, is_gguf
+from ptq_cli.evaluation.tables import Table
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.streamed import StreamedModel, Weights
 from ptq_cli.release.gguf import open_gguf
 from ptq_cli.release.gguf_pair import GgufPair
-from ptq_cli.release.manifest import Manifest, QuantizedRecord
+from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import as_planned, open_release
 from ptq_cli.release.simulate import attach_quantizers
 
@@ -31,6 +31,8 @@ class Candidate:
     """The module of each quantized weight."""
     finish: Callable[[StreamedModel], list[RemovableHandle]]
     """Does to the prepared model what its weights alone do not, and returns any hooks."""
+    is_unchanged: Callable[[str], bool] = lambda _: False
+    """Whether a tensor is known to be the source's, bit for bit."""
 
 
 def open_candidate(
@@ -57,7 +59,12 @@ def open_candidate(
     def finish(stream: StreamedModel) -> list[RemovableHandle]:
         return attach_quantizers(stream.model, release, stream.aliases)
 
-    return Candidate(source, release.checkpoint, weights, release.manifest, layers, finish)
+    def is_unchanged(name: str) -> bool:
+        return isinstance(record := records[name], KeptRecord) and release.kept(name, record).equals(
+            source.tensors[name]
+        )
+
+    return Candidate(source, release.checkpoint, weights, release.manifest, layers, finish, is_unchanged)
 
 
 def _of_gguf(path: str | os.PathLike[str], source: Checkpoint, code: ModelCode, template: str | None) -> Candidate:
@@ -71,8 +78,8 @@ def _of_gguf(path: str | os.PathLike[str], source: Checkpoint, code: ModelCode, 
 
     def finish(stream: StreamedModel) -> list[RemovableHandle]:
         if pair.is_untied:
-            head = to_torch(pair.head()).to(stream.device)
-            stream.model.get_output_embeddings().weight = nn.Parameter(head, requires_grad=False)  # type: ignore[operator]
+            head = stream.model.get_output_embeddings()  # type: ignore[operator]
+            head.weight = Table.of(lambda: to_torch(pair.head()), head.weight.shape, stream.device)
         return []
 
     layers = {name: pair.graph.roles[name].module for name in pair.quantized}

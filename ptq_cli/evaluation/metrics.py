@@ -1,6 +1,7 @@
 """Comparing two models' outputs batch by batch, keeping a few numbers for each prediction."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,25 +54,28 @@ class Comparison:
     """For each sample, one column per prediction, with the rows that `_score` gives."""
     has_labels: bool = True
 
+    def add_text(self, batch: Batch, original: Iterable[Tensor], quantized: Iterable[Tensor]) -> None:
+        """Takes a causal language model's logits for all positions of the batch, in pieces."""
+        tokens, scores, start = batch.inputs["input_ids"], [], 0
+        following = tokens.roll(-1, dims=1).flatten()
+        for p, q in zip(original, quantized, strict=True):
+            _require_comparable(p, q)
+            if len(targets := following[start : (start := start + len(p))]) < len(p):
+                raise InputError("The model gives logits for more positions than the data has tokens.")
+            scores.append(_scores(p, q, targets))
+        self.samples += [each[:, :-1] for each in np.hsplit(np.hstack(scores), len(tokens))]
+
     def add(self, batch: Batch, outputs: list[Any]) -> None:
         original, quantized = map(main_output, outputs)
-        if original.isnan().any() or original.shape != quantized.shape:
-            raise InputError("The source's outputs are NaN on this data, or differ in shape from the release's.")
-        if quantized.isnan().any() or (quantized.isinf() & original.isfinite()).any():
-            raise CheckError("The quantized model's outputs hold NaN or Inf. Do not ship it.")
+        _require_comparable(original, quantized)
         labels = batch.labels
-        if self.reader.is_causal and "input_ids" in batch.inputs:
-            original, quantized, labels = original[:, :-1], quantized[:, :-1], batch.inputs["input_ids"][:, 1:]
         if not self.reader.is_language_model:
             self.distance.add(original, quantized)
         names_classes = labels is not None and not labels.is_floating_point() and labels.shape == original.shape[:-1]
         if (hasattr(outputs[0], "logits") or names_classes) and original.ndim in (2, 3) and original.shape[-1] > 1:
             self.has_labels &= names_classes
             targets = labels if names_classes and labels is not None else torch.zeros(original.shape[:-1])
-            for p, q, target in zip(original, quantized, targets.to(original.device).long(), strict=True):
-                step = max(1, _LOGITS_AT_ONCE // p.shape[-1])
-                pieces = *(t.reshape(-1, t.shape[-1]).split(step) for t in (p, q)), target.view(-1).split(step)
-                self.samples.append(np.hstack([_score(*piece) for piece in zip(*pieces, strict=True)]))
+            self.samples += map(_scores, original, quantized, targets)
 
     def figures(self) -> dict[str, Any]:
         closeness = {"sqnr_db": self.distance.sqnr_db, "cosine": self.distance.cosine}
@@ -100,6 +104,19 @@ class Comparison:
             return None
         residuals = np.array([(sample[0] - mean).sum() for sample in self.samples])
         return figure(math.sqrt((residuals**2).sum() * count / (count - 1)) / sum(s.shape[1] for s in self.samples))
+
+
+def _require_comparable(original: Tensor, quantized: Tensor) -> None:
+    if original.isnan().any() or original.shape != quantized.shape:
+        raise InputError("The source's outputs are NaN on this data, or differ in shape from the release's.")
+    if quantized.isnan().any() or (quantized.isinf() & original.isfinite()).any():
+        raise CheckError("The quantized model's outputs hold NaN or Inf. Do not ship it.")
+
+
+def _scores(original: Tensor, quantized: Tensor, targets: Tensor) -> np.ndarray:
+    step, targets = max(1, _LOGITS_AT_ONCE // original.shape[-1]), targets.to(original.device).long().reshape(-1)
+    pieces = *(each.reshape(-1, each.shape[-1]).split(step) for each in (original, quantized)), targets.split(step)
+    return np.hstack([_score(*piece) for piece in zip(*pieces, strict=True)])
 
 
 def _score(original: Tensor, quantized: Tensor, targets: Tensor) -> np.ndarray:

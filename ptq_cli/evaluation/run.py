@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,12 +21,15 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
-from ptq_cli.data.samples import Dataset, Request
+from ptq_cli.data.samples import TOKEN_KEYS, Dataset, Request
 from ptq_cli.evaluation.candidates import Candidate, open_candidate
 from ptq_cli.evaluation.embeddings import EmbeddingChanges
 from ptq_cli.evaluation.layers import LayerErrors
+from ptq_cli.evaluation.logits import DeferredLogits
 from ptq_cli.evaluation.metrics import Comparison
+from ptq_cli.evaluation.reach import Reach
 from ptq_cli.evaluation.routing import RoutingChanges
+from ptq_cli.evaluation.tables import tables_of
 from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.models.streamed import StreamedModel, weights_of
 from ptq_cli.replay.replay import Replay
@@ -89,20 +93,41 @@ class Runner:
         quantized = StreamedModel(candidate.checkpoint, self.code, candidate.weights)
         if quantized.model is original.model:
             raise InputError("The model factory must build a new module each time that it is called.")
-        dataset = read(reader := Reader(original.model, source.folder, self.code.trusts_remote))
+        dataset = read(reader := Reader(original.model, source.folder, self.code.trusts_remote, source))
         comparison, embeddings = Comparison(reader), EmbeddingChanges(reader)
         with torch_threads(self.threads), device_failures():
-            for stream in (original, quantized):
-                stream.prepare(self.device, torch.float32)
+            self._prepare(original, quantized, candidate, dataset)
             quantizers = candidate.finish(quantized)
             layers = LayerErrors(original, quantized, candidate.layers, candidate.manifest)
-            routing = RoutingChanges(original, quantized)
+            routing, reach = RoutingChanges(original, quantized), Reach(quantized, candidate.layers)
+            predicts_inputs = reader.is_causal and "input_ids" in dataset.samples[0].inputs
+            deferred = [DeferredLogits(each) for each in (original, quantized) if predicts_inputs]
+            hooks = [
+                quantizers,
+                routing.hooks(),
+                *(each.hooks() for each in deferred),
+                layers.hooks() if per_layer else (),
+            ]
             replay = Replay([original, quantized], dataset.batches(), self.activation_bytes)
-            with hooked(quantizers), hooked(routing.hooks()), hooked(layers.hooks() if per_layer else ()):
+            with hooked(chain(*hooks)):
                 for batch, outputs in replay.outputs(self.progress, "Evaluating"):
-                    comparison.add(batch, outputs)
+                    if deferred:
+                        comparison.add_text(batch, *map(DeferredLogits.pieces, deferred, [batch] * 2, outputs))
+                    else:
+                        comparison.add(batch, outputs)
                     embeddings.add(outputs)
         figures = (
             comparison.figures() | embeddings.figures() | routing.figures() | (layers.figures() if per_layer else {})
         )
-        return {**figures, "data": dataset.describe(), "notes": dataset.notes + embeddings.notes}
+        unmeasured, notes = reach.findings()
+        notes = [*dataset.notes, *embeddings.notes, *notes]
+        return {**figures, "unmeasured": unmeasured, "data": dataset.describe(), "notes": notes}
+
+    def _prepare(self, original: StreamedModel, quantized: StreamedModel, candidate: Candidate, data: Dataset) -> None:
+        ids = [each.flatten() for sample in data.samples for key, each in sample.inputs.items() if key in TOKEN_KEYS]
+        likely = torch.cat([torch.zeros(1, dtype=torch.long), *ids]).unique()
+        original.stand_ins, own = (tables_of(each, self.device, likely) for each in (original, quantized))
+        shared = {name: each for name, each in original.stand_ins.items() if candidate.is_unchanged(name)}
+        quantized.stand_ins = own | shared
+        for stream in (original, quantized):
+            stream.prepare(self.device, torch.float32)

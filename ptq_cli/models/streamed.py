@@ -97,6 +97,8 @@ class StreamedModel:
         self.entry: nn.Module = self.model
         self.blocks: list[nn.Module] = []
         self.resident: nn.Module | None = None
+        self.stand_ins: Mapping[str, nn.Parameter] = {}
+        """What `prepare` is to put in the place of those source tensors."""
         self._pinned: list[nn.Module] = []
         self._tables: list[Tensor] = []
         self._spill = Spill(())
@@ -130,7 +132,8 @@ class StreamedModel:
         outside = [module for module in self.entry.modules() if module not in in_blocks]
         self._load(outside)
         # An embedding is read once by each batch, and only in a few rows.
-        self._tables = [m.weight for m in outside if isinstance(m, nn.Embedding) and m.weight.nbytes > _LARGE_TABLE]
+        embeddings = [each.weight for each in outside if isinstance(each, nn.Embedding) and not self.stand_ins]
+        self._tables = [each for each in embeddings if each.nbytes > _LARGE_TABLE]
         self.release_pages()
         for block in self.blocks:
             self._unload(block)
@@ -250,7 +253,7 @@ class StreamedModel:
         return self._placed(self.weights.joined(name))
 
     def _load(self, modules: list[nn.Module]) -> None:
-        loaded: dict[str, nn.Parameter] = {}
+        loaded = dict(self.stand_ins)
         for module in modules:
             for name, empty in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if (source := self.source_of(module, name)) is None:
@@ -265,8 +268,9 @@ class StreamedModel:
     def _unload(self, block: nn.Module) -> None:
         for module in block.modules():
             for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-                dtype = self.dtype if parameter.is_floating_point() else None
-                setattr(module, name, nn.Parameter(parameter.to("meta", dtype), requires_grad=False))
+                dtype = self.dtype if parameter.is_floating_point() else parameter.dtype
+                empty = torch.empty(parameter.shape, dtype=dtype, device="meta")
+                setattr(module, name, nn.Parameter(empty, requires_grad=False))
 
 
 def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:

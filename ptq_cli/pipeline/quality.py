@@ -4,10 +4,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ptq_cli.base.errors import InputError
+from ptq_cli.base.errors import CheckError, PtqError, first_line
 from ptq_cli.checkpoint.checkpoint import MANIFEST
 from ptq_cli.pipeline.job import Job
-from ptq_cli.plan.resources import judging_bytes
 from ptq_cli.recipe.model import GateKeys
 from ptq_cli.release.assemble import write_manifest
 from ptq_cli.release.manifest import Basis, Manifest
@@ -20,16 +19,15 @@ def with_quality(job: Job, folder: Path, manifest: Manifest) -> tuple[Manifest, 
     """Adds the verdict to the manifest in `folder`. Returns that, and `ptq eval`'s figures if any were measured."""
     gates, worker, figures = job.plan.recipe.gates or GateKeys(), job.worker, None
     basis: Basis = "weights"
-    is_asked_for = gates.needs_data or gates.data is not None
     try:
-        if job.data and not is_asked_for and worker.max_memory and worker.max_memory < judging_bytes(job.plan):
-            raise InputError("It would take more than --max-memory.")
-        if job.data or is_asked_for:
+        if job.data or gates.needs_data or gates.data is not None:
             figures, basis = _measured(job, gates, folder)
-    except InputError as error:
-        if is_asked_for:
+    except Exception as error:
+        # A CheckError is no failure to measure, but a finding: the model is broken.
+        if gates.needs_data or isinstance(error, CheckError):
             raise
-        worker.progress.warn(f"The result's outputs were not measured. {error}")
+        cause = error if isinstance(error, PtqError) else f"{first_line(error)}."
+        worker.progress.warn(f"The result is complete, but its outputs were not measured. {cause}")
     manifest = manifest.model_copy(update={"quality": judge(manifest, figures, basis)})
     write_manifest(manifest, folder / MANIFEST)
     return manifest, figures
@@ -49,5 +47,7 @@ def _measured(job: Job, gates: GateKeys, folder: Path) -> tuple[Figures, Basis]:
         return runner.compare(candidate, lambda _: dataset), basis
     request = Request(gates.data, gates.samples, gates.seq_len, None, gates.column)
     figures = runner.compare(candidate, partial(load_dataset, request))
+    for note in figures["notes"]:
+        worker.progress.warn(note)
     is_calibrations = job.samples and job.samples.get("data_sha256") == figures["data"]["data_sha256"]
     return figures, "calibration samples" if is_calibrations else "given data"

@@ -52,7 +52,7 @@ def bytes_lines(document: Document) -> list[str]:
 
 def quality_line(quality: Document) -> str:
     """A verdict, and the figures that it rests on."""
-    if quality["basis"] == "weights":
+    if quality["basis"] == "weights" and not quality.get("unmeasured_layers"):
         decibels = f"{quality['weight_sqnr_db']:.1f} dB"
         return f"probably {quality['verdict']}, going by the weights' error alone (mean SQNR {decibels})"
     if (cosine := quality.get("embedding_cosine")) is not None:
@@ -66,6 +66,9 @@ def quality_line(quality: Document) -> str:
         found = f"KL {quality['kl']:.3g}, top-1 agreement {quality['top1_agreement']:.1%}"
     if quality["perplexity"] is not None:
         found += f", perplexity {quality['original_perplexity']:.4g} -> {quality['perplexity']:.4g}"
+    if count := quality.get("unmeasured_layers"):
+        rest = f"{count} quantized layers, whose weights have a mean SQNR of {quality['unmeasured_sqnr_db']:.1f} dB"
+        return f"probably {quality['verdict']}: {quality['data']} never ran through {rest}; without them, {found}"
     kind = {"given data": "samples", "calibration samples": "samples that calibration may have seen,"}
     samples = f"{quality['samples']} {kind.get(quality['basis'], quality['basis'])} of {quality['data']}"
     return f"{quality['verdict']}: {found}, on {samples}"

@@ -8,10 +8,12 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.code import ModelCode
+from ptq_cli.models.graph import module_of
 from ptq_cli.recipe.model import OUTPUT_GATES, GateKeys
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import Manifest, QuantizedRecord
-from ptq_cli.verification.result import Check, gated
+from ptq_cli.verification.result import Check, gated, judged
+from ptq_cli.verification.verdict import UNMEASURED_ADVICE
 
 
 class Extent(NamedTuple):
@@ -60,7 +62,7 @@ def check_gate_data(gates: GateKeys, source: Checkpoint, code: ModelCode, holds_
     from ptq_cli.models.pooling import Embedder
     from ptq_cli.models.streamed import StreamedModel, weights_of
 
-    reader = Reader(StreamedModel(source, code, weights_of(source)).model, source.folder, code.trusts_remote)
+    reader = Reader(StreamedModel(source, code, weights_of(source)).model, source.folder, code.trusts_remote, source)
     if gates.max_perplexity_increase is not None and not reader.is_language_model:
         raise InputError(f"{source.name} is no language model, so it has no perplexity. Use max_kl or min_sqnr.")
     if (gates.min_cosine, gates.min_neighbour_agreement) != (None, None) and not Embedder.of(source.folder):
@@ -97,7 +99,22 @@ def weight_gates(gates: GateKeys, inventory: Inventory, sqnr: dict[str, float]) 
 
 
 def output_gates(gates: GateKeys, figures: dict[str, Any], sqnr: dict[str, float]) -> Iterator[Check]:
-    """The checks of KL, perplexity and embeddings, from the `figures` of `ptq eval`."""
+    """The checks of KL, perplexity and embeddings, from the `figures` of `ptq eval`.
+
+    None of them passes unless the data ran through all that is quantized.
+    """
+    unmeasured = figures["unmeasured"]
+    for check in _limits_on_outputs(gates, figures, sqnr):
+        if unmeasured and check["status"] == "passed":
+            message = (
+                f"{check['message']} But the data never ran through {len(unmeasured)} of the quantized layers, such "
+                f"as {module_of(unmeasured[0])}, so it proves nothing of them. {UNMEASURED_ADVICE}"
+            )
+            check = judged(check["name"], [message], "") | {"details": unmeasured[:10]}
+        yield check
+
+
+def _limits_on_outputs(gates: GateKeys, figures: dict[str, Any], sqnr: dict[str, float]) -> Iterator[Check]:
     if (limit := gates.max_kl) is not None:
         if (kl := figures.get("kl")) is None:
             raise InputError("The model's outputs are not logits, so it has no KL. Use min_sqnr.")

@@ -16,6 +16,9 @@ _WEIGHT_BANDS_DB = (35.0, 28.0, 21.0, 15.0)
 _OUTPUT_BANDS_DB = (30.0, 20.0, 14.0, 7.0)
 _FIGURES: tuple[str, ...] = ("kl", "kl_standard_error", "top1_agreement", "perplexity", "original_perplexity")
 _FIGURES += ("embedding_cosine", "neighbour_agreement")
+UNMEASURED_ADVICE = (
+    "Try keeping those layers in float, by --ignore or without --quantize-vision, or data that reaches them."
+)
 _GATE_ADVICE = {
     "max_size": "Try --fit with that size, or --keep-dtype bf16 for a float32 model.",
     "min_coverage": "Try ignoring fewer layers, --quantize-head, or a GGUF file, which takes the embeddings too.",
@@ -25,25 +28,34 @@ _GATE_ADVICE = {
 
 
 def judge(manifest: Manifest, figures: dict[str, Any] | None = None, basis: Basis = "weights") -> QualityRecord:
-    """The verdict by the `figures` of `ptq eval`, or without them by the weights' error."""
-    layers = [each for each in manifest.stored.values() if isinstance(each, QuantizedRecord)]
-    # The overall SQNR follows the layers with the largest weights, which need not be those that matter.
-    noise = sum(math.prod(each.shape) * 10 ** (-each.sqnr_db / 10) for each in layers)
-    weights = figure(sqnr_db(sum(math.prod(each.shape) for each in layers), noise))
+    """The verdict by the `figures` of `ptq eval`, and by the weights' error for whatever those do not cover."""
+    layers = {name: each for name, each in manifest.stored.items() if isinstance(each, QuantizedRecord)}
+    weights = _mean_sqnr(list(layers.values()))
     if figures is None or figures.get("kl", figures.get("sqnr_db")) is None:
         return QualityRecord(verdict=_by_decibels(weights, _WEIGHT_BANDS_DB), basis="weights", weight_sqnr_db=weights)
     kl, outputs = figures.get("kl"), figures.get("sqnr_db")
     # Unit vectors are 2 - 2 cos apart, squared.
     decibels = sqnr_db(1, max(2 - 2 * figures["embedding_cosine"], 0)) if "embedding_cosine" in figures else outputs
+    verdict = _by_decibels(float(decibels or 0), _OUTPUT_BANDS_DB) if kl is None else verdict_by_kl(kl)
+    found = {key: figures.get(key) for key in _FIGURES}
+    if unmeasured := [layers[name] for name in figures["unmeasured"]]:
+        found |= {"unmeasured_layers": len(unmeasured), "unmeasured_sqnr_db": (theirs := _mean_sqnr(unmeasured))}
+        verdict, basis = max(verdict, _by_decibels(theirs, _WEIGHT_BANDS_DB), key=VERDICTS.index), "weights"
     return QualityRecord(
-        verdict=_by_decibels(float(decibels or 0), _OUTPUT_BANDS_DB) if kl is None else verdict_by_kl(kl),
+        verdict=verdict,
         basis=basis,
         weight_sqnr_db=weights,
         data=figures["data"]["data"],
         samples=figures["data"]["samples"],
         output_sqnr_db=outputs,
-        **{key: figures.get(key) for key in _FIGURES},
+        **found,
     )
+
+
+def _mean_sqnr(layers: list[QuantizedRecord]) -> float:
+    # The overall SQNR follows the layers with the largest weights, which need not be those that matter.
+    noise = sum(math.prod(each.shape) * 10 ** (-each.sqnr_db / 10) for each in layers)
+    return figure(sqnr_db(sum(math.prod(each.shape) for each in layers), noise))
 
 
 def verdict_by_kl(kl: float) -> Verdict:
@@ -56,6 +68,8 @@ def _by_decibels(decibels: float, bands: tuple[float, ...]) -> Verdict:
 
 def advice(manifest: Manifest | None, gate: str | None = None) -> str:
     """What to try for a failed `gate`, or without one for a model that loses too much."""
+    if gate is None and manifest and manifest.quality and getattr(manifest.quality, "unmeasured_layers", None):
+        return UNMEASURED_ADVICE
     if gate in _GATE_ADVICE or manifest is None:
         return _GATE_ADVICE.get(gate or "", "Try more bits, or calibration data.")
     *others, last = _remedies(manifest)
