@@ -82,7 +82,7 @@ class CalibrationData:
         spare = 0 if gates.data else min(_MOST_HELD_BACK, max(keys.samples, _FEWEST_HELD_BACK))
         request = replace(request, spare=spare, needs_spare=gates.needs_data)
         stream = StreamedModel(plan.source, code, weights_of(plan.source))
-        reader = Reader(stream.model, plan.source.folder, code.trusts_remote)
+        reader = Reader(stream.model, plan.source.folder, code.trusts_remote, plan.source)
         # Probing for folds, and tuning, look at smaller differences than bf16 can show.
         dtype = torch.float32 if plan.rescalings or plan.recipe.tuning else compute_dtype(plan.source, device)
         if plan.attentions and not reader.is_causal:

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 from dataclasses import replace
 
-from ptq_cli.base.errors import CheckError, InputError
+from ptq_cli.base.errors import CheckError, InputError, listing
 from ptq_cli.budget.search import SizeSearch
 from ptq_cli.checkpoint.checkpoint import MANIFEST
 from ptq_cli.pipeline.job import Job
@@ -15,6 +15,7 @@ from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.assemble import write_manifest
 from ptq_cli.release.destination import Staging
 from ptq_cli.release.manifest import Manifest
+from ptq_cli.verification.verdict import UNMEASURED_ADVICE
 
 
 def at_size(recipe: Recipe, bits: float) -> Recipe:
@@ -44,6 +45,10 @@ def write_smallest(
             manifest, figures = with_quality(job, attempt(bits).new, manifest)
             if figures is None or "kl" not in figures:
                 raise InputError("The model's outputs are not logits, so it has no KL. Give a scheme.")
+            if unmeasured := listing(figures["unmeasured"]):
+                raise CheckError(
+                    f"The data never runs through {unmeasured}, so KL says nothing of them. {UNMEASURED_ADVICE}"
+                )
         search.tried[bits] = world.broadcast(figures["kl"] if figures else math.inf)
         results[bits] = replace(job, data=None), manifest, figures
         progress.warn(f"At {bits:g} bits per weight, KL is {search.tried[bits]:.4g}.")
