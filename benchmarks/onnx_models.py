@@ -27,7 +27,7 @@ from ptq_cli.base.progress import Progress
 from ptq_cli.export.onnx.graphs import Graph
 from ptq_cli.export.onnx.trace import write_graph
 from ptq_cli.export.onnx.weights import OnnxWeights
-from ptq_cli.export.to_onnx import export_onnx
+from ptq_cli.pipeline.export import export
 
 MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
 BATCH, SENTENCES, TIMED_BATCHES, ROUNDS = 16, 256, 2, 5
@@ -52,7 +52,7 @@ def ours(source, name, arguments, **keys):
         recipe = ptq_cli.Recipe(target="onnx", calibration={"data": arguments.calib}, **keys)
         ptq_cli.quantize(source, release, recipe, threads=arguments.threads)
     if not folder.exists():
-        export_onnx(release, folder, Progress())
+        export(release, "onnx", folder, Progress())
     return folder / "onnx" / "model.onnx"
 
 

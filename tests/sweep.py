@@ -19,9 +19,9 @@ from support import as_printed, save
 
 import ptq_cli
 from ptq_cli.base.progress import Progress
-from ptq_cli.export.to_float import export_float
 from ptq_cli.models.architecture import quietly
 from ptq_cli.models.graph import is_expert
+from ptq_cli.pipeline.export import export
 
 PORTABLE = "Loads in transformers"
 
@@ -60,7 +60,7 @@ def _outcome(source, output, recipe, model_class, inputs):
     except ptq_cli.InputError as error:
         return f"Refused: {error}", {}
     document = ptq_cli.quantize(source, output, recipe, device="cpu", threads=1)
-    export_float(output, exported := output.with_suffix(".float"), Progress())
+    export(output, "float", exported := output.with_suffix(".float"), Progress())
     _assert_same(as_printed(document["load_with"]), model_class.from_pretrained(exported), inputs)
     unwatched = "; experts get nearest rounding" * _lacks_support(document)
     is_served_only = any(note.startswith("transformers will not load") for note in plan["notes"])

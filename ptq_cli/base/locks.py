@@ -7,7 +7,7 @@ import contextlib
 import errno
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _HELD = (errno.EAGAIN, errno.EACCES, errno.EDEADLK)
@@ -15,15 +15,31 @@ _HELD = (errno.EAGAIN, errno.EACCES, errno.EDEADLK)
 
 @contextlib.contextmanager
 def try_lock(path: Path) -> Iterator[bool]:
-    """Yields whether this process has the lock. The holder may delete the file and its folder."""
+    """Yields whether this process has the lock. The holder deletes the file at the end, and its folder if empty."""
     while True:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            is_ours = _lock(file.fileno())
-            # The last holder may have deleted the file between our opening and our locking it.
-            if not is_ours or (path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno()))):
-                yield is_ours
+        with contextlib.ExitStack() as after_closing, path.open("ab") as file:
+            if not _lock(file.fileno()):
+                yield False
                 return
+            # The last holder may have deleted the file between our opening and our locking it.
+            if path.exists() and os.path.samestat(path.stat(), os.fstat(file.fileno())):
+                try:
+                    yield True
+                finally:
+                    # Once it is closed, another may hold it. But Windows deletes no file that anyone has open.
+                    after_closing.callback(_quietly, path.parent.rmdir)
+                    if not _quietly(lambda: path.unlink(missing_ok=True)):
+                        after_closing.callback(_quietly, path.unlink)
+                return
+
+
+def _quietly(delete: Callable[[], None]) -> bool:
+    try:
+        delete()
+    except OSError:
+        return False
+    return True
 
 
 def _lock(descriptor: int) -> bool:

@@ -55,7 +55,9 @@ _READ_BY_FAMILY = {
 }
 _READ_IN_A_MODULE = (CONFIG, WEIGHTS, INDEX, "model-*-of-*.safetensors", ADAPTER_CONFIG, "adapter_model.safetensors")
 # Processors keep any further tokenizers in folders.
-_TOKENIZER_FOLDER = re.compile(r"(qformer|decoder|protein|char|bpe|wp|question_encoder|generator|speech)_tokenizer")
+_TOKENIZER_FOLDER = re.compile(
+    r"(qformer|alignment|decoder|protein|char|bpe|wp|question_encoder|generator|speech)_tokenizer"
+)
 _LICENCE = re.compile(
     r"(?i)(?!.*(key|secret|token))(\w+[ _-])*(licen[cs]e|notices?|copying|use_policy)"
     r"([ _-]\w+(\.\d+)?)*(\.(txt|md|rst|pdf|html|docx|apache|mit|model|code))?"

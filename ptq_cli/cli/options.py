@@ -11,7 +11,12 @@ Release = Annotated[str, Argument(metavar="DIR", help="A folder that `ptq quanti
 ReleaseOrGguf = Annotated[str, Argument(metavar="DIR", help="A folder that `ptq quantize` wrote, or any GGUF file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
-Force = Annotated[bool, Option("--force", help="Replace a folder that holds a ptq manifest.")]
+Force = Annotated[bool, Option("--force", help="Replace an earlier result, with its manifest and card.")]
+Include = Annotated[
+    list[str] | None,
+    Option(metavar="PATTERN", help="Also copy these files: a path, a glob or re:REGEX. Repeatable."),
+]
+Name = Annotated[str | None, Option("--name", metavar="NAME", help="What the card and a GGUF file call the model.")]
 Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads. Default: all cores.")]
 Plugins = Annotated[
     list[Path] | None, Option(metavar="FILE.py", help="Run a file that registers strategies or losses. Repeatable.")

@@ -71,6 +71,14 @@ def quantize(
     samples: options.Samples = None,
     seq_len: options.SeqLen = None,
     column: options.Column = None,
+    self_written: Annotated[
+        float | None,
+        Option(
+            min=0,
+            metavar="RATIO",
+            help="Tokens that a language model writes for each of yours. Default: 0.5, or 0 past 2 B weights.",
+        ),
+    ] = None,
     seed: Annotated[int | None, Option(min=0, metavar="N", help="Draws the samples. Default: 0.")] = None,
     gate_data: Annotated[
         str | None, Option("--data", metavar="DATA", help="Judge the result on this, and not on held-back samples.")
@@ -84,8 +92,10 @@ def quantize(
     no_fallbacks: options.NoFallbacks = None,
     card: Annotated[bool, Option("--card", help="Write a model card for the Hub.")] = False,
     base_model: Annotated[
-        str | None, Option(metavar="ID", help="For the card, a local source's id on the Hub.")
+        str | None, Option(metavar="ID", help="For the card, the id on the Hub of a local source or adapter's base.")
     ] = None,
+    name: options.Name = None,
+    include: options.Include = None,
     model_factory: options.ModelFactory = None,
     trust_remote_code: options.Trust = False,
     activation_memory: options.ActivationMemory = None,
@@ -133,6 +143,8 @@ def quantize(
             max_memory=None if max_memory is None else parse_size(max_memory),
             card=card,
             base_model=base_model,
+            name=name,
+            include=include or (),
             force=force,
             dry_run=dry_run,
             progress=progress,
@@ -142,7 +154,10 @@ def quantize(
     if not world.is_leader:
         return
     if "verification" in document:
-        reports.save(document["verification"])
+        try:
+            reports.save(document["verification"])
+        except ptq_cli.MachineError as error:
+            raise ptq_cli.MachineError(f"{document['output']} is written, and passed its checks. {error}") from None
     for note in (*document["notes"], *document.get("verification", {}).get("notes", ())):
         tell("note", note)
     (print_json if json else summaries.show_plan if dry_run else summaries.show_result)(document)
@@ -159,7 +174,7 @@ def _recipe(context: Context) -> "ptq_cli.Recipe":
         raise ptq_cli.InputError("--bits names a scheme. Give either it or --scheme.")
     sampling = options.given(context, "samples", "seq_len", "column")
     sections = {
-        "calibration": options.given(context, "data", "seed") | sampling,
+        "calibration": options.given(context, "data", "seed", "self_written") | sampling,
         "budget": options.given(context, "bits_per_weight", "fit", "sensitivity"),
         "gates": options.given(context, *options.GATES)
         | ({"data": flags["gate_data"]} | sampling if flags["gate_data"] else {}),
@@ -169,6 +184,8 @@ def _recipe(context: Context) -> "ptq_cli.Recipe":
         recipe = with_flags(ptq_cli.Recipe.load(flags["config"]), recipe)
     if sampling and not (recipe.has_data or flags["gate_data"]):
         raise ptq_cli.InputError("--samples, --seq-len and --column describe calibration data. Give --calib too.")
+    if flags["self_written"] is not None and not recipe.has_data:
+        raise ptq_cli.InputError("--self-written adds to calibration data. Give --calib too.")
     budget = recipe.given().get("budget", {})
     if flags["max_kl"] is not None and not (recipe.scheme or budget.keys() & {"bits_per_weight", "fit"}):
         gates = {key: value for key, value in recipe.given()["gates"].items() if key != "max_kl"}

@@ -196,7 +196,12 @@ def export(
     ] = None,
     unsigned: Annotated[
         bool | None,
-        Option("--unsigned", help="For onnx: uint8 weights, exact on x86 without VNNI, and slower with it."),
+        Option(
+            "--unsigned/--signed",
+            help="For onnx with 8-bit activations. uint8 weights, the default, are right on any CPU. "
+            "int8 ones are faster with VNNI, and wrong on x86 without it.",
+            show_default=False,
+        ),
     ] = None,
     model_factory: options.ModelFactory = None,
     data: Annotated[
@@ -205,13 +210,16 @@ def export(
     trust_remote_code: Annotated[
         bool | None, Option("--trust-remote-code", help="Run the code that ships with the model.")
     ] = None,
+    include: options.Include = None,
+    name: options.Name = None,
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
     """Write a quantized model in another format."""
     from ptq_cli.cli import summaries
+    from ptq_cli.pipeline.export import export as write_export
 
     given = options.given(context, "embeddings", "unsigned", "model_factory", "data", "trust_remote_code")
     with reporting() as progress:
-        document = registry.export(path, to, output.expanduser(), progress, **given)
+        document = write_export(path, to, output.expanduser(), progress, include=include or (), name=name, **given)
     (print_json if json else summaries.show_export)(document)

@@ -47,6 +47,7 @@ def show_result(document: Document) -> None:
         *(f"  {line}" for line in bytes_lines(document) + budget_lines(document)),
         *([f"  {data_line(document['calibration'])}"] if document["calibration"] else []),
         *(f"  {line}" for line in distillation_lines(document)),
+        *(f"  {line}" for line in _shipping_lines(document)),
         "Worst layers, by SQNR:",
         *(f"  {quantized[name]['sqnr_db']:5.1f} dB  {name}" for name in worst),
         *how_to_load,
@@ -60,6 +61,7 @@ def show_plan(document: Document) -> None:
 
     disk, memory = (format_size(document["needs"][key]) for key in ("disk_bytes", "memory_bytes"))
     spilled, whole = (document["needs"][key] for key in ("temporary_disk_bytes", "distillation_bytes"))
+    gpu = document["needs"].get("gpu_memory_bytes")
     sample, seconds = document["first_sample"], document["estimated_seconds"]
     rows: Counter[tuple[str, ...]] = Counter()
     for name, record in document["tensors"].items():
@@ -80,12 +82,23 @@ def show_plan(document: Document) -> None:
         *budget_lines(document),
         *([data_line(document["calibration"])] if document["calibration"] else []),
         *(["The first sample, as the model will see it:", *_shortened(sample)] if sample else []),
+        *_shipping_lines(document),
         f"It needs {disk} of disk and about {memory} of memory.",
+        *([f"It needs about {format_size(gpu)} of GPU memory."] if gpu else []),
         *([] if seconds is None else [f"It will take roughly {format_duration(seconds)} on this machine."]),
-        *([f"The backward pass needs about {format_size(spilled)} more disk, in TMPDIR."] if spilled else []),
+        *([f"Calibration needs about {format_size(spilled)} more disk, in TMPDIR."] if spilled else []),
         *([f"Distillation holds the whole model, in about {format_size(whole)} on each device."] if whole else []),
         f"{len(document['units'])} work units; layers found by {document['layers_found_by']}. No model was written.",
     )
+
+
+def _shipping_lines(document: Document) -> list[str]:
+    lines = [f"Files that ship with it: {', '.join(copied)}"] if (copied := document.get("copied")) else []
+    if count := document.get("left_behind"):
+        lines.append(
+            f"{count:,} other {'file stays' if count == 1 else 'files stay'} behind. --include PATTERN adds files."
+        )
+    return lines
 
 
 def _shortened(text: str) -> list[str]:
@@ -145,6 +158,8 @@ def _decibels(figures: Document) -> str:
 def show_export(document: Document) -> None:
     types = "".join(f", {count} {name}" for name, count in document.get("types", {}).items())
     print_lines(f"Wrote {document['output']}: {format_size(document['bytes'])}{types}{' tensors' if types else ''}")
+    for line in _shipping_lines(document):
+        print_lines(f"  {line}")
     for name, graph in document.get("graphs", {}).items():
         print_lines(f"  {name} gives the release's outputs in ONNX Runtime, to {graph['sqnr_db']:.0f} dB")
 

@@ -4,17 +4,19 @@
 """
 
 import importlib
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ptq_cli.base.errors import InputError
-from ptq_cli.base.progress import Progress
 
 
 class Exporter(NamedTuple):
     module: str
     function: str
-    """It takes a release's path, the output, a Progress and `options`, and returns the document."""
+    """It takes a release's path, an empty folder or a file's path, a Progress and `options`, and returns the document.
+
+    It writes only the weights and the config. One that writes a file also takes the model's `name`.
+    """
     help: str
     writes_file: bool = False
     options: tuple[str, ...] = ()
@@ -33,10 +35,11 @@ EXPORTERS = {
 }
 
 
-def export(path: str, to: str, output: Path, progress: Progress, **options: object) -> dict[str, Any]:
-    """Writes the release at `path` in the format `to`, and returns what `ptq export --json` prints."""
-    for option in options.keys() - EXPORTERS[to].options:
-        takers = " or ".join(name for name, exporter in EXPORTERS.items() if option in exporter.options)
+def exporter(to: str, options: Iterable[str]) -> Callable[..., dict[str, Any]]:
+    """The function that writes the format `to`. Raises InputError if it does not take those options."""
+    for option in set(options) - set(EXPORTERS[to].options):
+        takers = " or ".join(name for name, each in EXPORTERS.items() if option in each.options)
         raise InputError(f"--{option.replace('_', '-')} applies only to --to {takers}.")
+    function: Callable[..., dict[str, Any]]
     function = getattr(importlib.import_module(f"{__package__}.{EXPORTERS[to].module}"), EXPORTERS[to].function)
-    return {"output": str(output), "to": to, **function(path, output, progress, **options)}
+    return function

@@ -44,7 +44,7 @@ def predicts_text(config: dict[str, Any] | None) -> bool:
 def loading_lines(folder: Path, shown_as: str, *, trusts_remote: bool, uses_encoder: bool = True) -> list[str]:
     """Statements that leave the release in `folder` in the variable `model`. They name it by the path `shown_as`."""
     config = read_json_object(folder / CONFIG)
-    section, architecture = config["quantization_config"], architecture_of(config) or ""
+    section, architecture = config.get("quantization_config", {}), architecture_of(config) or ""
     is_refused = section.get("format") == "ptq" or section.get("quantization_status", "compressed") != "compressed"
     if is_refused or not architecture.isidentifier():
         return ["import ptq_cli", f"model = ptq_cli.load({shown_as!r}{'' if architecture else ', your_module'})"]
@@ -63,7 +63,7 @@ def loading_lines(folder: Path, shown_as: str, *, trusts_remote: bool, uses_enco
         arguments += ['dtype="bfloat16"'] if needs_bf16 else []
         call, inner = f"transformers.{loader}.from_pretrained", "model"
     package, loading = call.partition(".")[0], f"model = {call}({', '.join(arguments)})"
-    if section.get("dequantize") or starts_with_forward(config, folder):
+    if not section or section.get("dequantize") or starts_with_forward(config, folder):
         return [f"import {package}", loading]
     return [
         f"import compressed_tensors.offload, {package}",

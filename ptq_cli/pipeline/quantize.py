@@ -2,14 +2,19 @@
 
 import os
 import shlex
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ptq_cli.adapters.open import open_source
 from ptq_cli.base.devices import device_failures
 from ptq_cli.base.errors import CheckError, InputError, MachineError
-from ptq_cli.base.progress import Progress
+from ptq_cli.base.files import file_size, sha256
+from ptq_cli.base.progress import Progress, optional_step
 from ptq_cli.base.sizes import format_duration, format_size
+from ptq_cli.checkpoint.checkpoint import MANIFEST, is_gguf
+from ptq_cli.checkpoint.companions import CARD
 from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.distributed.worker import Worker
@@ -19,12 +24,15 @@ from ptq_cli.pipeline.job import Job, completed, plan_job
 from ptq_cli.pipeline.quality import Figures, with_quality
 from ptq_cli.pipeline.write import write_release
 from ptq_cli.plan.exports import EXPORT_TARGETS
+from ptq_cli.plan.gpu import for_measuring
 from ptq_cli.recipe.model import FOLDER_RUNTIMES, Recipe
-from ptq_cli.release.destination import FileStaging, Staging, staged_together
-from ptq_cli.release.manifest import Manifest
+from ptq_cli.release.assemble import write_manifest
+from ptq_cli.release.destination import FileStaging, Staging, check_card_beside, staged_together
+from ptq_cli.release.manifest import FileRecord, Manifest
 from ptq_cli.release.reader import open_release
-from ptq_cli.report.card import Card
+from ptq_cli.report.card import Card, checked_name, is_misleading
 from ptq_cli.report.documents import plan_document, release_document
+from ptq_cli.report.uses import release_uses
 from ptq_cli.verification.verdict import advice
 
 _MORE_THAN_ANY_SCHEME = 64
@@ -45,6 +53,8 @@ def quantize(
     max_memory: int | None = None,
     card: bool = False,
     base_model: str | None = None,
+    name: str | None = None,
+    include: Sequence[str] = (),
     force: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
@@ -58,17 +68,32 @@ def quantize(
     "file.py:name". An `output` that ends in .gguf is a GGUF file, with its manifest beside it.
     Sizes are in bytes. If the recipe's gates fail, it raises CheckError and writes no `output`.
     With `card` it writes a model card, which names `base_model` if the source is not on the Hub.
+    `name` is what the card and a GGUF file call the model. Only the model's own files are copied, and those
+    that match a pattern in `include`.
     """
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else Recipe.load(recipe)
     worker = Worker.of(_world, _workers, device, threads, activation_memory, max_memory, progress or Progress())
     code = ModelCode.of(model_factory, trust_remote_code)
     checkpoint, recipe = open_source(source), completed(recipe, output)
-    model_card = Card.of(checkpoint, os.fspath(source), base_model, worker.progress) if card or base_model else None
+    checkpoint = replace(checkpoint, name=checked_name(name) or checkpoint.name)
+    writes_gguf = recipe.target == "gguf" if output is None else is_gguf(output)
+    if include and writes_gguf:
+        raise InputError("--include adds files to a folder, and a GGUF file is one file. Remove it.")
+    worker, model_card = for_measuring(worker, checkpoint, recipe), None
+    if card or base_model or (not writes_gguf and is_misleading(checkpoint)):
+        model_card = Card.of(checkpoint, os.fspath(source), base_model, name, worker.progress)
 
     def planned(keys: Recipe) -> Job:
-        return plan_job(checkpoint, output, keys, code, worker, max_shard_size, force=force, dry_run=dry_run)
+        return plan_job(
+            checkpoint, output, keys, code, worker, max_shard_size, include=include, force=force, dry_run=dry_run
+        )
 
+    def check_card(file: Path) -> None:
+        if is_gguf(file) and not force and _world.is_leader:
+            check_card_beside(file, model_card is not None, "use --force")
+
+    check_card(Path(output or "").expanduser())
     search = None
     if recipe.searches_size:
         from ptq_cli.budget.run import predicted_curve
@@ -82,12 +107,14 @@ def quantize(
         curve = predicted_curve(checkpoint, at_size(recipe, _MORE_THAN_ANY_SCHEME), code, worker, max_shard_size)
         search = SizeSearch(recipe.gates.max_kl or 0 if recipe.gates else 0, *curve)
     job = planned(at_size(recipe, search.next_size() or 0) if search else recipe)
-    seconds = _estimated_seconds(job)
+    check_card(job.output)
+    seconds, shipped = _estimated_seconds(job), {} if writes_gguf else job.shipment.document()
     if dry_run:
-        notes = [*(job.data.notes if job.data else ()), *(job.data.given.notes if job.data and job.data.given else ())]
+        notes = [*job.worker.notes, *(job.data.given.notes if job.data and job.data.given else ())]
         notes += [*filter(None, [job.shortfall]), *["This is the first size that --max-kl would try."] * bool(search)]
-        shown = {"first_sample": job.data and job.data.first_sample(), "estimated_seconds": seconds}
-        return plan_document(job.plan, job.output, job.samples, job.resources, notes) | shown
+        shown: dict[str, Any] = {"first_sample": job.data and job.data.first_sample(), "estimated_seconds": seconds}
+        shown["device"] = job.worker.backend.device
+        return plan_document(job.plan, job.output, job.samples, job.resources, notes) | shown | shipped
     if job.shortfall:
         raise MachineError(job.shortfall)
     if seconds and seconds >= _WORTH_TELLING_SECONDS:
@@ -99,7 +126,13 @@ def quantize(
             job, manifest, figures = write_smallest(search, job, lambda bits: planned(at_size(recipe, bits)), staging)
         elif manifest := write_release(job, staging):
             manifest, figures = with_quality(job, staging.new, manifest)
-        return _concluded(job, source, staging, manifest, figures, model_card) if manifest else {}
+        if not manifest:
+            return {}
+        manifest, gates = _concluded(job, source, staging, manifest, figures, model_card)
+        check_card(job.output)  # it may have been written meanwhile
+    document = {"output": str(job.output), "backend": job.worker.backend.name}
+    document |= release_document(manifest, job.plan.source.config)
+    return document | shipped | _next_steps(job, source, manifest) | gates
 
 
 def _estimated_seconds(job: Job) -> int | None:
@@ -107,7 +140,9 @@ def _estimated_seconds(job: Job) -> int | None:
         return None
     from ptq_cli.calibration.duration import estimated_seconds
 
-    return estimated_seconds(job.data, job.worker)
+    with optional_step("The estimate of the time", job.worker.progress):
+        return estimated_seconds(job.data, job.worker)
+    return None
 
 
 def _concluded(
@@ -117,29 +152,55 @@ def _concluded(
     manifest: Manifest,
     figures: Figures | None,
     card: Card | None,
-) -> dict[str, Any]:
-    """Makes a judged release ready to publish, and returns its document. Raises CheckError if a gate fails."""
-    plan, output = job.plan, str(job.output)
+) -> tuple[Manifest, dict[str, Any]]:
+    """Makes a judged release ready to publish. Returns its manifest and any checks, or raises CheckError."""
+    plan, release = job.plan, staging.new
     if isinstance(staging, FileStaging) and plan.form:
         from ptq_cli.export.to_gguf import write_with_manifest
 
-        release, lines = staging.file, [f"llama-cli -m {shlex.quote(output)}"]
+        release = staging.file
         manifest = write_with_manifest(open_release(staging.new), plan.form, release, job.worker.progress)
-    else:
-        release, lines = staging.new, loading_lines(staging.new, output, trusts_remote=job.code.trusts_remote)
+    elif card:
+        (release / CARD).unlink(missing_ok=True)  # the source's must not ship, even if the new one fails
+        manifest = _with_card_recorded(release, manifest)
     gates = {"verification": _check_gates(job, source, release, figures)} if plan.recipe.gates else {}
-    manifest = card.write(release, staging.place.name, manifest, job.code) if card else manifest
-    assert manifest.quality is not None
-    next_steps = {"advice": advice(manifest) if manifest.quality.verdict in ("poor", "unusable") else None}
-    if (to := plan.recipe.target) in EXPORT_TARGETS:
+    if card:
+        uses, name = [], staging.place.name
+        with optional_step("The card's advice on loading", job.worker.progress):
+            uses = list(release_uses(release, name, manifest, job.code.trusts_remote))
+        with optional_step("The card", job.worker.progress):
+            card.write(release, name, manifest, uses)
+            manifest = _with_card_recorded(release, manifest) if release.is_dir() else manifest
+    return manifest, gates
+
+
+def _with_card_recorded(folder: Path, manifest: Manifest) -> Manifest:
+    """Brings the manifest in `folder` up to date with the card there, or with its absence."""
+    files = {name: record for name, record in manifest.files.items() if name != CARD}
+    if (card := folder / CARD).exists():
+        files[CARD] = FileRecord(sha256=sha256(card), bytes=file_size(card))
+    write_manifest(manifest := manifest.model_copy(update={"files": dict(sorted(files.items()))}), folder / MANIFEST)
+    return manifest
+
+
+def _next_steps(job: Job, source: str | os.PathLike[str], manifest: Manifest) -> dict[str, Any]:
+    """How to load, improve, export and measure a result that is in place."""
+    recipe, output, quality = job.plan.recipe, str(job.output), manifest.quality
+    assert quality is not None
+    steps: dict[str, Any] = {"load_with": [f"llama-cli -m {shlex.quote(output)}"] * is_gguf(output), "advice": None}
+    with optional_step("The advice on what to do next", job.worker.progress):
+        steps["load_with"] = steps["load_with"] or loading_lines(
+            job.output, output, trusts_remote=job.code.trusts_remote
+        )
+        steps["advice"] = advice(manifest) if quality.verdict in ("poor", "unusable") else None
+    if (to := recipe.target) in EXPORT_TARGETS:
         factory = ["--model-factory", "FILE.py:NAME", "--data", "DATA"] if job.code.factory else []
-        next_steps["export_with"] = shlex.join(["ptq", "export", output, "--to", to, "-o", f"{output}-{to}", *factory])
-    if manifest.quality.basis in ("weights", "calibration samples"):
-        template = ["--gguf-template", plan.recipe.gguf_template] if plan.recipe.gguf_template else []
+        steps["export_with"] = shlex.join(["ptq", "export", output, "--to", to, "-o", f"{output}-{to}", *factory])
+    if quality.basis in ("weights", "calibration samples"):
+        template = ["--gguf-template", recipe.gguf_template] if recipe.gguf_template else []
         command = ["ptq", "eval", output, "--against", os.fspath(source), "--data", "held-out.txt", *template]
-        next_steps["measure_with"] = shlex.join(command)
-    document = {"output": output, "backend": job.worker.backend.name} | release_document(manifest, plan.source.config)
-    return document | {"load_with": lines} | next_steps | gates
+        steps["measure_with"] = shlex.join(command)
+    return steps
 
 
 def _check_gates(job: Job, source: str | os.PathLike[str], release: Path, figures: Figures | None) -> dict[str, Any]:

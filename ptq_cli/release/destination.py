@@ -12,10 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ptq_cli.base.errors import CheckError, InputError, MachineError
-from ptq_cli.base.files import sync
+from ptq_cli.base.files import reading, sync
 from ptq_cli.base.locks import try_lock
 from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST, Checkpoint, is_gguf, manifest_beside
+from ptq_cli.checkpoint.companions import CARD
 from ptq_cli.distributed.process_group import ProcessGroup
+
+CARD_MARK = ", quantized with ptq "
+"""Words that tell a card of ptq's from a user's own."""
 
 _WORK = ".ptq-partial"
 _WORTH_KEEPING_SECONDS = 120
@@ -101,11 +105,33 @@ class FileStaging(Staging):
         return self.folder / "file" / self.place.name
 
     def publish(self) -> None:
-        # The manifest goes first: with it in place, --force can replace whatever a crash leaves.
-        for path in sorted(self.file.parent.iterdir(), key=lambda each: each == self.file):
+        """Puts the file in place with its manifest and card, and removes those of the file before."""
+        manifest, card = manifest_beside(self.place), card_beside(self.place)
+        for stale in [manifest] + [card] * is_ptq_card(card):
+            if os.path.lexists(stale) and not self.file.with_name(stale.name).exists():
+                stale.unlink()
+        # In this order, the same command can replace whatever a crash leaves.
+        for path in filter(os.path.exists, (manifest_beside(self.file), self.file, card_beside(self.file))):
             sync(path)
             path.replace(self.place.with_name(path.name))
         sync(self.place.parent)
+
+
+def card_beside(file: Path) -> Path:
+    return file.with_name(f"{file.name}.{CARD}")
+
+
+def is_ptq_card(path: Path) -> bool:
+    with reading(path):
+        return os.path.isfile(path) and CARD_MARK.encode() in path.read_bytes()  # noqa: PTH113
+
+
+def check_card_beside(file: Path, writes_card: bool, way_out: str) -> None:
+    """Raises InputError if a new `file` would overwrite or outdate a card, which its owner may have edited."""
+    card = card_beside(file)
+    if os.path.lexists(card) and (writes_card or is_ptq_card(card)):
+        fate = "be overwritten" if writes_card else "describe the wrong file"
+        raise InputError(f"{card} already exists, and would {fate}. Choose another name, or {way_out}.")
 
 
 def check_destination(output: Path, source: Checkpoint, force: bool) -> None:
@@ -203,18 +229,24 @@ def check_absent(output: Path) -> None:
 
 
 @contextlib.contextmanager
-def staged_file(output: Path) -> Iterator[Path]:
-    """Yields the path of a hidden file, which becomes `output` if the block succeeds."""
-    check_absent(output)
+def staged_file(output: Path, with_card: bool = False) -> Iterator[Path]:
+    """Yields the path of a hidden file, which becomes `output` if the block succeeds. A card beside it goes along."""
+
+    def check() -> None:
+        check_absent(output)
+        check_card_beside(output, with_card, "delete it")
+
+    check()
     with _locked(output) as work:
+        own = FileStaging(work.place, work.folder / "export")
         try:
-            yield (partial := work.folder / "partial")
-            sync(partial)
-            check_absent(output)
-            partial.rename(work.place)
-            sync(work.place.parent)
+            shutil.rmtree(own.folder, ignore_errors=True)
+            own.file.parent.mkdir(parents=True)
+            yield own.file
+            check()
+            own.publish()
         finally:
-            partial.unlink(missing_ok=True)
+            shutil.rmtree(own.folder, ignore_errors=True)
             if not work.journal.exists():
                 _remove(work.folder)
 
@@ -247,11 +279,9 @@ def clear(folder: Path, but: list[Path]) -> None:
 
 
 def _remove(work: Path) -> None:
-    """Deletes a work folder. Its lock goes last, since another run may start the moment that it is gone."""
+    """Empties a work folder. It goes with its lock, since another run may start the moment that that is gone."""
     with contextlib.suppress(OSError):
         clear(work, but=[work / "lock"])
-        (work / "lock").unlink()
-        work.rmdir()
 
 
 def _marks_completion(path: Path) -> tuple[bool, bool]:

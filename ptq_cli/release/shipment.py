@@ -3,8 +3,8 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,6 +37,9 @@ class Shipment:
     @property
     def nbytes(self) -> int:
         return sum(map(file_size, self.origins.values()))
+
+    def without(self, names: Container[str]) -> Self:
+        return replace(self, origins={name: path for name, path in self.origins.items() if name not in names})
 
     def copy_to(self, folder: Path) -> None:
         for name, origin in self.origins.items():
@@ -75,9 +78,8 @@ def _files(folder: Path, opens_all: bool, place: str = "") -> Iterator[str]:
     with contextlib.suppress(OSError), os.scandir(folder / place) as found:
         entries = sorted(found, key=lambda entry: entry.name)
     for entry in entries:
-        if os.path.isfile(entry):  # noqa: PTH113 - the other ways to ask raise on a link in a circle
-            yield place + entry.name
-        elif not opens_all and (is_hidden(entry.name) or os.path.exists(Path(entry, "pyvenv.cfg"))):  # noqa: PTH110
+        is_closed = not opens_all and (is_hidden(entry.name) or os.path.exists(Path(entry, "pyvenv.cfg")))  # noqa: PTH110
+        if is_closed or os.path.isfile(entry):  # noqa: PTH113 - the other ways to ask raise on a link in a circle
             yield place + entry.name
         elif not (place and entry.is_symlink()):
             yield from _files(folder, opens_all, f"{place}{entry.name}/")

@@ -1,143 +1,186 @@
 """A model card for the Hub: what ptq did and measured, above the source's own text."""
 
 import re
-import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from pathlib import Path, PureWindowsPath
+from typing import Self
 
-import yaml
-
-from ptq_cli.base.errors import InputError, message_of
-from ptq_cli.base.files import reading, replace_file, sha256
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.files import reading, replace_file
 from ptq_cli.base.progress import Progress
-from ptq_cli.base.text import decoded, printable
+from ptq_cli.base.sizes import format_size
+from ptq_cli.base.text import decoded
 from ptq_cli.checkpoint import hub
-from ptq_cli.checkpoint.checkpoint import MANIFEST, Checkpoint, is_gguf, open_checkpoint
-from ptq_cli.models.code import ModelCode
-from ptq_cli.models.usage import architecture_of, loading_lines
-from ptq_cli.release.assemble import write_manifest
-from ptq_cli.release.contents import read_contents
-from ptq_cli.release.declared import Declared
-from ptq_cli.release.manifest import FileRecord, Manifest
+from ptq_cli.checkpoint.checkpoint import ADAPTER_CONFIG, Checkpoint
+from ptq_cli.checkpoint.companions import CARD, origin_of
+from ptq_cli.release.destination import CARD_MARK, card_beside, is_ptq_card
+from ptq_cli.release.manifest import Manifest
+from ptq_cli.release.reader import Release
 from ptq_cli.report import formats
 from ptq_cli.report.documents import release_document
-from ptq_cli.verification.runtimes import target_problems
+from ptq_cli.report.front_matter import FrontMatter
 
-_README = "README.md"
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?", re.S | re.M)
 # These describe the source's scores and ancestry, which are not the result's.
 _NOT_INHERITED = ("model-index", "base_model", "base_model_relation", "new_version")
-# The source's weights in these formats are left behind.
-_FORMAT_TAGS = ("onnx", "transformers.js", "openvino", "gguf", "mlx", "tf", "jax")
-_SERVERS = {"vllm": ("vLLM", "vllm serve"), "sglang": ("SGLang", "python -m sglang.launch_server --model-path")}
+# These tell the Hub of weights that are left behind.
+_FORMAT_TAGS = ("onnx", "transformers.js", "openvino", "gguf", "mlx", "tf", "jax", "compressed-tensors", "peft", "lora")
+_MAY_BE_PATHS = ("base_model", "tags", "datasets", "model_name")
+_LOCAL_PATH = re.compile(r"(base_model:(?:\w\w+:)?)?(?P<path>(~|\.\.?|[A-Za-z]:|\\)?[/\\].*\w.*)")
+_SOURCES_PART = re.compile(r"\n\n---\n\n(# The card of .*)", re.S)
+_EXPORTS = {"float": "float tensors", "gguf": "GGUF", "onnx": "ONNX", "mlx": "MLX"}
 
 
 @dataclass(frozen=True)
 class Card:
-    source_name: str
+    title: str | None
+    """As Markdown. None takes the output's name."""
     base_model: str | None
-    metadata: dict[str, Any]
-    text: str
-    """Those two are the source's."""
+    metadata: FrontMatter
+    appendix: str
+    """The source's text under a heading, or nothing."""
 
     @classmethod
-    def of(cls, source: Checkpoint, given: str, base_model: str | None, progress: Progress) -> Self:
+    def of(cls, source: Checkpoint, given: str, base_model: str | None, name: str | None, progress: Progress) -> Self:
         """Reads the card of the source that the user has `given`. Raises InputError if it is malformed."""
         if base_model is not None and ("@" in base_model or not hub.is_model_id(base_model)):
             raise InputError(f"--base-model takes an id on the Hub, such as owner/name, and not {base_model!r}.")
-        path, text = source.folder / _README, ""
-        if source.owns_folder and path.exists():
-            with reading(path):
-                text = decoded(path.read_bytes(), path)
-        front = _FRONT_MATTER.match(text)
-        try:
-            metadata = yaml.safe_load(front[1]) if front else None
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
-            raise InputError(f"The metadata of {path} is not valid YAML ({message_of(error)}). Mend it.") from None
-        if not isinstance(metadata, dict | None):
-            raise InputError(f"The metadata of {path} should be keys with values. Mend it.")
-        card = cls(source.name, base_model or hub.id_of(given), metadata or {}, text[front.end() if front else 0 :])
-        if card.base_model is None:
-            progress.warn("The card has no base_model, since the source is not from the Hub. --base-model names one.")
-        if "license" not in card.metadata:
+        metadata, text = _read(source)
+        is_merged = ADAPTER_CONFIG in source.files
+        base_model = base_model or hub.id_of(str(source.weight_files[0]) if is_merged else given)
+        if base_model is None:
+            origin = "adapter's base" if is_merged else "source"
+            progress.warn(
+                f"The card has no base_model, since the {origin} is not from the Hub. --base-model names one."
+            )
+        if not metadata.values("license"):
             progress.warn(
                 "The source's card states no licence, so neither does the new one. Add it before you publish."
             )
-        return card
+        whose = "the base model" if _has_bases_card(source) else "the adapter" if is_merged else source.name
+        return cls(name and formats.escaped(name), base_model, metadata, _appendix(whose, text))
 
-    def write(self, release: Path, name: str, manifest: Manifest, code: ModelCode) -> Manifest:
-        """Writes the card of a staged folder or GGUF file that will be called `name`. Returns its manifest."""
-        metadata = {key: value for key, value in self.metadata.items() if key not in _NOT_INHERITED}
-        metadata |= {"base_model": self.base_model} if self.base_model else {}
-        tags = tags if isinstance(tags := metadata.get("tags") or [], list) else [tags]
-        tags = [*(each for each in tags if each not in _FORMAT_TAGS), "quantized", "ptq", manifest.layout]
-        metadata |= {"base_model_relation": "quantized", "tags": list(dict.fromkeys(map(str, tags)))}
-        if manifest.layout != "compressed-tensors":
-            metadata.pop("library_name", None)
-        parts = [*self._description(name, manifest), "## Use", *_uses(release, name, manifest, code)]
-        parts += (
-            ["---", f"# The card of {formats.escaped(self.source_name)}", self.text.strip("\n")]
-            if self.text.strip()
-            else []
-        )
-        front = yaml.safe_dump(metadata, sort_keys=False, allow_unicode=True)
-        path = release.with_name(f"{release.name}.{_README}") if is_gguf(release) else release / _README
-        replace_file(path, "\n\n".join([f"---\n{front}---", *parts]).encode() + b"\n")
-        if is_gguf(release):
-            return manifest
-        files = manifest.files | {_README: FileRecord(sha256=sha256(path), bytes=path.stat().st_size)}
-        write_manifest(
-            manifest := manifest.model_copy(update={"files": dict(sorted(files.items()))}), release / MANIFEST
-        )
-        return manifest
+    @classmethod
+    def for_export(cls, release: Release, name: str | None) -> Self | None:
+        """The card that an export needs in place of the release's, or None if that is the source's and still holds."""
+        checkpoint, title = release.checkpoint, name and formats.escaped(name)
+        if not (is_ours := _is_ours(checkpoint)) and not is_misleading(checkpoint):
+            return None
+        metadata, text = _read(checkpoint)
+        if not is_ours:
+            return cls(title, None, metadata, _appendix(release.manifest.source.name, text))
+        heading, theirs = re.match(r"\s*# (.+)", text), _SOURCES_PART.search(text)
+        base_model = next(filter(hub.is_model_id, metadata.values("base_model")), None)
+        return cls(title or (heading and heading[1]), base_model, metadata, theirs[1].strip("\n") if theirs else "")
 
-    def _description(self, name: str, manifest: Manifest) -> Iterator[str]:
-        document, source = release_document(manifest, None), formats.escaped(self.base_model or self.source_name)
+    def write(self, release: Path, name: str, manifest: Manifest, uses: list[str]) -> None:
+        """Writes the card of a staged folder or GGUF file that will be called `name`."""
+        self._write(release, name, manifest, manifest.layout, self._rows(manifest), uses)
+
+    def write_exported(
+        self, export: Path, name: str, manifest: Manifest, to: str, nbytes: int, uses: list[str]
+    ) -> None:
+        """Writes the card of a staged export, whose weights take `nbytes`, of the release that has `manifest`."""
+        rows = {"Format": f"Exported to {_EXPORTS.get(to, to)}"} | self._rows(manifest) | {"Size": format_size(nbytes)}
+        rows = {title.replace("Quality", "Quality before the export"): text for title, text in rows.items()}
+        self._write(export, name, manifest, to, rows, uses)
+
+    def _write(
+        self, place: Path, name: str, manifest: Manifest, form: str, rows: dict[str, str], uses: list[str]
+    ) -> None:
+        is_merged = ADAPTER_CONFIG in manifest.source.files
+        metadata = self._metadata(form, "finetune" if is_merged else "quantized")
+        source = formats.escaped(self.base_model or manifest.source.name)
         source = f"[{source}](https://huggingface.co/{self.base_model})" if self.base_model else source
-        yield f"# {formats.escaped(name)}"
-        yield f"This is {source}, quantized with ptq {manifest.ptq_version}."
-        licence = self.metadata.get("license_name") or self.metadata.get("license")
+        if is_merged:
+            source = f"a fine-tune{f' of {source}' if self.base_model else ''}, with its adapter merged"
+        parts = [
+            f"---\n{metadata.text()}---",
+            f"# {self.title or formats.escaped(name)}",
+            f"This is {source}{CARD_MARK}{formats.escaped(manifest.ptq_version)}.",
+            formats.table(("", ""), list(rows.items())),
+            *(["## Use", *uses] if uses else []),
+            *(["---", self.appendix] if self.appendix else []),
+        ]
+        replace_file(card_beside(place) if place.is_file() else place / CARD, "\n\n".join(parts).encode() + b"\n")
+
+    def _metadata(self, form: str, relation: str) -> FrontMatter:
+        metadata = self.metadata.without(*_NOT_INHERITED)
+        metadata = metadata.filtered("tags", lambda tag: tag not in _FORMAT_TAGS and not tag.startswith("base_model:"))
+        metadata = metadata.extended("tags", ["quantized", "ptq", *([form] if form != "float" else [])])
+        libraries = set(metadata.values("library_name")) - {"peft"}
+        is_loaded_alike = form in ("compressed-tensors", "float") or (form, libraries) == (
+            "onnx",
+            {"sentence-transformers"},
+        )
+        metadata = metadata if libraries and is_loaded_alike else metadata.without("library_name")
+        metadata = metadata.with_value("library_name", "mlx") if form == "mlx" else metadata
+        metadata = metadata.with_value("base_model", self.base_model) if self.base_model else metadata
+        return metadata.with_value("base_model_relation", relation)
+
+    def _rows(self, manifest: Manifest) -> dict[str, str]:
+        document = release_document(manifest, None)
+        licence = ", ".join(self.metadata.values("license_name") or self.metadata.values("license"))
         rows = {
             "Scheme": formats.schemes_line(document),
             "Method": document["recipe"]["method"],
             "Size": formats.totals_line(document["summary"]),
             "Calibration": manifest.calibration and formats.data_line(document["calibration"]).removeprefix("Data: "),
-            "Quality": formats.quality_line(document["quality"]),
+            "Quality": manifest.quality and formats.quality_line(document["quality"]),
             "Licence": licence and f"{licence}, as the source's",
         }
-        yield formats.table(("", ""), [(title, str(text)) for title, text in rows.items() if text])
+        return {title: str(text) for title, text in rows.items() if text}
 
 
-def _uses(release: Path, name: str, manifest: Manifest, code: ModelCode) -> Iterator[str]:
-    """A heading and loading lines for each runtime whose rules the release keeps."""
-    if is_gguf(release):
-        yield from ("llama.cpp:", _fenced("sh", [f"llama-cli -m {shlex.quote(name)}"]))
-        yield from (
-            "Ollama:",
-            _fenced(
-                "sh", [f"echo {shlex.quote(f'FROM ./{name}')} > Modelfile", "ollama create model && ollama run model"]
-            ),
-        )
-        return
-    checkpoint, lines = open_checkpoint(release), loading_lines(release, name, trusts_remote=code.trusts_remote)
-    runtimes = ["transformers"]
-    if manifest.layout == "compressed-tensors":
-        declared = Declared.of(checkpoint.config)
-        contents = read_contents(checkpoint, declared)
-        is_generative = re.search(
-            "CausalLM|LMHeadModel|ConditionalGeneration", architecture_of(checkpoint.config) or ""
-        )
-        runtimes += _SERVERS if is_generative else []
-        runtimes = [each for each in runtimes if not any(target_problems(each, declared, contents))]
-    if "transformers" in runtimes:
-        yield from ("Python, with the folder's path or its id on the Hub:", _fenced("python", lines))
-    for title, command in (_SERVERS[each] for each in runtimes if each in _SERVERS):
-        yield from (f"{title}:", _fenced("sh", [f"{command} {shlex.quote(name)}"]))
+def checked_name(name: str | None) -> str | None:
+    if name is not None and not (
+        name.strip() and name.isprintable() and len(name) < 128 and not {"/", "\\"} & set(name)
+    ):
+        raise InputError(f"--name takes a short name with no slash, such as My-Model-8B, and not {name!r}.")
+    return name
 
 
-def _fenced(language: str, lines: list[str]) -> str:
-    text = "\n".join(map(printable, lines))
-    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence}{language}\n{text}\n{fence}"
+def is_misleading(source: Checkpoint) -> bool:
+    """Whether a copy of the source's card would name a local path, or describe an adapter, its base or a release."""
+    try:
+        metadata, _ = FrontMatter.split(_text(source), source.folder / CARD)
+    except InputError:
+        return False
+    is_adapters = "peft" in metadata.values("library_name")
+    return is_adapters or any(_local_paths(metadata)) or _has_bases_card(source) or _is_ours(source)
+
+
+def _has_bases_card(source: Checkpoint) -> bool:
+    if ADAPTER_CONFIG not in source.files or not (source.folder / CARD).is_file():
+        return False
+    return not (source.files[ADAPTER_CONFIG].parent / CARD).is_file()
+
+
+def _is_ours(checkpoint: Checkpoint) -> bool:
+    return checkpoint.owns_folder and is_ptq_card(checkpoint.folder / CARD)
+
+
+def _text(source: Checkpoint) -> str:
+    with reading(path := source.folder / CARD):
+        return decoded(path.read_bytes(), origin_of(source, CARD)) if source.owns_folder and path.is_file() else ""
+
+
+def _read(source: Checkpoint) -> tuple[FrontMatter, str]:
+    """The metadata and the text of a folder's card. A local path leaves the first, and is cut short in the second."""
+    metadata, text = FrontMatter.split(_text(source), origin_of(source, CARD))
+    for path in sorted(set(_local_paths(metadata)), key=len, reverse=True):
+        # Trainers link to a local path as if it were on the Hub.
+        text = re.sub(rf"\[([^][]*)\]\(https://huggingface\.co/(?:datasets/)?{re.escape(path)}/?\)", r"\1", text)
+        text = re.sub(rf"(?<![\w./]){re.escape(path)}", PureWindowsPath(path).name, text)
+    for key in _MAY_BE_PATHS:
+        metadata = metadata.filtered(key, lambda value: not _LOCAL_PATH.fullmatch(value))
+    return metadata, text
+
+
+def _local_paths(metadata: FrontMatter) -> Iterator[str]:
+    values = (value for key in _MAY_BE_PATHS for value in metadata.values(key))
+    return (found["path"] for value in values if (found := _LOCAL_PATH.fullmatch(value)))
+
+
+def _appendix(whose: str, text: str) -> str:
+    return f"# The card of {formats.escaped(whose)}\n\n{text.strip(chr(10))}" if text.strip() else ""

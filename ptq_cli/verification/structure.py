@@ -9,7 +9,8 @@ from pathlib import Path
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import sha256
-from ptq_cli.checkpoint.checkpoint import ADAPTER_CONFIG, MANIFEST, Checkpoint, open_checkpoint, stays_inside
+from ptq_cli.checkpoint.checkpoint import ADAPTER_CONFIG, MANIFEST, RECIPE, Checkpoint, open_checkpoint, stays_inside
+from ptq_cli.checkpoint.companions import is_reserved, runtime_files
 from ptq_cli.checkpoint.header import StoredTensor, read_metadata
 from ptq_cli.formats.layout import Slot
 from ptq_cli.formats.schemes import Scheme
@@ -26,7 +27,7 @@ from ptq_cli.verification.result import Check, judged, skipped
 from ptq_cli.verification.values import fused_problems, value_problems
 
 AFTER_FAILURE = "The release has to be whole first."
-# Publishing changes these. A file that was added later matters only if a runtime would read it.
+# Publishing changes these. A file that was added or deleted later matters only if a runtime would read it.
 _EDITABLE = ("README.md", ".gitattributes")
 _LOADED = ("*.safetensors", "*.index.json", "*model*.bin", "*config.json", "*.jinja", "*.py", "tokenizer.*")
 
@@ -106,12 +107,15 @@ def _config_problems(checkpoint: Checkpoint, found: ParsedRelease) -> list[str]:
 
 
 def _file_problems(folder: Path, manifest: Manifest, threads: int) -> Iterator[str]:
+    read = runtime_files(folder, missing=manifest.files)
+
     def problem(name: str) -> str | None:
         record, path = manifest.files[name], folder / name
         if not stays_inside(name):
             return f"The manifest lists {name!r}, which is outside the folder."
         if not os.path.isfile(path):  # noqa: PTH113 - Path.is_file raises on a name that is too long
-            return f"{name} is missing."
+            is_needed = name in read or (is_reserved(name) and name != RECIPE)
+            return f"{name} is missing." if is_needed else None
         if (size := path.stat().st_size) != record.bytes:
             return f"{name} has {size:,} bytes, and the manifest says {record.bytes:,}."
         return None if sha256(path) == record.sha256 else f"{name} does not match its SHA-256."
@@ -120,9 +124,9 @@ def _file_problems(folder: Path, manifest: Manifest, threads: int) -> Iterator[s
         yield from filter(None, pool.map(problem, (name for name in manifest.files if name not in _EDITABLE)))
     if ADAPTER_CONFIG in manifest.files:
         yield f"{ADAPTER_CONFIG} was copied from the source, whose adapter was not merged. Quantize the source again."
-    for path in sorted(folder.iterdir()):
-        if path.name not in manifest.files and any(fnmatch(path.name, pattern) for pattern in _LOADED):
-            yield f"{path.name} is not in the manifest, and a runtime may read it."
+    added = read | {path.name for path in folder.iterdir() if any(fnmatch(path.name, each) for each in _LOADED)}
+    for name in sorted(added - manifest.files.keys()):
+        yield f"{name} is not in the manifest, and a runtime may read it."
 
 
 def _recorded_layers(release: Release, problems: list[str]) -> list[StoredLayer]:
