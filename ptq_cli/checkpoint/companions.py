@@ -46,7 +46,7 @@ _READ_BY_NAME = """
     custom_generate/generate.py custom_generate/requirements.txt
     modules.json config_sentence_transformers.json sentence_*_config.json router_config.json
     cnn_config.json lstm_config.json wordembedding_config.json whitespacetokenizer_config.json
-    phrasetokenizer_config.json
+    phrasetokenizer_config.json config_setfit.json model_head.pkl colbert_linear.pt sparse_linear.pt
 """.split()  # noqa: SIM905
 # By `model_type`, names that are too common to take from any folder. Without one, the config may be Mistral's.
 _READ_BY_FAMILY = {
@@ -65,16 +65,19 @@ _LICENCE = re.compile(
 # ptq writes some of these itself. With the others, a runtime would load float weights, apply an adapter a second
 # time, or take ModelOpt's word that the model is FP8.
 _RESERVED = (
-    *(CONFIG, MANIFEST, RECIPE, "model*.safetensors", "consolidated*.safetensors", "*.safetensors.index.json"),
+    *(CONFIG, MANIFEST, RECIPE, "model[.-]*safetensors", "consolidated*.safetensors", "*.safetensors.index.json"),
     *("pytorch_model*.bin*", ADAPTER_CONFIG, "adapter_model.*", "hf_quant_config.json"),
 )
-_TRAINING_FILES = ("training_args.bin", "trainer_state.json", "optimizer.*", "scheduler.pt", "*_results.json")
+_TRAINING_FILES = (
+    *("training_args.bin", "optimizer.pt", "optimizer.bin", "scheduler.pt", "*_results.json", "*.log"),
+    *("train*.json*", "train*.csv", "train*.txt", "train*.parquet"),
+)
 _CLASS_KEY = re.compile(r"auto_map|impl|types?|\w+_class")
 _FILE_KEY = re.compile(r"(\w+_)?(files?|file_?name|path)")
 # Training scripts save their arguments in configs.
-_TRAINING_KEY = re.compile(
-    r"(?i)(^|_)(train(ing)?|val|valid(ation)?|eval|test|dev|data(sets?)?|corpus|calib(ration)?|log(s|ging)?|output"
-    r"|cache|resume|env|secrets?|credentials?|name_or_path)(_|$)"
+_TRAINING_WORD = re.compile(
+    r"(?i)(^|[_/-])(train(ing)?|val|valid(ation)?|eval|test|dev|data(sets?)?|corpus|calib(ration)?|log(s|ging)?|output"
+    r"|cache|resume|env|secrets?|credentials?|name_or_path)([_./-]|$)"
 )
 # The Hub's cache, DVC and git-annex name a file by its hash.
 _HASH = re.compile(r"[0-9a-f]{30}")
@@ -250,7 +253,7 @@ class _Search:
                 self.add_folder(_joined(place, value))
             elif keys[:1] == ("types",):  # a Router's modules
                 self.add_folder(_joined(place, key))
-            elif any(map(_TRAINING_KEY.search, keys)):
+            elif any(map(_TRAINING_WORD.search, (*keys, value))):
                 continue
             elif _FILE_KEY.fullmatch(key) or file == "speaker_embeddings_path.json":
                 self._add_named(place, value)

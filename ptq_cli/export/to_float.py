@@ -15,8 +15,6 @@ def export_float(path: str | os.PathLike[str], output: Path, progress: Progress)
     """Writes the source's tensor names, shapes and dtypes, with the quantized values."""
     release = open_release(path)
     checkpoint, records, slots = release.checkpoint, release.manifest.stored, release.slots
-    for warning in release.warnings:
-        progress.warn(warning)
     if release.quantizes_activations:
         progress.warn("A float checkpoint holds the weights only: its activations will not be quantized.")
     for name, record in records.items():

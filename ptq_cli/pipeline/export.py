@@ -7,7 +7,7 @@ from typing import Any
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress, optional_step
-from ptq_cli.checkpoint.checkpoint import is_gguf
+from ptq_cli.checkpoint.checkpoint import ADAPTER_CONFIG, is_gguf
 from ptq_cli.checkpoint.companions import CARD
 from ptq_cli.export.registry import EXPORTERS, exporter
 from ptq_cli.release.destination import clear, staged, staged_file
@@ -34,6 +34,10 @@ def export(
     if is_gguf(output) and not is_file:
         raise InputError(f"--to {to} writes a folder, and {output} is named like a GGUF file. Use --to gguf.")
     release, name = open_release(path), checked_name(name)
+    if ADAPTER_CONFIG in release.manifest.files:
+        raise InputError(
+            f"{os.fspath(path)} lacks its source's adapter, which was not merged. Quantize the source again."
+        )
     card, shipment = Card.for_export(release, name), Shipment.of(release.checkpoint, include)
     document = {"output": str(output), "to": to}
 

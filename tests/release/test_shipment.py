@@ -101,6 +101,7 @@ def test_references_are_followed_but_not_out_of_the_folder(source, tmp_path):
     put(tmp_path, ["outside.txt"])
     settings = {"auto_map": {"AutoModel": "modeling_x.X"}, "custom_pipelines": {"x": {"impl": "pipeline_x.P"}}}
     settings |= {"table": "table.bin", "stats_file": "stats.npy", "train_file": "train.jsonl", "note": "notes.md"}
+    settings |= {"input_file": "data/vocab.txt"}
     edit_json(source / "config.json", **settings, a_file="../outside.txt", b_file=str(tmp_path / "outside.txt"))
     classes = {"AutoTokenizer": ["me/x--tokenization_x.X", None]}
     edit_json(source / "tokenizer_config.json", auto_map=classes, fast_tokenizer_files=["tokenizer.4.0.json"])
@@ -181,3 +182,10 @@ def test_verify_misses_only_what_a_runtime_reads(ptq, stored):
         aside.rename(stored / name)
     put(stored, ["additional_chat_templates/tools.jinja"])
     assert "a runtime may read it" in ptq("verify", stored).err
+
+
+def test_no_export_of_a_release_that_lacks_its_adapter(ptq, stored):
+    files = read_json(stored / "ptq_manifest.json")["files"]
+    edit_json(stored / "ptq_manifest.json", files=files | {"adapter_config.json": files[".env"]})
+    done = ptq("export", stored, "--to", "float", "-o", "export")
+    assert done.code == 2 and "lacks its source's adapter" in done.err and not Path("export").exists()
