@@ -1,6 +1,6 @@
 """Chat rows in many forms, against `apply_chat_template` under templates of many styles.
 
-`python tests/chat_sweep.py` runs every case, with three real models' templates from the Hub. pytest runs a sample.
+`python tests/chat_sweep.py [STYLE...]` runs every case, with three real models' templates too. pytest runs a sample.
 """
 
 import csv
@@ -102,10 +102,8 @@ CHATS = {
 
 def in_form(messages, content, arguments):
     def message(each):
-        if each["content"] and (content == "parts" or (content != "text" and each["role"] == "user")):
+        if content == "parts" or (content != "text" and each["role"] == "user"):
             each = each | {"content": [{"type": "text", "text": each["content"]}]}
-        elif content == "parts":
-            each = each | {"content": []}
         if "tool_calls" in each and arguments == "text":
             each = each | {"tool_calls": [CALL | {"function": {"name": "clock", "arguments": '{"city": "Bern"}'}}]}
         return each
@@ -146,11 +144,12 @@ def save_template(style, folder):
     inner.pre_tokenizer, inner.decoder = tokenizers.pre_tokenizers.ByteLevel(False), tokenizers.decoders.ByteLevel()
     inner.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     owner = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>")
+    owner.add_tokens("<image>", special_tokens=True)
     if not style.has_processor:
         owner.chat_template = style.template
         owner.save_pretrained(folder)
         return owner
-    owner = transformers.LlavaProcessor(transformers.CLIPImageProcessor(), owner, 4, chat_template=style.template)
+    owner = transformers.LlavaProcessor(transformers.CLIPImageProcessorPil(), owner, 4, chat_template=style.template)
     owner.save_pretrained(folder)
     # Where older processors have it, and no tokenizer looks.
     (folder / "chat_template.jinja").unlink()
@@ -219,7 +218,8 @@ def real_owner(name, style):
 
 def main():
     total = Counter()
-    for name, style in (STYLES | REAL).items():
+    transformers.logging.set_verbosity_error()
+    for name, style in [each for each in (STYLES | REAL).items() if each[0] in (sys.argv[1:] or each)]:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch) / "model"
             folder, owner = real_owner(name, style) if name in REAL else (folder, save_template(style, folder))

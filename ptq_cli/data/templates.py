@@ -137,7 +137,7 @@ def _as_text(message: Message) -> Message:
 
 
 def _as_parts(message: Message) -> Message:
-    content = message.get("content", [])
+    content = message.get("content") or ""
     parts = content if is_parts(content) else [text_of(content)]
     texts = [each if isinstance(each, str) else each.get("text") for each in parts]
     typed = [part if text is None else {"type": "text", "text": text} for part, text in zip(parts, texts, strict=True)]
