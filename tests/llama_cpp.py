@@ -16,7 +16,7 @@ needs_llama_cpp = pytest.mark.skipif(
 )
 
 
-def _run(program, model, text, *flags):
+def run(program, model, text, *flags):
     (prompt := model.with_suffix(".txt")).write_bytes(text.encode())
     command = [program, "-m", model, "-f", prompt, "--no-escape", *map(str, flags)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
@@ -44,7 +44,7 @@ def fields_in(file):
 
 
 def token_ids(model, text):
-    return json.loads(_run("llama-tokenize", model, text, "--ids", "--log-disable").stdout)
+    return json.loads(run("llama-tokenize", model, text, "--ids", "--log-disable").stdout)
 
 
 def predictions(model, text, length, windows):
@@ -54,7 +54,7 @@ def predictions(model, text, length, windows):
     """
     dump = model.with_suffix(".logits")
     flags = ["-c", length, "-b", length, "--chunks", windows, "-t", 1, "--kl-divergence-base", dump]
-    _run("llama-perplexity", model, text, *flags)
+    run("llama-perplexity", model, text, *flags)
     content = dump.read_bytes()
     _, vocabulary, count = np.frombuffer(content, np.int32, 3, len("_logits_"))
     tokens = np.frombuffer(content, np.int32, count * length, 20).reshape(count, length)

@@ -132,8 +132,14 @@ def read_checkpoint(path: Path, name: str | None, given: str, owns_folder: bool 
 
 
 def is_gguf(path: str | os.PathLike[str]) -> bool:
-    """Whether the path names a GGUF file, which need not exist yet."""
-    return os.fspath(path).lower().endswith(".gguf") and not os.path.isdir(Path(path).expanduser())  # noqa: PTH112
+    """Whether the path names a GGUF file: by its suffix, as one need not exist yet, or by its first bytes."""
+    place = Path(path).expanduser()
+    if os.fspath(path).lower().endswith(".gguf"):
+        return not os.path.isdir(place)  # noqa: PTH112 - Path's tests raise on a name that is too long
+    if not os.path.isfile(place):  # noqa: PTH113
+        return False
+    with reading(place), place.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def manifest_beside(file: Path) -> Path:

@@ -18,7 +18,8 @@ from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.export.gguf_carry import BLOCK, WHAT_WORKS, Drift, block_type
 from ptq_cli.export.gguf_writer import Stored, write_gguf
 from ptq_cli.ggml.form import EMBEDDINGS, HEAD, GgufForm
-from ptq_cli.ggml.own_form import own_form, sampling_settings
+from ptq_cli.ggml.own_form import own_form
+from ptq_cli.ggml.usage import with_usage
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.families import FAMILIES, fits_table
 from ptq_cli.models.graph import is_in_block
@@ -35,13 +36,15 @@ from ptq_cli.release.stored import StoredLayer
 Embeddings = Literal["q8_0", "float"]
 
 
-def export_gguf(path: str, output: Path, progress: Progress, embeddings: Embeddings = "q8_0") -> dict[str, Any]:
+def export_gguf(
+    path: str, output: Path, progress: Progress, embeddings: Embeddings = "q8_0", name: str | None = None
+) -> dict[str, Any]:
     """Writes the release's own codes as GGUF blocks. `embeddings` is the type of embeddings and a head in float."""
     if embeddings not in get_args(Embeddings):
         raise InputError(f"--to gguf takes --embeddings q8_0 or float, not {embeddings}.")
     release = open_release(path)
     check_absent(output)
-    form, stored = _form_of(release), _stored(release)
+    form, stored = _form_of(release, name or release.manifest.source.name), _stored(release)
     types = _types(release, form, stored)
     for tensor in (each for each in form.tensors if each.name in (EMBEDDINGS, HEAD) and embeddings == "q8_0"):
         if types[tensor.name].name in WEIGHT_DTYPES and tensor.shape[1] % BLOCK == 0:
@@ -92,16 +95,16 @@ def write_float_gguf(source: str, path: Path) -> None:
     write_gguf(path, form, checkpoint.tensors, types, "F16", Progress())
 
 
-def _form_of(release: Release) -> GgufForm:
+def _form_of(release: Release, title: str) -> GgufForm:
     """The form of the model that the manifest describes, if the release's config still agrees with that."""
     folder, records = release.checkpoint.folder, release.manifest.stored
     tensors = {name: StoredTensor(r.dtype, tuple(r.shape), name, folder, 0) for name, r in records.items()}
     config = {key: value for key, value in (release.checkpoint.config or {}).items() if key != "quantization_config"}
-    model = replace(release.checkpoint, name=release.manifest.source.name, tensors=tensors, config=config)
+    model = replace(release.checkpoint, name=title, tensors=tensors, config=config)
     form = own_form(model, [name for name, each in records.items() if isinstance(each, KeptRecord) and each.tied_to])
     slots = {name: StoredTensor(each.dtype, each.shape, name, folder, 0) for name, each in release.slots.items()}
     _require_fit(replace(model, tensors=slots), form)
-    return replace(form, metadata={**form.metadata, **sampling_settings(folder)})
+    return with_usage(form, model)
 
 
 def _require_fit(model: Checkpoint, form: GgufForm) -> None:

@@ -1,6 +1,7 @@
 """The families that ptq can state in llama.cpp's terms: each one's settings, and what llama.cpp would get wrong."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,20 +13,14 @@ from gguf import MODEL_ARCH
 from ptq_cli.base.errors import InputError
 from ptq_cli.checkpoint.checkpoint import CONFIG, Checkpoint
 from ptq_cli.ggml.settings import Settings
+from ptq_cli.models.modules import sentence_modules
 from ptq_cli.models.usage import architecture_of
 
 TEMPLATE_ADVICE = "Convert the model to a float GGUF with llama.cpp, and give that as --gguf-template"
 
-# The keys that each kind of rope may have. Any other would change it in a way that the file could not state.
-_ROPE_KEYS = {
-    "default": set(),
-    "linear": {"factor"},
-    "llama3": {"factor", "low_freq_factor", "high_freq_factor"},
-    "yarn": {"factor"},
-    "longrope": {"factor", "attention_factor", "long_factor", "short_factor"},
-}
-_ANY_ROPE = {"rope_type", "type", "rope_theta", "original_max_position_embeddings"}
-_ROPE_DEFAULTS = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+# The only values that llama.cpp has for these keys of a rope.
+_FIXED_IN_ROPE = {"partial_rotary_factor": 1, "beta_fast": 32, "beta_slow": 1, "truncate": True}
+_SCALED = ("default", "linear", "yarn")
 _GELU = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast", "gelu")
 
 
@@ -38,7 +33,7 @@ class Architecture:
     """Adds what is particular to it, and yields half a sentence for each setting that llama.cpp would not follow."""
     pairs_rope_rows: bool = False
     """Whether llama.cpp rotates neighbouring rows of q and k together, where transformers pairs a head's halves."""
-    ropes: tuple[str, ...] = ("default", "linear", "yarn")
+    ropes: tuple[str, ...] = _SCALED
     has_partial_rope: bool = False
     activations: tuple[str, ...] = ("silu", "swish")
     activation_key: str = "hidden_act"
@@ -55,6 +50,8 @@ class Model:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         found = str((checkpoint.config or {}).get("model_type")), architecture_of(checkpoint.config)
+        if found[1] and sentence_modules(checkpoint.folder):  # which saves the model without its head
+            found = found[0], re.sub("(Text)?Model$", "ForCausalLM", found[1])
         if found not in ARCHITECTURES:
             what = f"{found[1]} (model type {found[0]})" if checkpoint.config else f"a model with no {CONFIG}"
             raise InputError(f"ptq has no GGUF form of its own for {what}. {TEMPLATE_ADVICE}.")
@@ -91,6 +88,8 @@ class Model:
         if self.architecture.arch != MODEL_ARCH.GPTNEOX:
             writer.add_head_count_kv(settings["num_key_value_heads"])
             writer.add_layer_norm_rms_eps(settings["rms_norm_eps"])
+        if settings.stated.get("is_causal") is False:
+            writer.add_causal_attention(False)
         self._add_rope(writer)
 
     def refusal(self, problem: str) -> InputError:
@@ -108,6 +107,8 @@ class Model:
             writer.add_rope_scaling_factor(rope["factor"])
         if kind in ("yarn", "longrope"):
             writer.add_rope_scaling_orig_ctx_len(trained)
+        if kind == "yarn" and (gain := _yarn_gain(rope)) != 1:
+            writer.add_rope_scaling_attn_factors(gain)
         if kind == "longrope":
             stretch = max(rope.get("factor") or self.settings["max_position_embeddings"] / trained, 1)
             usual = math.sqrt(1 + math.log(stretch) / math.log(trained))
@@ -147,14 +148,21 @@ class Model:
             yield f"the activation {activation}, only for {architecture.activations[0]}"
         if kind not in architecture.ropes:
             yield f"rope of type {kind}, only for {', '.join(architecture.ropes)}"
-        known = _ROPE_KEYS[kind] | _ANY_ROPE | ({"partial_rotary_factor"} if architecture.has_partial_rope else set())
-        for key in sorted(rope.keys() - known):
-            if rope[key] not in (None, _ROPE_DEFAULTS.get(key)):
+        for key, fixed in _FIXED_IN_ROPE.items():
+            if rope.get(key) not in (None, fixed) and not (architecture.has_partial_rope and "partial" in key):
                 yield f"rope with {key} {rope[key]}"
         if kind not in ("default", "longrope") and not rope.get("factor"):
             yield "scaled rope that states no factor"
         if not architecture.has_any_head_size and self.head_size * self.heads != settings["hidden_size"]:
             yield "heads that do not add up to the hidden size"
+
+
+def _yarn_gain(rope: dict[str, Any]) -> float:
+    """transformers' factor on queries and keys, over the one that llama.cpp applies. Both ignore `attn_factor`."""
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    scale, overall = rope.get("mscale"), rope.get("mscale_all_dim")
+    usual = (1 + growth * scale) / (1 + growth * overall) if scale and overall else 1 + growth
+    return float((rope.get("attention_factor") or usual) / (1 + growth))
 
 
 def _gpt_neox(model: Model, writer: gguf.GGUFWriter) -> Iterator[str]:
@@ -226,7 +234,7 @@ _LLAMA = Architecture(
     ropes=("default", "linear", "llama3", "yarn"),
     biased=(*_QKV, "attn_output", "ffn_gate", "ffn_up", "ffn_down"),
 )
-_GRANITE = replace(_LLAMA, arch=MODEL_ARCH.GRANITE, own_settings=_granite, ropes=("default", "linear"))
+_GRANITE = replace(_LLAMA, arch=MODEL_ARCH.GRANITE, own_settings=_granite, ropes=_SCALED)
 _GEMMA2 = Architecture(
     MODEL_ARCH.GEMMA2,
     _gemma,
@@ -254,7 +262,6 @@ ARCHITECTURES: dict[tuple[str, str | None], Architecture] = {
     ("gpt_neox", "GPTNeoXForCausalLM"): Architecture(
         MODEL_ARCH.GPTNEOX,
         _gpt_neox,
-        ropes=("default", "linear"),
         activations=_GELU,
         biased=("attn_qkv", "attn_output", "ffn_up", "ffn_down", "attn_norm", "ffn_norm", "output_norm"),
         **_PARTIAL,
@@ -262,5 +269,5 @@ ARCHITECTURES: dict[tuple[str, str | None], Architecture] = {
     ("granite", "GraniteForCausalLM"): _GRANITE,
     ("granitemoe", "GraniteMoeForCausalLM"): replace(_GRANITE, arch=MODEL_ARCH.GRANITE_MOE),
     ("smollm3", "SmolLM3ForCausalLM"): Architecture(MODEL_ARCH.SMOLLM3, _smollm3, pairs_rope_rows=True),
-    ("olmo2", "Olmo2ForCausalLM"): Architecture(MODEL_ARCH.OLMO2, ropes=("default",), has_any_head_size=False),
+    ("olmo2", "Olmo2ForCausalLM"): Architecture(MODEL_ARCH.OLMO2, has_any_head_size=False),
 }

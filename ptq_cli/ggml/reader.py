@@ -30,12 +30,19 @@ _MOST_AXES = 4
 
 
 @dataclass(frozen=True)
+class NewerType:
+    """A type that the gguf package does not know yet."""
+
+    name: str
+
+
+@dataclass(frozen=True)
 class GgufTensor:
     name: str
     shape: tuple[int, ...]
-    type: Type
+    type: Type | NewerType
     data: StoredTensor
-    """Its bytes, as [rows, bytes in a row]. The entries of a vector count as one row."""
+    """Its bytes, as [rows, bytes in a row]. A vector counts as one row, and so does a tensor of a newer type."""
 
     @property
     def size(self) -> int:
@@ -43,18 +50,21 @@ class GgufTensor:
 
     @property
     def is_quantized(self) -> bool:
-        return gguf.GGML_QUANT_SIZES[self.type][0] > 1
+        return isinstance(self.type, NewerType) or gguf.GGML_QUANT_SIZES[self.type][0] > 1
+
+    @property
+    def is_decodable(self) -> bool:
+        return not self.is_quantized or hasattr(gguf.quants, self.type.name)
 
     def values(self, rows: slice | None = None) -> np.ndarray:
         """Those rows, or all, in float32, as llama.cpp decodes them."""
+        if isinstance(self.type, NewerType) or not self.is_decodable:
+            raise InputError(f"{self.name} is {self.type.name}, which the gguf package cannot decode. Upgrade that.")
         stored = self.data.read(rows)
         if not self.is_quantized:
             return widen(stored.view(DTYPES[self.type.name]))
-        try:
-            with np.errstate(all="ignore"):
-                return gguf.dequantize(stored, self.type)
-        except NotImplementedError:
-            raise InputError(f"{self.name} is {self.type.name}, which the gguf package cannot decode.") from None
+        with np.errstate(all="ignore"):
+            return gguf.dequantize(stored, self.type)
 
 
 @dataclass(frozen=True)
@@ -73,6 +83,11 @@ class GgufFile:
         return self.path.stat().st_size
 
     @property
+    def undecodable(self) -> list[str]:
+        """The names of its types that the gguf package cannot decode."""
+        return sorted({each.type.name for each in self.tensors.values() if not each.is_decodable})
+
+    @property
     def is_float(self) -> bool:
         return all(each.type.name in WEIGHT_DTYPES for each in self.tensors.values())
 
@@ -86,7 +101,7 @@ def read_gguf(path: Path) -> GgufFile:
         size = os.fstat(file.fileno()).st_size
         with mmap.mmap(file.fileno(), min(size, limits.HEADER_BYTES), access=mmap.ACCESS_READ) as content:
             try:
-                metadata, tensors = _Header(content).parse(stamp)
+                metadata, tensors = _Header(content).parse(stamp, size)
             except (ValueError, KeyError, struct.error) as error:
                 cause = "it ends too early" if isinstance(error, struct.error) else error
                 raise InputError(f"{path} has a damaged header ({cause}). Download or write it again.") from error
@@ -103,7 +118,7 @@ class _Header:
     def __init__(self, content: mmap.mmap) -> None:
         self._content, self._position = content, len(b"GGUF")
 
-    def parse(self, stamp: Stamp) -> tuple[dict[str, GGUFValue], dict[str, GgufTensor]]:
+    def parse(self, stamp: Stamp, size: int) -> tuple[dict[str, GGUFValue], dict[str, GgufTensor]]:
         version, tensor_count, key_count = self._numbers("IQQ")
         if version not in (2, 3):
             raise ValueError(f"its version is {version}, and ptq reads little-endian files of version 2 or 3")
@@ -118,11 +133,15 @@ class _Header:
         if type(alignment) is not int or alignment.bit_count() != 1:
             raise ValueError("its alignment is no power of two")
         start, expected, tensors = self._position + -self._position % alignment, 0, {}
-        for name, (shape, kind, offset) in entries.items():
-            weights, nbytes = gguf.GGML_QUANT_SIZES[kind]
+        ends = [*(offset for *_, offset in entries.values()), size - start][1:]
+        for (name, (shape, kind, offset)), end in zip(entries.items(), ends, strict=True):
+            if isinstance(kind, NewerType):  # it has all that lies before the next tensor
+                weights, rows = 1, (1, max(end - offset, 1))
+            else:
+                weights, nbytes = gguf.GGML_QUANT_SIZES[kind]
+                rows = math.prod(shape[:-1]), shape[-1] // weights * nbytes
             if shape[-1] % weights or 0 in shape or offset != expected:
                 raise ValueError(f"{name!r} is not in its place, or cannot be {kind.name} {list(shape)}")
-            rows = math.prod(shape[:-1]), shape[-1] // weights * nbytes
             data = StoredTensor("U8", rows, name, stamp.path, start + offset, stamp=stamp)
             tensors[name], expected = (
                 GgufTensor(name, shape, kind, data),
@@ -130,13 +149,11 @@ class _Header:
             )
         return metadata, tensors
 
-    def _entry(self) -> tuple[tuple[int, ...], Type, int]:
+    def _entry(self) -> tuple[tuple[int, ...], Type | NewerType, int]:
         if not 1 <= (axes := self._numbers("I")[0]) <= _MOST_AXES:
             raise ValueError(f"a tensor has {axes} axes")
         *shape, kind, offset = self._numbers(f"{axes}QIQ")
-        if kind not in gguf.GGML_QUANT_SIZES:
-            raise ValueError(f"a tensor has the type {kind}, which this version of the gguf package does not know")
-        return tuple(shape[::-1]), Type(kind), offset
+        return tuple(shape[::-1]), Type(kind) if kind in gguf.GGML_QUANT_SIZES else NewerType(f"type {kind}"), offset
 
     def _value(self) -> GGUFValue:
         if (kind := ValueType(self._numbers("I")[0])) != ValueType.ARRAY:

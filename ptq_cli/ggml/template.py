@@ -11,12 +11,16 @@ from itertools import combinations, groupby
 from pathlib import Path
 
 import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf import GGUFValueType
+from gguf.gguf_writer import GGUFValue
 
 from ptq_cli.base.dtypes import WEIGHT_DTYPES, narrow, widen
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.ggml.form import FileTensor, GgufForm, Part
+from ptq_cli.ggml.own_form import safe_name
 from ptq_cli.ggml.reader import GgufFile, GgufTensor, read_gguf
 from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph
 
@@ -27,6 +31,7 @@ _FLOAT_ONLY = re.compile(
     r".*(ffn_gate_inp|ssm_conv1d|shortconv\.conv|time_mix_(first|[wvag]\d|decay|lerp)|altup|laurel).*"
 )
 _OWN_KEYS = re.compile(r"general\.(architecture|alignment|file_type|quantization_version)|split\..*")
+_WEB_ADDRESS = re.compile(rb"https?://[^/\s]+(/[^/\s]+)*/?")
 _MOST_PIECES = 3
 
 
@@ -45,15 +50,26 @@ def form_of_template(path: Path, source: Checkpoint, graph: ModuleGraph, ties: C
             () if len(each.shape) < 2 or _FLOAT_ONLY.fullmatch(each.name) else index(each.type.name).find(each, used)
         )
         used.update(part.source for part in parts)
-        tensors.append(FileTensor(each.name, each.shape, parts, constant=(each.type, each.data)))
+        tensors.append(FileTensor(each.name, each.shape, parts, constant=(Type[each.type.name], each.data)))
     others = [template.tensors[each.name] for each in tensors if not (each.parts or _COMPUTED.fullmatch(each.name))]
     unmatched, copied = _match_in_any_order(others, source, source.tensors.keys() - used)
     layers = (name for name, role in roles.items() if role.kind in OUTPUT_AXES and not re.search("mtp|nextn", name))
     _require_same_model(template, source, unmatched, [name for name in layers if name not in used | copied])
     metadata = {
-        key: each for key, each in template.metadata.items() if not _OWN_KEYS.fullmatch(key) and each.value != []
+        key: each
+        for key, each in template.metadata.items()
+        if not (_OWN_KEYS.fullmatch(key) or each.value == [] or _has_path(key, each.value))
     }
+    is_phi3 = re.search("(?i)phi-?3", template.text("general.name") or "") is not None
+    metadata["general.name"] = GGUFValue(safe_name(source.name, is_phi3), GGUFValueType.STRING)
     return GgufForm(template.text("general.architecture") or "", metadata, tensors)
+
+
+def _has_path(key: str, value: object) -> bool:
+    """Whether it is a description that may name a local folder. The converter copies those from config and card."""
+    texts = (each for each in (value if isinstance(value, list) else [value]) if isinstance(each, bytes))
+    is_description = key.startswith(("general.", "quantize."))
+    return is_description and any(re.search(rb"[/\\]", _WEB_ADDRESS.sub(b"", each)) for each in texts)
 
 
 def _require_same_model(template: GgufFile, source: Checkpoint, unmatched: list[str], missing: list[str]) -> None:

@@ -11,6 +11,7 @@ from gguf import Keys, TokenType
 
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.ggml.settings import Settings
+from ptq_cli.ggml.splits import SPLITS, split_name
 from ptq_cli.ggml.tokenizer_files import adds_prefix_space, load_tokenizer, optional_json, refusal
 
 Spec = dict[str, Any]
@@ -19,23 +20,6 @@ _SPACE = "\u2581"
 _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 _NEVER_MERGED = -1e9
 
-# The patterns in the tokenizer.json files of Llama 3, Qwen2 and Mistral NeMo.
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
-_LLAMA3 = _WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES
-_QWEN2 = _WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES
-_TEKKEN = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|" + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES
-
-# By a byte-level tokenizer's steps, and whether a word that is in the vocabulary skips the merges.
-_SPLITTERS = {
-    (("words as GPT-2", "bytes"), False): "gpt-2",
-    (("single digits", "words as GPT-2", "bytes"), False): "smollm",
-    ((_LLAMA3, "bytes"), True): "llama-bpe",
-    ((_LLAMA3, "bytes"), False): "smaug-bpe",
-    ((_QWEN2, "bytes"), False): "qwen2",
-    ((_TEKKEN, "bytes"), True): "tekken",
-}
 _PIECE_STEPS = {"a space first", "spaces marked", "at spaces"}
 _NOT_STRIPPED_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}
 
@@ -93,10 +77,12 @@ class GgufTokenizer:
             raise self._refusal(f"is of type {kind}")
         if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
             raise self._refusal("marks the ends of words")
-        if splitter := _SPLITTERS.get((steps, bool(model.get("ignore_merges")))):
-            return splitter
+        if not any(_described(spec["normalizer"])) and (name := split_name(self._loaded.backend)):
+            if inexact := SPLITS[name].inexact:
+                self.notes.append(f"llama.cpp's split {name} can give other tokens than the tokenizer at {inexact}.")
+            return name
         if "spaces marked" not in steps or steps[0] == "at spaces" or not _PIECE_STEPS.issuperset(steps):
-            raise self._refusal(f"splits text in a way that llama.cpp has no name for ({'; '.join(steps) or 'none'})")
+            raise self._refusal(f"splits text in a way that llama.cpp cannot follow ({'; '.join(steps) or 'none'})")
         # Gemma has a tab in place of that byte's token, and llama.cpp takes either.
         lacking = (text for byte, text in enumerate(_BYTES) if byte > 127 or chr(byte) not in model["vocab"])
         if not model.get("byte_fallback") or not all(text in model["vocab"] for text in lacking):
@@ -164,7 +150,7 @@ class GgufTokenizer:
             raise InputError(f"The model in {self._folder} names no eos token, so llama.cpp would stop at a wrong one.")
         starts = self._valid(encoded.ids[:1] * adds[0], loaded.id_of("bos_token"), config.get("bos_token_id"), ends)
         keys = Keys.Tokenizer
-        ids = dict(zip((keys.EOS_ID, keys.EOT_ID, keys.EOM_ID), ends, strict=False))
+        ids = dict(zip((keys.EOS_ID, keys.EOT_ID), ends, strict=False))  # `with_usage` places the rest
         firsts = {keys.BOS_ID: starts, keys.UNK_ID: loaded.id_of("unk_token"), keys.PAD_ID: loaded.id_of("pad_token")}
         return ids | {key: valid[0] for key, given in firsts.items() if (valid := self._valid(given))}, adds
 
@@ -181,24 +167,15 @@ def _steps(spec: Spec) -> tuple[str, ...]:
 
 
 def _described(step: Spec | None) -> Iterator[str]:
-    """What a step of the tokenizers library does, as the words that the tables above use."""
+    """What a step of the tokenizers library does, in the words of `_PIECE_STEPS`, or else its type."""
     match step:
         case None | {"type": "NFC"}:  # llama.cpp does not compose accents, and nearly all text comes composed
             pass
         case {"normalizers": list(parts)} | {"pretokenizers": list(parts)}:
             for part in parts:
                 yield from _described(part)
-        case {"type": "Digits", "individual_digits": True}:
-            yield "single digits"
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated", "invert": False}:
-            yield pattern
-        case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True}:
-            yield pattern  # the patterns above match all of any text, so this removes nothing
         case {"type": "Split", "pattern": {"String": " "}}:
             yield "at spaces"  # which does nothing once they are marked
-        case {"type": "ByteLevel"}:
-            yield from ["a space first"] if step.get("add_prefix_space") else []
-            yield from ["words as GPT-2", "bytes"] if step.get("use_regex", True) else ["bytes"]
         case {"type": "Prepend", "prepend": "\u2581"}:
             yield "a space first"
         case {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}:

@@ -12,8 +12,8 @@ from ptq_cli.checkpoint.checkpoint import read_json_object
 
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token")
 _WHAT_WORKS = (
-    "GGUF holds SentencePiece BPE with byte fallback, and the byte-level BPE of GPT-2, SmolLM, Llama 3, Qwen2 and "
-    "Mistral NeMo. For another, give llama.cpp's own conversion as --gguf-template."
+    "GGUF holds SentencePiece BPE with byte fallback, and byte-level BPE that splits as a model that llama.cpp knows, "
+    "such as Llama 3. For another, give llama.cpp's own conversion as --gguf-template."
 )
 
 

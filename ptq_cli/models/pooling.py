@@ -1,6 +1,5 @@
 """The modules by which sentence-transformers turns a transformer's hidden states into one embedding."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.user_code import blaming
 from ptq_cli.checkpoint.checkpoint import CONFIG, read_json_object
-from ptq_cli.models.usage import encoder_class
+from ptq_cli.models.modules import pooling_modes, sentence_modules
 
 Step = Callable[[Tensor], Tensor]
 
@@ -24,14 +23,14 @@ def _weighted_mean(states: Tensor) -> Tensor:
     return weights @ states / weights.sum()
 
 
-# By their names in `pooling_mode`, with their older keys, in the order in which those are joined.
-_MODES: dict[str, tuple[str, Step]] = {
-    "cls": ("cls_token", lambda states: states[:, 0]),
-    "max": ("max_tokens", lambda states: states.amax(dim=1)),
-    "mean": ("mean_tokens", lambda states: states.mean(dim=1)),
-    "mean_sqrt_len_tokens": ("mean_sqrt_len_tokens", lambda states: states.sum(dim=1) / states.shape[1] ** 0.5),
-    "weightedmean": ("weightedmean_tokens", _weighted_mean),
-    "lasttoken": ("lasttoken", lambda states: states[:, -1]),
+# By their names in `pooling_mode`.
+_MODES: dict[str, Step] = {
+    "cls": lambda states: states[:, 0],
+    "max": lambda states: states.amax(dim=1),
+    "mean": lambda states: states.mean(dim=1),
+    "mean_sqrt_len_tokens": lambda states: states.sum(dim=1) / states.shape[1] ** 0.5,
+    "weightedmean": _weighted_mean,
+    "lasttoken": lambda states: states[:, -1],
 }
 
 
@@ -44,11 +43,8 @@ class Embedder:
     @classmethod
     def of(cls, folder: Path) -> "Embedder | None":
         """None unless the folder is a SentenceTransformer's. Raises InputError for a module that ptq cannot run."""
-        if encoder_class(folder) != "SentenceTransformer":
-            return None
+        kinds = sentence_modules(folder)
         with blaming(f"Reading the modules of {folder}"):
-            entries = json.loads((folder / "modules.json").read_bytes())
-            kinds = [(entry["type"].rpartition(".")[2], folder / entry["path"]) for entry in entries[1:]]
             if unknown := [kind for kind, _ in kinds if kind not in _MODULES]:
                 raise InputError(f"ptq cannot run the module {unknown[0]} of sentence-transformers.")
             return cls([_MODULES[kind](path) for kind, path in kinds]) if kinds else None
@@ -60,11 +56,7 @@ class Embedder:
 
 
 def _pooling(folder: Path) -> Step:
-    config = read_json_object(folder / CONFIG)
-    named = config.get("pooling_mode") or [
-        name for name, (key, _) in _MODES.items() if config.get(f"pooling_mode_{key}")
-    ]
-    modes = [_MODES[name][1] for name in ([named] if isinstance(named, str) else named)]
+    modes = [_MODES[name] for name in pooling_modes(folder)]
     return lambda states: torch.cat([mode(states) for mode in modes], dim=-1)
 
 

@@ -14,8 +14,9 @@ from ptq_cli.formats.mixes import gguf_name
 from ptq_cli.formats.schemes import gguf_scheme
 from ptq_cli.ggml.form import EMBEDDINGS, HEAD, GgufForm
 from ptq_cli.ggml.mixes import mix_types
-from ptq_cli.ggml.own_form import own_form, sampling_settings
+from ptq_cli.ggml.own_form import own_form
 from ptq_cli.ggml.template import form_of_template
+from ptq_cli.ggml.usage import with_usage
 from ptq_cli.models.graph import OUTPUT_AXES, Kind, ModuleGraph
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.plan.select import aliases_of
@@ -31,7 +32,7 @@ def gguf_form(source: Checkpoint, graph: ModuleGraph, template: str | Path | Non
     """The form of a surveyed source, by the table of families or from a template."""
     ties = equal_ties(source, graph)
     form = form_of_template(Path(template).expanduser(), source, graph, ties) if template else own_form(source, ties)
-    return replace(form, metadata={**sampling_settings(source.folder), **form.metadata})
+    return with_usage(form, source)
 
 
 def check_steps_for_gguf(recipe: Recipe) -> None:

@@ -75,4 +75,4 @@ def _sections(manifest: Manifest | None) -> Document:
 def _side(record: Document) -> Document:
     if not record["quantized"]:
         return {"scheme": record.get("narrowed_to") or record["dtype"], "shape": record["shape"], "sqnr_db": None}
-    return {"scheme": scheme_label(record), **{key: record[key] for key in _KEYS}}
+    return {"scheme": scheme_label(record), **{key: record[key] for key in _KEYS if key in record}}

@@ -31,6 +31,10 @@ def diff(
         raise InputError("--max-sqnr-drop needs a ptq manifest beside both files. `ptq eval` measures any file.")
     changes = {name: _tensor_change(name, before, after) for name in before.tensors | after.tensors}
     tensors = {name: change for name, change in changes.items() if change}
+    sides = ((name, change[side] or {}) for name, change in tensors.items() for side in ("old", "new"))
+    unknown = next((name for name, side in sides if "bits_per_weight" in side and "scale_max" not in side), None)
+    if unknown and max_scale_change is not None:
+        raise InputError(f"--max-scale-change needs the scales of {unknown}, whose type cannot be decoded.")
     files = before.files, after.files
     sections = {name: _differences(before.sections[name], after.sections[name]) for name in before.sections}
     document = {
@@ -72,7 +76,7 @@ def _tensor_change(name: str, old: Compared, new: Compared) -> Document | None:
     if before is None or after is None:
         return change | {"status": "removed" if before else "added"}
     # A GGUF file without a manifest has no errors on record.
-    levels = [side["sqnr_db"] if "scale_max" in side else _FLOAT_DB for side in (before, after)]
+    levels = [side["sqnr_db"] if "bits_per_weight" in side else _FLOAT_DB for side in (before, after)]
     is_alike = before == after or (None in levels and before["scheme"] == after["scheme"])
     if is_alike and all(a and b and a.equals(b) for a, b in zip_longest(old.stored(name), new.stored(name))):
         return None

@@ -8,7 +8,7 @@ from gguf import GGML_QUANT_SIZES, LlamaFileType
 from ptq_cli.base.errors import InputError
 from ptq_cli.formats.block_types import BLOCK_TYPES
 from ptq_cli.formats.schemes import scheme_key
-from ptq_cli.ggml.reader import GgufTensor
+from ptq_cli.ggml.reader import GgufTensor, NewerType
 from ptq_cli.release.figures import figure, outliers, scale_figures
 from ptq_cli.release.gguf import GgufRelease, scales_in
 from ptq_cli.release.manifest import Summary
@@ -37,7 +37,12 @@ class GgufInspector:
         notes = ["There is no ptq manifest, so errors are unknown. `ptq verify --against SOURCE` measures them."]
         document: Document = {"layout": "gguf", "recipe": None, "calibration": None, "notes": notes}
         document = release_document(manifest, None) if manifest else document
-        if others := {each.type.name for each in self._tensors.values() if each.is_quantized} - BLOCK_TYPES.keys():
+        if unknown := self._release.file.undecodable:
+            document["notes"].append(f"The gguf package cannot decode {', '.join(unknown)}, so no scales are shown.")
+        if others := {each.type.name for each in self._tensors.values() if each.is_quantized} - {
+            *BLOCK_TYPES,
+            *unknown,
+        }:
             document["notes"].append(f"For {', '.join(sorted(others))}, the largest of 32 weights stands for a scale.")
         document |= {"architecture": self._release.file.text("general.architecture"), "metadata": self.metadata}
         document |= {"summary": self.summary, "tensors": {name: self.record(name) for name in names}}
@@ -83,16 +88,16 @@ class GgufInspector:
         worst = self._release.worst_record(name)
         record |= worst.model_dump(mode="json", include={*_FROM_MANIFEST}) if worst else dict.fromkeys(_FROM_MANIFEST)
         record |= {"scheme": scheme_key(tensor.type.name), "storage": _storage(tensor), "worst_channels": []}
-        return (
-            record
-            | {"bits_per_weight": figure(8 * tensor.data.nbytes / tensor.size)}
-            | scale_figures(scales_in(tensor))
-        )
+        record["bits_per_weight"] = figure(8 * tensor.data.nbytes / tensor.size)
+        return record | (scale_figures(scales_in(tensor)) if tensor.is_decodable else {})
 
 
 def _storage(tensor: GgufTensor) -> Document:
     kind = BLOCK_TYPES.get(tensor.type.name)
-    block = [1, kind.group if kind else GGML_QUANT_SIZES[tensor.type][0]]
+    block = [
+        1,
+        kind.group if kind else None if isinstance(tensor.type, NewerType) else GGML_QUANT_SIZES[tensor.type][0],
+    ]
     return {"scales": "gguf", "block": block, "zero_points": "real" if kind and kind.has_offsets else "none"}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ptq_cli.base.errors import InputError, MachineError
+from ptq_cli.base.errors import InputError, MachineError, listing
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.formats.encode import row_energy
@@ -54,6 +54,10 @@ def file_findings(
         hashes if manifest else skipped("hashes", "There is no ptq manifest."),
         judged("values", _value_problems(file, progress), "All weights decode to finite values."),
     ]
+    if file.undecodable and checks[-1]["status"] != "failed":
+        checks[-1] = skipped(
+            "values", f"The gguf package cannot decode {listing(file.undecodable)}. The rest is finite."
+        )
     if any(check["status"] == "failed" for check in checks):
         return Findings(checks + [skipped(name, AFTER_FAILURE) for name in later], manifest, None, {})
     sqnr = {name: record.sqnr_db for name in file.tensors if (record := release.worst_record(name))}
@@ -74,7 +78,7 @@ def file_findings(
 def _value_problems(file: GgufFile, progress: Progress) -> Iterator[str]:
     progress.start("Decoding", sum(each.size for each in file.tensors.values()))
     for tensor in file.tensors.values():
-        if not all(np.isfinite(tensor.values(rows)).all() for rows in slices_of(tensor)):
+        if tensor.is_decodable and not all(np.isfinite(tensor.values(rows)).all() for rows in slices_of(tensor)):
             yield f"{tensor.name} holds NaN or Inf."
         progress.advance(tensor.size)
 

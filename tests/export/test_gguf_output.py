@@ -32,8 +32,9 @@ def types_in(file):
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_gguf_decodes_exactly_our_values(talker, quantized, to_gguf, kind):
-    file, _ = to_gguf(source := talker(**WIDE), scheme=kind)
-    ours, theirs = weights_of(quantized(source, scheme=kind)), tensors_in(file)
+    keys = {"scheme": kind, "rules": [{"match": "*_proj", "scheme": kind}]}
+    file, _ = to_gguf(source := talker(**WIDE), **keys)
+    ours, theirs = weights_of(quantized(source, **keys)), tensors_in(file)
     names = {"blk.0.ffn_down.weight": DOWN, "token_embd.weight": EMBEDDINGS, "output.weight": "lm_head.weight"}
     assert [theirs[name][0] for name in names] == [kind, kind, "Q8_0" if kind == "Q8_0" else "Q6_K"]
     assert all(np.array_equal(theirs[name][1], ours[own]) for name, own in names.items())
@@ -42,7 +43,8 @@ def test_gguf_decodes_exactly_our_values(talker, quantized, to_gguf, kind):
 @pytest.mark.parametrize("method", [name for name, file in shipped().items() if file.is_method])
 def test_every_method(talker, to_gguf, prose, method):
     source = talker(**WIDE, dtype=torch.float32, tie_word_embeddings=True, initializer_range=0.03)
-    rules = [{"match": "*.up_proj", "scheme": "Q3_K"}, {"match": "*.gate_proj", "scheme": "Q5_0"}]
+    rules = [{"match": "*", "scheme": "Q4_K"}, {"match": "*embed_tokens", "scheme": "Q6_K"}]
+    rules += [{"match": "*.up_proj", "scheme": "Q3_K"}, {"match": "*.gate_proj", "scheme": "Q5_0"}]
     rules += [] if method == "kl" else [{"match": "*.q_proj", "scheme": "IQ4_XS"}]
     keys = {"calibration": prose} if method in ("awq", "smoothquant", "gptq", "realign", "tune", "distill") else {}
     keys |= {"tuning": {"steps": 2}} if method == "tune" else {}
@@ -103,7 +105,7 @@ def test_a_folder_of_gguf_types_exports_to_the_same_tensors(talker, quantized, e
 
 
 def test_a_row_that_the_type_does_not_divide(talker, to_gguf):
-    file, document = to_gguf(talker(intermediate_size=200), scheme="Q5_K")
+    file, document = to_gguf(talker(intermediate_size=200), rules=[{"match": "*_proj", "scheme": "Q5_K"}])
     types, notes = types_in(file), " ".join(document["notes"])
     assert [types[f"{name}.weight"] for name in ("blk.0.attn_q", "blk.0.ffn_down", "output")] == [
         "Q5_0",

@@ -28,6 +28,10 @@ def rope(kind, **keys):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, "factor": 4.0, **keys}}
 
 
+def yarn(**keys):
+    return rope("yarn", original_max_position_embeddings=64, **keys) | {"max_position_embeddings": 256}
+
+
 GEMMA = {"query_pre_attn_scalar": 32, "sliding_window": 16}
 GEMMA3_ROPES = {
     "full_attention": rope("linear")["rope_parameters"],
@@ -53,7 +57,12 @@ def measured(file, folder, text):
         ("llama", rope("linear")),
         ("mistral", {"head_dim": 64}),
         ("qwen2", {"tie_word_embeddings": True}),
-        ("qwen2", rope("yarn", original_max_position_embeddings=64) | {"max_position_embeddings": 256}),
+        ("qwen2", yarn()),
+        ("qwen3", yarn(attn_factor=0.8)),
+        ("llama", yarn(attention_factor=0.8)),
+        ("olmo2", yarn(mscale=1.0, mscale_all_dim=3.0)),
+        ("gpt_neox", yarn()),
+        ("granite", GRANITE | yarn()),
         ("qwen3", {"head_dim": 64, "rms_norm_eps": 0.01}),
         ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 4.0}),
         ("gemma3_text", GEMMA | {"num_hidden_layers": 6, "rope_parameters": GEMMA3_ROPES}),
@@ -105,7 +114,8 @@ def test_gemma_3_with_a_vision_tower(talker, quantized, to_gguf, texts):
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_each_of_ggufs_types(talker, quantized, to_gguf, texts, kind):
     source = talker(hidden_size=256, num_hidden_layers=1, initializer_range=0.05)
-    assert measured(to_gguf(source, scheme=kind)[0], quantized(source, scheme=kind), texts["prose"])[0] < MOST_KL
+    keys = {"scheme": kind, "rules": [{"match": "*_proj", "scheme": kind}]}
+    assert measured(to_gguf(source, **keys)[0], quantized(source, **keys), texts["prose"])[0] < MOST_KL
 
 
 @pytest.mark.parametrize(
@@ -119,7 +129,10 @@ def test_each_of_ggufs_types(talker, quantized, to_gguf, texts, kind):
 def test_a_mix_is_as_large_as_llama_quantizes(talker, float_gguf, tmp_path, family, settings):
     source = talker(family, hidden_size=256, **settings)
     template = float_gguf(source)
-    for mix in map(gguf_name, MIXES.keys() - {"q2-k-s"}):  # llama-quantize makes that one only with a matrix
+    for mix in [
+        *BLOCK_TYPES,
+        *map(gguf_name, MIXES.keys() - {"q2-k-s"}),
+    ]:  # llama-quantize makes that one only with a matrix
         plan = ptq_cli.quantize(source, tmp_path / "planned.gguf", ptq_cli.Recipe(scheme=mix), dry_run=True)
         assert (mix, plan["summary"]["bytes"]) == (mix, llama_cpp.quantize(template, mix).stat().st_size)
 
