@@ -27,7 +27,7 @@ from ptq_cli.plan.gguf import gguf_form
 from ptq_cli.plan.survey import survey
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.assemble import write_manifest
-from ptq_cli.release.destination import check_absent, clear, staged_file
+from ptq_cli.release.destination import clear
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import FileRecord, GgufRecord, KeptRecord, Manifest
 from ptq_cli.release.reader import Release, open_release
@@ -43,15 +43,13 @@ def export_gguf(
     if embeddings not in get_args(Embeddings):
         raise InputError(f"--to gguf takes --embeddings q8_0 or float, not {embeddings}.")
     release = open_release(path)
-    check_absent(output)
     form, stored = _form_of(release, name or release.manifest.source.name), _stored(release)
     types = _types(release, form, stored)
     for tensor in (each for each in form.tensors if each.name in (EMBEDDINGS, HEAD) and embeddings == "q8_0"):
         if types[tensor.name].name in WEIGHT_DTYPES and tensor.shape[1] % BLOCK == 0:
             types[tensor.name] = Type.Q8_0
     release.require_intact()
-    with staged_file(output) as partial, release.checkpoint.unchanged():
-        inexact = write_gguf(partial, form, stored, types, _label(release.manifest, stored), progress)
+    inexact = write_gguf(output, form, stored, types, _label(release.manifest, stored), progress)
     notes = release.warnings + form.notes + _drift_notes(inexact)
     if release.quantizes_activations:
         notes.append("A GGUF file holds the weights only. llama.cpp quantizes activations in its own way.")

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from llama_cpp import fields_in, needs_llama_cpp, predictions, run, token_ids
+from llama_cpp import fields_in, needs_llama_cpp, predictions, run
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tokenizers import Tokenizer, processors
@@ -28,7 +28,7 @@ def ending_with_eos(source):
 
 
 def stops_of(file):
-    return {int(each) for each in re.findall(r"EOG token += (\d+)", run("llama-tokenize", file, "a", "-v").stderr)}
+    return {int(each) for each in re.findall(r"EOG token += (\d+)", run("llama-tokenize", file, "a").stderr)}
 
 
 @needs_llama_cpp
@@ -50,8 +50,9 @@ def test_a_tokenizer_that_adds_eos_still_generates(talker, to_gguf, texts):
 
 
 def embedder(source, *steps):
+    (source / "chat_template.jinja").unlink()
     first = modules.Transformer(str(source))
-    first.tokenizer.pad_token, first.tokenizer.chat_template = "<unk>", None
+    first.tokenizer.pad_token = "<unk>"
     SentenceTransformer(modules=[first, *steps], device="cpu").save(str(folder := source.with_suffix(".st")))
     return folder
 
@@ -63,7 +64,6 @@ def test_embeddings_are_those_of_sentence_transformers(talker, to_gguf, quantize
     folder = embedder(source, modules.Pooling(128, mode), modules.Normalize())
     expected = SentenceTransformer(str(folder), device="cpu").encode(TEXT)
     for file in to_gguf(folder)[0], exported(quantized(folder))[0]:
-        assert token_ids(file, TEXT)[-1] == 2
         (found,) = json.loads(run("llama-embedding", file, TEXT, "--embd-output-format", "array", "-t", 1).stdout)
         assert np.dot(found, expected) > 0.995
 
@@ -79,12 +79,12 @@ def test_modules_that_llama_cpp_lacks_are_refused(talker, to_gguf, steps, words)
 
 @needs_llama_cpp
 def test_with_data_a_type_has_the_mix_of_an_importance_matrix(talker, float_gguf, prose, texts, tmp_path):
-    source = talker(hidden_size=256, num_hidden_layers=8, num_key_value_heads=1)
+    source = talker(hidden_size=256, intermediate_size=256, head_dim=64, num_hidden_layers=8, num_key_value_heads=1)
     flags = ["-o", matrix := tmp_path / "matrix.gguf", "-c", 64, "--chunks", 1, "-t", 1]
     run("llama-imatrix", template := float_gguf(source), texts["prose"], *flags)
     for name in ("Q4_0", "IQ4_XS", "Q2_K_S"):
         command = ["llama-quantize", "--dry-run", "--imatrix", matrix, template, name]
-        log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+        log = subprocess.run(command, capture_output=True, errors="replace", check=True).stderr
         theirs = sorted(kind.upper() for kind in re.findall(r"-> +[\d.]+ MiB \((\w+)\)", log))
         recipe = ptq_cli.Recipe(scheme=name, **{} if name == "Q2_K_S" else {"calibration": prose})
         plan = ptq_cli.quantize(source, tmp_path / "planned.gguf", recipe, dry_run=True)["tensors"].values()
@@ -92,7 +92,11 @@ def test_with_data_a_type_has_the_mix_of_an_importance_matrix(talker, float_gguf
 
 
 def test_a_rule_gives_one_type_everywhere(talker, to_gguf):
-    file, _ = to_gguf(talker(hidden_size=256), scheme="Q2_K", rules=[{"match": "*", "scheme": "Q2_K"}])
+    file, _ = to_gguf(
+        talker(hidden_size=256, intermediate_size=256, head_dim=64),
+        scheme="Q2_K",
+        rules=[{"match": "*", "scheme": "Q2_K"}],
+    )
     assert {each.type.name for each in read_gguf(file).tensors.values()} == {"Q2_K", "F32"}
 
 

@@ -1,6 +1,6 @@
 """GGUF tokenizers against llama-tokenize, over every split that llama.cpp names.
 
-`python tests/export/gguf_split_sweep.py` runs every name. pytest runs a sample.
+`python tests/gguf_split_sweep.py` runs every name. pytest runs a sample.
 """
 
 import contextlib
@@ -15,14 +15,12 @@ from pathlib import Path
 
 import gguf
 import regex
+from llama_cpp import token_ids
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
 from ptq_cli import InputError
 from ptq_cli.ggml.splits import SPLITS
 from ptq_cli.ggml.tokenizer import GgufTokenizer
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from llama_cpp import token_ids
 
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 WORDS = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -71,10 +69,13 @@ INEXACT = {
     "spaces beyond ASCII": "[\u00a0\u2009\u3000]",
     "digits beyond ASCII": r"(?![0-9])\p{N}",
 }
+SAMPLES = (
+    "'s 'T 'll 're the Over NASA camelCase 7 2024 1234567 ... -> / naïve Élan Привет дождь λέξη "
+    "\u0645\u0631\u062d\u0628\u0627 \u0663\u0664 नमस्ते สวัสดี 日本語 ひらがな 한국어 ½ € — “ 。 🙂 o\u0308"
+)
 PARTS = [
     *string.printable.replace("\x0b", "").replace("\x0c", ""),
-    *"'s 'T 'll 're the Over NASA camelCase 7 2024 1234567 ... -> / naïve Élan Привет мир γεια مرحبا ٣٤".split(),  # noqa: RUF001
-    *"नमस्ते สวัสดี 日本語 ひらがな 한국어 ½ € — “ 。 🙂 o\u0308".split(),
+    *SAMPLES.split(),
     *[" "] * 30,
     *("  ", " " * 9, "\n", "\n\n", "\r\n", "\u00a0", "\u2009", "\u3000"),
 ]

@@ -1,6 +1,6 @@
 """Every GGUF type against llama.cpp's own encoder, over magnitudes from 1e-8 to 1e8.
 
-`python tests/export/gguf_type_sweep.py` runs every case. pytest runs a sample.
+`python tests/gguf_type_sweep.py` runs every case. pytest runs a sample.
 """
 
 import ctypes
