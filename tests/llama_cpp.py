@@ -1,11 +1,14 @@
 """llama.cpp's own programs, as the judge of a GGUF file."""
 
+import contextlib
 import json
 import os
 import shutil
 import subprocess
+import time
 
 import gguf
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -45,6 +48,24 @@ def fields_in(file):
 
 def token_ids(model, text):
     return json.loads(run("llama-tokenize", model, text, "--ids", "--log-disable").stdout)
+
+
+def served_embedding(model, text):
+    """What llama-server answers, over a socket file in the current folder."""
+    socket = f"{model.stem}.sock"
+    command = ["llama-server", "-m", model, "--embeddings", "--host", socket, "-t", "1", "-c", "256", "--log-disable"]
+    client = httpx.Client(transport=httpx.HTTPTransport(uds=socket), base_url="http://localhost", timeout=300)
+    with subprocess.Popen(command) as server, client:
+        try:
+            for _ in range(3000):
+                assert server.poll() is None, "llama-server has ended"
+                with contextlib.suppress(httpx.ConnectError):
+                    if (answer := client.post("/v1/embeddings", json={"input": text})).status_code != 503:
+                        return answer.raise_for_status().json()["data"][0]["embedding"]
+                time.sleep(0.1)
+            raise TimeoutError("llama-server did not start")
+        finally:
+            server.kill()
 
 
 def predictions(model, text, length, windows):

@@ -50,7 +50,7 @@ def export_gguf(
             types[tensor.name] = Type.Q8_0
     release.require_intact()
     inexact = write_gguf(output, form, stored, types, _label(release.manifest, stored), progress)
-    notes = release.warnings + form.notes + _drift_notes(inexact)
+    notes = form.notes + _drift_notes(inexact)
     if release.quantizes_activations:
         notes.append("A GGUF file holds the weights only. llama.cpp quantizes activations in its own way.")
     for note in notes:

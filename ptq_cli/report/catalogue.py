@@ -3,7 +3,7 @@
 from typing import Any
 
 from ptq_cli.base.errors import InputError, suggest
-from ptq_cli.formats.mixes import MIXES, gguf_name
+from ptq_cli.formats.mixes import MIXES, SHORT_MIXES, gguf_name
 from ptq_cli.formats.schemes import SCHEMES, Scheme, named_scheme
 from ptq_cli.recipe.files import shipped, shipped_name
 from ptq_cli.scales.registry import STRATEGIES, describe_strategy
@@ -36,6 +36,8 @@ def entry(name: str) -> dict[str, Any]:
 
 def _schemes() -> dict[str, str]:
     mixes = {name: f"A GGUF file no larger than llama.cpp's {gguf_name(name)}." for name in MIXES}
+    for name, mix in SHORT_MIXES.items():
+        mixes[name] = f"{_describe(SCHEMES[name])} For a whole file, llama.cpp's mix {mix}."
     return {name: _describe(scheme) for name, scheme in SCHEMES.items()} | mixes
 
 

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from llama_cpp import fields_in, needs_llama_cpp, predictions, run
+from llama_cpp import fields_in, needs_llama_cpp, predictions, run, served_embedding
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 from tokenizers import Tokenizer, processors
@@ -64,8 +64,7 @@ def test_embeddings_are_those_of_sentence_transformers(talker, to_gguf, quantize
     folder = embedder(source, modules.Pooling(128, mode), modules.Normalize())
     expected = SentenceTransformer(str(folder), device="cpu").encode(TEXT)
     for file in to_gguf(folder)[0], exported(quantized(folder))[0]:
-        (found,) = json.loads(run("llama-embedding", file, TEXT, "--embd-output-format", "array", "-t", 1).stdout)
-        assert np.dot(found, expected) > 0.995
+        assert np.dot(served_embedding(file, TEXT), expected) > 0.995
 
 
 @pytest.mark.parametrize(
