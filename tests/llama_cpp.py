@@ -1,14 +1,15 @@
 """llama.cpp's own programs, as the judge of a GGUF file."""
 
 import contextlib
+import http.client
 import json
 import os
 import shutil
+import socket
 import subprocess
 import time
 
 import gguf
-import httpx
 import numpy as np
 import pytest
 import torch
@@ -52,16 +53,19 @@ def token_ids(model, text):
 
 def served_embedding(model, text):
     """What llama-server answers, over a socket file in the current folder."""
-    socket = f"{model.stem}.sock"
-    command = ["llama-server", "-m", model, "--embeddings", "--host", socket, "-t", "1", "-c", "256", "--log-disable"]
-    client = httpx.Client(transport=httpx.HTTPTransport(uds=socket), base_url="http://localhost", timeout=300)
-    with subprocess.Popen(command) as server, client:
+    place = f"{model.stem}.sock"
+    command = ["llama-server", "-m", model, "--embeddings", "--host", place, "-t", "1", "-c", "256", "--log-disable"]
+    with subprocess.Popen(command) as server:
         try:
             for _ in range(3000):
                 assert server.poll() is None, "llama-server has ended"
-                with contextlib.suppress(httpx.ConnectError):
-                    if (answer := client.post("/v1/embeddings", json={"input": text})).status_code != 503:
-                        return answer.raise_for_status().json()["data"][0]["embedding"]
+                with contextlib.suppress(FileNotFoundError, ConnectionError), socket.socket(socket.AF_UNIX) as line:
+                    line.connect(place)
+                    (client := http.client.HTTPConnection("localhost")).sock = line
+                    client.request("POST", "/v1/embeddings", json.dumps({"input": text}))
+                    if (answer := client.getresponse()).status != 503:
+                        assert answer.status == 200, answer.read()
+                        return json.load(answer)["data"][0]["embedding"]
                 time.sleep(0.1)
             raise TimeoutError("llama-server did not start")
         finally:
