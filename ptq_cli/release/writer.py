@@ -91,7 +91,7 @@ class ReleaseWriter:
             self._progress.warn("Resuming: an earlier run has written everything.")
             return False
         if journal:
-            clear(folder, but=list(folder.glob("model*.safetensors")) if journal.is_resumed else [])
+            clear(folder, but=list(folder.glob("model[.-]*safetensors")) if journal.is_resumed else [])
         self.tied = world.broadcast(plan.equal_ties() if world.is_leader else {})
         options = {"creates": world.is_leader, "releases_pages": self._hasher.releases_pages and not self._trailing}
         self.shards = ShardWriter(folder, plan.slots(self.tied), self._shard_bytes, MANIFEST, **options)
@@ -256,7 +256,7 @@ class ReleaseWriter:
         if (files := hasher.all_records(folder)()) != manifest.files:
             return None
         own = [folder / name for name in (CONFIG, INDEX, RECIPE) if name in files] + list(
-            folder.glob("model*.safetensors")
+            folder.glob("model[.-]*safetensors")
         )
         clear(folder, but=own)
         self._shipment.copy_to(folder)
