@@ -28,8 +28,8 @@ _UNMERGEABLE_KEYS = {
 }
 _UNMERGEABLE_TYPES = re.compile("PROMPT|PREFIX|P_TUNING|CPT|CARTRIDGE|XLORA|POLY")
 _INITS_THAT_KEEP_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
-# They changed the base by what they saw of the training data, which no file records.
-_INITS_FROM_DATA = ("corda", "astra", "lora_ga")
+# They changed the base by training data or by a random draw, neither of which any file records.
+_UNREPEATABLE_INITS = re.compile("corda|astra|lora_ga|pissa_niter")
 _KEYS_OF_EVERY_TYPE = ("base_model_name_or_path", "revision", "task_type", "auto_mapping", "modules_to_save")
 
 
@@ -78,7 +78,7 @@ class AdapterConfig(BaseModel):
             raise InputError(f"{path} has no peft_type. Save the adapter again.")
         if _UNMERGEABLE_TYPES.search(str(kind)):
             raise InputError(f"{path} has peft_type {kind}, and no weights equal such an adapter. {LOAD_ADVICE}")
-        if init in _INITS_FROM_DATA:
+        if _UNREPEATABLE_INITS.match(str(init)):
             raise InputError(
                 f"{path} has init_lora_weights {init!r}, so the adapter belongs to other weights than its base's. "
                 "Save it with peft's path_initial_model_for_weight_conversion, which makes it a plain LoRA."

@@ -25,7 +25,7 @@ def merged_by_peft(base: Checkpoint, folder: Path, tensors: dict[str, StoredTens
     """`base` with the adapter in `folder` merged into a temporary copy. `cause` is the feature that calls for it."""
     size, scratch = sum(tensor.nbytes for tensor in base.tensors.values()), Scratch()
     try:
-        # Some starts are drawn at random again when the adapter is loaded.
+        # Loading draws random numbers, which must touch neither the result nor the caller's generator.
         with quietly(), torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(0)
             config = _read_config(folder)

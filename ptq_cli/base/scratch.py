@@ -28,7 +28,7 @@ def remove_abandoned() -> None:
     for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*/files"):
         lock = folder.with_name("lock")
         with contextlib.suppress(OSError):
-            if lock.is_symlink() or not lock.is_file():
+            if lock.is_symlink():
                 continue
             # Where the file system has no locks, both succeed, and a live run cannot be told from a dead one.
             with try_lock(lock) as is_free, try_lock(lock) as has_no_locks:

@@ -52,7 +52,7 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
     """`checkpoint` with float views of its FP8 weights and 4-bit experts, and without their scales."""
     config, dtype = checkpoint.config, _float_dtype(checkpoint)
     packed = packed_experts(checkpoint, dtype)
-    absorbed = {part.name: f"part of {view.name}, in {view.source_format}" for view in packed for part in view.parts}
+    absorbed = {part.name: f"part of a weight in {view.source_format}" for view in packed for part in view.parts}
     tensors = {name: each for name, each in checkpoint.tensors.items() if name not in absorbed}
     weights = [each for each in tensors.values() if each.dtype in _LEVELS and _is_weight(each)]
     if not (weights or packed) or any(name.endswith(("_packed", "_scale_2", "qweight")) for name in tensors):
@@ -70,7 +70,7 @@ def dequantized(checkpoint: Checkpoint) -> Checkpoint:
         scales = found[weight.name]
         tile = _tile(weight, scales, tiles)
         views[weight.name] = Dequantized(dtype, weight.shape, weight.name, weight.path, -1, weight, scales, tile)
-        absorbed[scales.name] = f"FP8 scale, applied to {weight.name}"
+        absorbed[scales.name] = "FP8 scale, applied to its weight"
     for name, tensor in tensors.items():
         if name.endswith(("input_zero_point", "weight_zero_point")):
             if tensor.read().view(np.uint8).any():

@@ -8,8 +8,8 @@ from urllib.parse import unquote
 
 from ptq_cli.base.errors import InputError, MachineError, PtqError, message_of
 
-# The same weights in other formats, which are neither downloaded nor carried over.
-OTHER_WEIGHTS = (
+# The same weights in other formats, which are not downloaded.
+_OTHER_WEIGHTS = (
     *("*model*.bin", "*model*.bin.index.json", "*optimizer*", "*.pt", "*.pth", "*.ckpt", "*.h5", "*.msgpack"),
     *("*.ot", "*.onnx", "*.onnx_data", "*.gguf", "*.tflite", "*.mlmodel", "*.mlpackage/*", "*.nemo"),
     *("openvino/*", "original/*.safetensors"),
@@ -51,7 +51,7 @@ def download_model(model_id: str) -> Path:
     from huggingface_hub import snapshot_download
 
     repository, _, revision = model_id.partition("@")
-    unneeded = [*OTHER_WEIGHTS, *_TRAINING_FILES]
+    unneeded = [*_OTHER_WEIGHTS, *_TRAINING_FILES]
     try:
         first = [*unneeded, *_SECOND_COPIES]
         folder = Path(snapshot_download(repository, revision=revision or None, ignore_patterns=first))
