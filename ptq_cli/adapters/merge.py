@@ -17,7 +17,7 @@ from ptq_cli.checkpoint.header import StoredTensor
 _LORA_PART = re.compile(
     r"(?P<module>.+)\.lora_(?:(?P<part>[AB]|magnitude_vector)(?:\.weight)?|(?P<other>embedding_[AB]|B\.bias))", re.S
 )
-_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save)\.")
+_WRAPPERS = re.compile(r"\.((token_adapter\.)?base_layer|original_module|modules_to_save)\.")
 _VOCABULARY_HEAD = re.compile(r"(.*\.)?(lm_head|embed_out|output_layer|predictions|final_logits_bias)(\..*)?")
 _LABEL_HEAD = re.compile(r"(score|classifier(\.out_proj|\.\d+)?|classification_head\.out_proj)\.weight")
 

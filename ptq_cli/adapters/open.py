@@ -48,7 +48,7 @@ def read_source(path: Path, name: str | None, given: str) -> Checkpoint:
     return checkpoint
 
 
-def _merged(path: Path, folder: Path, name: str | None) -> Checkpoint:
+def _merged(path: Path, folder: Path, given_name: str | None) -> Checkpoint:
     from ptq_cli.adapters.config import AdapterConfig, NeedsPeftError
     from ptq_cli.adapters.files import gather_files, tuned_config
     from ptq_cli.adapters.merge import as_trained, merge
@@ -69,7 +69,7 @@ def _merged(path: Path, folder: Path, name: str | None) -> Checkpoint:
     named, weights = adapter.base_model_name_or_path, (*folder.glob("*.safetensors*"), *folder.glob("*model*.bin"))
     has_weights = any(not file.name.startswith("adapter_model.") for file in weights)
     is_beside = has_weights and ((folder / CONFIG).exists() or not named)
-    base = read_checkpoint(path, name, str(path)) if is_beside else _named_base(folder, named, adapter.revision)
+    base = read_checkpoint(path, given_name, str(path)) if is_beside else _named_base(folder, named, adapter.revision)
     base = dequantized(base)
     config = base.config or {}
     if config.get("quantization_config"):
@@ -82,14 +82,11 @@ def _merged(path: Path, folder: Path, name: str | None) -> Checkpoint:
             f"{base.name} applies its adapter only to sound, so no weights equal it. Quantize a copy without the "
             "adapter's two files, and load the adapter on top of that."
         )
+    name = base.name
     if not is_beside:
-        own = read_checkpoint(files[ADAPTER_WEIGHTS], name, str(folder), owns_folder=True)
-        base = replace(
-            base,
-            name=own.name,
-            config=tuned_config(config, own.config) if config and own.config else base.config,
-            notes=(*base.notes, f"The adapter's base is {base.name}."),
-        )
+        own = read_checkpoint(files[ADAPTER_WEIGHTS], given_name, str(folder), owns_folder=True)
+        name, base = own.name, replace(base, notes=(*base.notes, f"The adapter's base is {base.name}."))
+        base = replace(base, config=tuned_config(config, own.config)) if config and own.config else base
     weight_files = (*base.weight_files, files[ADAPTER_WEIGHTS])
     base = replace(base, weight_files=weight_files, files=base.files | files, stamps=base.stamps + stamps)
     try:
@@ -101,7 +98,7 @@ def _merged(path: Path, folder: Path, name: str | None) -> Checkpoint:
     if not merged.owns_folder:
         return merged
     gather_files(merged, folder, (scratch := Scratch()).folder)
-    return replace(merged, folder=scratch.folder, scratch=(merged.scratch, scratch))
+    return replace(merged, name=name, folder=scratch.folder, scratch=(merged.scratch, scratch))
 
 
 def _named_base(folder: Path, named: str | None, revision: str | None) -> Checkpoint:

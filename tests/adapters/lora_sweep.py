@@ -12,8 +12,10 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
+import families
 import peft
 import torch
 import transformers
@@ -116,6 +118,8 @@ def cases():
         for one, other in itertools.combinations(filter(_PAIRED.match, tried), 2):
             if model in ("tied", "mixtral") and not tried[one].keys() & tried[other].keys():
                 found[f"{model} {one} {other}"] = (model, peft.LoraConfig, usual | tried[one] | tried[other])
+        for name in filter(_PAIRED.match, tried) if model in ("llama", "tied") else ():
+            found[f"{model} resized {name}"] = (model, peft.LoraConfig, usual | tried[name] | {"vocabulary": 100})
     for kind, config in peft.PEFT_TYPE_TO_CONFIG_MAPPING.items():
         keys = {"target_modules": ["q_proj", "o_proj"], "total_step": 9, "num_virtual_tokens": 2}
         keys |= {"feedforward_modules": [], "task_type": "CAUSAL_LM", "block_size": 32, "n_frequency": 99}
@@ -142,15 +146,22 @@ def _prepare(model, config):
         getattr(getattr(lora, start), f"preprocess_{start}")(model, config, run_model=run)
 
 
-def _train(base, folder, config):
-    """Saves an adapter whose every trainable tensor has moved, and gives the trained model's logits."""
+def _load(base, vocabulary):
+    model = load_in_transformers(base)
+    if vocabulary:
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    return model
+
+
+def _train(model, folder, config):
+    """Saves an adapter whose every trainable tensor has moved, and gives the trained model."""
     torch.manual_seed(1)
-    _prepare(model := load_in_transformers(base), config)
+    _prepare(model, config)
     model = peft.get_peft_model(model, config)
     for seed, parameter in enumerate(each for each in model.parameters() if each.requires_grad):
         parameter.data += 0.05 * randn(*parameter.shape or [1], seed=seed).reshape(parameter.shape)
     model.save_pretrained(folder)
-    return logits(model.eval())
+    return model.eval()
 
 
 def _attempt(action):
@@ -170,10 +181,11 @@ def judge(case, root, *, also_quantizes=False):
     base, folder = root / model, Path(tempfile.mkdtemp(dir=root))
     if not base.exists():
         tiny_model(MODELS[model][0], **MODELS[model][1]).save_pretrained(base)
-    trained = _attempt(lambda: _train(base, folder / "tuned", config(**keys)))
+    load = partial(_load, base, (keys := dict(keys)).pop("vocabulary", None))
+    trained = _attempt(lambda: logits(_train(load(), folder / "tuned", config(**keys))))
     if trained is None or not trained.isfinite().all():
         return "peft cannot make it"
-    loaded = _attempt(lambda: peft.PeftModel.from_pretrained(load_in_transformers(base), folder / "tuned").eval())
+    loaded = _attempt(lambda: peft.PeftModel.from_pretrained(load(), folder / "tuned").eval())
     theirs = _attempt(lambda: loaded.merge_and_unload())
     _attempt(lambda: theirs.save_pretrained(folder / "theirs"))
     peft_is_right = _agree(_attempt(lambda: logits(load_in_transformers(folder / "theirs"))), trained)
@@ -183,9 +195,7 @@ def judge(case, root, *, also_quantizes=False):
             ptq_cli.quantize(folder / "tuned", folder / "release", device="cpu")
     except ptq_cli.InputError as error:
         return f"WRONG: refused ({error})" if peft_is_right else "refused, and peft's merge fails or is another model"
-    save(folder / "ours" / "model.safetensors", {name: to_torch(each.read()) for name, each in merged.tensors.items()})
-    (folder / "ours" / "config.json").write_text(json.dumps(merged.config))
-    found = logits(ours := load_in_transformers(folder / "ours"))
+    found = logits(ours := load_in_transformers(_saved(merged, folder / "ours")))
     state = ours.state_dict()
     released = ptq_cli.load(folder / "release").state_dict() if also_quantizes else state
     if not all((released[key] - each).double().norm() <= 0.02 * each.double().norm() for key, each in state.items()):
@@ -201,16 +211,45 @@ def judge(case, root, *, also_quantizes=False):
     return f"WRONG: not the trained model ({relative_error(found, trained):.1e})"
 
 
+def judge_mixture(family, root):
+    """As `judge`, for LoRA on all the stacked experts of one of transformers' families."""
+    model = _attempt(lambda: families.build(family))
+    stacks = [name for name, each in model.named_parameters() if each.ndim == 3 and "expert" in name] if model else []
+    if not stacks:
+        return "no stacked experts"
+    model.save_pretrained(root / "base")
+    config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=[], target_parameters=stacks)
+    load = type(model).from_pretrained
+    theirs = _attempt(lambda: _train(load(root / "base"), root / "tuned", config).merge_and_unload().state_dict())
+    if theirs is None:
+        return "peft cannot make it"
+    merged = open_source(root / "tuned")
+    state = load(_saved(merged, root / "ours")).state_dict()
+    if differing := [key for key in stacks if not torch.allclose(state[key], theirs[key], 1e-4, 2e-5)]:
+        return f"WRONG: other weights than peft's in {differing[0]}"
+    return "the weights of peft's merge" + ", by peft" * ("in memory" in str(merged.notes))
+
+
+def _saved(checkpoint, folder):
+    save(folder / "model.safetensors", {name: to_torch(each.read()) for name, each in checkpoint.tensors.items()})
+    (folder / "config.json").write_text(json.dumps(checkpoint.config))
+    return folder
+
+
 def main(pattern=""):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     counts = Counter()
-    for name, case in cases().items():
+    judges = {name: partial(judge, case, also_quantizes=name.count(" ") == 1) for name, case in cases().items()}
+    for family in families.CLASSES:
+        if "expert" in str(_attempt(partial(families.tiny_config, family))):
+            judges[f"mixture {family}"] = partial(judge_mixture, family)
+    for name, run in judges.items():
         if re.search(pattern, name):
             with tempfile.TemporaryDirectory() as root:
                 try:
-                    outcome = judge(case, Path(root), also_quantizes=name.count(" ") == 1)
+                    outcome = run(Path(root))
                 except Exception as error:
                     outcome = f"WRONG: {error!r:.300}"
             print(f"{name}: {outcome}", flush=True)

@@ -103,12 +103,13 @@ def test_the_plan_counts_the_adapters_tensors(ptq, tmp_path, tiny):
     assert printed.count("part of the adapter") == 1 and "part of the adapter, merged (28)" in printed
 
 
-def test_experts_are_merged_as_they_are_read(tmp_path, tiny, quantized, calibration):
-    train(tiny("mixtral"), tuned := tmp_path / "tuned", target_modules="all-linear")
-    assert "peft" not in str(open_source(tuned).notes)
-    merged_model(tuned, twin := shutil.copytree(tiny("mixtral"), tmp_path / "twin"))
-    ours, twins = (quantized(each, method="gptq", calibration=calibration) for each in (tuned, twin))
-    assert (ours / "model.safetensors").read_bytes() == (twins / "model.safetensors").read_bytes()
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_experts_are_merged_as_they_are_read_in_any_slices(tmp_path, tiny, family):
+    train(tiny(family), tmp_path / "tuned", **Q, target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    source = open_source(tmp_path / "tuned")
+    assert "merged into 6 layers" in str(source.notes)
+    tensor = max((each for name, each in source.tensors.items() if "experts" in name), key=lambda each: each.size)
+    assert np.array_equal(tensor.read_flat(1_001, tensor.size - 2_000), tensor.read().ravel()[1_001:-999])
 
 
 def test_peft_merges_a_new_head_and_vocabulary(tmp_path, tiny, quantized):

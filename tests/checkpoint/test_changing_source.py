@@ -11,7 +11,7 @@ from support import randn, save, tiny_model
 import ptq_cli
 from ptq_cli import InputError, Recipe
 from ptq_cli.base.progress import Progress
-from ptq_cli.export.to_float import export_float
+from ptq_cli.pipeline.export import export
 from ptq_cli.release import destination
 
 
@@ -96,7 +96,7 @@ def test_kept_work_is_never_mixed(tmp_path, source, calibration, quantized, monk
 def test_a_change_stops_an_export(tmp_path, tiny, quantized):
     release = quantized(tiny())
     with pytest.raises(InputError, match="changed while"):
-        export_float(release, tmp_path / "out", Meanwhile(rewrite, release / "model.safetensors"))
+        export(release, "float", tmp_path / "out", Meanwhile(rewrite, release / "model.safetensors"))
     assert not (tmp_path / "out").exists()
 
 
