@@ -40,6 +40,6 @@ def exporter(to: str, options: Iterable[str]) -> Callable[..., dict[str, Any]]:
     for option in set(options) - set(EXPORTERS[to].options):
         takers = " or ".join(name for name, each in EXPORTERS.items() if option in each.options)
         raise InputError(f"--{option.replace('_', '-')} applies only to --to {takers}.")
-    function: Callable[..., dict[str, Any]]
-    function = getattr(importlib.import_module(f"{__package__}.{EXPORTERS[to].module}"), EXPORTERS[to].function)
+    module = importlib.import_module(f"{__package__}.{EXPORTERS[to].module}")
+    function: Callable[..., dict[str, Any]] = getattr(module, EXPORTERS[to].function)
     return function

@@ -58,10 +58,15 @@ def test_a_merged_fine_tune(ptq, tiny, tmp_path, flags):
     with Path("trained/README.md").open("a") as file:
         file.write(f"A fine-tuned version of [{tiny()}](https://huggingface.co/{tiny()}).")
     Path("trained/.env").write_text("secret")
-    assert ptq("quantize", "trained", *flags, "-o", "out").code == 0 and ptq("verify", "out").code == 0
+    Path("trained/notes.md").write_text("public")
+    assert (
+        ptq("quantize", "trained", *flags, "--include", "notes.*", "-o", "out").code == 0
+        and ptq("verify", "out").code == 0
+    )
     card = ModelCard.load(Path("out/README.md"))
     assert not re.search(f"{tiny().parent}|library_name|base_model:adapter", str(card))
     assert card.data.base_model_relation == "finetune" and not Path("out/.env").exists()
+    assert Path("out/notes.md").read_text() == "public"
     named = "--name" in flags
     assert card.data.base_model == ("me/base" if named else None)
     assert card.text.strip().startswith(
@@ -146,3 +151,14 @@ def test_the_release_script_leaves_no_report_of_an_earlier_run(tmp_path):
         [script, "./absent", "absent.yaml", "out"], cwd=tmp_path, env=os.environ | path, capture_output=True
     )
     assert done.returncode == 2 and not any("all green" in each.read_text() for each in reports.iterdir())
+
+
+def test_a_stored_card_gives_an_export_no_local_path(ptq, tiny):
+    assert ptq("quantize", tiny(), "-o", "out").code == 0
+    metadata = "library_name: peft\ntags:\n- base_model:adapter:/home/alice/base\ndatasets: [~/secret/rows, me/rows]"
+    for text in ("From /home/alice/base.", "# out\n\nThis is out, quantized with ptq 0.1.0."):
+        Path("out/README.md").write_text(f"---\n{metadata}\n---\n{text}")
+        shutil.rmtree("float", ignore_errors=True)
+        assert ptq("export", "out", "--to", "float", "-o", "float").code == 0
+        card = ModelCard.load(Path("float/README.md"))
+        assert not re.search("alice|secret|peft", str(card)) and card.data.datasets == ["me/rows"]
