@@ -8,7 +8,7 @@ import soxr
 import torch
 from torch import Tensor
 
-from ptq_cli.base.errors import InputError, message_of
+from ptq_cli.base.errors import InputError, listing, message_of
 from ptq_cli.base.user_code import blaming
 from ptq_cli.data.files import named_by_files
 from ptq_cli.data.reader import Reader
@@ -39,7 +39,10 @@ def audio_dataset(folder: Path, paths: list[Path], request: Request, reader: Rea
     windows = {path: _windows(path, seconds) for path in paths}
     if not any(windows.values()):
         raise InputError(f"Every recording in {folder} is shorter than {_LEAST_SECONDS} s.")
-    notes = [f"{path.name} is shorter than {_LEAST_SECONDS} s, and is left out." for path in paths if not windows[path]]
+    short = [path.name for path in paths if not windows[path]]
+    notes = [
+        f"{'Each of ' * (len(short) > 1)}{listing(short)} is shorter than {_LEAST_SECONDS} s, and is left out."
+    ] * bool(short)
     drawn, spare = request.draw_apart([each for own in windows.values() for each in own])
     inputs = [_features(each, reader) for each in (*drawn, *spare)]
     samples = _transcribed(inputs, reader) if reader.is_encoder_decoder else list(map(Sample, inputs))

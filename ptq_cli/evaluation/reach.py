@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+from torch import Tensor, nn
+
 from ptq_cli.base.errors import listing
 from ptq_cli.models.graph import is_expert, module_of
 from ptq_cli.models.streamed import StreamedModel
@@ -17,11 +19,16 @@ class _Watched(dict[str, Any]):
     """A module's parameters. A forward hook would miss a layer whose parent computes with its weight, as Mamba's do."""
 
     on_use: Callable[[str], None]
+    is_idle = False
 
     def __getitem__(self, leaf: str) -> Any:
-        if current_pass():
+        if current_pass() and not self.is_idle:
             self.on_use(leaf)
         return super().__getitem__(leaf)
+
+    def before_call(self, _: nn.Module, args: tuple[Any, ...]) -> None:
+        """An expert is called even if it has no tokens."""
+        self.is_idle = any(isinstance(each, Tensor) and not each.numel() for each in args[:1])
 
 
 class Reach:
@@ -34,13 +41,15 @@ class Reach:
             module = stream.model.get_submodule(path)
             module._parameters = watched = _Watched(module._parameters)
             watched.on_use = partial(self._use, path)
+            module.register_forward_pre_hook(watched.before_call)
 
     def _use(self, path: str, leaf: str) -> None:
         self._used.add(self._layers.get(f"{path}.{leaf}".lstrip("."), ""))
 
     def findings(self) -> tuple[list[str], list[str]]:
         """The layers that went unmeasured, and notes. An expert that the router passed over is measured by that."""
-        mixtures = {name: _EXPERTS_OWN_PART.sub("", key) for key, name in self._layers.items() if is_expert(name)}
+        experts = {name: key for key, name in self._layers.items() if is_expert(name) or is_expert(key)}
+        mixtures = {name: _EXPERTS_OWN_PART.sub("", key) for name, key in experts.items()}
         routed = {mixture for name, mixture in mixtures.items() if name in self._used}
         unused = [name for name in dict.fromkeys(self._layers.values()) if name not in self._used]
         unmeasured = [name for name in unused if mixtures.get(name) not in routed]

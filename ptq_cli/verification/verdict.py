@@ -68,7 +68,7 @@ def _by_decibels(decibels: float, bands: tuple[float, ...]) -> Verdict:
 
 def advice(manifest: Manifest | None, gate: str | None = None) -> str:
     """What to try for a failed `gate`, or without one for a model that loses too much."""
-    if gate is None and manifest and manifest.quality and getattr(manifest.quality, "unmeasured_layers", None):
+    if gate is None and manifest and manifest.quality and manifest.quality.unmeasured_layers:
         return UNMEASURED_ADVICE
     if gate in _GATE_ADVICE or manifest is None:
         return _GATE_ADVICE.get(gate or "", "Try more bits, or calibration data.")

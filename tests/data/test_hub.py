@@ -92,6 +92,41 @@ def test_subsets(load, hub):
         load("some/data")
 
 
+CARD = b"""---
+configs:
+- config_name: small
+  data_files: a_small.jsonl
+- config_name: all
+  default: true
+  data_files:
+  - {split: train, path: ["a_*.jsonl", "deep/**/x.jsonl"]}
+  - {split: holdout, path: b.jsonl}
+- config_name: german
+  data_dir: ./de
+- config_name: pictures
+  data_files: "*.tar"
+---
+"""
+
+
+def test_subsets_that_the_card_defines(load, hub, monkeypatch):
+    names = ["a_small", "a_large", "deep/1/2/x", "b", "de/train", "de/test", "a_folder/other"]
+    hub.files = {"README.md": CARD} | {f"{name}.jsonl": rows(f"w{n}") for n, name in enumerate(names)}
+    expected = {
+        "": {"w0", "w1", "w2"},
+        ":small": {"w0"},
+        "::holdout": {"w3"},
+        ":german": {"w4"},
+        ":german:test": {"w5"},
+    }
+    assert {end: words_in(load(f"some/data{end}")) for end in expected} == expected
+    for end, message in ((":big", "subset: small, all, german, pictures"), (":pictures", "no files that ptq reads")):
+        with pytest.raises(InputError, match=message):
+            load(f"some/data{end}")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert words_in(load("some/data:small")) == {"w0"}
+
+
 def test_one_split_is_taken_and_named(ptq, load, hub, tiny, quantized):
     splits = {"train_gen": "w1", "train_sft": "w2", "test_sft": "w3 w3", "test_gen": "w4"}
     hub.files = {f"data/{split}-00000-of-00001.jsonl": rows(word) for split, word in splits.items()}

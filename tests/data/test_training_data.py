@@ -107,7 +107,13 @@ def test_parquet_gives_every_message_the_keys_of_all(texts, tmp_path):
 
 def test_rows_that_cannot_be_used_are_counted_and_named(texts):
     picture = {"role": "user", "content": [{"type": "image_url", "image_url": "x"}]}
-    rows = [{"text": 2024}, {"text": ""}, {"messages": [picture]}, {"messages": [USER | {"role": "bot"}]}, {"text": None}]
+    rows = [
+        {"text": 2024},
+        {"text": ""},
+        {"messages": [picture]},
+        {"messages": [USER | {"role": "bot"}]},
+        {"text": None},
+    ]
     found, dataset = texts("a.jsonl", lines(*rows, {"text": "w1"}))
     assert found == ["<s> <unk>", "<s> w1"]
     assert (dataset.describe()["rows"], sorted(dataset.rows_skipped.values())) == (6, [1, 1, 2])
