@@ -115,7 +115,10 @@ def origin_of(checkpoint: Checkpoint, name: Path | str) -> Path:
     """Where the user keeps a file. An adapter's `folder` is made of links into its own folder and its base's."""
     first, *rest = Path(name).parts
     top = checkpoint.folder / first
-    return (top.readlink() if checkpoint.scratch and top.is_symlink() else top).joinpath(*rest)
+    if checkpoint.scratch:
+        with contextlib.suppress(OSError, ValueError):  # it is neither a symbolic link nor, on Windows, a junction
+            top = top.readlink()
+    return top.joinpath(*rest)
 
 
 def require_plain(checkpoint: Checkpoint, name: Path | str) -> None:
