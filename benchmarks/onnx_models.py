@@ -52,7 +52,7 @@ def ours(source, name, arguments, **keys):
         recipe = ptq_cli.Recipe(target="onnx", calibration={"data": arguments.calib}, **keys)
         ptq_cli.quantize(source, release, recipe, threads=arguments.threads)
     if not folder.exists():
-        export(release, "onnx", folder, Progress())
+        export(release, "onnx", folder, Progress(), unsigned=False)
     return folder / "onnx" / "model.onnx"
 
 
