@@ -9,6 +9,8 @@ from ptq_cli.base.errors import InputError, listing
 from ptq_cli.formats.block_types import BLOCK_TYPES
 from ptq_cli.formats.schemes import named_scheme, scheme_key
 from ptq_cli.models.graph import is_expert
+from ptq_cli.plan.experts import wants_groups
+from ptq_cli.plan.exports import EXPORT_TARGETS, WIDTHS, layer_objection, stored_group
 from ptq_cli.plan.fused import fused_sets
 from ptq_cli.plan.make import under_settings
 from ptq_cli.plan.plan import Layer, Plan
@@ -48,6 +50,7 @@ def options_for(plan: Plan, requested: Recipe, budget: BudgetKeys) -> tuple[list
             raise InputError(f"No scheme of the budget suits {listing(each.name for each in free)}: {refusals[0]}.")
         ruled = {layer.scheme.label for layer in layers if layer.name in settled}
         options = [option for option in options if option.layers[0].scheme.label in ruled] or options
+        options = [option for option in options if _is_preferred(plan.recipe, option.layers[0])] or options
         menus.append(sorted(options, key=lambda option: option.bits))
     return menus, [layer for layer in plan.layers if layer.name in settled]
 
@@ -96,6 +99,15 @@ def _sets(plan: Plan) -> list[list[Layer]]:
     return dense + ([experts] if (experts := [each for name, each in layers.items() if is_expert(name)]) else [])
 
 
+def _is_preferred(recipe: Recipe, layer: Layer) -> bool:
+    """Whether a plain run could choose this for the layer, and an export would store it in the bits counted here."""
+    target, scheme = recipe.target or "auto", layer.scheme
+    if target in EXPORT_TARGETS:
+        return scheme.element.bits in WIDTHS[target] and scheme.block.columns == stored_group(target, layer)
+    is_ungrouped = scheme.is_weight_only_integer and not scheme.block.columns
+    return not (is_ungrouped and is_expert(layer.name) and wants_groups(recipe, target))
+
+
 def _objections(plan: Plan, layers: list[Layer]) -> Iterator[str]:
     target, scheme = plan.recipe.target or "auto", layers[0].scheme
     width = math.gcd(*(layer.shape[1] for layer in layers))
@@ -105,7 +117,9 @@ def _objections(plan: Plan, layers: list[Layer]) -> Iterator[str]:
         yield f"groups of {scheme.block.columns} do not divide their widths"
     if plan.layout != "ptq":
         yield from layer_objections("transformers" if target == "auto" else target, layers)
+    if target in EXPORT_TARGETS:
+        yield from filter(None, (layer_objection(target, layer) for layer in layers))
     is_unpackable = any(layer.role.module in plan.graph.unpackable for layer in layers)
-    if is_unpackable and scheme.element.bits < 8 and target not in ("ptq", "gguf", *SERVING):
+    if is_unpackable and scheme.element.bits < 8 and target not in ("ptq", "gguf", *EXPORT_TARGETS, *SERVING):
         yield "transformers cannot load them packed"
     yield from split_objections(plan.recipe.tensor_parallel or 1, layers, plan.source.config or {}, target)

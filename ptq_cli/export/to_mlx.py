@@ -1,30 +1,33 @@
 """Writing a release as a folder that mlx-lm loads."""
 
+import math
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ptq_cli.base.dtypes import narrow
-from ptq_cli.base.files import copy_files
+from ptq_cli.base.dtypes import narrow, widen
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import CONFIG, natural_order
-from ptq_cli.checkpoint.companions import companion_files
 from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
 from ptq_cli.export.integers import Integers, embedding_bits, rounded_table
 from ptq_cli.formats.layout import Slot
 from ptq_cli.models.graph import REASONS, expert_place, module_of
-from ptq_cli.plan.exports import GROUP_SIZES, require_exportable, stored_group
-from ptq_cli.release.destination import clear, staged
+from ptq_cli.plan.exports import GROUP_SIZES, WIDTHS, require_exportable, stored_group
+from ptq_cli.plan.mlx import SPLIT_BY_MLX, mlx_config, spelt_out
+from ptq_cli.plan.mlx_families import FAMILIES, Family
 from ptq_cli.release.manifest import KeptRecord, QuantizedRecord
 from ptq_cli.release.reader import Release, open_release
 
-_WIDTHS = (2, 3, 4, 5, 6, 8)
 _TOKEN_TABLES = ("embed_tokens", "embed_in", "word_embeddings", "tok_embeddings", "lm_head", "embed_out")
 _EXPERT_LEAVES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+
+_NEVER_RUN = re.compile(r"(^|\.)mtp\.|rotary_emb\.inv_freq$|\.(attn|attention)\.(masked_)?bias$")
 
 _Form = tuple[int, int]
 """Bits, and the size of a group."""
@@ -36,36 +39,55 @@ def export_mlx(
     """Writes the release's own codes in MLX's affine form, and rounds the embeddings and the head as asked."""
     release, table_bits = open_release(path), embedding_bits(embeddings, "mlx")
     checkpoint, manifest = release.checkpoint, release.manifest
+    records = {name: each for name, each in manifest.stored.items() if _is_loaded(name, each)}
+    # transformers unties a head that differs from the embeddings, where mlx-lm would drop it.
+    if checkpoint.config and records.keys() & {"lm_head.weight", "embed_out.weight"}:
+        checkpoint = replace(checkpoint, config=checkpoint.config | {"tie_word_embeddings": False})
     require_exportable("mlx", checkpoint, release.layers, bool(manifest.kv_cache))
-    for warning in release.warnings:
-        progress.warn(warning)
-    records = {name: each for name, each in manifest.stored.items() if each.quantized or not each.tied_to}
-    forms = _forms(release, table_bits)
-    parts = _parts_by_name(records)
+    config = mlx_config(spelt_out(checkpoint))
+    family, forms = FAMILIES[config["model_type"]], _forms(release, table_bits)
+    parts = _parts_by_name(_in_blocks(records, config), family)
     slots = {name: _slots(name, records[own[0]], forms.get(own[0]), own) for name, own in parts.items()}
-    with staged(output, checkpoint, force=False) as work, checkpoint.unchanged():
-        clear(folder := work.new, but=[])
-        release.require_intact()
-        writer = ShardWriter(folder, slots.values(), DEFAULT_SHARD_BYTES)
-        progress.start("Exporting", len(records))
-        for name, own in parts.items():
-            found = zip(*(_tensors(release, each, forms.get(each)) for each in own), strict=True)
-            for key, values in zip(slots[name], found, strict=True):
-                writer.write(key, values[0] if own == [name] else np.stack(values))
-            progress.advance(len(own))
-        named = {name: forms[own[0]] for name, own in parts.items() if own[0] in forms}
-        copy_files(companion_files(checkpoint), checkpoint.folder, folder)
-        write_json(folder / CONFIG, _config(checkpoint.config or {}, named))
-        return {"bytes": sum(file.stat().st_size for file in writer.files)}
+    converted = {
+        name: narrow(np.ascontiguousarray(convert(widen(release.weight(name)))), records[name].dtype)
+        for ending, convert in family.converts.items()
+        for name in parts
+        if re.search(ending, name)
+    }
+    slots |= {name: {name: Slot(records[name].dtype, values.shape)} for name, values in converted.items()}
+    release.require_intact()
+    writer = ShardWriter(output, slots.values(), DEFAULT_SHARD_BYTES)
+    progress.start("Exporting", sum(map(len, parts.values())))
+    for name, own in parts.items():
+        found = zip(*(_tensors(release, each, forms.get(each)) for each in own), strict=True)
+        for key, values in zip(slots[name], found, strict=True):
+            writer.write(key, converted.get(key, values[0]) if own == [name] else np.stack(values))
+        progress.advance(len(own))
+    named = {name: forms[own[0]] for name, own in parts.items() if own[0] in forms}
+    write_json(output / CONFIG, config | {"quantization": _section(named)})
+    return {"bytes": sum(file.stat().st_size for file in writer.files)}
+
+
+def _is_loaded(name: str, record: QuantizedRecord | KeptRecord) -> bool:
+    """mlx-lm stops at a tensor that its model has no place for."""
+    is_idle = isinstance(record, KeptRecord) and (record.tied_to or record.reason == REASONS["unused"])
+    return not (is_idle or _NEVER_RUN.search(name))
+
+
+def _in_blocks(names: Iterable[str], config: dict[str, Any]) -> list[str]:
+    """The names, less those of draft layers, which are numbered on from the model's own."""
+    numbers = {name: int(found[1]) if (found := re.search(r"\.layers\.(\d+)\.", name)) else 0 for name in names}
+    return [name for name, number in numbers.items() if number < config.get("num_hidden_layers", math.inf)]
 
 
 def _forms(release: Release, table_bits: int | None) -> dict[str, _Form]:
     forms = {
         layer.name: (
-            next(bits for bits in _WIDTHS if bits >= layer.scheme.element.bits),
+            next(bits for bits in WIDTHS["mlx"] if bits >= layer.scheme.element.bits),
             stored_group("mlx", layer) or 0,
         )
         for layer in release.layers
+        if not layer.name.endswith(SPLIT_BY_MLX)
     }
     for name, record in release.manifest.stored.items():
         is_table = isinstance(record, KeptRecord) and record.reason in (REASONS["embedding"], REASONS["head"])
@@ -75,7 +97,7 @@ def _forms(release: Release, table_bits: int | None) -> dict[str, _Form]:
     return forms
 
 
-def _parts_by_name(names: Iterable[str]) -> dict[str, list[str]]:
+def _parts_by_name(names: Iterable[str], family: Family) -> dict[str, list[str]]:
     """The source's tensors, by their names in mlx-lm, which stacks each projection of a layer's experts."""
     parts: dict[str, list[str]] = {}
     for name in sorted(names, key=natural_order):
@@ -83,6 +105,8 @@ def _parts_by_name(names: Iterable[str]) -> dict[str, list[str]]:
         stack = (
             place and f"{place.layer.removesuffix('experts')}switch_mlp.{_EXPERT_LEAVES.get(place.leaf, place.leaf)}"
         )
+        for ours, theirs in family.renames.items():
+            stack = stack and stack.replace(ours, theirs)
         parts.setdefault(f"{stack}.weight" if stack else name, []).append(name)
     return parts
 
@@ -103,7 +127,7 @@ def _tensors(release: Release, name: str, form: _Form | None) -> list[np.ndarray
         return [release.weight(name)]
     dtype: str
     if isinstance(record := release.manifest.stored[name], QuantizedRecord):
-        matrix, dtype = Integers.of(release.quantized(name, record), _WIDTHS, form[1]), record.storage.scale_dtype
+        matrix, dtype = Integers.of(release.quantized(name, record), WIDTHS["mlx"], form[1]), record.storage.scale_dtype
     else:
         matrix, dtype = rounded_table(release.weight(name), *form, record.dtype), record.dtype
     floats = (
@@ -112,18 +136,9 @@ def _tensors(release: Release, name: str, form: _Form | None) -> list[np.ndarray
     return [matrix.packed().view(np.uint32), *floats]
 
 
-def _config(source: dict[str, Any], forms: dict[str, _Form]) -> dict[str, Any]:
+def _section(forms: dict[str, _Form]) -> dict[str, Any]:
     def keys(form: _Form) -> dict[str, int]:
         return {"bits": form[0], "group_size": form[1]}
 
     [(usual, _)] = Counter(forms.values()).most_common(1)
-    section = (
-        keys(usual) | {"mode": "affine"} | {module_of(n): keys(form) for n, form in forms.items() if form != usual}
-    )
-    config = {key: value for key, value in source.items() if key != "quantization_config"}
-    # Most of mlx-lm's models know only the keys from before transformers 5, and would take their defaults in silence.
-    if isinstance(rope := config.get("rope_parameters"), dict) and "rope_theta" in rope:
-        scaling = {"rope_scaling": rope} if rope.get("rope_type", "default") != "default" else {}
-        config = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope} | scaling | config
-    experts = {"num_experts": config["num_local_experts"]} if "num_local_experts" in config else {}
-    return experts | config | {"quantization": section}
+    return keys(usual) | {"mode": "affine"} | {module_of(n): keys(form) for n, form in forms.items() if form != usual}

@@ -3,16 +3,14 @@
 import importlib.util
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from ptq_cli.base.errors import InputError, listing
-from ptq_cli.base.files import copy_files
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import CONFIG, Checkpoint
-from ptq_cli.checkpoint.companions import companion_files
 from ptq_cli.checkpoint.shards import write_json
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
@@ -20,10 +18,13 @@ from ptq_cli.data.samples import Request, Sample
 from ptq_cli.export.integers import embedding_bits
 from ptq_cli.models.architecture import empty_model, quietly
 from ptq_cli.models.code import Factory, ModelCode
+from ptq_cli.models.usage import encoder_class
 from ptq_cli.plan.exports import require_exportable
-from ptq_cli.release.destination import clear, staged
 from ptq_cli.release.load import holding
 from ptq_cli.release.reader import Release, open_release
+
+if TYPE_CHECKING:
+    from ptq_cli.export.onnx.graphs import Graph
 
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 _EXAMPLES = 8
@@ -34,7 +35,7 @@ def export_onnx(
     output: Path,
     progress: Progress,
     embeddings: str = "int8",
-    unsigned: bool = False,
+    unsigned: bool = True,
     model_factory: Factory | None = None,
     data: str | None = None,
     trust_remote_code: bool = False,
@@ -42,7 +43,6 @@ def export_onnx(
     """Writes `output`/onnx/, with the release's own codes, once ONNX Runtime has given the release's outputs."""
     _require_packages()
     from ptq_cli.export.onnx.check import Expected
-    from ptq_cli.export.onnx.graphs import graphs_of
     from ptq_cli.export.onnx.trace import write_graph
     from ptq_cli.export.onnx.weights import onnx_weights
 
@@ -53,36 +53,31 @@ def export_onnx(
         raise InputError(f"{checkpoint.name} has no config.json of transformers. Give --model-factory FILE.py:NAME.")
     if data is not None and not code.factory:
         raise InputError("--data shows the inputs of a --model-factory model. ptq knows those of this one.")
-    for warning in (*release.warnings, *_speed_warnings(release)):
+    for warning in _speed_warnings(release):
         progress.warn(warning)
-    with staged(output, checkpoint, force=False) as work, checkpoint.unchanged():
-        clear(folder := work.new, but=[])
-        model = _with_plain_attention(
-            holding(release, code.call_factory() if code.factory else None, torch.float32, code)
-        )
-        reader = Reader(model, checkpoint.folder, code.trusts_remote)
-        samples = load_dataset(Request(data, _EXAMPLES, None, 0), reader).samples if data else []
-        weights, graphs = onnx_weights(release, model, table_bits, unsigned), graphs_of(reader, samples)
-        advice = " On a CPU without VNNI, try --unsigned." * (release.quantizes_activations and not unsigned)
-        copy_files([each for each in companion_files(checkpoint) if each.parts[0] != "onnx"], checkpoint.folder, folder)
-        (folder / "onnx").mkdir()
-        progress.start("Exporting", len(graphs))
-        files = {}
-        for graph in graphs:
-            expected, file = Expected.of(model, release, graph), folder / "onnx" / graph.file
-            if floats := write_graph(model, graph, weights, list(expected.outputs), file):
-                progress.warn(f"{listing(floats)} stay in float in {graph.file}: the model reads their values itself.")
-            files[f"onnx/{graph.file}"] = {"sqnr_db": expected.check(file, graph, advice)}
-            progress.advance(1)
-        if config := {key: value for key, value in (checkpoint.config or {}).items() if key != "quantization_config"}:
-            write_json(folder / CONFIG, config)
-        return {"bytes": sum(each.stat().st_size for each in (folder / "onnx").iterdir()), "graphs": files}
+    model = _with_plain_attention(holding(release, code.call_factory() if code.factory else None, torch.float32, code))
+    reader = Reader(model, checkpoint.folder, code.trusts_remote)
+    samples = load_dataset(Request(data, _EXAMPLES, None, 0), reader).samples if data else []
+    weights = onnx_weights(release, model, table_bits, unsigned)
+    graphs = _graphs(reader, checkpoint.folder, samples)
+    advice = " --signed needs VNNI on x86: leave it out." * (release.quantizes_activations and not unsigned)
+    (output / "onnx").mkdir()
+    progress.start("Exporting", len(graphs))
+    files = {}
+    for graph in graphs:
+        expected, file = Expected.of(model, release, graph), output / "onnx" / graph.file
+        if floats := write_graph(model, graph, weights, list(expected.outputs), file):
+            progress.warn(f"{listing(floats)} stay in float in {graph.file}: the model reads their values itself.")
+        files[f"onnx/{graph.file}"] = {"sqnr_db": expected.check(file, graph, advice)}
+        progress.advance(1)
+    if config := {key: value for key, value in (checkpoint.config or {}).items() if key != "quantization_config"}:
+        write_json(output / CONFIG, config)
+    return {"bytes": sum(each.stat().st_size for each in (output / "onnx").iterdir()), "graphs": files}
 
 
 def require_traceable(source: Checkpoint, code: ModelCode, samples: list[Sample]) -> None:
     """Traces the model without its weights, and raises InputError if that fails. One from a factory needs `samples`."""
     _require_packages()
-    from ptq_cli.export.onnx.graphs import graphs_of
     from ptq_cli.export.onnx.trace import traced
     from ptq_cli.export.onnx.weights import OnnxWeights
 
@@ -92,8 +87,15 @@ def require_traceable(source: Checkpoint, code: ModelCode, samples: list[Sample]
         raise InputError(f"--target onnx needs the model's code, but {error}. Give --model-factory.") from None
     model = model if code.factory else model.to("meta", torch.float32)
     if samples or not code.factory:
-        for graph in graphs_of(Reader(model, source.folder, code.trusts_remote), samples):
+        for graph in _graphs(Reader(model, source.folder, code.trusts_remote), source.folder, samples):
             traced(model, graph, OnnxWeights())
+
+
+def _graphs(reader: Reader, folder: Path, samples: list[Sample]) -> "list[Graph]":
+    from ptq_cli.export.onnx.graphs import embedding_graph, graphs_of
+
+    embeds = reader.config is not None and encoder_class(folder) == "SentenceTransformer"
+    return [embedding_graph(reader)] if embeds else graphs_of(reader, samples)
 
 
 def _require_packages() -> None:

@@ -14,6 +14,7 @@ from ptq_cli.models.usage import starts_with_forward
 from ptq_cli.plan.plan import Layer, Plan, module_names
 from ptq_cli.plan.runtimes import RUNTIMES
 from ptq_cli.plan.served import ServedModel
+from ptq_cli.plan.targets import objections
 
 # compressed-tensors' formats for float weights, by the names of the element and the scale format.
 _FLOAT_FORMATS = {
@@ -34,7 +35,7 @@ PTQ_LAYOUT = {
     "config_groups": {"ptq": {"targets": ["Linear"], "weights": {"ptq_layout": "open it with ptq_cli.load"}}},
 }
 
-# It would invent the experts that it cannot load, too. It checks this key, which vLLM and SGLang never read.
+# It would invent or misread the experts that it cannot load, too. It checks this key, which the servers never read.
 SERVED_ONLY = "compressed for vLLM, SGLang or ptq_cli.load"
 
 
@@ -83,13 +84,17 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
     formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
-        "quantization_status": SERVED_ONLY if plan.graph.has_unsplittable(plan.by_name) else "compressed",
+        "quantization_status": SERVED_ONLY if _is_beyond_transformers(plan) else "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{i}": {"targets": targets[i], **group} for i, group in enumerate(groups)},
         "ignore": _float_linears(plan),
         **({"kv_cache_scheme": _activations(KV_CACHE)} if plan.attentions else {}),
         **({"dequantize": True} if plan.dequantizes else {}),
     }
+
+
+def _is_beyond_transformers(plan: Plan) -> bool:
+    return plan.graph.has_unsplittable(plan.by_name) or any(objections("transformers", plan.layers, plan.graph))
 
 
 def _targets(weights: list[str], plan: Plan) -> list[str]:

@@ -7,18 +7,28 @@ from typing import Any
 from ptq_cli.models.graph import ModuleGraph, is_expert
 from ptq_cli.plan.groups import DEFAULT_GROUP_SIZES
 from ptq_cli.plan.plan import Layer
-from ptq_cli.plan.targets import SERVING, objections, takes_negative_scales
+from ptq_cli.plan.select import aliases_of
+from ptq_cli.plan.targets import SERVING, objections
 from ptq_cli.recipe.model import Recipe
+from ptq_cli.recipe.patterns import NameIndex
 
 # vLLM and SGLang load the experts of these from separate matrices, and transformers does not.
 _SERVED_APART = ("granitemoe", "granitemoeshared", "granitemoehybrid", "qwen3_vl_moe")
 
 
-def with_groups(layers: list[Layer], recipe: Recipe, target: str, notes: list[str]) -> list[Layer]:
+def wants_groups(recipe: Recipe, target: str) -> bool:
+    """Whether experts should have groups, which most of vLLM's kernels need, and no scale per channel."""
+    return target in ("auto", "vllm") and not recipe.granularity
+
+
+def with_groups(layers: list[Layer], graph: ModuleGraph, recipe: Recipe, target: str, notes: list[str]) -> list[Layer]:
     """A mixture's layers with groups in place of w8a16's scale per channel, unless the recipe asks for that."""
-    if target not in ("auto", "vllm") or any(each.granularity for each in (recipe, *recipe.rules)):
+    if not wants_groups(recipe, target) or not any(is_expert(each.name) for each in layers):
         return layers
     ungrouped = {each.name for each in layers if each.scheme.is_weight_only_integer and not each.scheme.block.columns}
+    if rules := [rule for rule in recipe.rules if rule.granularity]:  # They speak only for their own layers.
+        index = NameIndex(aliases_of(graph))
+        ungrouped = set(filter(is_expert, ungrouped)) - {name for rule in rules for name in index.picked_by(rule.match)}
     widths = {each.shape[1] for each in layers if each.name in ungrouped and is_expert(each.name)}
     if not widths or any(width % DEFAULT_GROUP_SIZES[-1] for width in widths):
         return layers
@@ -43,5 +53,3 @@ def serving_notes(layers: list[Layer], graph: ModuleGraph) -> Iterator[str]:
     for target in SERVING if any(is_expert(each.name) for each in layers) else ():
         if problem := next(objections(target, layers, graph), None):
             yield f"{target} will not load the result: {problem}."
-        elif any(each.scheme.signed_scales and not takes_negative_scales(target, each) for each in layers):
-            yield f"{target} may misread the result's negative scales. --target {target} keeps them positive."

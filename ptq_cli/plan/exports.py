@@ -7,12 +7,14 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.models.graph import expert_place
-from ptq_cli.models.usage import predicts_text
+from ptq_cli.plan.mlx import model_objections
 from ptq_cli.plan.plan import Layer, Weight
 
 EXPORT_TARGETS = ("onnx", "mlx")
 GROUP_SIZES = {"onnx": (128, 64, 32, 16), "mlx": (128, 64, 32)}
 """Largest first. A multiple of one is stored with its scales repeated."""
+WIDTHS = {"onnx": (2, 4, 8), "mlx": (2, 3, 4, 5, 6, 8)}
+"""The bits of a code. A narrower one is stored in the next."""
 
 
 def stored_group(target: str, layer: Weight) -> int | None:
@@ -45,6 +47,8 @@ def for_export(target: str, layers: list[Layer], notes: list[str]) -> list[Layer
 
 def require_exportable(target: str, checkpoint: Checkpoint, layers: Sequence[Weight], has_cache: bool) -> None:
     """Raises InputError with the first thing that `target` cannot hold."""
+    if target == "mlx" and (problem := next(model_objections(checkpoint, layers), None)):
+        raise InputError(f"MLX cannot hold {checkpoint.name}: {problem}. Choose another runtime, such as llama.cpp.")
     if problem := next(_objections(target, checkpoint, layers, has_cache), None):
         advice = "weight-only integers, such as w4a16" + ", or w8a8 or w8a8-static" * (target == "onnx")
         raise InputError(f"{target.upper()} cannot hold this: {problem}. With --target {target} it takes {advice}.")
@@ -53,8 +57,6 @@ def require_exportable(target: str, checkpoint: Checkpoint, layers: Sequence[Wei
 def _objections(target: str, checkpoint: Checkpoint, layers: Sequence[Weight], has_cache: bool) -> Iterator[str]:
     if has_cache:
         yield "it has no scales for a cache"
-    if target == "mlx" and not predicts_text(checkpoint.config):
-        yield "mlx-lm runs only causal language models"
     stacks: dict[object, list[Scheme]] = {}
     for place, layer in ((place, each) for each in layers if (place := expert_place(each.name))):
         stacks.setdefault((place.layer, place.leaf), []).append(layer.scheme)
@@ -62,15 +64,17 @@ def _objections(target: str, checkpoint: Checkpoint, layers: Sequence[Weight], h
         any(len(set(each)) > 1 for each in stacks.values()) or len(set(map(len, stacks.values()))) > 1
     ):
         yield "the experts of a layer share one scheme, so none can be ignored or differ"
-    for layer in layers:
-        if not layer.scheme.element.evenly_spaced or layer.scheme.block_type:
-            problem: str | None = f"it has no {layer.scheme.label}"
-        else:
-            problem = (_not_in_onnx if target == "onnx" else _not_in_mlx)(layer)
-        if not problem and not stored_group(target, layer):
-            problem = f"its groups have {GROUP_SIZES[target][-1]} weights, or a multiple that divides a row"
-        if problem:
-            yield f"{problem} ({layer.name})"
+    yield from (f"{problem} ({layer.name})" for layer in layers if (problem := layer_objection(target, layer)))
+
+
+def layer_objection(target: str, layer: Weight) -> str | None:
+    """Half a sentence on why `target` cannot hold a layer, or None."""
+    if not layer.scheme.element.evenly_spaced or layer.scheme.block_type:
+        return f"it has no {layer.scheme.label}"
+    problem = (_not_in_onnx if target == "onnx" else _not_in_mlx)(layer)
+    if not problem and not stored_group(target, layer):
+        return f"its groups have {GROUP_SIZES[target][-1]} weights, or a multiple that divides a row"
+    return problem
 
 
 def _not_in_onnx(layer: Weight) -> str | None:

@@ -15,13 +15,21 @@ from ptq_cli.plan.exports import EXPORT_TARGETS, for_export, require_exportable
 from ptq_cli.plan.fit import loading_fault
 from ptq_cli.plan.fused import work_units
 from ptq_cli.plan.groups import settle_group_sizes
+from ptq_cli.plan.mlx import SPLIT_BY_MLX
 from ptq_cli.plan.plan import Layer, LayoutName, Plan
 from ptq_cli.plan.select import select
 from ptq_cli.plan.served import without_float_only
 from ptq_cli.plan.steps import check_steps, plan_transforms
 from ptq_cli.plan.survey import survey
 from ptq_cli.plan.tables import with_head_quantized
-from ptq_cli.plan.targets import SERVING, fused_objections, objections, split_objections, takes_negative_scales
+from ptq_cli.plan.targets import (
+    SERVING,
+    fused_objections,
+    hardware_note,
+    objections,
+    split_objections,
+    takes_negative_scales,
+)
 from ptq_cli.recipe.merge import overruled_method, resolve
 from ptq_cli.recipe.model import Recipe, ScaleKeys
 from ptq_cli.recipe.settings import LayerSettings, settings_for
@@ -63,12 +71,15 @@ def make_plan(
         convolutions = [layer for layer in layers if "convolution" in layer.role.kind]
         layers = _without_if_minor(layers, convolutions, "runtimes load convolutions only in float", kept, notes)
     if recipe.target == "mlx":
+        # It splits this matrix of latent attention as it loads, and would round the halves afresh.
+        kept |= {each.name: "mlx-lm would round it again" for each in layers if each.name.endswith(SPLIT_BY_MLX)}
+        layers = [layer for layer in layers if layer.name not in kept]
         others = [layer for layer in layers if "convolution" in layer.role.kind]
         layers = _without_if_minor(layers, others, "mlx-lm loads convolutions only in float", kept, notes)
     if target not in ("ptq", *SERVING):
         narrow = [layer for layer in _unpackable(layers, graph) if layer.scheme.element.bits < 8]
         layers = _without_if_minor(layers, narrow, "transformers cannot load this layer packed", kept, notes)
-    layers = settle_group_sizes(layers if is_draft else with_groups(layers, recipe, target, notes), notes)
+    layers = settle_group_sizes(layers if is_draft else with_groups(layers, graph, recipe, target, notes), notes)
     if (is_open := target == "auto" and not is_draft) and is_only_for_servers(layers, graph, source.config):
         target = "vllm"
     layers = for_export(recipe.target or "", _with_scales_for(target, layers, notes), notes)
@@ -80,6 +91,7 @@ def make_plan(
     judged = [] if is_draft and target != "auto" else layers
     layout = _choose_layout(target, judged, graph, notes)
     notes += serving_notes(layers, graph) if is_open and layout == "compressed-tensors" else ()
+    notes += [note] if recipe.target == "vllm" and (note := hardware_note(judged)) else []
     if layout == "compressed-tensors" and _unpackable(layers, graph) and target not in SERVING:
         # transformers takes integer experts only packed.
         layers = [one if is_expert(one.name) else replace(one, packed=one.scheme.element.bits < 8) for one in layers]
@@ -102,7 +114,7 @@ def make_plan(
 def under_settings(plan: Plan, layers: list[Layer], settings: LayerSettings) -> list[Layer]:
     """The layers as the plan would have them under other settings, whose group size is already chosen."""
     layers = [_layer(plan.source, plan.graph, each.name, settings) for each in layers]
-    return _with_scales_for(_folder_target(plan.recipe), layers, [])
+    return for_export(plan.recipe.target or "", _with_scales_for(_folder_target(plan.recipe), layers, []), [])
 
 
 def _folder_target(recipe: Recipe) -> str:
@@ -138,7 +150,8 @@ def _with_scales_for(target: str, layers: list[Layer], notes: list[str]) -> list
     """The layers with the signs, scale formats and zero points that the target can load."""
     unsafe = {layer.name for layer in layers if layer.scheme.signed_scales and not takes_negative_scales(target, layer)}
     if unsafe:
-        notes.append(f"Scales stay positive in {len(unsafe)} layers: {target} may pick a kernel that needs them so.")
+        server = target if target in SERVING else "a server"
+        notes.append(f"Scales stay positive in {len(unsafe)} layers: {server} may pick a kernel that needs them so.")
     layers = [layer.with_scheme(signed_scales=False) if layer.name in unsafe else layer for layer in layers]
     if target in ("auto", "ptq"):
         return layers
@@ -194,7 +207,7 @@ def _tried_in_transformers(plan: Plan, target: str, code: ModelCode) -> Plan:
         if problem:
             return replace(plan, layout=_own_layout(target, problem, plan.notes))
     if target not in SERVING and plan.layers[0].scheme.activations and plan.dequantizes:
-        plan.notes.append("transformers may leave this model's activations in float. ptq_cli.load quantizes them.")
+        plan.notes.append("transformers runs this model with float activations, and so loses less than ptq measures.")
     return plan
 
 

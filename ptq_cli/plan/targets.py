@@ -30,6 +30,7 @@ _CUT_BY_OUTPUTS = (
     "dense_h_to_4h",
 )
 _CUT_BY_HEADS = ("k_proj", "v_proj", "wk", "wv")
+_USUAL_BITS = (4, 8)
 _WORD_BITS = 32
 _MARLIN_TILE = 64
 _EXPERT_LEAVES = (".gate_proj.weight", ".up_proj.weight", ".down_proj.weight")
@@ -56,8 +57,28 @@ def layer_objections(target: str, layers: Sequence[Weight]) -> Iterator[str]:
 
 
 def takes_negative_scales(target: str, layer: Weight) -> bool:
-    """Whether the target's kernels all take them. SGLang runs dense integers on Marlin, which does; vLLM has many."""
-    return target not in SERVING or (target == "sglang" and not is_expert(layer.name))
+    """Whether the target's kernels all take them. SGLang runs dense integers on Marlin, which does; vLLM has many.
+
+    Not all kernels for experts are known to, and a folder for no target may be served too.
+    """
+    return target not in (("auto", *SERVING) if is_expert(layer.name) else ("vllm",))
+
+
+def hardware_note(layers: Sequence[Weight]) -> str | None:
+    """Where vLLM has kernels for these layers' weight-only integers, if there are any."""
+    integers = [layer for layer in layers if layer.scheme.is_weight_only_integer]
+    widths = {layer.scheme.element.bits for layer in integers}
+    if odd := sorted(widths - set(_USUAL_BITS)):
+        return (
+            f"vLLM runs {listing(odd)} bits only with its Humming kernel, on NVIDIA GPUs from Turing on. "
+            "For other hardware, keep to w4a16 and w8a16: under a budget, list those in budget.schemes."
+        )
+    if any(is_expert(layer.name) and not layer.scheme.block.columns for layer in integers):
+        return "vLLM runs experts with a scale per channel only with Marlin, on NVIDIA GPUs other than Hopper."
+    if widths:
+        devices = "NVIDIA and AMD GPUs" if 8 in widths else "NVIDIA, AMD and Intel GPUs, and for CPUs"
+        return f"vLLM has kernels of {' and '.join(map(str, sorted(widths)))} bits for {devices}."
+    return None
 
 
 def fused_objections(layers: Sequence[Weight], graph: ModuleGraph) -> Iterator[str]:
@@ -197,6 +218,8 @@ def _suits_experts(scheme: Scheme, target: str) -> bool:
     granularity = scheme.block.granularity
     if scheme.is_weight_only_integer:
         takes_zero_points = target == "vllm" and scheme.element.bits == 4
+        if target == "vllm" and granularity == "channel" and scheme.element.bits not in _USUAL_BITS:
+            return False  # Only Marlin takes a scale per channel.
         return scheme.block.rows == 1 and (scheme.zero_points == "none" or takes_zero_points)
     is_channel_fp8 = scheme.element == E4M3 and scheme.name != "fp8" and granularity == "channel"
     if scheme.name.startswith("mxfp4") or is_channel_fp8:

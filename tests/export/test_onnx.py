@@ -1,6 +1,9 @@
 """ONNX exports, as ONNX Runtime optimizes and runs them."""
 
 import importlib.util
+import platform
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
@@ -8,7 +11,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from support import TOKENS, randn, read_json, relative_error, save, tiny_model
+from support import TOKENS, edit_json, randn, read_json, relative_error, save, save_tokenizer, tiny_model
 
 import ptq_cli
 from ptq_cli import InputError
@@ -93,7 +96,7 @@ def test_weight_only_layers_hold_the_releases_codes_at_any_batch_and_length(tiny
 @torch.no_grad()
 def test_quantized_activations_run_on_integer_products(tiny, quantized, exported, calibration, scheme, target):
     release = quantized(tiny("bert", **ONE_BLOCK), scheme=scheme, target=target, calibration=calibration)
-    session, inputs = Session(exported(release, "--embeddings", "float", "--unsigned")), text_inputs(4, 30)
+    session, inputs = Session(exported(release, "--embeddings", "float")), text_inputs(4, 30)
     fused = ("DynamicQuantizeMatMul", "MatMulIntegerToFloat", *["MatMulInteger"] * (target == "auto"))
     assert sum(session.operators[name] for name in fused) >= 6
     expected = ptq_cli.load(release)(**inputs).logits
@@ -111,7 +114,7 @@ def test_convolutions_fuse_with_their_norms(tmp_path, quantized, exported):
     model.save_pretrained(source := tmp_path / "resnet")
     data = {"data": str(save(tmp_path / "images.safetensors", {"pixel_values": randn(32, 3, 32, 32)}))}
     release = quantized(source, scheme="w8a8-static", target="onnx", method="mse", calibration=data)
-    session, pixels = Session(exported(release, "--unsigned")), randn(5, 3, 40, 32, seed=1)
+    session, pixels = Session(exported(release)), randn(5, 3, 40, 32, seed=1)
     assert session.operators["QLinearConv"] == sum(isinstance(each, torch.nn.Conv2d) for each in model.modules())
     assert "BatchNormalization" not in session.operators
     assert relative_error(session(pixel_values=pixels), model(pixels).logits) < 0.05
@@ -151,7 +154,7 @@ def test_a_model_from_a_factory_exports(ptq, tmp_path, exported, own_model, sche
     (make, source, data), factory = own_model, ("--model-factory", "net.py:Net")
     assert ptq("quantize", source, "-o", "q", "--scheme", scheme, "--target", "onnx", *factory).code == 0
     assert "--data" in ptq("export", "q", "--to", "onnx", "-o", "out", *factory).err
-    session, signal = Session(exported(tmp_path / "q", *factory, "--data", data, "--unsigned")), randn(7, 4, 21, seed=3)
+    session, signal = Session(exported(tmp_path / "q", *factory, "--data", data)), randn(7, 4, 21, seed=3)
     assert session.operators[operator] == 2
     assert relative_error(session(signal=signal), ptq_cli.load("q", make())(signal)) < 2e-3
 
@@ -199,3 +202,56 @@ def test_missing_packages_are_named_with_the_install_line(ptq, monkeypatch, tiny
     )
     refused = ptq("export", release, "--to", "onnx", "-o", "out")
     assert refused.code == 2 and "onnxruntime" in refused.err and ".[onnx]" in refused.err
+
+
+_RUN = """
+import sys, numpy, onnxruntime
+session = onnxruntime.InferenceSession(sys.argv[1])
+numpy.save("found.npy", session.run(None, {"signal": numpy.load("signal.npy")})[0])
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates this Python on an older x86 CPU")
+@torch.no_grad()
+def test_the_default_graph_is_right_on_a_cpu_without_vnni(ptq, tmp_path, exported, own_model, require_tools):
+    require_tools("qemu-x86_64")
+    (make, source, data), factory = own_model, ("--model-factory", "net.py:Net")
+    assert ptq("quantize", source, "-o", "q", "--scheme", "w8a8", "--target", "onnx", *factory).code == 0
+    graph = exported(tmp_path / "q", *factory, "--data", data) / "onnx" / "model.onnx"
+    np.save("signal.npy", signal := randn(7, 4, 21, seed=3))
+    subprocess.run(["qemu-x86_64", "-cpu", "Haswell", sys.executable, "-c", _RUN, graph], check=True)
+    assert relative_error(torch.tensor(np.load("found.npy")), ptq_cli.load("q", make())(signal)) < 2e-3
+
+
+@torch.no_grad()
+def test_an_embedding_model_gives_hidden_states_whatever_class_its_config_names(tmp_path, quantized, exported):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    tiny_model("qwen3", tie_word_embeddings=True, **ONE_BLOCK).save_pretrained(base := tmp_path / "base")
+    save_tokenizer(base)
+    parts = [modules.Transformer(str(base)), modules.Pooling(128, "lasttoken")]
+    SentenceTransformer(modules=parts, device="cpu").save(str(source := tmp_path / "embedder"))
+    edit_json(source / "config.json", architectures=["Qwen3ForCausalLM"])
+    release = quantized(source, scheme="w8a16", target="onnx")
+    session = Session(exported(release, "--embeddings", "float"))
+    assert [each.name for each in onnx.load(session.path).graph.output] == ["last_hidden_state"]
+    found = session(input_ids=TOKENS, attention_mask=torch.ones_like(TOKENS))
+    assert relative_error(found, ptq_cli.load(release).model(TOKENS).last_hidden_state) < 1e-4
+
+
+@torch.no_grad()
+def test_a_window_longer_than_the_traced_text_still_applies(tiny, quantized, exported):
+    release = quantized(tiny("mistral", sliding_window=30, **ONE_BLOCK), scheme="w8a16")
+    session, tokens = Session(exported(release, "--embeddings", "float")), TOKENS.reshape(1, -1)
+    found = session(input_ids=tokens, attention_mask=torch.ones_like(tokens), position_ids=torch.arange(48)[None])
+    assert relative_error(found, ptq_cli.load(release)(tokens).logits) < 1e-4
+
+
+@torch.no_grad()
+def test_embeddings_that_8_bits_would_spoil_stay_in_float(tmp_path, quantized, exported):
+    model = tiny_model("bert", **ONE_BLOCK)
+    model.bert.embeddings.word_embeddings.weight[0] = 3e3
+    model.save_pretrained(source := tmp_path / "bert")
+    session, inputs = Session(exported(release := quantized(source, scheme="w8a16"))), text_inputs(4, 30)
+    assert relative_error(session(**inputs), ptq_cli.load(release)(**inputs).logits) < 0.02

@@ -69,4 +69,32 @@ def test_with_no_flags_experts_have_groups_and_every_runtime_takes_them(tiny, qu
 def test_the_plan_names_the_servers_that_will_not_load_it(tiny, planned):
     notes = str(planned(tiny("qwen3_moe"), scheme="w3a16")["notes"])
     assert "sglang will not load the result: weight-only integers must have 4 or 8 bits" in notes
-    assert "vllm may misread the result's negative scales" in notes
+
+
+def test_experts_have_no_negative_scales_without_a_target(tiny, quantized):
+    stored = load_file(quantized(tiny("qwen3_moe"), scheme="w4a16") / "model.safetensors")
+    signed = {name for name, each in stored.items() if name.endswith("_scale") and each.min() < 0}
+    assert signed and not any("experts" in name for name in signed)
+
+
+@pytest.mark.parametrize("keys", [{"scheme": "nvfp4a16"}, {"scheme": "w4a16", "asymmetric": True}], ids=str)
+def test_transformers_stops_at_experts_that_it_would_misread(tiny, quantized, keys):
+    folder = quantized(tiny("qwen3_moe", torch.bfloat16), target="vllm", **keys)
+    assert ptq_cli.verify(folder, target="vllm")["passed"]
+    with pytest.raises(ValueError, match=r"for vLLM, SGLang or ptq_cli\.load"):
+        load_in_transformers(folder)
+
+
+def test_vllm_takes_a_scale_per_channel_for_experts_only_at_marlins_widths(tiny, planned, quantized):
+    source, keys = tiny("qwen3_moe"), {"scheme": "w5a16", "granularity": "channel", "scales": {"signed": False}}
+    with pytest.raises(ptq_cli.InputError, match="rejects or misreads experts"):
+        planned(source, target="vllm", **keys)
+    with pytest.raises(ptq_cli.CheckError, match="rejects or misreads experts"):
+        ptq_cli.verify(quantized(source, **keys), target="vllm")
+    assert "other than Hopper" in str(planned(source, target="vllm", granularity="channel")["notes"])
+
+
+def test_a_rule_for_another_layer_leaves_the_experts_their_groups(tiny, quantized):
+    folder = quantized(tiny("qwen3_moe"), rules=[{"match": "*.o_proj", "granularity": "channel"}])
+    [experts] = (each for each in section_of(folder)["config_groups"].values() if "experts" in each["targets"][-1])
+    assert experts["weights"]["strategy"] == "group"

@@ -51,6 +51,17 @@ def graphs_of(reader: Reader, samples: list[Sample]) -> list[Graph]:
     return [Graph("encoder_model.onnx", _encode, *examples), Graph("decoder_model.onnx", _decode, *for_decoder)]
 
 
+def embedding_graph(reader: Reader) -> Graph:
+    """The graph that sentence-transformers pools: the model without any head or decoder that its config names."""
+    examples = (_made_up(reader, *sizes) for sizes in (_TRACED, _CHECKED))
+    traced, checked = ({name: one for name, one in each.items() if name != "position_ids"} for each in examples)
+    return Graph("model.onnx", _encode if reader.is_encoder_decoder else _embed, traced, checked)
+
+
+def _embed(model: Any, inputs: Inputs) -> Inputs:
+    return {"last_hidden_state": model.base_model(**inputs, **_without_cache(model)).last_hidden_state}
+
+
 def _without_cache(model: nn.Module) -> dict[str, bool]:
     return {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
 

@@ -12,14 +12,14 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.export.integers import Integers, rounded_table
 from ptq_cli.formats.packing import pack
 from ptq_cli.models.graph import module_of
-from ptq_cli.plan.exports import stored_group
+from ptq_cli.plan.exports import WIDTHS, stored_group
 from ptq_cli.release.manifest import QuantizedRecord
 from ptq_cli.release.reader import Release
 
-_WIDTHS = (2, 4, 8)
 _TABLE_GROUP, _HEAD_GROUPS = 32, (128, 64, 32, 16)
 # Tables of positions and token types are added to every token, and are small.
 _LEAST_ROWS_FOR_4_BITS = 4096
+_MOST_TABLE_ERROR = 1e-3
 
 
 class InputGrid(NamedTuple):
@@ -70,7 +70,7 @@ def onnx_weights(release: Release, model: nn.Module, table_bits: int | None, is_
             found[parameter] = _layer(release, name, record, is_unsigned)
     for path, module in model.named_modules():
         if table_bits and isinstance(module, nn.Embedding) and module.weight not in found and not module.max_norm:
-            found[module.weight] = _table(f"{path}.weight", module.weight, table_bits)
+            found |= {module.weight: table} if (table := _table(f"{path}.weight", module.weight, table_bits)) else {}
     floats = {path: to_numpy(each) for path, each in model.state_dict().items() if each.ndim == 1}
     by_path = {path: found[each] for path, each in paths.items() if each in found}
     return OnnxWeights(by_path, floats, release.manifest.output_ranges)
@@ -80,7 +80,7 @@ def _layer(release: Release, name: str, record: QuantizedRecord, is_unsigned: bo
     layer, quantized, kernel = release.layer(name, record), release.quantized(name, record), tuple(record.shape[2:])
     scheme = layer.scheme.activations
     group = layer.scheme.block.columns if kernel or scheme else stored_group("onnx", layer)
-    matrix = Integers.of(quantized, (8,) if kernel else _WIDTHS, group)
+    matrix = Integers.of(quantized, (8,) if kernel else WIDTHS["onnx"], group)
     weight = OnnxWeight(
         name, record.module, layer.shape, matrix.bits, matrix.group, {}, None, layer.output_axis, kernel
     )
@@ -111,11 +111,16 @@ def _by_group(matrix: Integers) -> dict[str, np.ndarray]:
     return arrays | {"zero_points": matrix.zero_points[..., None]}
 
 
-def _table(name: str, parameter: torch.Tensor, bits: int) -> OnnxWeight:
+def _table(name: str, parameter: torch.Tensor, bits: int) -> OnnxWeight | None:
+    """None for a table whose rows lose too much in 8 bits, as beside a huge row or column. It stays in float."""
     rows, width = parameter.shape
     is_narrow = bits == 4 and rows >= _LEAST_ROWS_FOR_4_BITS and width % _TABLE_GROUP == 0
     matrix = rounded_table(to_numpy(parameter), *((4, _TABLE_GROUP, "BF16") if is_narrow else (8, None, "U8")))
-    parameter.data = torch.from_numpy(matrix.values())
+    rounded = torch.from_numpy(matrix.values())
+    shares = (rounded - parameter.data).square().sum(1) / parameter.data.square().sum(1)
+    if not is_narrow and shares.nanmedian() > _MOST_TABLE_ERROR:
+        return None
+    parameter.data = rounded
     # A tied head reads the same codes, in groups.
     group = matrix.group if is_narrow else next((size for size in _HEAD_GROUPS if width % size == 0), _HEAD_GROUPS[-1])
     arrays = {"codes": replace(matrix, group=group).packed(), "scales": matrix.scales}
