@@ -119,12 +119,12 @@ def gpu_limit(case: Case, operations_rate: float, bytes_rate: float) -> float:
     return min(operations_rate / count, bytes_rate / nbytes)
 
 
-def on_gpu(index: int, cases: list[Case]) -> int:
+def on_gpu(index: int, cases: list[Case], size: int = GPU_WEIGHTS) -> int:
     backend, card = checked_cuda_backend(index), torch.cuda.get_device_properties(index)
     lanes = 64 if (card.major, card.minor) <= (8, 0) else 128  # float32 lanes in a multiprocessor
     peak = card.multi_processor_count * lanes * card.clock_rate * 1e3
     bandwidth = 2 * card.memory_clock_rate * 1e3 * card.memory_bus_width / 8
-    weights = 0.02 * torch.randn(GPU_WEIGHTS, device=backend.device)
+    weights = 0.02 * torch.randn(size, device=backend.device)
     print(
         f"{card.name}, torch {torch.__version__}, peak {peak / 1e12:.1f} T operations/s and {bandwidth / 1e12:.2f} TB/s"
     )

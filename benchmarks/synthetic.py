@@ -23,9 +23,10 @@ class Shapes:
     inner: int
     cached_heads: int
     experts: int = 0
+    heads: int = 32
 
     def block(self) -> dict[str, tuple[int, ...]]:
-        wide, cached = 32 * _HEAD, self.cached_heads * _HEAD
+        wide, cached = self.heads * _HEAD, self.cached_heads * _HEAD
         shapes: dict[str, tuple[int, ...]] = {"q_proj": (wide, self.hidden), "o_proj": (self.hidden, wide)}
         shapes |= dict.fromkeys(("k_proj", "v_proj"), (cached, self.hidden))
         shapes |= dict.fromkeys(("q_norm", "k_norm"), (_HEAD,)) if self.model_type != "llama" else {}
@@ -39,7 +40,8 @@ class Shapes:
     def config(self) -> dict[str, Any]:
         config: dict[str, Any] = {"architectures": [self.architecture], "model_type": self.model_type}
         config |= {"dtype": "bfloat16", "hidden_size": self.hidden, "intermediate_size": self.inner, "head_dim": _HEAD}
-        config |= {"num_attention_heads": 32, "num_key_value_heads": self.cached_heads, "max_position_embeddings": 8192}
+        config |= {"num_attention_heads": self.heads, "num_key_value_heads": self.cached_heads}
+        config |= {"max_position_embeddings": 8192}
         routing = {"num_experts": self.experts, "num_experts_per_tok": 8, "moe_intermediate_size": self.inner}
         return config | (routing | {"norm_topk_prob": True} if self.experts else {})
 

@@ -1,14 +1,34 @@
-"""The jobs of test_gpu.py, where there is no GPU."""
+"""benchmarks/gpu.py, and through it a sample of the GPU tests, where there is no GPU."""
 
+import importlib
+import re
 import subprocess
 import sys
 from pathlib import Path
 
-JOBS = "realign or static or distill or stacked or memory_budget or eval_gives or own_text"
+BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 
 
-def test_a_gpus_branches_run_on_a_stand_in_device(require_tools):
+def test_the_gpu_benchmark_passes_on_a_stand_in_device(require_tools):
     require_tools("g++")
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "stand_in_gpu.plugin", "-k", JOBS, "test_gpu.py"]
-    done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
-    assert done.returncode == 0 and "7 passed" in done.stdout, done.stdout + done.stderr
+    done = subprocess.run([sys.executable, BENCHMARKS / "gpu.py", "--stand-in"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.findall(r"^(\w+) +\d+ s  passed$", done.stdout, re.M) == ["kernel", "block", "repeat", "tests"]
+    assert len(re.findall(r"\d%", done.stdout.partition("== block")[0])) >= 6
+    assert len(re.findall(r" s, peak [1-9]", done.stdout)) == 2
+    assert done.stdout.count(": the same bytes") == 3 and "\n11 passed" in done.stdout
+
+
+def test_it_goes_on_past_a_step_that_fails_or_hangs(monkeypatch, capsys):
+    def run(command, timeout, **_):
+        if "block" in command:
+            raise subprocess.TimeoutExpired(command, timeout)
+        return subprocess.CompletedProcess(command, -11 if "kernel" in command else 0)
+
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    benchmark = importlib.import_module("gpu")
+    monkeypatch.setattr(subprocess, "run", run)
+    monkeypatch.setattr(sys, "argv", ["gpu.py"])
+    assert benchmark.main() == 1
+    outcomes = [line.partition(" s  ")[2] for line in capsys.readouterr().out.splitlines()[-4:]]
+    assert outcomes == ["FAILED, exit code -11", "FAILED, out of time", "passed", "passed"]

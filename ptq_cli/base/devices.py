@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 _ACTIVATION_SHARE = 0.4
 # What ROCm opens on Linux, and under WSL.
 _AMD_DEVICE_FILES = ("/dev/kfd", "/dev/dxg")
+SHARE_AHEAD = 1 / 20
+"""Of a GPU's memory, what one model's next block may take."""
 GPU_WORKSPACE = 300_000_000
 """The bytes that cuBLAS, cuSOLVER and torch's kernels take as they are first used."""
 _MEMORY_INFO, _OWN_CGROUPS, _CGROUP_ROOT = Path("/proc/meminfo"), Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")

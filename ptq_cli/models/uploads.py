@@ -9,11 +9,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ptq_cli.base.devices import gpu_memory
+from ptq_cli.base.devices import SHARE_AHEAD, gpu_memory
 
 _THREADS = 8
-# Of the GPU's memory, what one model's next block may take.
-SHARE_AHEAD = 1 / 20
 
 Read = Callable[[str], Tensor]
 """Gives a source tensor on the device."""

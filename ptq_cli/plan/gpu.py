@@ -8,7 +8,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from ptq_cli.base.devices import GPU_WORKSPACE, free_gpu_memory, gpu_memory
+from ptq_cli.base.devices import GPU_WORKSPACE, SHARE_AHEAD, free_gpu_memory, gpu_memory
 from ptq_cli.base.sizes import format_size
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.distributed.worker import Worker
@@ -16,7 +16,7 @@ from ptq_cli.formats.mixes import MIXES
 from ptq_cli.formats.quantized import GPU_SLICE
 from ptq_cli.models.graph import is_expert
 from ptq_cli.plan.plan import Layer, Plan, Unit
-from ptq_cli.plan.resources import Workload, _block_of, distillation_bytes, end_loss_disk_bytes
+from ptq_cli.plan.resources import Workload, _block_of, distillation_bytes, end_loss_disk_bytes, judging_bytes
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.rounding.methods import MOST_COUPLED_ROWS
 
@@ -46,6 +46,8 @@ class GpuMemory:
             return cls(load, 0, None)
         units = [each for each in plan.units if not (plan.is_sequential and plan.recipe.has_data)] or plan.units
         unit, model = max(map(_unit_bytes, units)), _calibration_bytes(plan, load, batch_tokens)
+        if plan.recipe.has_data or (plan.recipe.gates and plan.recipe.gates.needs_data):
+            model = max(model, judging_bytes(plan) + 2 * int(SHARE_AHEAD * gpu_memory(load.device)))
         whole = max(writing_bytes, distillation_bytes(plan, load.itemsize))
         room = (free_gpu_memory(load.device) - GPU_WORKSPACE) / _SLACK
         at_once = min(load.units_at_once, max(int(room // unit), 1))
@@ -113,7 +115,7 @@ class _Model:
                 widest = max(widest, math.prod(tensor.shape[1:]))
                 widths[block] += sum(tensor.shape) * bool(block) // (4 if is_expert(name) else 1)
         outside, largest = sizes.pop("", 0), max(sizes.values(), default=0)
-        ahead = min(largest, gpu_memory(device) // 20 // itemsize)
+        ahead = min(largest, int(SHARE_AHEAD * gpu_memory(device)) // itemsize)
         return cls(itemsize, outside, largest, ahead, vocabulary, widest, max(widths.values(), default=0))
 
     @property

@@ -29,3 +29,17 @@ def test_a_sum_is_right_and_has_the_same_bits_however_it_is_divided(height, widt
 def test_a_symmetric_sum_takes_about_the_memory_of_float32():
     assert ProductSum(4096, 4096, torch.device("meta"), is_symmetric=True).packed.nbytes < 1.3 * 4 * 4096**2
     assert ProductSum(4096, 4096, torch.device("cpu"), is_symmetric=True).packed.nbytes < 1.05 * 4 * 4096**2
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_hessian_of_bf16_inputs_has_no_negative_eigenvalue(device):
+    inputs = randn(512, 300)
+    inputs[0] *= 3000  # as a first token's activations dwarf the others'
+    inputs = inputs.bfloat16()
+    found = ProductSum(300, 300, torch.device(device), is_symmetric=True)
+    found.add(*[inputs.to(device)] * 2)
+    hessian, rounded = found.total().cpu().double(), (inputs.T @ inputs).double()
+    least, least_in_bf16 = (torch.linalg.eigvalsh(each)[0] / each.diagonal().mean() for each in (hessian, rounded))
+    assert least > -1e-4 and least_in_bf16 < -0.02
+    assert relative_error(hessian, inputs.double().T @ inputs.double()) < 1e-5
+    assert torch.backends.mkldnn.matmul.fp32_precision == "none"

@@ -16,7 +16,9 @@ from pathlib import Path
 import pytest
 import torch
 from stand_in_gpu.plugin import install
+import transformers
 from support import save, tiny_model
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import ptq_cli
 from ptq_cli.base.progress import Progress
@@ -24,16 +26,18 @@ from ptq_cli.base.progress import Progress
 SHRINK = 16
 LENGTHS = """data.samples._TOKENS_PER_BATCH observers.sums._TILES_ON_GPU rounding.slabs._ROWS_ON_GPU
     rounding.slabs.MOST_COUPLED_ROWS rounding.feedback._COPIED_ROWS rounding.fit._TRIAL_COLUMNS rounding.fit._TRIAL_ROWS
-    rounding.fit._NOISE_ROWS plan.gpu.MOST_COUPLED_ROWS"""
+    rounding.fit._NOISE_ROWS plan.gpu.MOST_COUPLED_ROWS plan.gpu._MEASURED_BATCH_TOKENS
+    plan.resources.MOST_COUPLED_ROWS plan.resources._JUDGED_POSITIONS evaluation.logits._POSITIONS_AT_ONCE
+    calibration.data._TOKENS_FOR_A_VERDICT budget.measure._MOST_TOKENS"""
 AREAS = """formats.quantized.GPU_SLICE release.results.SLICE rounding.slabs._BATCH_ON_GPU models.outputs._VALUES_ON_GPU
     models.spill._WORTH_SPILLING calibration.tables._SOLVED_AT_ONCE calibration.data._GPU_BYTES_PER_BATCH
-    base.devices.GPU_WORKSPACE plan.gpu.GPU_WORKSPACE plan.gpu.GPU_SLICE plan.gpu._PROBE_BYTES"""
+    base.devices.GPU_WORKSPACE plan.gpu.GPU_WORKSPACE plan.gpu.GPU_SLICE plan.gpu._PROBE_BYTES
+    evaluation.metrics._LOGITS_AT_ONCE evaluation.tables._VALUES_AT_ONCE"""
 BLOCKS = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 64}
 LLAMA = "llama", {"intermediate_size": 896, "vocab_size": 8016, "tie_word_embeddings": False}
 # GGUF's blocks of 256 do not divide 896.
 WIDER_LLAMA = "llama", LLAMA[1] | {"intermediate_size": 1024}
 MIXTRAL = "mixtral", {"intermediate_size": 896, "vocab_size": 2000, "num_local_experts": 8, "num_experts_per_tok": 2}
-TABLES = {"target": "ptq", "rules": [{"match": "re:.*(embed_tokens|lm_head)", "scheme": "Q6_K"}]}
 # The model, the card's GB, the samples of 1,024 tokens, and the recipe.
 CASES = {
     "8B, Q8_0": (WIDER_LLAMA, 8, 0, {"scheme": "Q8_0"}),
@@ -64,6 +68,9 @@ class Peaks(Progress):
         self.by_step[self.label] = max(self.by_step.get(self.label, 0), self.memory.peak)
         self.label, self.memory.peak = label, self.memory.used
 
+    def warn(self, message):
+        assert "memory" not in message, message
+
 
 @contextlib.contextmanager
 def small_card(gigabytes, free_gigabytes=None):
@@ -85,10 +92,20 @@ def small_card(gigabytes, free_gigabytes=None):
             memory.total, memory.limit = before
 
 
+def save_bytes_tokenizer(folder):
+    """One that a GGUF file can hold."""
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    vocabulary = {each: number for number, each in enumerate([*sorted(words.alphabet()), "ab"])}
+    inner = Tokenizer(models.BPE(vocabulary, [("a", "b")]))
+    inner.pre_tokenizer, inner.decoder = words, decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=inner).save_pretrained(folder)
+
+
 def job(folder, model, samples, keys, blocks=2):
     """A source and a recipe."""
     (family, settings), source = model, folder / "source"
     tiny_model(family, torch.bfloat16, **BLOCKS, **settings, num_hidden_layers=blocks).save_pretrained(source)
+    save_bytes_tokenizer(source)
     if samples:
         shape, generator = (samples, 1024 // SHRINK), torch.Generator().manual_seed(0)
         tokens = {"input_ids": torch.randint(settings["vocab_size"], shape, generator=generator)}
