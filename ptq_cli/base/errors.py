@@ -42,7 +42,8 @@ class MachineError(PtqError):
 def is_device_failure(error: BaseException) -> bool:
     """Whether memory ran out or a GPU failed. Torch's errors are told by name, since torch may not be imported."""
     is_torchs = type(error).__name__ in ("OutOfMemoryError", "AcceleratorError") or any(
-        sign in str(error) for sign in ("can't allocate", "CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS")
+        sign in str(error)
+        for sign in ("can't allocate", "CUDA error", "HIP error", "BLAS_STATUS", "SOLVER_STATUS", "CUDNN_STATUS")
     )
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_torchs)
 

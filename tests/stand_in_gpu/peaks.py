@@ -113,13 +113,13 @@ def job(folder, model, samples, keys, blocks=2):
     return source, ptq_cli.Recipe(**keys)
 
 
-def measured(folder, model, gigabytes, samples, keys, blocks=2):
+def measured(folder, model, gigabytes, samples, keys, blocks=2, **options):
     """The estimate and each step's peak, in GB at full size."""
     source, recipe = job(folder, model, samples, keys, blocks)
     with small_card(gigabytes) as memory:
-        plan = ptq_cli.quantize(source, folder / "out", recipe, device="cuda", dry_run=True)
+        plan = ptq_cli.quantize(source, folder / "out", recipe, device="cuda", dry_run=True, **options)
         held, memory.peak = memory.used, memory.used
-        ptq_cli.quantize(source, folder / "out", recipe, device="cuda", progress=(peaks := Peaks(memory)))
+        ptq_cli.quantize(source, folder / "out", recipe, device="cuda", progress=(peaks := Peaks(memory)), **options)
         peaks.start("", 0)
     by_step = {label: (peak - held) * SHRINK**2 / 1e9 for label, peak in peaks.by_step.items()}
     return plan["needs"]["gpu_memory_bytes"] * SHRINK**2 / 1e9, by_step
