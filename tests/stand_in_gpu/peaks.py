@@ -38,6 +38,9 @@ LLAMA = "llama", {"intermediate_size": 896, "vocab_size": 8016, "tie_word_embedd
 # GGUF's blocks of 256 do not divide 896.
 WIDER_LLAMA = "llama", LLAMA[1] | {"intermediate_size": 1024}
 MIXTRAL = "mixtral", {"intermediate_size": 896, "vocab_size": 2000, "num_local_experts": 8, "num_experts_per_tok": 2}
+_SMALL_EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 48, "hidden_size": 128}
+# Qwen3-30B-A3B, with half of its experts, which is more than are solved at once.
+QWEN = "qwen3_moe", _SMALL_EXPERTS | {"vocab_size": 9496, "tie_word_embeddings": False}
 # The model, the card's GB, the samples of 1,024 tokens, and the recipe.
 CASES = {
     "8B, Q8_0": (WIDER_LLAMA, 8, 0, {"scheme": "Q8_0"}),
@@ -52,6 +55,7 @@ CASES = {
     "8B, calibrated mse": (LLAMA, 8, 32, {"scheme": "w4a16", "method": "mse"}),
     "8B, calibrated Q4_K_M": (WIDER_LLAMA, 12, 32, {"scheme": "Q4_K_M"}),
     "8B, calibrated tune": (LLAMA, 24, 32, {"scheme": "w4a16", "method": "tune", "tuning": {"steps": 2}}),
+    "Qwen3-30B-A3B, calibrated": (QWEN, 24, 16, {"scheme": "w4a16"}),
     "Mixtral, calibrated": (MIXTRAL, 24, 128, {"scheme": "w4a16"}),
 }
 
@@ -104,7 +108,7 @@ def save_bytes_tokenizer(folder):
 def job(folder, model, samples, keys, blocks=2):
     """A source and a recipe."""
     (family, settings), source = model, folder / "source"
-    tiny_model(family, torch.bfloat16, **BLOCKS, **settings, num_hidden_layers=blocks).save_pretrained(source)
+    tiny_model(family, torch.bfloat16, **BLOCKS | settings, num_hidden_layers=blocks).save_pretrained(source)
     save_bytes_tokenizer(source)
     if samples:
         shape, generator = (samples, 1024 // SHRINK), torch.Generator().manual_seed(0)
