@@ -32,11 +32,6 @@ def copy_file(origin: Path, goal: Path) -> None:
         shutil.copyfileobj(source, copy)
 
 
-def copy_files(names: list[Path], origin: Path, folder: Path) -> None:
-    for name in names:
-        copy_file(origin / name, folder / name)
-
-
 def replace_file(path: Path, content: bytes) -> None:
     """Writes a file in one step, so that a write that fails leaves the old one. It keeps the old permissions."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,6 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import sha256
 from ptq_cli.base.validation import explain
 from ptq_cli.checkpoint.checkpoint import (
-    ADAPTER_CONFIG,
     MANIFEST,
     Checkpoint,
     locate,
@@ -106,12 +105,6 @@ class Release:
         records = self.manifest.stored.items()
         ours = {name: tuple(each.shape) for name, each in records if name in source.tensors or not each.transformed}
         return sorted({name for name, _ in ours.items() ^ {n: t.shape for n, t in source.tensors.items()}.items()})
-
-    @property
-    def warnings(self) -> list[str]:
-        """Faults of this release to tell the user of when exporting it, since the export will not show them."""
-        lacks_adapter = ADAPTER_CONFIG in self.manifest.files
-        return ["This release lacks its source's adapter. Quantize the source again."] if lacks_adapter else []
 
     def require_intact(self) -> None:
         for path in self.checkpoint.weight_files:
