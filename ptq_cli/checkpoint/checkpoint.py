@@ -71,7 +71,7 @@ class Checkpoint:
     notes: tuple[str, ...] = ()
     """How `tensors` differ from what the files hold."""
     scratch: object = None
-    """The TemporaryDirectory behind `folder`, if any, which lasts as long as this reference."""
+    """What keeps an adapter's temporary folders, `folder` among them, for as long as this reference lasts."""
 
     @property
     def nbytes(self) -> int:

@@ -10,6 +10,7 @@ from ptq_cli.base.sizes import format_size
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.families import FAMILIES, known_graph
 from ptq_cli.models.graph import ModuleGraph
+from ptq_cli.models.modules import sentence_modules
 from ptq_cli.recipe.model import Transform
 
 _HEAD = "lm_head.weight"
@@ -48,6 +49,8 @@ def plan_rotations(
     embedding, is_tied = base + "embed_tokens.weight", config.get("tie_word_embeddings", family.ties_by_default)
     is_causal = "CausalLM" in str(config.get("architectures")) and (is_tied or _HEAD in source.tensors)
     obstacle = None if is_causal else "it has no language-model head to rotate back in"
+    if sentence_modules(source.folder):
+        obstacle = "its embeddings are the stream itself"
     if family.norms_outputs:
         obstacle = "it has norms after its attention and MLP"
     if obstacle and step.residual is True:

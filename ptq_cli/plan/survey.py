@@ -8,8 +8,9 @@ from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.fp8 import dequantized
 from ptq_cli.checkpoint.stacks import unstacked
 from ptq_cli.models.code import ModelCode
-from ptq_cli.models.families import known_graph
+from ptq_cli.models.families import FAMILIES, fits_table, known_graph
 from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph, Role, expert_place, guess_graph, module_of
+from ptq_cli.models.modules import sentence_modules
 from ptq_cli.plan.fit import checked_against_config
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.recipe.patterns import matches
@@ -26,7 +27,7 @@ _TOWER = re.compile(
 
 def survey(source: Checkpoint, recipe: Recipe, code: ModelCode, notes: list[str]) -> tuple[Checkpoint, ModuleGraph]:
     """The source as the plan sees it, in float and with a matrix for each expert, and its module graph."""
-    source = dequantized(source)
+    source = _as_embedder(dequantized(source))
     _refuse_quantized(source)
     notes += source.notes
     graph = roles_in(source, code, notes)
@@ -68,6 +69,16 @@ def roles_in(checkpoint: Checkpoint, code: ModelCode, notes: list[str]) -> Modul
             notes.append(f"Layers are told apart by name and shape, because {error}.")
     is_tied = config.get("tie_word_embeddings") is True
     return guess_graph(checkpoint.tensors, ties_embeddings=is_tied, has_base_model="model_type" in config)
+
+
+def _as_embedder(source: Checkpoint) -> Checkpoint:
+    """A SentenceTransformer is saved without a head, even where its config names a class that needs one."""
+    config = source.config or {}
+    if not (family := FAMILIES.get(str(config.get("model_type")))) or not sentence_modules(source.folder):
+        return source
+    headless = config | {"architectures": [f"{family.name}Model"]}
+    lacks_head = fits_table(headless, source.tensors) and not fits_table(config, source.tensors)
+    return replace(source, config=headless) if lacks_head else source
 
 
 def _refuse_quantized(checkpoint: Checkpoint) -> None:

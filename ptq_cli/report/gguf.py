@@ -11,8 +11,8 @@ from ptq_cli.formats.schemes import scheme_key
 from ptq_cli.ggml.reader import GgufTensor, NewerType
 from ptq_cli.release.figures import figure, outliers, scale_figures
 from ptq_cli.release.gguf import GgufRelease, scales_in
+from ptq_cli.release.keys import digest
 from ptq_cli.release.manifest import Summary
-from ptq_cli.release.resume import digest
 from ptq_cli.report.documents import release_document
 from ptq_cli.report.formats import Document
 from ptq_cli.report.names import filtered, find

@@ -12,6 +12,7 @@ import torch
 from llama_cpp import fields_in, needs_llama_cpp, predictions, run, served_embedding
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
+from support import edit_json
 from tokenizers import Tokenizer, processors
 
 import ptq_cli
@@ -64,6 +65,20 @@ def test_embeddings_are_those_of_sentence_transformers(talker, to_gguf, quantize
     folder = embedder(source, modules.Pooling(128, mode), modules.Normalize())
     expected = SentenceTransformer(str(folder), device="cpu").encode(TEXT)
     for file in to_gguf(folder)[0], exported(quantized(folder))[0]:
+        assert np.dot(served_embedding(file, TEXT), expected) > 0.995
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_an_embedder_whose_config_names_a_head(talker, to_gguf, quantized, exported, is_tied):
+    folder = embedder(talker("qwen3", torch.float32, tie_word_embeddings=is_tied), modules.Pooling(128, "lasttoken"))
+    edit_json(folder / "config.json", architectures=["Qwen3ForCausalLM"])
+    expected = SentenceTransformer(str(folder), device="cpu").encode(TEXT, normalize_embeddings=True)
+    rotated, _ = to_gguf(folder, transforms=[{"kind": "hadamard"}])
+    assert ptq_cli.verify(rotated, against=folder)["passed"]
+    release = quantized(folder)
+    assert ptq_cli.verify(release, against=folder)["passed"]
+    for file in rotated, exported(release)[0]:
         assert np.dot(served_embedding(file, TEXT), expected) > 0.995
 
 
