@@ -46,7 +46,7 @@ class DeferredLogits:
         """The logits of all of the batch's positions in turn, as [positions, tokens]. `output` is that of its pass."""
         returned = self._returned.pop(batch.number, {})
         if (states := self._states.pop(batch.number, None)) is None:
-            return iter(main_output(output).flatten(0, -2).split(_POSITIONS_AT_ONCE))
+            return iter(torch.split(main_output(output).flatten(0, -2), _POSITIONS_AT_ONCE))
         return map(partial(self._logits, batch, returned), states.flatten(0, 1).split(_POSITIONS_AT_ONCE))
 
     def _logits(self, batch: Batch, returned: dict[nn.Module, Any], piece: Tensor) -> Tensor:

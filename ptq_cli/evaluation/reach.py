@@ -12,7 +12,8 @@ from ptq_cli.models.graph import is_expert, module_of
 from ptq_cli.models.streamed import StreamedModel
 from ptq_cli.replay.replay import current_pass
 
-_EXPERTS_OWN_PART = re.compile(r"(?<=experts)\.(expert_)?\d+\..*|\.\d+\.weight$")
+# From the last number in a name on.
+_EXPERTS_OWN_PART = re.compile(r"\.(expert_)?\d+(\.[^\d.][^.]*)+$")
 
 
 class _Watched(dict[str, Any]):
