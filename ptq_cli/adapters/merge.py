@@ -55,14 +55,14 @@ def _sorted_out(
     """Each module's LoRA tensors; and the others, with whether each is a trained copy, and its name in the model."""
     lora: dict[str, dict[str, StoredTensor]] = {}
     whole: list[tuple[bool, str, StoredTensor]] = []
-    for name, tensor in tensors.items():
+    # peft runs the copies and never their originals, so those come last and first.
+    for name, tensor in sorted(tensors.items(), key=lambda each: ".original_module." not in each[0]):
         inner = name.removeprefix("base_model.model.")
         if found := _LORA_PART.fullmatch(inner):
             lora.setdefault(found["module"], {})[found["part"] or found["other"]] = tensor
         else:
             is_copy = adapter.saves_a_copy(inner) and ".original_module." not in inner
             whole.append((is_copy, _WRAPPERS.sub(".", inner), tensor))
-    # peft runs the copies, so they come last.
     return lora, sorted(whole, key=lambda each: each[0])
 
 
@@ -180,7 +180,8 @@ class _Merger:
         if parts.keys() != {"A", "B"} or not parameter.sources or len(parameter.shape) not in (2, 3):
             raise NeedsPeftError("target_parameters")
         lora_a, lora_b, keys = parts["A"], parts["B"], [self._host.key_of(name) for name in parameter.sources]
-        experts, *matrix = (1, *parameter.shape)[-3:]
+        # A matrix may have been resized with the vocabulary.
+        experts, *matrix = parameter.shape if len(parameter.shape) == 3 else (1, *self.tensors[keys[0]].shape)
         outputs, inputs = matrix[::-1] if parameter.is_transposed else matrix
         rank, scaling = self._adapter.rank(parameter.key), self._adapter.scaling(parameter.key)
         for tensor, shape in ((lora_a, (rank * experts, inputs)), (lora_b, (outputs, rank * experts))):
@@ -221,7 +222,7 @@ class _Merger:
             if is_of_old_size and (EMBEDDING.fullmatch(key) or _VOCABULARY_HEAD.fullmatch(key)):
                 raise InputError(
                     f"The adapter has another vocabulary size than {self._base.name}, but does not hold {key}. "
-                    "Save it with save_embedding_layers=True."
+                    "Save it with save_embedding_layers=True, or train it with that layer in modules_to_save."
                 )
 
     def _untie_if_changed(self) -> None:

@@ -90,7 +90,10 @@ def _merge(model: Any, config: Any, folder: Path, tensors: dict[str, StoredTenso
     host = model.base_model if outermost <= dict(model.base_model.named_children()).keys() else model
     tuned = peft.PeftModel.from_pretrained(host, str(folder), config=config, torch_device="cpu")
     report = tuned.load_adapter(str(folder), "default", torch_device="cpu")  # only this call says what did not fit
-    require_fit("The adapter's config", folder, {"has no place for": report.unexpected_keys})
+    used = [tensor for name, tensor in tensors.items() if name not in report.unexpected_keys]
+    # A tied layer's tensors may be saved twice.
+    unused = [key for key in report.unexpected_keys if key not in tensors or not any(map(tensors[key].equals, used))]
+    require_fit("The adapter's config", folder, {"has no place for": unused})
     _unshare(model)
     tuned.merge_and_unload()
 

@@ -146,10 +146,12 @@ def _prepare(model, config):
         getattr(getattr(lora, start), f"preprocess_{start}")(model, config, run_model=run)
 
 
-def _load(base, vocabulary):
+def _load(base, vocabulary, new_rows=None):
     model = load_in_transformers(base)
     if vocabulary:
         model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()) if vocabulary and new_rows else ():
+        table.weight.data[96:] = new_rows
     return model
 
 
@@ -185,10 +187,12 @@ def judge(case, root, *, also_quantizes=False):
     trained = _attempt(lambda: logits(_train(load(), folder / "tuned", config(**keys))))
     if trained is None or not trained.isfinite().all():
         return "peft cannot make it"
-    loaded = _attempt(lambda: peft.PeftModel.from_pretrained(load(), folder / "tuned").eval())
+    # Rows that the adapter does not hold are not the trained ones, though no logit here may depend on them.
+    loaded = _attempt(lambda: peft.PeftModel.from_pretrained(load(torch.nan), folder / "tuned").eval())
     theirs = _attempt(lambda: loaded.merge_and_unload())
     _attempt(lambda: theirs.save_pretrained(folder / "theirs"))
     peft_is_right = _agree(_attempt(lambda: logits(load_in_transformers(folder / "theirs"))), trained)
+    peft_is_right = peft_is_right and all(each.isfinite().all() for each in theirs.parameters())
     try:
         merged = open_source(folder / "tuned")
         if also_quantizes:
@@ -217,6 +221,8 @@ def judge_mixture(family, root):
     stacks = [name for name, each in model.named_parameters() if each.ndim == 3 and "expert" in name] if model else []
     if not stacks:
         return "no stacked experts"
+    if set(stacks) & {name for pair in model.all_tied_weights_keys.items() for name in pair}:
+        return "tied experts, which ptq refuses to part"
     model.save_pretrained(root / "base")
     config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=[], target_parameters=stacks)
     load = type(model).from_pretrained
