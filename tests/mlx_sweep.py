@@ -19,8 +19,8 @@ import numpy as np
 import torch
 import transformers
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.utils import MODEL_REMAPPING, _get_classes, load_model
-from support import relative_error
+from mlx_lm.utils import MODEL_REMAPPING, _get_classes
+from support import relative_error, save_tokenizer
 
 import ptq_cli
 from ptq_cli.base.progress import Progress
@@ -191,7 +191,7 @@ def built(config):
 
 def in_mlx(folder):
     """The logits of a prompt and of one more step, as mlx-lm generates."""
-    model, _ = load_model(folder)
+    model, _ = mlx_lm.load(str(folder))
     cache, tokens = make_prompt_cache(model), mx.array(TOKENS.numpy())
     is_dynamic = '"dynamic"' in (folder / "config.json").read_text()  # whose cached keys depend on the prompt's length
     parts = [tokens] if is_dynamic else [tokens[:, :-1], tokens[:, -1:]]
@@ -205,9 +205,10 @@ def outcome(model, **keys):
         source, release, exported = (Path(name) / each for each in ("source", "release", "mlx"))
         if not isinstance(model, Path):
             model.save_pretrained(source)
+        save_tokenizer(source := model if isinstance(model, Path) else source)
         recipe = ptq_cli.Recipe(scheme="w4a16", method="mse", target="mlx", **keys)
         try:
-            ptq_cli.quantize(model if isinstance(model, Path) else source, release, recipe, device="cpu", threads=1)
+            ptq_cli.quantize(source, release, recipe, device="cpu", threads=1)
         except ptq_cli.InputError as error:
             return f"Refused: {error}"
         try:

@@ -65,6 +65,8 @@ def mlx_config(full: dict[str, Any]) -> dict[str, Any]:
     config, ropes = dict(full), _ropes(full)
     if rope := ropes.get("full_attention") or next(iter(ropes.values()), None):
         scaling = {key: value for key, value in rope.items() if key not in ("rope_theta", "partial_rotary_factor")}
+        # The tokenizer loads through transformers, which wants the base in there too if layers have their own.
+        scaling |= {} if "" in ropes else {"rope_theta": rope["rope_theta"]}
         config |= {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         config["rope_scaling"] = None if rope["rope_type"] == "default" else scaling | {"type": rope["rope_type"]}
     if local := ropes.get("sliding_attention"):
