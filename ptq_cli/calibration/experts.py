@@ -31,6 +31,7 @@ class Routed:
     costs: Tensor | None
     """The squared gradient of the end loss at the layer's output."""
     original_inputs: Tensor | None
+    """Past the activations' budget, these and the outputs stay on disk."""
     original_outputs: Tensor | None
     """With what the residual stream misses of the original's, where the experts join one."""
 
@@ -58,8 +59,9 @@ class Mixture:
     """The batches before a layer's experts. Make it while all experts are still in float, on every worker."""
 
     def __init__(self, experts: SeparateExperts, batches: list[Routed], world: ProcessGroup) -> None:
-        self._experts, self._batches = experts, [_aligned(each) for each in batches]
-        self._misses = [self._miss(each) for each in self._batches]
+        self._experts, batches = experts, [_aligned(each) for each in batches]
+        self._misses = [self._miss(each) for each in batches]
+        self._batches = [replace(each, original_outputs=None) for each in batches]
         # The last count is of all tokens.
         counts = torch.zeros(experts.count + 1, dtype=torch.int64)
         for each in batches:
@@ -86,8 +88,8 @@ class Mixture:
             factors = gains.float().abs() * torch.where(is_own, 1, _BORROWED_WEIGHT**0.5)
             factors = factors if routed.costs is None else factors * emphasis(routed.costs)[tokens].sqrt()
             originals = wanted = None
-            if routed.original_inputs is not None:
-                originals, _ = experts.weighed(routed.original_inputs[tokens], weights)
+            if (stored := routed.original_inputs) is not None:
+                originals, _ = experts.weighed(stored[tokens.to(stored.device)].to(inputs.device), weights)
                 wanted = self._projected(number, originals).float()
                 wanted = wanted if miss is None else wanted + miss[tokens] * is_own
             yield Share(routed.batch, inputs, factors, int((~is_own).sum()), originals, wanted)
@@ -100,9 +102,9 @@ class Mixture:
         """What each chosen expert has to add to its output, to make up for the routing and the residual stream."""
         if routed.original_inputs is None or routed.original_outputs is None or not self._experts.is_linear:
             return None
-        rerouted = self._experts.forward(routed.original_inputs, routed.chosen, routed.weights)
+        rerouted = self._experts.forward(routed.original_inputs.to(routed.inputs.device), routed.chosen, routed.weights)
         gains = self._experts.weighed(routed.weights, routed.weights)[1].float() * (routed.chosen < self._experts.count)
-        miss = (routed.original_outputs.float() - rerouted) / gains.sum(dim=1, keepdim=True)
+        miss = (routed.original_outputs.to(rerouted.device).float() - rerouted) / gains.sum(dim=1, keepdim=True)
         return miss.nan_to_num_(0, 0, 0).to(rerouted.dtype)
 
 
@@ -127,10 +129,7 @@ def observe_expert(
 
 
 def _aligned(routed: Routed) -> Routed:
-    """`routed` on one device, and without what does not have its tokens, as where a model drops some."""
-
-    def placed(tensor: Tensor | None) -> Tensor | None:
-        return tensor.to(routed.inputs.device) if tensor is not None and len(tensor) == len(routed.inputs) else None
-
-    names = ("costs", "original_inputs", "original_outputs")
-    return replace(routed, **{name: placed(getattr(routed, name)) for name in names})  # type: ignore[arg-type]
+    """`routed` without what does not have its tokens, as where a model drops some."""
+    others = {name: getattr(routed, name) for name in ("costs", "original_inputs", "original_outputs")}
+    lacking = [name for name, tensor in others.items() if tensor is not None and len(tensor) != len(routed.inputs)]
+    return replace(routed, **dict.fromkeys(lacking))  # type: ignore[arg-type]

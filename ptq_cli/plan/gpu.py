@@ -7,6 +7,7 @@ The factors are from peaks on the stand-in device, which `tests/stand_in_gpu/pea
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from ptq_cli.base.devices import GPU_WORKSPACE, SHARE_AHEAD, free_gpu_memory, gpu_memory
 from ptq_cli.base.sizes import format_size
@@ -16,7 +17,14 @@ from ptq_cli.formats.mixes import MIXES
 from ptq_cli.formats.quantized import GPU_SLICE
 from ptq_cli.models.graph import is_expert
 from ptq_cli.plan.plan import Layer, Plan, Unit
-from ptq_cli.plan.resources import Workload, _block_of, distillation_bytes, end_loss_disk_bytes, judging_bytes
+from ptq_cli.plan.resources import (
+    Workload,
+    _block_of,
+    _hidden_width,
+    distillation_bytes,
+    end_loss_disk_bytes,
+    judging_bytes,
+)
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.rounding.methods import MOST_COUPLED_ROWS
 
@@ -26,7 +34,11 @@ _SLACK = 1.1
 # The output Hessians take a third as much again as the activations' budget.
 _BUDGET_TAKES = 4 / 3
 # For each weight of a slice, each scale in it, and each scale of the layer.
-_PER_SLICED_WEIGHT, _PER_SEARCHED_SCALE, _PER_SCALE = 24, 800, 24
+_PER_SLICED_WEIGHT, _PER_SEARCHED_SCALE, _PER_SCALE = 48, 700, 24
+# Float32 copies of a Hessian, of a layer, of experts that are rounded in one call, of a tuned block and of an input.
+_HESSIAN_COPIES, _LAYER_COPIES, _BATCHED_COPIES, _TUNING_COPIES, _INPUT_COPIES = 3, 6, 8, 10, 4
+# Hidden states for each token: of those that wait before experts whatever the budget, and of those within it.
+_STATES_BEFORE_EXPERTS, _STATES_IN_BUDGET = 7.5, 12
 _PROBE_BYTES = 400_000_000
 _MEASURED_BATCH_TOKENS = 1024
 
@@ -44,16 +56,16 @@ class GpuMemory:
         """`batch_tokens` are those of the largest batch, and `writing_bytes` what writing text takes on the GPU."""
         if load.device == "cpu":
             return cls(load, 0, None)
-        units = [each for each in plan.units if not (plan.is_sequential and plan.recipe.has_data)] or plan.units
-        unit, model = max(map(_unit_bytes, units)), _calibration_bytes(plan, load, batch_tokens)
+        units = sorted(map(_unit_bytes, plan.units), reverse=True)[: load.units_at_once]
+        unit, model = units[0], _calibration_bytes(plan, load, batch_tokens)
         if plan.recipe.has_data or (plan.recipe.gates and plan.recipe.gates.needs_data):
             model = max(model, judging_bytes(plan) + 2 * int(SHARE_AHEAD * gpu_memory(load.device)))
         whole = max(writing_bytes, distillation_bytes(plan, load.itemsize))
         room = (free_gpu_memory(load.device) - GPU_WORKSPACE) / _SLACK
-        at_once = min(load.units_at_once, max(int(room // unit), 1))
+        at_once = max(sum(total <= room for total in accumulate(units)), 1)
         budget = min(load.activation_bytes, max(int((room - model) / _BUDGET_TAKES), 0))
         activations = min(_BUDGET_TAKES * budget, _activation_bytes(plan, load))
-        peak = _with_overhead(max(at_once * unit, model + activations, whole))
+        peak = _with_overhead(max(sum(units[:at_once]), model + activations, whole))
         lack = _lack("this job", max(unit, model, whole), load.device)
         if lack and max(unit, model) <= room:
             less = "--self-written 0 with a text file" if whole == writing_bytes else "--method realign"
@@ -113,6 +125,7 @@ class _Model:
             if len(tensor.shape) > 1:
                 vocabulary = vocabulary if block else max(vocabulary, tensor.shape[0])
                 widest = max(widest, math.prod(tensor.shape[1:]))
+                # A token passes at most about a quarter of the experts.
                 widths[block] += sum(tensor.shape) * bool(block) // (4 if is_expert(name) else 1)
         outside, largest = sizes.pop("", 0), max(sizes.values(), default=0)
         ahead = min(largest, int(SHARE_AHEAD * gpu_memory(device)) // itemsize)
@@ -137,23 +150,51 @@ def _search_bytes(layer: Layer) -> int:
 
 def _unit_bytes(unit: Unit) -> int:
     is_whole = unit[0].scheme.block.rows is None or unit[0].settings.strategy.sees_whole_tensor
-    weights = sum(layer.tensor.nbytes + _FLOAT32 * layer.tensor.size * is_whole for layer in unit)
+    weights = sum(layer.tensor.nbytes + 2 * _FLOAT32 * layer.tensor.size * is_whole for layer in unit)
     return weights + max(map(_search_bytes, unit))
+
+
+def _solver_bytes(layer: Layer) -> int:
+    return _FLOAT32 * (_HESSIAN_COPIES * layer.shape[1] ** 2 + _LAYER_COPIES * layer.tensor.size) + _search_bytes(layer)
+
+
+def _experts_bytes(layers: list[Layer], load: Workload, hidden: int) -> tuple[int, int]:
+    """What solving a run of small experts takes, and the activations that wait for any, whatever the budget."""
+    import torch
+
+    from ptq_cli.rounding.slabs import batch_size
+
+    own = [each for each in layers if each.cost_key == layers[0].cost_key]
+    batch, size = batch_size(torch.device(load.device)), max(each.tensor.size for each in own)
+    # An expert has three projections, of which two share an input.
+    experts, inner = -(-len(own) // 3), size // hidden
+    count = min(max(2 * batch // (3 * size), 1), experts)
+    stages = count * (_HESSIAN_COPIES * max(hidden, inner) ** 2 + _LAYER_COPIES * size)
+    solver = _FLOAT32 * (stages + _BATCHED_COPIES * min(2 * count * size, batch)) + _search_bytes(own[0])
+    # A token passes a quarter of the experts, and at most eight. An expert that gets too few borrows others.
+    tokens = count * max(load.tokens // max(experts // 8, min(experts, 4)), min(2 * hidden, load.tokens))
+    shares = tokens * (load.itemsize * (2 * hidden + inner) + _FLOAT32 * hidden)
+    return solver * (count > 1), shares + int(_STATES_BEFORE_EXPERTS * load.tokens * load.itemsize * hidden)
 
 
 def _calibration_bytes(plan: Plan, load: Workload, batch_tokens: int) -> int:
     """The peak with all activations on disk that can go there."""
     if not plan.recipe.has_data:
         return 0
-    model, streams = _Model.of(plan.source, load.itemsize, load.device), 1 + plan.needs_original
+    model, originals = _Model.of(plan.source, load.itemsize, load.device), int(plan.needs_original)
     solved = [layer for layer in plan.block_layers if layer.uses_hessian]
-    batch = batch_tokens * model.widest * 6 * _FLOAT32
-    solver = max((_FLOAT32 * (4 * each.shape[1] ** 2 + 8 * each.tensor.size) for each in solved), default=0)
-    tuning = 10 * _FLOAT32 * model.block * (plan.recipe.tuning is not None)
-    forward = model.held_bytes + load.itemsize * (streams - 1) * model.ahead + batch
-    forward += max(solver + tuning, load.itemsize * (streams - 1) * model.block)
-    if any(is_expert(layer.name) for layer in solved):
-        forward += load.tokens * load.itemsize * 8 * min(layer.shape[1] for layer in solved)
+    solver = max(map(_solver_bytes, solved), default=0) + _TUNING_COPIES * _FLOAT32 * model.block * bool(
+        plan.recipe.tuning
+    )
+    if experts := [layer for layer in solved if is_expert(layer.name)]:
+        batched, waiting = _experts_bytes(experts, load, _hidden_width(plan))
+        solver = max(solver, batched) + waiting
+    # The head stays behind. Quantized embeddings lie beside the original's.
+    heads = sum(each.size for name, each in plan.source.tensors.items() if plan.graph.roles[name].kind == "head")
+    forward = model.held_bytes + load.itemsize * (originals * model.ahead - heads)
+    forward += load.itemsize * sum(each.tensor.size for each in plan.tables[:1])
+    forward += max(solver, load.itemsize * originals * model.block)
+    forward += _INPUT_COPIES * _FLOAT32 * batch_tokens * model.widest
     if not (plan.end_loss_layers or plan.tables):
         return forward
     first = _block_of(plan.end_loss_layers[0].name) if plan.end_loss_layers else ""
@@ -164,6 +205,6 @@ def _calibration_bytes(plan: Plan, load: Workload, batch_tokens: int) -> int:
 
 def _activation_bytes(plan: Plan, load: Workload) -> int:
     """All that a budget without limit would keep."""
-    widths = sorted(layer.shape[1] for layer in plan.layers)
-    forward = load.tokens * load.itemsize * (12 * widths[len(widths) // 2] + 3 * widths[-1])
+    widest = max(layer.shape[1] for layer in plan.layers)
+    forward = load.tokens * load.itemsize * (_STATES_IN_BUDGET * _hidden_width(plan) + 3 * widest)
     return forward + end_loss_disk_bytes(plan, load.tokens, load.itemsize)

@@ -133,5 +133,5 @@ if __name__ == "__main__":
     for name, case in CASES.items():
         if all(word in name for word in sys.argv[1:]):
             with tempfile.TemporaryDirectory() as scratch:
-                estimate, steps = measured(Path(scratch), *case, blocks=4)
+                estimate, steps = measured(Path(scratch), *case)
             print(f"{name}: {max(steps.values()):.1f} GB of {case[1]}, estimated as {estimate:.1f}", flush=True)
