@@ -4,7 +4,8 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,22 +15,22 @@ from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import format_size
 from ptq_cli.budget.losses import predicted_losses
 from ptq_cli.budget.options import Option, options_for
-from ptq_cli.budget.sensitivity import Sensitivity
 from ptq_cli.budget.solve import cheapest_choice
+from ptq_cli.calibration.sensitivity import Sensitivity
 from ptq_cli.checkpoint.checkpoint import MANIFEST, Checkpoint
 from ptq_cli.checkpoint.shards import files_bytes
 from ptq_cli.formats.schemes import named_scheme
-from ptq_cli.kernel.backend import Backend
+from ptq_cli.kernel.cpu import best_cpu_backend
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import expert_place, module_of
 from ptq_cli.plan.make import make_plan
-from ptq_cli.plan.plan import Layer
+from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.recipe.model import BudgetKeys, Recipe
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import BudgetRecord
 
 if TYPE_CHECKING:
-    from ptq_cli.ggml.form import GgufForm
+    from ptq_cli.ggml.form import GgufLayout
 
 DRAFT_TYPE = "q5-1"
 """It divides any row that another GGUF type does, and suits any method."""
@@ -44,48 +45,83 @@ class Allocation:
     notes: list[str]
 
 
+@dataclass(frozen=True)
 class Allocator:
-    """Chooses each layer's scheme. The constructor refuses a budget that cannot be met, before any slow step."""
+    """Chooses each layer's scheme."""
 
-    def __init__(
-        self, requested: Recipe, source: Checkpoint, code: ModelCode, shard_bytes: int, form: "GgufForm | None" = None
-    ) -> None:
-        self._budget = budget = requested.budget or BudgetKeys()
-        if (budget.bits_per_weight is None) == (budget.fit is None):
+    source: Checkpoint
+    code: ModelCode
+    shard_bytes: int
+    budget: BudgetKeys
+    keys: dict[str, Any]
+    """The rest of the recipe."""
+    draft: Plan
+    menus: list[list[Option]]
+    ruled: list[Layer]
+    dropped: dict[str, str]
+    mix: str | None = None
+
+    @classmethod
+    def of(
+        cls, source: Checkpoint, requested: Recipe, code: ModelCode, shard_bytes: int, form: "GgufLayout | None" = None
+    ) -> "Allocator":
+        """Refuses a budget that cannot be met, before any slow step."""
+        budget = requested.budget or BudgetKeys()
+        if (budget.bits_per_weight is None) == (budget.fit is None) and not requested.searches_size:
             raise InputError("A budget is either --bits-per-weight or --fit. Give exactly one of them.")
         if requested.scheme:
             raise InputError("A budget chooses the schemes. Remove the scheme, or list the choices in budget.schemes.")
         if unsettled := [rule.match for rule in requested.rules if not rule.scheme]:
             raise InputError(f"A budget leaves a rule's layers alone, so give {unsettled[0]!r} a scheme.")
-        self._keys = {key: value for key, value in requested.given().items() if key != "budget"}
+        keys = {key: value for key, value in requested.given().items() if key != "budget"}
         # Rules replace the recipe's own scheme everywhere, but its other keys have to suit it.
         if requested.target == "gguf":
-            self._keys["scheme"] = DRAFT_TYPE
+            keys["scheme"] = DRAFT_TYPE
         elif integers := [name for name in budget.schemes if named_scheme(name).is_weight_only_integer]:
-            self._keys["scheme"] = max(integers, key=lambda name: named_scheme(name).element.bits)
-        self._source, self._code, self._shard_bytes = source, code, shard_bytes
-        self.plan = make_plan(source, Recipe(**self._keys), code, is_draft=True, form=form)
-        self._menus, self._ruled = options_for(self.plan, requested, budget)
-        if not self._menus:
+            keys["scheme"] = max(integers, key=lambda name: named_scheme(name).element.bits)
+        draft = make_plan(source, Recipe(**keys), code, is_draft=True, form=form)
+        menus, ruled = options_for(draft, requested, budget)
+        if not menus:
             raise InputError("The recipe's rules match every layer, so the budget has nothing to choose. Remove some.")
-        self._dropped = self.plan.equal_ties()
-        self._weights = sum(layer.tensor.size for layer in self.plan.layers)
-        self._limit = 8 * budget.fit if budget.fit else math.floor((budget.bits_per_weight or 0) * self._weights)
-        if (least := self._size([menu[0] for menu in self._menus])) > self._limit:
-            is_held_up = self.plan.graph.unpackable and self.plan.recipe.target in ("auto", "transformers")
+        allocator = cls(source, code, shard_bytes, budget, keys, draft, menus, ruled, draft.equal_ties())
+        if (least := allocator._least) > allocator._limit and not requested.searches_size:
+            is_held_up = draft.graph.unpackable and draft.recipe.target in ("auto", "transformers")
             raise InputError(
-                f"The budget is below the smallest size that this recipe can reach, {self._worded(least)}. Raise it"
-                + (", or use --target ptq: transformers loads some layers only at 8 bits." if is_held_up else ".")
+                f"The budget is below the smallest size that this recipe can reach, {allocator._worded(least)}. "
+                + ("Raise it, or use --target ptq: transformers loads some only at 8 bits." if is_held_up else "Raise it.")
             )
+        return allocator
 
-    def allocate(
-        self, measured: Mapping[str, Sensitivity], backend: Backend, threads: int, progress: Progress
-    ) -> Allocation:
-        menus, budget = self._menus, self._budget
-        losses = predicted_losses(menus, measured, backend, threads, progress)
+    def at(self, bits_per_weight: float) -> "Allocator":
+        return replace(self, budget=self.budget.model_copy(update={"bits_per_weight": bits_per_weight}))
+
+    def losses(self, measured: Mapping[str, Sensitivity], threads: int, progress: Progress) -> list[np.ndarray]:
+        """What each option of each menu is predicted to lose."""
+        return predicted_losses(self.menus, measured, best_cpu_backend(1, lambda _: None), threads, progress)
+
+    def plan_of(self, chosen: Allocation) -> Plan:
+        plan = make_plan(self.source, chosen.recipe, self.code, form=self.draft.form)
+        return replace(plan, budget=chosen.record.model_dump(mode="json"), notes=chosen.notes + plan.notes)
+
+    @property
+    def _weights(self) -> int:
+        return sum(layer.tensor.size for layer in self.draft.layers)
+
+    @property
+    def _limit(self) -> int:
+        return (
+            8 * self.budget.fit if self.budget.fit else math.floor((self.budget.bits_per_weight or 0) * self._weights)
+        )
+
+    @cached_property
+    def _least(self) -> int:
+        return self._size([menu[0] for menu in self.menus])
+
+    def allocate(self, losses: list[np.ndarray], measured: Mapping[str, Sensitivity]) -> Allocation:
+        menus, budget = self.menus, self.budget
         sizes = [np.array([option.bits for option in menu]) for menu in menus]
         least = sum(int(size[0]) for size in sizes)
-        room = self._limit - self._size([menu[0] for menu in menus]) + least
+        room = self._limit - self._least + least
         while True:
             picks = cheapest_choice(sizes, losses, room) if room >= least else [0] * len(menus)
             chosen = [menu[pick] for menu, pick in zip(menus, picks, strict=True)]
@@ -97,49 +133,47 @@ class Allocator:
             bits_per_weight=budget.bits_per_weight,
             fit=budget.fit,
             basis="calibration" if measured else "weights",
-            shares=shares_of([*self._ruled, *(layer for option in chosen for layer in option.layers)]),
+            shares=shares_of([*self.ruled, *(layer for option in chosen for layer in option.layers)]),
         )
         record = record.model_copy(update={"max_kl": budget.max_kl}) if budget.max_kl else record
-        notes = []
+        record, notes = record.model_copy(update={"mix": self.mix}) if self.mix else record, []
         if not measured:
             notes.append("Schemes were chosen by weight error alone. --calib measures what each layer costs.")
-        elif unreached := [each.name for each in self.plan.layers if not measured[each.name].rows.any()]:
+        elif unreached := [each.name for each in self.draft.layers if not measured[each.name].rows.any()]:
             notes.append(f"The data did not reach {listing(unreached)}, so the budget took them for typical layers.")
         if size < _CLOSE_ENOUGH * self._limit:
             notes.append(f"The result takes only {self._worded(size)}: no larger choice both fits and loses less.")
         return Allocation(self._recipe(chosen), record, notes)
 
-    def curve(
-        self, measured: Mapping[str, Sensitivity], backend: Backend, threads: int, progress: Progress
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def curve(self, losses: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Rising bits per weight, from the least to the most that gain anything, and the loss predicted for each."""
-        losses, prices = predicted_losses(self._menus, measured, backend, threads, progress), _PRICES_OF_A_BIT[:, None]
+        prices = _PRICES_OF_A_BIT[:, None]
         bits, total = (
-            np.full(len(prices), float(sum(layer.layout.bits for layer in self._ruled))),
+            np.full(len(prices), float(sum(layer.layout.bits for layer in self.ruled))),
             np.zeros(len(prices)),
         )
-        for menu, loss in zip(self._menus, losses, strict=True):
+        for menu, loss in zip(self.menus, losses, strict=True):
             sizes = np.array([option.bits for option in menu])
             picks = (loss + prices * sizes).argmin(axis=1)
             bits, total = bits + sizes[picks], total + loss[picks]
         return bits / self._weights, total
 
     def _recipe(self, chosen: list[Option]) -> Recipe:
-        return Recipe(**self._keys | {"rules": [*rules_for(chosen), *self._keys.get("rules", ())]})
+        return Recipe(**self.keys | {"rules": [*rules_for(chosen), *self.keys.get("rules", ())]})
 
     def _size(self, chosen: list[Option]) -> int:
         """The size in bits under `chosen`: of the files for --fit, and otherwise of the quantized layers."""
-        plan = make_plan(self._source, self._recipe(chosen), self._code, form=self.plan.form)
-        if self._budget.fit and plan.form:
+        plan = make_plan(self.source, self._recipe(chosen), self.code, form=self.draft.form)
+        if self.budget.fit and plan.form:
             from ptq_cli.plan.gguf import file_bytes
 
             return 8 * file_bytes(plan, plan.layers)
-        if self._budget.fit:
-            return 8 * files_bytes(plan.slots(self._dropped), self._shard_bytes, MANIFEST)
+        if self.budget.fit:
+            return 8 * files_bytes(plan.slots(self.dropped), self.shard_bytes, MANIFEST)
         return sum(layer.layout.bits for layer in plan.layers)
 
     def _worded(self, bits: int) -> str:
-        if self._budget.fit:
+        if self.budget.fit:
             return f"{format_size(bits // 8)} ({bits // 8} bytes)"
         return f"{math.ceil(1000 * bits / self._weights) / 1000:g} bits per weight"
 

@@ -9,7 +9,7 @@ import numpy as np
 from ptq_cli.base.dtypes import LIMITS, widen
 from ptq_cli.base.progress import Progress
 from ptq_cli.budget.options import Option
-from ptq_cli.budget.sensitivity import Sensitivity
+from ptq_cli.calibration.sensitivity import Sensitivity
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.formats.encode import round_to_nearest
 from ptq_cli.formats.layout import as_matrix

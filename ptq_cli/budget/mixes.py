@@ -1,15 +1,12 @@
 """Planning a GGUF file by the name of one of llama.cpp's mixes, which stands for the size of its own file."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
-from ptq_cli.budget.allocate import DRAFT_TYPE, rules_for, shares_of
+from ptq_cli.budget.allocate import DRAFT_TYPE, Allocator, rules_for, shares_of
 from ptq_cli.budget.options import Option
-from ptq_cli.budget.run import plan_within_budget
 from ptq_cli.checkpoint.checkpoint import Checkpoint
-from ptq_cli.distributed.worker import Worker
 from ptq_cli.formats.mixes import SHORT_MIXES, gguf_name
 from ptq_cli.ggml.mixes import mix_types
 from ptq_cli.models.code import ModelCode
@@ -20,10 +17,8 @@ from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.manifest import BudgetRecord
 
 
-def plan_mix(
-    source: Checkpoint, recipe: Recipe, code: ModelCode, worker: Worker, output: Path, shard_bytes: int
-) -> Plan:
-    """With measurements, the types that lose least within that size. Without, llama.cpp's own."""
+def plan_mix(source: Checkpoint, recipe: Recipe, code: ModelCode, shard_bytes: int) -> Plan | Allocator:
+    """With measurements, a budget of that size. Without, the plan with llama.cpp's own types."""
     mix = SHORT_MIXES.get(str(recipe.scheme)) or gguf_name(str(recipe.scheme))
     keys = {key: value for key, value in recipe.given().items() if key != "scheme"}
     if (budget := keys.pop("budget", {})).keys() & {"fit", "bits_per_weight"}:
@@ -43,8 +38,7 @@ def plan_mix(
     # A budget cannot measure under a rule that leaves the type open.
     if budget or (recipe.has_data and all(rule.scheme for rule in recipe.rules)):
         within = Recipe(**keys, budget=budget | {"fit": size})
-        plan = plan_within_budget(source, within, code, worker, output, shard_bytes, draft.form)
-        return replace(plan, budget=(plan.budget or {}) | {"mix": mix})
+        return replace(Allocator.of(source, within, code, shard_bytes, draft.form), mix=mix)
     if uneven := [name for name, layer in theirs.items() if layer.shape[1] % 256]:
         plan.notes.append(
             f"K-quants do not divide the rows of {len(uneven)} layers, which take types with blocks of 32."

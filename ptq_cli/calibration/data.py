@@ -11,7 +11,7 @@ from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import format_size
 from ptq_cli.data import samples as data_samples
-from ptq_cli.data.generate import SELF, Writing
+from ptq_cli.calibration.generate import SELF, SelfGeneratedSamples
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Batch, Dataset, Request, Sample, sha256_of
@@ -61,22 +61,18 @@ class CalibrationData:
     """The dtype that the model computes in."""
     given: Dataset | None
     """The user's samples, or None where the model is to write them all."""
-    writing: Writing | None
+    writing: SelfGeneratedSamples | None
     reader: Reader
     arithmetic: str
     """The key of what the last bits of running the model depend on."""
-    notes: tuple[str, ...] = ()
     batch_factor: int = 1
     """How many times the usual size the batches for fitting are."""
 
     @classmethod
-    def read(cls, plan: Plan, code: ModelCode, worker: Worker, *, is_for_rounding: bool = True) -> "CalibrationData":
-        """Reads the recipe's data, and raises InputError if it or the model does not suit the plan.
-
-        With `is_for_rounding`, every worker must call it, and it plans self-written text.
-        """
+    def read(cls, plan: Plan, code: ModelCode, worker: Worker) -> "CalibrationData":
+        """Reads the data, and raises InputError if it or the model does not suit the plan. All workers call it."""
         keys, device = plan.recipe.calibration or CalibrationKeys(), worker.backend.device
-        fresh = plan.recipe.distillation.fresh if plan.recipe.distillation and is_for_rounding else 0
+        fresh = plan.recipe.distillation.fresh if plan.recipe.distillation else 0
         request = Request(keys.data or "", keys.samples * (1 + fresh), keys.seq_len, keys.seed, keys.column)
         gates = plan.recipe.gates or GateKeys()
         spare = 0 if gates.data else min(_MOST_HELD_BACK, max(keys.samples, _FEWEST_HELD_BACK))
@@ -97,22 +93,20 @@ class CalibrationData:
             if not reader.is_causal:
                 raise InputError("--calib self needs a causal language model. Give this one a file of data.")
             data = data._with_writing(reader, request.samples, reader.seq_len(keys.seq_len), device)
-        elif is_for_rounding and keys.self_written and given.is_text and reader.is_causal:
+        elif keys.self_written and given.is_text and reader.is_causal:
             seq_len = max(sample.tokens for sample in given.samples)
             data = data._with_writing(reader, math.ceil(keys.self_written * data.tokens / seq_len), seq_len, device)
         count = len(given.samples) if given else request.samples
-        if is_for_rounding and data._spare_share and not {FITTING_USES[0], *TUNING_USES} <= set(data._uses(count)):
+        if data._spare_share and not {FITTING_USES[0], *TUNING_USES} <= set(data._uses(count)):
             raise InputError(
                 f"{count} samples are too few to divide among rounding, tuning and checking. Give more, or use realign."
             )
-        if not is_for_rounding:
-            return data
         factor = min(*worker.world.all_gather(gpu_memory(device) // _GPU_BYTES_PER_BATCH), _MOST_BATCHES_IN_ONE)
         return replace(data, batch_factor=max(factor, 1))
 
     def _with_writing(self, reader: Reader, count: int, seq_len: int, device: str) -> "CalibrationData":
         dtype = compute_dtype(self.plan.source, device)
-        return replace(self, writing=Writing(reader, count, seq_len, self.request.seed or 0, dtype, device))
+        return replace(self, writing=SelfGeneratedSamples(reader, count, seq_len, self.request.seed or 0, dtype, device))
 
     @property
     def writing_host_bytes(self) -> int:
@@ -154,7 +148,7 @@ class CalibrationData:
         given = [each.tokens or _POSITIONS_IN_AN_IMAGE for each in self.given.samples] if self.given else []
         longest = max([*given, self.writing.seq_len if self.writing else 0])
         size = (self.plan.recipe.calibration or CalibrationKeys()).batch_size
-        usual = self.batch_factor * data_samples._TOKENS_PER_BATCH
+        usual = self.batch_factor * data_samples.TOKENS_PER_BATCH
         return min(size * longest if size else max(longest, usual), self.tokens)
 
     @property
@@ -188,6 +182,17 @@ class CalibrationData:
         """A digest of all samples: those that are given, and what the model is asked to write."""
         return digest([self.given and sha256_of(self.given.samples), self.writing and self.writing.batches])
 
+    @property
+    def given_key(self) -> str:
+        """The same without any self-written text that is only mixed in."""
+        return sha256_of(self.given.samples) if self.given else self.key
+
+    @property
+    def batching(self) -> list[object]:
+        """All that decides which samples share a batch."""
+        size = (self.plan.recipe.calibration or CalibrationKeys()).batch_size
+        return [size, self.batch_factor, self._spare_share, self.plan.is_sequential, bool(self.plan.recipe.tuning)]
+
     def samples(self, progress: Progress) -> Samples:
         """The given samples, then those that the model writes, which takes a while."""
         record, given = self.describe(), self.given
@@ -207,7 +212,7 @@ class CalibrationData:
                 dataset = replace(dataset, samples=given.samples + written)
         return Samples(dataset, CalibrationRecord(**record))
 
-    def for_judging(self, device: str, progress: Progress) -> tuple[Dataset, Basis]:
+    def for_judging(self, progress: Progress) -> tuple[Dataset, Basis]:
         """Samples that calibration has not seen, or where the data has none to spare, some that it has."""
         if self.given is None:
             assert self.writing is not None

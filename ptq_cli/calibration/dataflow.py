@@ -83,7 +83,7 @@ def trace_dataflow(call: Call, layers: Mapping[str, nn.Module], mixtures: Mappin
     modules = list(call.block.named_modules())
     before = (module.register_forward_pre_hook(partial(see, path, False), with_kwargs=True) for path, module in modules)
     with hooked(before), hooked(module.register_forward_hook(partial(see, path, True)) for path, module in modules):
-        call.run_aside()
+        call.run_on_copy()
 
     counts = Counter(name for name, *_ in runs)
     dataflow = Dataflow(repeated={name for name, count in counts.items() if count > 1})

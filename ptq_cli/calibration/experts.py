@@ -10,9 +10,9 @@ from ptq_cli.calibration.stage import Stage
 from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.models.experts import SeparateExperts
-from ptq_cli.observers.gradients import emphasis
-from ptq_cli.observers.inputs import input_stats, observers_of
-from ptq_cli.observers.recorder import ObserverSet, merged
+from ptq_cli.calibration.statistics.gradients import token_weights
+from ptq_cli.calibration.statistics.inputs import input_stats, observers_of
+from ptq_cli.calibration.statistics.recorder import ObserverSet, merged
 from ptq_cli.release.results import InputStats
 from ptq_cli.release.simulate import quantize_input
 
@@ -86,7 +86,7 @@ class Mixture:
             weights = torch.where(is_own, (routed.weights * is_chosen)[tokens].sum(dim=1, keepdim=True), usual)
             inputs, gains = experts.weighed(routed.inputs[tokens], weights)
             factors = gains.float().abs() * torch.where(is_own, 1, _BORROWED_WEIGHT**0.5)
-            factors = factors if routed.costs is None else factors * emphasis(routed.costs)[tokens].sqrt()
+            factors = factors if routed.costs is None else factors * token_weights(routed.costs)[tokens].sqrt()
             originals = wanted = None
             if (stored := routed.original_inputs) is not None:
                 originals, _ = experts.weighed(stored[tokens.to(stored.device)].to(inputs.device), weights)

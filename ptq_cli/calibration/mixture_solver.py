@@ -56,7 +56,7 @@ class MixtureSolver:
         for walk in walks:
             if (stop := walk.stop()) and stop.module is self.experts:
                 (inputs, chosen, weights), own = stop.args, originals.get(walk.batch.number, {})
-                costs = self.stages.end_loss.squared_norms([self.stages.layers[stop.layer]], walk.batch)
+                costs = self.stages.teacher.squared_norms([self.stages.layers[stop.layer]], walk.batch)
                 wanted = own.pop(self.path + OUTPUT, None)
                 if wanted is not None and stop.residual is not None and stop.residual.numel() == wanted.numel():
                     wanted = wanted.to(inputs.device) - stop.residual.reshape(wanted.shape)

@@ -12,22 +12,21 @@ from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.devices import torch_threads
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.calibration.data import TUNING_USES, CalibrationData, unobserved_error
-from ptq_cli.calibration.end_loss import EndLoss, measure_end_loss
 from ptq_cli.calibration.sequential import BlockSolver
 from ptq_cli.calibration.stage import Solution
 from ptq_cli.calibration.stage_solver import StageSolver
-from ptq_cli.calibration.tables import solve_table
+from ptq_cli.calibration.tables import quantize_embedding_or_head
+from ptq_cli.calibration.teacher import Teacher, run_teacher
 from ptq_cli.calibration.tune import tune_block
 from ptq_cli.checkpoint.edited import EditedCheckpoint
-from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.formats.static import KV_CACHE, store_static
 from ptq_cli.kernel.choose import on_threads
 from ptq_cli.models.streamed import StreamedModel, weights_of
-from ptq_cli.observers.inputs import input_stats, is_starved, observers_of, starved_stats
-from ptq_cli.observers.outputs import OutputRanges
-from ptq_cli.observers.ranges import static_scales
-from ptq_cli.observers.recorder import InputRecorder
+from ptq_cli.calibration.statistics.inputs import input_stats, is_starved, observers_of, starved_stats
+from ptq_cli.calibration.statistics.outputs import OutputRanges
+from ptq_cli.calibration.statistics.ranges import static_scales
+from ptq_cli.calibration.statistics.recorder import InputRecorder
 from ptq_cli.plan.plan import Plan
 from ptq_cli.recipe.model import ActivationKeys
 from ptq_cli.release.manifest import CacheRecord
@@ -35,7 +34,7 @@ from ptq_cli.release.results import Calibrated, InputStats, QuantizedLayer, Resc
 from ptq_cli.release.values import Read, float_weight, written_weight
 from ptq_cli.replay.replay import Replay, is_in_real_pass
 from ptq_cli.replay.taps import hooked
-from ptq_cli.transforms.rescale import rescalings_of
+from ptq_cli.calibration.transforms.rescale import rescalings_of
 
 
 class Calibration:
@@ -58,17 +57,20 @@ class Calibration:
         self._tuning = {block.path: block.tuning for block in resumed if block.tuning}
         self._visited = {block.path for block in resumed}
 
-    def run(self, worker: Worker) -> Generator[SolvedBlock, None, Calibrated]:
-        """Yields each block, if the plan rounds with error feedback. Returns what the remaining layers need."""
+    def run(self, worker: Worker, teacher: Teacher | None = None) -> Generator[SolvedBlock, None, Calibrated]:
+        """Yields each block, if the plan rounds with error feedback. Returns what the remaining layers need.
+
+        It runs the teacher pass, unless it is given the `teacher` of a plan with the same layers.
+        """
         plan, world, progress = self._plan, worker.world, worker.progress
         with torch_threads(worker.threads), np.errstate(all="ignore"), contextlib.ExitStack() as hooks:
             samples = self._data.shared_samples(worker)
             dataset, batches = samples.dataset, self._data.own_batches(samples.dataset, world)
-            end_loss = self._end_loss(batches, worker)
-            for name, moments in end_loss.tables.items():
-                yield solve_table(plan.by_name[name], moments, end_loss.name, self._unscaled, worker)
-                self._solved.add(name)
-            end_loss = replace(end_loss, tables={})
+            due = [each for each in plan.costed_layers if each.name not in self._solved]
+            teacher = teacher or run_teacher(self._data, self._unscaled, batches, worker, costs_of=due)
+            for layer in (each for each in due if each.name in teacher.tables):
+                yield quantize_embedding_or_head(layer, teacher.tables[layer.name], teacher.name, self._unscaled, worker)
+                self._solved.add(layer.name)
             replay = Replay(self._streams(worker, dataset.samples[0].inputs), batches, worker.activation_bytes, world)
             stream, recorder = replay.streams[0], InputRecorder(lambda: replay.batch.size, is_in_real_pass)
             modules = stream.modules_of({layer.name: layer.role.module for layer in plan.block_layers})
@@ -80,7 +82,7 @@ class Calibration:
             )
             hooks.enter_context(hooked(outputs.hooks(stream.model, static)))
             backend = on_threads(worker.backend, worker.threads)
-            solver = BlockSolver(StageSolver(plan, modules, end_loss, backend, world), replay, recorder)
+            solver = BlockSolver(StageSolver(plan, modules, teacher, backend, world), replay, recorder)
             if plan.is_sequential:
                 solver.adopt(self._solved & modules.keys(), self._read_written)
                 hooks.enter_context(solver.attached())
@@ -102,10 +104,6 @@ class Calibration:
         spare = [batch for batch in everyones if batch.use in TUNING_USES]
         cache, ranges = _cache_scales(plan, recorder), outputs.of_all_workers(world)
         return Calibrated(record, self._source, inputs, transforms, self._tuning, *cache, ranges, notes, spare)
-
-    def _end_loss(self, batches: Sequence[Batch], worker: Worker) -> EndLoss:
-        layers = [each for each in (*self._plan.end_loss_layers, *self._plan.tables) if each.name not in self._solved]
-        return measure_end_loss(self._data, self._unscaled, layers, batches, worker)
 
     def _streams(self, worker: Worker, inputs: Iterable[str]) -> list[StreamedModel]:
         """The model that is being quantized, and where a layer or tuning aims at it, the original."""
@@ -148,7 +146,7 @@ class Calibration:
         path, keys, tuning = replay.streams[0].path(block), self._plan.recipe.tuning, None
         stages: Iterable[list[Solution]] = solver.solve(block, self._source)
         if keys and (solutions := [each for stage in stages for each in stage]):
-            solutions, tuning = tune_block(replay, solutions, keys, solver.stages.end_loss.blocks.get(path))
+            solutions, tuning = tune_block(replay, solutions, keys, solver.stages.teacher.blocks.get(path))
             self._tuning |= {path: tuning} if tuning else {}
             stages = [solutions]
         names: list[str] = []

@@ -23,8 +23,8 @@ from ptq_cli.formats.quantized import Scales
 from ptq_cli.models.experts import mixtures_in
 from ptq_cli.models.graph import is_expert
 from ptq_cli.models.matrices import is_one_product
-from ptq_cli.observers.inputs import input_stats, is_starved, observers_of
-from ptq_cli.observers.recorder import InputRecorder, ObserverSet, merged
+from ptq_cli.calibration.statistics.inputs import input_stats, is_starved, observers_of
+from ptq_cli.calibration.statistics.recorder import InputRecorder, ObserverSet, merged
 from ptq_cli.plan.plan import Layer
 from ptq_cli.release.results import InputStats
 from ptq_cli.release.simulate import quantize_input, quantize_input_straight_through

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_torch
-from ptq_cli.calibration.end_loss import EndLoss
+from ptq_cli.calibration.teacher import Teacher
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.formats.quantized import Scales, converted
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.matrices import as_weight, matrix_of, rows_of
-from ptq_cli.observers.moments import Moments
+from ptq_cli.calibration.statistics.moments import Moments
 from ptq_cli.plan.plan import Layer, Unit
 from ptq_cli.release.manifest import RoundingRecord
 from ptq_cli.release.records import with_codes
@@ -64,10 +64,10 @@ class Stage:
         layers: list[Layer],
         modules: Mapping[str, nn.Module],
         has_residual: bool,
-        end_loss: EndLoss,
+        teacher: Teacher,
         world: ProcessGroup,
     ) -> None:
-        self._end_loss, self._world = end_loss, world
+        self._teacher, self._world = teacher, world
         self.layers, self._modules, self._has_residual = layers, modules, has_residual
         self._keys = layers[0].settings.rounding
         self._weight = torch.cat([matrix_of(modules[layer.name]) for layer in layers])
@@ -89,7 +89,7 @@ class Stage:
                 residual, original = rows.new_zeros(len(rows), len(self._weight)), None
         is_paired = original is not None and original.shape == paired_shape
         originals = rows_of(original.to(rows.device), stop.module) if original is not None and is_paired else None
-        costs = self._end_loss.squared_norms(self.layers, batch)
+        costs = self._teacher.squared_norms(self.layers, batch)
         for moments, part in self._parts(len(rows), held_back_share):
             own_originals = None if originals is None else originals[part]
             own_costs = costs[part] if costs is not None and len(costs) == len(rows) else None
@@ -129,7 +129,7 @@ class Stage:
         importance = None if columns is None else to_torch(columns).to(self._weight.device)
         target = self._weight if correction is None else correction.add_(self._weight.T).T
         self._targets = {name: part.T for name, part in self._by_layer(target).items()}
-        self._couplings = {layer.name: self._end_loss.output_hessians(layer, source) for layer in self.layers}
+        self._couplings = {layer.name: self._teacher.output_hessians(layer, source) for layer in self.layers}
 
         def problem(unit: Unit) -> Problem:
             first, parts = unit[0], [self._targets[layer.name] for layer in unit]
@@ -159,9 +159,9 @@ class Stage:
             for layer, levels, scales in zip(unit, *parts, strict=True):
                 name, own = layer.name, Rounded(rounded.scheme, levels.contiguous(), scales)
                 ideal = offsets(self._targets[name], own, hessian, self._couplings[name]) if with_offsets else None
-                end_loss = self._end_loss.name if layer.cost_key in self._end_loss.costs and fitted.factored else None
+                end_loss = self._teacher.name if layer.cost_key in self._teacher.costs and fitted.factored else None
                 own_record = record.model_copy(update={"shrunk_rows": int(is_shrunk[name].sum()), "end_loss": end_loss})
-                failure = self._end_loss.failures.get(layer.cost_key)
+                failure = self._teacher.failures.get(layer.cost_key)
                 taken = "; ".join(filter(None, (fallback, fitted.fallback, failure))) or None
                 module, inputs, is_free = self._modules[name], self._stats[name], name not in self._fixed
                 yield Solution(layer, module, weights[name], own, inputs, own_record, taken, is_free, ideal)
@@ -175,5 +175,5 @@ class Stage:
         del self._main, self._held_back
         if not parts:
             return Fit()
-        held_back, bits = parts[1] if len(parts) > 1 else None, self.layers[0].scheme.element.bits
-        return fit(self._weight, parts[0], held_back, self._keys, self._world, bits)
+        held_back, element = parts[1] if len(parts) > 1 else None, self.layers[0].scheme.element
+        return fit(self._weight, parts[0], held_back, self._keys, self._world, element)

@@ -6,16 +6,16 @@ from dataclasses import replace
 from torch import nn
 
 from ptq_cli.base.arrays import to_torch
-from ptq_cli.calibration.end_loss import EndLoss
 from ptq_cli.calibration.stage import Solution, Stage
+from ptq_cli.calibration.teacher import Teacher
 from ptq_cli.checkpoint.checkpoint import natural_order
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.formats.quantized import Scales, converted
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.spill import return_freed_memory
-from ptq_cli.observers.inputs import is_starved, starved_stats
-from ptq_cli.observers.recorder import ObserverSet
+from ptq_cli.calibration.statistics.inputs import is_starved, starved_stats
+from ptq_cli.calibration.statistics.recorder import ObserverSet
 from ptq_cli.plan.plan import Layer, Plan, Unit
 from ptq_cli.release.results import InputStats
 from ptq_cli.rounding.slabs import Problem, solve_together
@@ -32,9 +32,9 @@ class StageSolver:
     """All workers must make the same calls. `modules` are the layers', by name."""
 
     def __init__(
-        self, plan: Plan, modules: Mapping[str, nn.Module], end_loss: EndLoss, backend: Backend, world: ProcessGroup
+        self, plan: Plan, modules: Mapping[str, nn.Module], teacher: Teacher, backend: Backend, world: ProcessGroup
     ) -> None:
-        self.layers, self.modules, self.end_loss = plan.by_name, modules, end_loss
+        self.layers, self.modules, self.teacher = plan.by_name, modules, teacher
         self.backend, self.world, self.will_tune = backend, world, plan.recipe.tuning is not None
         self._units = {layer.name: unit for unit in plan.units for layer in unit}
         self._shared_scales: dict[str, Scales] = {}
@@ -50,13 +50,14 @@ class StageSolver:
         def needs(layer: Layer) -> object:
             module, settings = self.modules[layer.name], layer.settings
             reading = layer.shape[1] if "linear" in layer.role.kind else module
-            return settings.rounding, layer.scheme.activations, settings.activations, layer.scale_dtype, reading
+            solving = settings.rounding, layer.scheme.element.run_length
+            return solving, layer.scheme.activations, settings.activations, layer.scale_dtype, reading
 
         layers = [self.layers[other] for other in siblings if other in self.due]
         return [layer for layer in layers if needs(layer) == needs(self.layers[name])]
 
     def stage(self, layers: list[Layer], has_residual: bool) -> Stage:
-        return Stage(layers, self.modules, has_residual, self.end_loss, self.world)
+        return Stage(layers, self.modules, has_residual, self.teacher, self.world)
 
     def solve(self, observed: Iterable[Observed], source: EditedCheckpoint) -> list[Solution]:
         """Rounds the stages together. Each is fitted as it comes, so that only one holds its sums."""

@@ -13,7 +13,7 @@ from ptq_cli.formats.quantized import Scales, converted, joined, row_slices, spr
 from ptq_cli.formats.rows import LazyRows
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.choose import on_threads
-from ptq_cli.observers.tables import TableMoments
+from ptq_cli.calibration.statistics.tables import TableStatistics
 from ptq_cli.plan.plan import Layer
 from ptq_cli.release.manifest import EndLossName, RoundingRecord
 from ptq_cli.release.records import with_codes
@@ -27,15 +27,15 @@ _SOLVED_AT_ONCE = 1 << 24
 _MOST_REFINEMENTS = 1
 
 
-def solve_table(
-    layer: Layer, moments: TableMoments | str, loss: EndLossName | None, source: EditedCheckpoint, worker: Worker
+def quantize_embedding_or_head(
+    layer: Layer, moments: TableStatistics | str, loss: EndLossName | None, source: EditedCheckpoint, worker: Worker
 ) -> SolvedBlock:
     """Rounds a table by its `moments`, or without them if those are the reason for having none. All workers call it."""
     keys, backend = layer.settings.rounding, on_threads(worker.backend, worker.threads)
     found = (
         None
         if isinstance(moments, str)
-        else moments.factored(worker.world, None if keys.damping == "auto" else keys.damping)
+        else moments.factored(None if keys.damping == "auto" else keys.damping, layer.scheme.element.run_length)
     )
     factored, damping = found or (None, None)
     importance = factored.hessian.diagonal().clone() if factored else None

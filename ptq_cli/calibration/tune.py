@@ -13,7 +13,7 @@ from ptq_cli.calibration.data import TUNING_USES
 from ptq_cli.calibration.original import OUTPUT, record_original
 from ptq_cli.calibration.stage import Solution
 from ptq_cli.models.spill import Stored
-from ptq_cli.observers.gradients import OutputCosts, emphasis
+from ptq_cli.calibration.statistics.gradients import OutputCosts, token_weights
 from ptq_cli.recipe.model import TuningKeys
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import TuningRecord
@@ -48,7 +48,7 @@ class _Example:
             return (errors.square().mean(dim=axes) / power).mean()
         tiles = errors.split([len(hessian) for hessian in self.output_hessians], dim=-1)
         costs = [tile @ hessian * tile for tile, hessian in zip(tiles, self.output_hessians, strict=True)]
-        weights = emphasis(self.squared_norms.load().view_as(power) * power) / power
+        weights = token_weights(self.squared_norms.load().view_as(power) * power) / power
         return (torch.cat(costs, dim=-1).mean(dim=-1) * weights).mean()
 
 

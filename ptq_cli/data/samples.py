@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 Item = TypeVar("Item")
 
-_TOKENS_PER_BATCH = 1024
+TOKENS_PER_BATCH = 1024
 _OTHERS_PER_BATCH = 4
 TOKEN_KEYS = ("input_ids", "decoder_input_ids")
 
@@ -121,7 +121,7 @@ class Dataset:
         batches: list[Batch] = []
         for (use, _), alike in shapes.items():
             factor, tokens = (factors or {}).get(use, 1), alike[0].tokens
-            step = size or (max(1, factor * _TOKENS_PER_BATCH // tokens) if tokens else factor * _OTHERS_PER_BATCH)
+            step = size or (max(1, factor * TOKENS_PER_BATCH // tokens) if tokens else factor * _OTHERS_PER_BATCH)
             for start in range(0, len(alike), step):
                 batches.append(_stack(alike[start : start + step], len(batches), use))
         return batches

@@ -14,7 +14,7 @@ from ptq_cli.checkpoint.finite import read_finite
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.export.gguf_carry import Drift, carried_rows
 from ptq_cli.formats.quantized import row_slices
-from ptq_cli.ggml.form import FileTensor, GgufForm
+from ptq_cli.ggml.form import FileTensor, GgufLayout
 from ptq_cli.release.stored import StoredLayer
 
 Stored = Mapping[str, StoredLayer | StoredTensor]
@@ -25,7 +25,7 @@ _Q8_0_LARGEST = 127 * 65504
 
 
 def write_gguf(
-    path: Path, form: GgufForm, stored: Stored, types: Mapping[str, Type], label: str, progress: Progress
+    path: Path, form: GgufLayout, stored: Stored, types: Mapping[str, Type], label: str, progress: Progress
 ) -> dict[str, Drift]:
     """Writes the file, a few rows at a time. Returns what fp16 did to the scales of the layers that it changed."""
     drifts: dict[str, Drift] = {}

@@ -17,7 +17,7 @@ from ptq_cli.checkpoint.checkpoint import Checkpoint, manifest_beside
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.export.gguf_carry import BLOCK, WHAT_WORKS, Drift, block_type
 from ptq_cli.export.gguf_writer import Stored, write_gguf
-from ptq_cli.ggml.form import EMBEDDINGS, HEAD, GgufForm
+from ptq_cli.ggml.form import EMBEDDINGS, HEAD, GgufLayout
 from ptq_cli.ggml.own_form import own_form
 from ptq_cli.ggml.usage import with_usage
 from ptq_cli.models.code import ModelCode
@@ -67,7 +67,7 @@ def export_gguf(
     }
 
 
-def write_with_manifest(release: Release, form: GgufForm, path: Path, progress: Progress) -> Manifest:
+def write_with_manifest(release: Release, form: GgufLayout, path: Path, progress: Progress) -> Manifest:
     """Writes a release that was planned for `form`, and beside the file its manifest, which it returns."""
     stored, manifest = _stored(release), release.manifest
     path.parent.mkdir(exist_ok=True)
@@ -93,7 +93,7 @@ def write_float_gguf(source: str, path: Path) -> None:
     write_gguf(path, form, checkpoint.tensors, types, "F16", Progress())
 
 
-def _form_of(release: Release, title: str) -> GgufForm:
+def _form_of(release: Release, title: str) -> GgufLayout:
     """The form of the model that the manifest describes, if the release's config still agrees with that."""
     folder, records = release.checkpoint.folder, release.manifest.stored
     tensors = {name: StoredTensor(r.dtype, tuple(r.shape), name, folder, 0) for name, r in records.items()}
@@ -105,7 +105,7 @@ def _form_of(release: Release, title: str) -> GgufForm:
     return with_usage(form, model)
 
 
-def _require_fit(model: Checkpoint, form: GgufForm) -> None:
+def _require_fit(model: Checkpoint, form: GgufLayout) -> None:
     config = model.config or {}
     if config["model_type"] in FAMILIES and fits_table(config, model.tensors):
         return
@@ -130,7 +130,7 @@ def _stored(release: Release) -> Stored:
     }
 
 
-def _types(release: Release, form: GgufForm, stored: Stored) -> dict[str, Type]:
+def _types(release: Release, form: GgufLayout, stored: Stored) -> dict[str, Type]:
     layers = [each for name, each in stored.items() if isinstance(each, StoredLayer) and name in form.sources]
     for layer in layers:
         if misfit := layer.misfits():

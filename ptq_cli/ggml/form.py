@@ -55,7 +55,7 @@ class FileTensor:
 
 
 @dataclass(frozen=True, eq=False)
-class GgufForm:
+class GgufLayout:
     architecture: str
     metadata: Mapping[str, GGUFValue]
     tensors: list[FileTensor]

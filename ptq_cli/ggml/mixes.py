@@ -6,7 +6,7 @@ from collections.abc import Container
 from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType
 from ptq_cli.formats.mixes import MIXES
 from ptq_cli.formats.schemes import scheme_key
-from ptq_cli.ggml.form import EMBEDDINGS, HEAD, GgufForm
+from ptq_cli.ggml.form import EMBEDDINGS, HEAD, GgufLayout
 
 # For rows that are no multiple of 256. For the first two it has Q4_0, of the same size, which loses more.
 _FALLBACKS = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
@@ -14,11 +14,11 @@ _VALUES = re.compile(r".*attn_(v|qkv|kv_b)\.weight")
 _BLOCKS_OF_70B = 80
 
 
-def mix_types(name: str, form: GgufForm, quantized: Container[str], has_data: bool) -> dict[str, BlockType]:
+def mix_types(name: str, form: GgufLayout, quantized: Container[str], has_data: bool) -> dict[str, BlockType]:
     """The type of each of the source's `quantized` layers. Data stands for llama.cpp's importance matrix."""
     tensors = [each for each in form.tensors if each.parts and each.parts[0].source in quantized]
     model, usual = _Model(form, has_data), MIXES.get(scheme_key(name)) or BLOCK_TYPES[name]
-    values = sorted((each.name for each in form.tensors if _VALUES.fullmatch(each.name)), key=_block_of)
+    values = sorted((each.name for each in form.tensors if _VALUES.fullmatch(each.name)), key=block_of)
     head = HEAD if any(each.name == HEAD for each in form.tensors) else EMBEDDINGS
     types = {}
     for tensor in tensors:
@@ -28,7 +28,7 @@ def mix_types(name: str, form: GgufForm, quantized: Container[str], has_data: bo
         elif tensor.name in values:
             raised = model.values(name, values.index(tensor.name), len(values))
         elif "ffn_down" in tensor.name:
-            raised = model.down(name, _block_of(tensor.name))
+            raised = model.down(name, block_of(tensor.name))
         elif tensor.name.endswith("attn_output.weight"):
             raised = model.attention_output(name)
         elif tensor.name.endswith("attn_k.weight") and model.has_eight_experts:
@@ -44,7 +44,7 @@ def mix_types(name: str, form: GgufForm, quantized: Container[str], has_data: bo
 class _Model:
     """Each method gives the type that some tensors have in place of the mix's own, or None."""
 
-    def __init__(self, form: GgufForm, has_data: bool) -> None:
+    def __init__(self, form: GgufLayout, has_data: bool) -> None:
         def number(key: str) -> int:
             stated = form.metadata.get(f"{form.architecture}.{key}")
             return 0 if stated is None else int(stated.value[0] if isinstance(stated.value, list) else stated.value)
@@ -99,5 +99,5 @@ def _is_favoured(index: int, count: int) -> bool:
     return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
 
 
-def _block_of(name: str) -> int:
+def block_of(name: str) -> int:
     return int(match[0]) if (match := re.search(r"\d+", name)) else 0

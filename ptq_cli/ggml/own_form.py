@@ -8,12 +8,12 @@ from gguf import GGMLQuantizationType as Type
 
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.ggml.architectures import Model
-from ptq_cli.ggml.form import FileTensor, GgufForm
+from ptq_cli.ggml.form import FileTensor, GgufLayout
 from ptq_cli.ggml.placement import place_tensors
 from ptq_cli.ggml.tokenizer import GgufTokenizer
 
 
-def own_form(checkpoint: Checkpoint, ties: Container[str]) -> GgufForm:
+def own_form(checkpoint: Checkpoint, ties: Container[str]) -> GgufLayout:
     """Raises InputError for whatever llama.cpp would compute unlike transformers. `ties` only repeat other tensors."""
     model = Model(checkpoint)
     writer = gguf.GGUFWriter(None, model.name)
@@ -24,7 +24,7 @@ def own_form(checkpoint: Checkpoint, ties: Container[str]) -> GgufForm:
     writer.add_name(safe_name(checkpoint.name, tokenizer.strips_like_phi3))
     tokenizer.add_to(writer)
     constants = [FileTensor(name, each.shape, constant=(Type.F32, each)) for name, each in model.constants.items()]
-    return GgufForm(model.name, writer.kv_data[0], constants + tensors, model.notes + tokenizer.notes)
+    return GgufLayout(model.name, writer.kv_data[0], constants + tensors, model.notes + tokenizer.notes)
 
 
 def safe_name(title: str, strips_like_phi3: bool) -> str:

@@ -19,7 +19,7 @@ from ptq_cli.base.dtypes import WEIGHT_DTYPES, narrow, widen
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.formats.layout import as_matrix
-from ptq_cli.ggml.form import FileTensor, GgufForm, Part
+from ptq_cli.ggml.form import FileTensor, GgufLayout, Part
 from ptq_cli.ggml.own_form import safe_name
 from ptq_cli.ggml.reader import GgufFile, GgufTensor, read_gguf
 from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph
@@ -35,7 +35,7 @@ _WEB_ADDRESS = re.compile(rb"https?://[^/\s]+(/[^/\s]+)*/?")
 _MOST_PIECES = 3
 
 
-def form_of_template(path: Path, source: Checkpoint, graph: ModuleGraph, ties: Container[str]) -> GgufForm:
+def form_of_template(path: Path, source: Checkpoint, graph: ModuleGraph, ties: Container[str]) -> GgufLayout:
     """The template's metadata and tensors, with the source's layers in place of theirs. `ties` only repeat others."""
     template = read_gguf(path)
     if not template.is_float:
@@ -62,7 +62,7 @@ def form_of_template(path: Path, source: Checkpoint, graph: ModuleGraph, ties: C
     }
     is_phi3 = re.search("(?i)phi-?3", template.text("general.name") or "") is not None
     metadata["general.name"] = GGUFValue(safe_name(source.name, is_phi3), GGUFValueType.STRING)
-    return GgufForm(template.text("general.architecture") or "", metadata, tensors)
+    return GgufLayout(template.text("general.architecture") or "", metadata, tensors)
 
 
 def _has_path(key: str, value: object) -> bool:
@@ -137,7 +137,7 @@ def _match_in_any_order(tensors: list[GgufTensor], source: Checkpoint, names: se
         return found
 
     unmatched, copied = [], set()
-    for _, block in groupby(sorted(tensors, key=_block_of), _block_of):
+    for _, block in groupby(sorted(tensors, key=block_of), block_of):
         left = {each: _checksum(each.values()) for each in block}
         for count in range(1, _MOST_PIECES + 1):
             for pieces in combinations(list(left), count):
@@ -149,7 +149,7 @@ def _match_in_any_order(tensors: list[GgufTensor], source: Checkpoint, names: se
     return unmatched, copied
 
 
-def _block_of(tensor: GgufTensor) -> str:
+def block_of(tensor: GgufTensor) -> str:
     return match[0] if (match := re.match(r".*?\d+\.", tensor.name)) else ""
 
 

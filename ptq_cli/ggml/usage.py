@@ -10,7 +10,7 @@ from gguf import Keys, PoolingType
 
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import CONFIG, Checkpoint
-from ptq_cli.ggml.form import GgufForm
+from ptq_cli.ggml.form import GgufLayout
 from ptq_cli.ggml.tokenizer_files import optional_json
 from ptq_cli.models.modules import pooling_modes, sentence_modules
 from ptq_cli.models.usage import predicts_text
@@ -28,7 +28,7 @@ _STOPS = (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID, _KEYS.FIM_PAD_ID, _KEYS.FIM_
 _INFILLING = re.compile(r"<.*(fim.|PRE\b|prefix).*>")
 
 
-def with_usage(form: GgufForm, source: Checkpoint) -> GgufForm:
+def with_usage(form: GgufLayout, source: Checkpoint) -> GgufLayout:
     """The form with what the source's generation_config.json or modules.json say, where it does not say so itself."""
     writer, notes = gguf.GGUFWriter(None, form.architecture), list(form.notes)
     generation = optional_json(source.folder / "generation_config.json")
@@ -55,7 +55,7 @@ def _add_sampling(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
         writer.add_sampling_top_k(int(usable["top_k"]))
 
 
-def _add_stops(writer: gguf.GGUFWriter, form: GgufForm, stated: list[Any]) -> list[int]:
+def _add_stops(writer: gguf.GGUFWriter, form: GgufLayout, stated: list[Any]) -> list[int]:
     """Gives each stop token a key that is free. Returns those for which none is."""
     listed = form.metadata[_KEYS.LIST].value if _KEYS.LIST in form.metadata else []
     taken = [form.metadata[key].value for key in _STOPS if key in form.metadata]

@@ -21,6 +21,10 @@ def main_output(output: Any) -> Tensor:
     return found
 
 
+def has_classes(output: Any) -> bool:
+    return hasattr(output, "logits") and output.logits.shape[-1] > 1
+
+
 def kl_probe(output: Any, generator: torch.Generator) -> tuple[Tensor, Tensor]:
     """The logits, and a random gradient for them whose covariance is the Fisher matrix, which is the Hessian of KL.
 

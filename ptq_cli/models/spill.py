@@ -91,6 +91,10 @@ class Stored(ABC):
     def load(self) -> Tensor:
         """A new tensor with the values that were stored, on the device that they came from."""
 
+    def __reduce__(self) -> tuple[type["Stored"], tuple[Tensor]]:
+        """A saved copy holds the values, and not their place in a temporary file."""
+        return _Kept, (self.load(),)
+
 
 class Scratch:
     """A temporary file of tensors. It is deleted when nothing refers to it or to any of them."""

@@ -39,11 +39,11 @@ def _measured(job: Job, gates: GateKeys, folder: Path) -> tuple[Figures, Basis]:
     from ptq_cli.evaluation.candidates import open_candidate
     from ptq_cli.evaluation.run import Runner
 
-    worker, candidate = job.worker, open_candidate(folder, job.source, job.code, None, is_new=True)
-    runner = Runner(job.code, worker.backend.device, worker.threads, worker.activation_bytes, worker.progress)
+    worker, candidate = job.worker, open_candidate(folder, job.request.source, job.request.code, None, is_new=True)
+    runner = Runner(job.request.code, worker.backend.device, worker.threads, worker.activation_bytes, worker.progress)
     if gates.data is None:
         assert job.data is not None
-        dataset, basis = job.data.for_judging(runner.device, worker.progress)
+        dataset, basis = job.data.for_judging(worker.progress)
         return runner.compare(candidate, lambda _: dataset), basis
     request = Request(gates.data, gates.samples, gates.seq_len, None, gates.column)
     figures = runner.compare(candidate, partial(load_dataset, request))

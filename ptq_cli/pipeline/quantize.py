@@ -13,6 +13,7 @@ from ptq_cli.base.errors import CheckError, InputError, MachineError
 from ptq_cli.base.files import file_size, sha256
 from ptq_cli.base.progress import Progress, optional_step
 from ptq_cli.base.sizes import format_duration, format_size
+from ptq_cli.budget.search import SizeSearch
 from ptq_cli.checkpoint.checkpoint import MANIFEST, is_gguf
 from ptq_cli.checkpoint.companions import CARD
 from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES
@@ -20,22 +21,23 @@ from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.models.usage import loading_lines
-from ptq_cli.pipeline.job import Job, completed, plan_job
+from ptq_cli.pipeline.job import Job, Request
+from ptq_cli.pipeline.planning import completed, plan_job
 from ptq_cli.pipeline.quality import Figures, with_quality
+from ptq_cli.pipeline.smallest import write_smallest
 from ptq_cli.pipeline.write import write_release
 from ptq_cli.plan.exports import EXPORT_TARGETS
-from ptq_cli.plan.gpu import for_measuring
 from ptq_cli.recipe.model import FOLDER_RUNTIMES, Recipe
 from ptq_cli.release.assemble import write_manifest
 from ptq_cli.release.destination import FileStaging, Staging, check_card_beside, staged_together
 from ptq_cli.release.manifest import FileRecord, Manifest
 from ptq_cli.release.reader import open_release
+from ptq_cli.release.shipment import Shipment
 from ptq_cli.report.card import Card, checked_name, is_misleading
 from ptq_cli.report.documents import plan_document, release_document
 from ptq_cli.report.uses import release_uses
 from ptq_cli.verification.verdict import advice
 
-_MORE_THAN_ANY_SCHEME = 64
 _WORTH_TELLING_SECONDS = 60
 
 
@@ -80,50 +82,43 @@ def quantize(
     writes_gguf = recipe.target == "gguf" if output is None else is_gguf(output)
     if include and writes_gguf:
         raise InputError("--include adds files to a folder, and a GGUF file is one file. Remove it.")
-    worker, model_card = for_measuring(worker, checkpoint, recipe), None
+    model_card = None
     if card or base_model or (not writes_gguf and is_misleading(checkpoint)):
         model_card = Card.of(checkpoint, os.fspath(source), base_model, name, worker.progress)
-
-    def planned(keys: Recipe) -> Job:
-        return plan_job(
-            checkpoint, output, keys, code, worker, max_shard_size, include=include, force=force, dry_run=dry_run
-        )
 
     def check_card(file: Path) -> None:
         if is_gguf(file) and not force and _world.is_leader:
             check_card_beside(file, model_card is not None, "use --force")
 
-    check_card(Path(output or "").expanduser())
-    search = None
-    if recipe.searches_size:
-        from ptq_cli.budget.run import predicted_curve
-        from ptq_cli.budget.search import SizeSearch
-        from ptq_cli.pipeline.smallest import at_size, write_smallest
-
-        if not (recipe.has_data or (recipe.gates and recipe.gates.data)):
-            raise InputError(
-                "--max-kl needs data to measure on. Give --calib DATA, or --calib self for a language model."
-            )
-        curve = predicted_curve(checkpoint, at_size(recipe, _MORE_THAN_ANY_SCHEME), code, worker, max_shard_size)
-        search = SizeSearch(recipe.gates.max_kl or 0 if recipe.gates else 0, *curve)
-    job = planned(at_size(recipe, search.next_size() or 0) if search else recipe)
+    if max_shard_size < 1:
+        raise InputError("The number of threads and the shard size must be at least 1.")
+    if recipe.searches_size and not (recipe.has_data or (recipe.gates and recipe.gates.data)):
+        raise InputError("--max-kl needs data to measure on. Give --calib DATA, or --calib self for a language model.")
+    place = None if output is None else Path(output).expanduser()
+    check_card(place or Path())
+    request = Request(checkpoint, place, code, Shipment.of(checkpoint, include), max_shard_size, force, dry_run)
+    planned, search = plan_job(request, recipe, worker), None
+    if not isinstance(planned, Job) and recipe.searches_size:
+        search = SizeSearch(recipe.gates.max_kl or 0 if recipe.gates else 0, *planned.curve())
+    job = planned if isinstance(planned, Job) else planned.job(search and search.next_size())
+    shortfall = job.shortfall()
     check_card(job.output)
-    seconds, shipped = _estimated_seconds(job), {} if writes_gguf else job.shipment.document()
+    seconds, shipped = _estimated_seconds(job), {} if writes_gguf else job.request.shipment.document()
     if dry_run:
         notes = [*job.worker.notes, *(job.data.given.notes if job.data and job.data.given else ())]
-        notes += [*filter(None, [job.shortfall]), *["This is the first size that --max-kl would try."] * bool(search)]
+        notes += [*filter(None, [shortfall]), *["This is the first size that --max-kl would try."] * bool(search)]
         shown: dict[str, Any] = {"first_sample": job.data and job.data.first_sample(), "estimated_seconds": seconds}
         shown["device"] = job.worker.backend.device
         return plan_document(job.plan, job.output, job.samples, job.resources, notes) | shown | shipped
-    if job.shortfall:
-        raise MachineError(job.shortfall)
+    if shortfall:
+        raise MachineError(shortfall)
     if seconds and seconds >= _WORTH_TELLING_SECONDS:
         memory = format_size(job.resources.memory_bytes)
         worker.progress.tell(f"This will take roughly {format_duration(seconds)}, and about {memory} of memory.")
 
     with staged_together(job.output, job.plan.source, force, _world) as staging, device_failures():
-        if search:
-            job, manifest, figures = write_smallest(search, job, lambda bits: planned(at_size(recipe, bits)), staging)
+        if search and not isinstance(planned, Job):
+            job, manifest, figures = write_smallest(search, job, planned.job, staging)
         elif manifest := write_release(job, staging):
             manifest, figures = with_quality(job, staging.new, manifest)
         if not manifest:
@@ -167,7 +162,7 @@ def _concluded(
     if card:
         uses, name = [], staging.place.name
         with optional_step("The card's advice on loading", job.worker.progress):
-            uses = list(release_uses(release, name, manifest, job.code.trusts_remote))
+            uses = list(release_uses(release, name, manifest, job.request.code.trusts_remote))
         with optional_step("The card", job.worker.progress):
             card.write(release, name, manifest, uses)
             manifest = _with_card_recorded(release, manifest) if release.is_dir() else manifest
@@ -190,11 +185,11 @@ def _next_steps(job: Job, source: str | os.PathLike[str], manifest: Manifest) ->
     steps: dict[str, Any] = {"load_with": [f"llama-cli -m {shlex.quote(output)}"] * is_gguf(output), "advice": None}
     with optional_step("The advice on what to do next", job.worker.progress):
         steps["load_with"] = steps["load_with"] or loading_lines(
-            job.output, output, trusts_remote=job.code.trusts_remote
+            job.output, output, trusts_remote=job.request.code.trusts_remote
         )
         steps["advice"] = advice(manifest) if quality.verdict in ("poor", "unusable") else None
     if (to := recipe.target) in EXPORT_TARGETS:
-        factory = ["--model-factory", "FILE.py:NAME", "--data", "DATA"] if job.code.factory else []
+        factory = ["--model-factory", "FILE.py:NAME", "--data", "DATA"] if job.request.code.factory else []
         steps["export_with"] = shlex.join(["ptq", "export", output, "--to", to, "-o", f"{output}-{to}", *factory])
     if quality.basis in ("weights", "calibration samples"):
         template = ["--gguf-template", recipe.gguf_template] if recipe.gguf_template else []
@@ -216,8 +211,8 @@ def _check_gates(job: Job, source: str | os.PathLike[str], release: Path, figure
             target=recipe.target if recipe.target in FOLDER_RUNTIMES else None,
             gguf_template=recipe.gguf_template,
             gates=recipe.gates.given(),
-            model_factory=job.code.factory,
-            trust_remote_code=job.code.trusts_remote,
+            model_factory=job.request.code.factory,
+            trust_remote_code=job.request.code.trusts_remote,
             device=worker.backend.device,
             threads=worker.threads,
             activation_memory=worker.activation_bytes,

@@ -3,7 +3,6 @@
 import math
 import shutil
 from collections.abc import Callable
-from dataclasses import replace
 
 from ptq_cli.base.errors import CheckError, InputError, listing
 from ptq_cli.budget.search import SizeSearch
@@ -11,16 +10,10 @@ from ptq_cli.checkpoint.checkpoint import MANIFEST
 from ptq_cli.pipeline.job import Job
 from ptq_cli.pipeline.quality import Figures, with_quality
 from ptq_cli.pipeline.write import write_release
-from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.assemble import write_manifest
 from ptq_cli.release.destination import Staging
 from ptq_cli.release.manifest import Manifest
 from ptq_cli.verification.verdict import UNMEASURED_ADVICE
-
-
-def at_size(recipe: Recipe, bits: float) -> Recipe:
-    keys = recipe.given()
-    return Recipe(**keys | {"budget": keys["budget"] | {"bits_per_weight": bits}})
 
 
 def write_smallest(
@@ -50,7 +43,7 @@ def write_smallest(
                     f"The data never runs through {unmeasured}, so KL says nothing of them. {UNMEASURED_ADVICE}"
                 )
         search.tried[bits] = world.broadcast(figures["kl"] if figures else math.inf)
-        results[bits] = replace(job, data=None), manifest, figures
+        results[bits] = job, manifest, figures
         progress.warn(f"At {bits:g} bits per weight, KL is {search.tried[bits]:.4g}.")
     tries = ", ".join(f"{kl:.4g} at {bits:g}" for bits, kl in sorted(search.tried.items()))
     if (best := search.best) is None:

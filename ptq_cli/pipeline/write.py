@@ -13,7 +13,7 @@ from ptq_cli.release.hashes import Hasher
 from ptq_cli.release.manifest import Manifest
 from ptq_cli.release.results import KeptTensor, QuantizedUnit, Result
 from ptq_cli.release.writer import ReleaseWriter
-from ptq_cli.transforms.hadamard import rotated
+from ptq_cli.calibration.transforms.hadamard import rotated
 
 
 def write_release(job: Job, staging: Staging) -> Manifest | None:
@@ -26,7 +26,7 @@ def write_release(job: Job, staging: Staging) -> Manifest | None:
         is_large = job.resources.overflows_cache(plan)
         hasher = Hasher(pool, worker.world, is_large, is_large and is_plain and not job.data and worker.world.size == 1)
         writer = ReleaseWriter(
-            plan, staging, job.shard_bytes, job.shipment, job.identity, hasher, at_once, worker.progress
+            plan, staging, job.request.shard_bytes, job.request.shipment, job.identity, hasher, at_once, worker.progress
         )
         for result in _stages(job, staging, writer, pool) if writer.start() else ():
             writer.add(result)
@@ -44,11 +44,11 @@ def _stages(job: Job, staging: Staging, writer: ReleaseWriter, pool: ThreadPoolE
         from ptq_cli.calibration.run import Calibration
 
         calibration = Calibration(plan, job.data, source, writer.resumed_blocks, writer.read)
-        calibrated = yield from calibration.run(job.worker)
+        calibrated = yield from calibration.run(job.worker, job.teacher)
         yield calibrated
         source, inputs = calibrated.source, calibrated.inputs
         if plan.recipe.distillation:
-            from ptq_cli.distillation.run import distill
+            from ptq_cli.calibration.distillation.run import distill
 
             yield from quantize_units(job, source, inputs, set(writer.written), pool)
             written = writer.all_written()

@@ -12,7 +12,7 @@ from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType, nearest_type
 from ptq_cli.formats.mixes import gguf_name
 from ptq_cli.formats.schemes import gguf_scheme
-from ptq_cli.ggml.form import EMBEDDINGS, HEAD, GgufForm
+from ptq_cli.ggml.form import EMBEDDINGS, HEAD, GgufLayout
 from ptq_cli.ggml.mixes import mix_types
 from ptq_cli.ggml.own_form import own_form
 from ptq_cli.ggml.template import form_of_template
@@ -28,7 +28,7 @@ _FOR_HEADS = BLOCK_TYPES["Q6_K"]
 _SMALLEST_BLOCK = 32
 
 
-def gguf_form(source: Checkpoint, graph: ModuleGraph, template: str | Path | None) -> GgufForm:
+def gguf_form(source: Checkpoint, graph: ModuleGraph, template: str | Path | None) -> GgufLayout:
     """The form of a surveyed source, by the table of families or from a template."""
     ties = equal_ties(source, graph)
     form = form_of_template(Path(template).expanduser(), source, graph, ties) if template else own_form(source, ties)
@@ -45,7 +45,7 @@ def check_steps_for_gguf(recipe: Recipe) -> None:
         )
 
 
-def with_tables(source: Checkpoint, graph: ModuleGraph, form: GgufForm) -> tuple[Checkpoint, ModuleGraph]:
+def with_tables(source: Checkpoint, graph: ModuleGraph, form: GgufLayout) -> tuple[Checkpoint, ModuleGraph]:
     """The source without a tied copy, and its graph with just those tensors as layers that the file can quantize."""
     dropped = {copy: name for copy, name in graph.tied.items() if copy not in form.sources}
     absorbed = {copy: (source.tensors[copy], f"tied to {name}, and stored once") for copy, name in dropped.items()}
@@ -60,7 +60,7 @@ def with_tables(source: Checkpoint, graph: ModuleGraph, form: GgufForm) -> tuple
 
 
 def settle_types(
-    layers: list[Layer], recipe: Recipe, graph: ModuleGraph, form: GgufForm, kept: dict[str, str], notes: list[str]
+    layers: list[Layer], recipe: Recipe, graph: ModuleGraph, form: GgufLayout, kept: dict[str, str], notes: list[str]
 ) -> list[Layer]:
     """The layers with types that divide their rows, and more bits where llama.cpp gives them and no rule names one."""
     ruled, named = ruled_layers(recipe, graph), BLOCK_TYPES.get(gguf_name(str(recipe.scheme)))

@@ -12,20 +12,17 @@ from itertools import accumulate
 from ptq_cli.base.devices import GPU_WORKSPACE, SHARE_AHEAD, free_gpu_memory, gpu_memory
 from ptq_cli.base.sizes import format_size
 from ptq_cli.checkpoint.checkpoint import Checkpoint
-from ptq_cli.distributed.worker import Worker
-from ptq_cli.formats.mixes import MIXES
 from ptq_cli.formats.quantized import GPU_SLICE
 from ptq_cli.models.graph import is_expert
 from ptq_cli.plan.plan import Layer, Plan, Unit
 from ptq_cli.plan.resources import (
     Workload,
-    _block_of,
-    _hidden_width,
+    block_of,
+    hidden_width,
     distillation_bytes,
     end_loss_disk_bytes,
     judging_bytes,
 )
-from ptq_cli.recipe.model import Recipe
 from ptq_cli.rounding.methods import MOST_COUPLED_ROWS
 
 _FLOAT32 = 4
@@ -40,7 +37,6 @@ _HESSIAN_COPIES, _LAYER_COPIES, _BATCHED_COPIES, _TUNING_COPIES, _INPUT_COPIES =
 # Hidden states for each token: of those that wait before experts whatever the budget, and of those within it.
 _STATES_BEFORE_EXPERTS, _STATES_IN_BUDGET = 7.5, 12
 _PROBE_BYTES = 400_000_000
-_MEASURED_BATCH_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -71,23 +67,6 @@ class GpuMemory:
             less = "--self-written 0 with a text file" if whole == writing_bytes else "--method realign"
             lack += f" ({less} would hold one block at a time)"
         return cls(replace(load, units_at_once=at_once, activation_bytes=budget), peak, lack)
-
-
-def for_measuring(worker: Worker, source: Checkpoint, recipe: Recipe) -> Worker:
-    """The worker with a device and a budget in which sensitivities can be measured, which comes before any plan."""
-    if (device := worker.backend.device) == "cpu" or not (
-        recipe.has_data and (recipe.budget or recipe.scheme in MIXES)
-    ):
-        return worker
-    from ptq_cli.models.streamed import compute_dtype
-
-    model = _Model.of(source, compute_dtype(source, device).itemsize, device)
-    needed = model.backward_bytes(_MEASURED_BATCH_TOKENS, has_tables=True)
-    needed = max(needed, model.held_bytes + 4 * _FLOAT32 * model.widest**2)
-    if lack := worker.world.first_given(_lack("measuring sensitivities", needed, device)):
-        return worker.on_cpu(lack)
-    spare = int((free_gpu_memory(device) - _with_overhead(needed)) / _SLACK)
-    return replace(worker, activation_bytes=min(worker.activation_bytes, spare))
 
 
 def _with_overhead(nbytes: float) -> int:
@@ -121,7 +100,7 @@ class _Model:
         widths: Counter[str] = Counter()
         vocabulary = widest = 0
         for name, tensor in source.tensors.items():
-            sizes[block := _block_of(name)] += tensor.size
+            sizes[block := block_of(name)] += tensor.size
             if len(tensor.shape) > 1:
                 vocabulary = vocabulary if block else max(vocabulary, tensor.shape[0])
                 widest = max(widest, math.prod(tensor.shape[1:]))
@@ -187,7 +166,7 @@ def _calibration_bytes(plan: Plan, load: Workload, batch_tokens: int) -> int:
         plan.recipe.tuning
     )
     if experts := [layer for layer in solved if is_expert(layer.name)]:
-        batched, waiting = _experts_bytes(experts, load, _hidden_width(plan))
+        batched, waiting = _experts_bytes(experts, load, hidden_width(plan))
         solver = max(solver, batched) + waiting
     # The head stays behind. Quantized embeddings lie beside the original's.
     heads = sum(each.size for name, each in plan.source.tensors.items() if plan.graph.roles[name].kind == "head")
@@ -195,16 +174,17 @@ def _calibration_bytes(plan: Plan, load: Workload, batch_tokens: int) -> int:
     forward += load.itemsize * sum(each.tensor.size for each in plan.tables[:1])
     forward += max(solver, load.itemsize * originals * model.block)
     forward += _INPUT_COPIES * _FLOAT32 * batch_tokens * model.widest
-    if not (plan.end_loss_layers or plan.tables):
+    if not (plan.costed_layers or plan.is_draft):
         return forward
-    first = _block_of(plan.end_loss_layers[0].name) if plan.end_loss_layers else ""
-    heights = {each.cost_key: each.shape[0] for each in plan.end_loss_layers if _block_of(each.name) == first}
+    first = block_of(plan.end_loss_layers[0].name) if plan.end_loss_layers else ""
+    heights = {each.cost_key: each.shape[0] for each in plan.end_loss_layers if block_of(each.name) == first}
     sums = 2 * _FLOAT32 * sum(rows * min(rows, MOST_COUPLED_ROWS) for rows in heights.values())
+    sums += 4 * _FLOAT32 * model.widest**2 * plan.is_draft
     return max(forward, model.backward_bytes(batch_tokens, bool(plan.tables)) + sums)
 
 
 def _activation_bytes(plan: Plan, load: Workload) -> int:
     """All that a budget without limit would keep."""
     widest = max(layer.shape[1] for layer in plan.layers)
-    forward = load.tokens * load.itemsize * (_STATES_IN_BUDGET * _hidden_width(plan) + 3 * widest)
+    forward = load.tokens * load.itemsize * (_STATES_IN_BUDGET * hidden_width(plan) + 3 * widest)
     return forward + end_loss_disk_bytes(plan, load.tokens, load.itemsize)

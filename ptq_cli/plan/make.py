@@ -17,6 +17,7 @@ from ptq_cli.plan.fused import work_units
 from ptq_cli.plan.groups import settle_group_sizes
 from ptq_cli.plan.mlx import SPLIT_BY_MLX
 from ptq_cli.plan.plan import Layer, LayoutName, Plan
+from ptq_cli.plan.sampling import with_calibration_defaults
 from ptq_cli.plan.select import select
 from ptq_cli.plan.served import without_float_only
 from ptq_cli.plan.steps import check_steps, plan_transforms
@@ -35,14 +36,14 @@ from ptq_cli.recipe.model import Recipe, ScaleKeys
 from ptq_cli.recipe.settings import LayerSettings, settings_for
 
 if TYPE_CHECKING:
-    from ptq_cli.ggml.form import GgufForm
+    from ptq_cli.ggml.form import GgufLayout
 
 # Layers below this share of the weights are not worth a layout that no runtime loads.
 _MINOR_SHARE = 0.25
 
 
 def make_plan(
-    source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: bool = False, form: "GgufForm | None" = None
+    source: Checkpoint, requested: Recipe, code: ModelCode, is_draft: bool = False, form: "GgufLayout | None" = None
 ) -> Plan:
     """The plan for a checkpoint under a recipe. A draft's schemes are not yet chosen, so no target checks them.
 
@@ -51,6 +52,8 @@ def make_plan(
     recipe = resolve(requested)
     target = _folder_target(recipe)
     notes = [note] if requested.method and (note := overruled_method(recipe)) else []
+    recipe, sizing = with_calibration_defaults(recipe, source)
+    notes += sizing
     source, graph = survey(source, recipe, code, notes)
     rotations, source, graph = plan_transforms(recipe, source, graph, notes)
     if recipe.target == "gguf":
@@ -108,7 +111,7 @@ def make_plan(
     attentions = _attentions(source, graph) if recipe.kv_cache else {}
     units = work_units(layers)
     plan = Plan(source, _spelt_out(recipe), graph, layout, units, kept, biases, attentions, rotations, notes, form)
-    return plan if is_draft else _tried_in_transformers(plan, target, code)
+    return replace(plan, is_draft=True) if is_draft else _tried_in_transformers(plan, target, code)
 
 
 def under_settings(plan: Plan, layers: list[Layer], settings: LayerSettings) -> list[Layer]:

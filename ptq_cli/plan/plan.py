@@ -18,7 +18,7 @@ from ptq_cli.recipe.model import Recipe, Transform
 from ptq_cli.recipe.settings import LayerSettings
 
 if TYPE_CHECKING:
-    from ptq_cli.ggml.form import GgufForm
+    from ptq_cli.ggml.form import GgufLayout
 
 LayoutName = Literal["compressed-tensors", "ptq"]
 
@@ -115,12 +115,14 @@ class Plan:
     """The modules whose cache gets scales, from their names in the source to those in the loaded model."""
     rotations: list[Rotation]
     notes: list[str]
-    form: "GgufForm | None" = None
+    form: "GgufLayout | None" = None
     """Where the tensors go in a GGUF file, if that is the target."""
     budget: dict[str, Any] | None = None
     """What the recipe's rules were chosen for, as the manifest has it."""
     dequantizes: bool = False
     """Whether the config asks transformers to unpack the model as it loads."""
+    is_draft: bool = False
+    """Whether a budget has yet to choose its schemes, by their sensitivities if there is data."""
 
     @property
     def layers(self) -> list[Layer]:
@@ -153,6 +155,11 @@ class Plan:
     def end_loss_layers(self) -> list[Layer]:
         """The layers that the recipe rounds for the end loss."""
         return [each for each in self.block_layers if each.settings.rounding.uses_end_loss]
+
+    @property
+    def costed_layers(self) -> list[Layer]:
+        """Those whose costs the teacher pass has to learn."""
+        return [*self.end_loss_layers, *self.tables]
 
     @property
     def is_sequential(self) -> bool:

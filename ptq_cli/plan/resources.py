@@ -45,8 +45,6 @@ class Workload:
     is_distributed: bool = False
     tokens: int = 0
     itemsize: int = _FLOAT32
-    measures: bool = False
-    """Whether it runs the backward pass that a budget needs."""
     writing_bytes: int = 0
     """The host's memory while the model writes text."""
 
@@ -129,9 +127,9 @@ def end_loss_disk_bytes(plan: Plan, tokens: int, itemsize: int) -> int:
     """The temporary disk of one process's backward pass: every block's inputs, and the output Hessians."""
     if not (layers := plan.end_loss_layers):
         return 0
-    blocks = len({_block_of(layer.name) for layer in plan.layers})
+    blocks = len({block_of(layer.name) for layer in plan.layers})
     hessians = sum(rows * min(rows, MOST_COUPLED_ROWS) + tokens for rows in _costed_heights(layers))
-    return (blocks + 2) * tokens * _hidden_width(plan) * itemsize + _FLOAT32 * hessians
+    return (blocks + 2) * tokens * hidden_width(plan) * itemsize + _FLOAT32 * hessians
 
 
 def _costed_heights(layers: list[Layer]) -> Iterable[int]:
@@ -160,7 +158,7 @@ def judging_bytes(plan: Plan) -> int:
     """The memory of running the result beside its source: a block of each, one head, and a piece of the logits."""
     blocks: Counter[str] = Counter()
     for name, tensor in plan.source.tensors.items():
-        blocks[_block_of(name)] += tensor.size * (plan.graph.roles[name].kind not in _TABLES)
+        blocks[block_of(name)] += tensor.size * (plan.graph.roles[name].kind not in _TABLES)
     weights = blocks.pop("", 0) + max(blocks.values(), default=0)
     is_changed = bool(plan.tables or plan.recipe.transforms or plan.recipe.keep_dtype)
     head = max((each.nbytes + is_changed * (_FLOAT32 + 2) * each.size for each in _tables(plan)), default=0)
@@ -175,11 +173,11 @@ def _vocabulary(plan: Plan) -> int:
     return max((tensor.shape[0] for tensor in _tables(plan) if tensor.shape), default=0)
 
 
-def _block_of(name: str) -> str:
+def block_of(name: str) -> str:
     return match[0] if (match := re.match(r"(.*?\.)?\d+\.", name)) else ""
 
 
-def _hidden_width(plan: Plan) -> int:
+def hidden_width(plan: Plan) -> int:
     return Counter(layer.shape[1] for layer in plan.layers).most_common(1)[0][0]
 
 
@@ -203,15 +201,15 @@ def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
         if (kind := plan.graph.roles[name].kind) in ("embedding", *TOKEN_TABLES):
             tables.append(tensor.nbytes + tensor.size * load.itemsize * (tensor.nbytes != tensor.size * load.itemsize))
         elif kind not in ("head", "unused"):
-            blocks[_block_of(name)] += tensor.size
+            blocks[block_of(name)] += tensor.size
     outside, block = blocks.pop("", 0) * load.itemsize, max(blocks.values(), default=0) * load.itemsize
-    solved = [layer for layer in plan.block_layers if layer.uses_hessian and not load.measures]
+    solved = [layer for layer in plan.block_layers if layer.uses_hessian]
     streams = 1 + (plan.recipe.tuning is not None or any(each.settings.rounding.method.corrects for each in solved))
     solver = _FLOAT32 * max(
         (_HESSIAN_COPIES * each.shape[1] ** 2 + _LAYER_COPIES * each.tensor.size for each in solved), default=0
     )
     held = max(streams * block, block * (1 + _TUNING_COPIES * (plan.recipe.tuning is not None)) + solver)
-    hidden, widest = _hidden_width(plan), max(layer.shape[1] for layer in plan.layers)
+    hidden, widest = hidden_width(plan), max(layer.shape[1] for layer in plan.layers)
     inside = (3 * hidden + widest) * plan.is_sequential
     activations = load.tokens * load.itemsize * (2 * streams * hidden + inside + 4 * hidden * (streams - 1))
     # Batches that wait before experts stay in memory whatever the budget.
@@ -220,12 +218,12 @@ def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
     held += _BATCH_TOKENS * _BATCH_COPIES * _FLOAT32 * widest
     logits = _BATCH_TOKENS * _FLOAT32 * _vocabulary(plan)
     backward = sum(tensor.size for tensor in _tables(plan)) * load.itemsize + block
-    if load.measures:
-        held += backward + max(_LOGIT_COPIES * logits, _FLOAT32 * _HESSIAN_COPIES * widest**2)
-    elif (coupled := plan.end_loss_layers) or plan.tables:
-        first = _costed_heights([each for each in coupled if _block_of(each.name) == _block_of(coupled[0].name)])
+    if plan.costed_layers or plan.is_draft:
+        coupled = plan.end_loss_layers
+        first = _costed_heights([each for each in coupled if block_of(each.name) == block_of(coupled[0].name)])
         sums = _FLOAT32 * sum(rows * min(rows, MOST_COUPLED_ROWS) for rows in first)
-        held = max(held, backward + sums + _LOGIT_COPIES * logits * load.itemsize // _FLOAT32)
+        pivots = _FLOAT32 * (_HESSIAN_COPIES * widest**2 + 3 * hidden**2) * plan.is_draft
+        held = max(held, backward + sums + max(_LOGIT_COPIES * logits * load.itemsize // _FLOAT32, pivots))
     return outside + max(held, *tables), activations
 
 

@@ -22,8 +22,6 @@ from ptq_cli.rounding.methods import RoundingKeys
 Target = Literal["auto", "transformers", "vllm", "sglang", "gguf", "onnx", "mlx", "ptq"]
 FOLDER_RUNTIMES = ("transformers", "vllm", "sglang")
 """The targets that load a release as it is."""
-MOST_WEIGHTS_FOR_WRITING = 2_000_000_000
-"""Writing text holds the whole model. By default, one does so only if that fits a machine with 16 GB."""
 OUTPUT_GATES = ("max_kl", "max_perplexity_increase", "min_cosine", "min_neighbour_agreement")
 Pattern = Annotated[
     str,

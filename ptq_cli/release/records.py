@@ -180,7 +180,7 @@ def summary_of_parts(parts: dict[str, Document]) -> Document:
     if "sqnr_db" not in whole:
         return whole
     worst = quantized[int(np.argmin(each("sqnr_db")))]
-    fallen = [fallback for fallback in each("fallback") if fallback]
+    fallbacks = [fallback for fallback in each("fallback") if fallback]
     return whole | {
         "scale_min": min(each("scale_min")),
         "scale_median": float(np.median(each("scale_median"))),
@@ -191,7 +191,7 @@ def summary_of_parts(parts: dict[str, Document]) -> Document:
         "worst_channels": [],
         "swamped_rows": None,
         "inputs": None,
-        "fallback": f"in {len(fallen)} of {len(parts)} parts, such as {fallen[0]}" if fallen else None,
+        "fallback": f"in {len(fallbacks)} of {len(parts)} parts, such as {fallbacks[0]}" if fallbacks else None,
     }
 
 

@@ -50,7 +50,7 @@ class ReleaseWriter:
         staging: Staging,
         shard_bytes: int,
         shipment: Shipment,
-        identify: Callable[[dict[str, str]], dict[str, str]],
+        identify: Callable[[object], dict[str, str]],
         hasher: Hasher,
         at_once: int,
         progress: Progress,
@@ -62,14 +62,16 @@ class ReleaseWriter:
         # Hashes that come last cannot open the journal. It then has the files' stamps, for any later run too.
         stamps = {name: str(Stamp.of(path).state) for name, path in source.files.items()}
         earlier = Journal.identity_in(staging.journal)
-        is_by_stamps = earlier.get("the source") == identify(stamps)["the source"] if earlier else hasher.trails
+        is_by_stamps = (
+            earlier.get("the source") == identify([source.name, stamps])["the source"] if earlier else hasher.trails
+        )
         self._trailing = (
             TrailingHashes(source.files, source.tensors.values()) if hasher.trails and is_by_stamps else None
         )
         self._hashed_first = hasher.records({} if self._trailing else source.files)
         self._source_files = self._trailing.records if self._trailing else self._hashed_first
         self._unjournaled: list[Entry] = []
-        self._identify = cache(lambda: identify(stamps if is_by_stamps else self._source_hashes()))
+        self._identify = cache(lambda: identify([source.name, stamps if is_by_stamps else self._source_hashes()]))
         self._pending: dict[Future[Any], Callable[[Any], None]] = {}
         self._block_written: Future[None] | None = None
         self._kept: dict[str, KeptRecord] = {}

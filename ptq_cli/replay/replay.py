@@ -46,7 +46,7 @@ class Call:
     def nbytes(self) -> int:
         return sum(tensor.untyped_storage().nbytes() for tensor in tensors_in((self.args, self.kwargs)))
 
-    def run_aside(self) -> object:
+    def run_on_copy(self) -> object:
         """Calls the module on copies of the hidden state and of any cache, which a block may change in place."""
         first = [each.clone() if isinstance(each, Tensor) else each for each in self.args[:1]]
         kwargs = {key: copy.deepcopy(each) if isinstance(each, Cache) else each for key, each in self.kwargs.items()}
@@ -67,7 +67,7 @@ class Pass:
         self.held_bytes = 0
         self.notes: dict[object, Tensor | None] = {}
         """Tensors that a hook leaves for a later one in the same block."""
-        run = block_call.run_aside if block_call else partial(batch.run, stream.entry, stream.device, stream.dtype)
+        run = block_call.run_on_copy if block_call else partial(batch.run, stream.entry, stream.device, stream.dtype)
         self._coroutine = _Coroutine(partial(operator.call, *[*_STACK_PADDING, run]))
         self._coroutine.owner = weakref.ref(self)
 
@@ -130,7 +130,7 @@ class Replay:
         assert waiting.call is not None
         waiting.spill.bring_back()
         with waiting.stream.running():
-            output = next(tensors_in(waiting.call.run_aside()))
+            output = next(tensors_in(waiting.call.run_on_copy()))
         self.settle(waiting)
         return output
 

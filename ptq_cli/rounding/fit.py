@@ -12,9 +12,11 @@ import torch
 from torch import Tensor
 
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from ptq_cli.formats.elements import ElementFormat, IntFormat
 from ptq_cli.rounding.feedback import FactoredHessian
 from ptq_cli.rounding.methods import RoundingKeys
 
+_INT4 = IntFormat(4)
 _DAMPINGS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 _MOST_WITHOUT_CORRECTION = 1.0
 _WITHOUT_HELD_BACK = (0.3, 1.0)
@@ -68,9 +70,9 @@ def fit(
     held_back: NormalEquations | None,
     keys: RoundingKeys,
     world: ProcessGroup = SINGLE_PROCESS,
-    bits: int = 4,
+    element: ElementFormat = _INT4,
 ) -> Fit:
-    """Damps and solves for `weight` [rows, columns], which is to be rounded to about so many `bits`.
+    """Damps and solves for `weight` [rows, columns], which is to be rounded to that `element`.
 
     Overwrites the statistics: a wide layer has no room for two.
     """
@@ -78,7 +80,7 @@ def fit(
     rows = slice(None, None, -(-len(weight) // _TRIAL_ROWS))
     trial, check = (each and each.of_rows(weight, rows) for each in (main, held_back))
     if trial and check and "auto" in (keys.damping, keys.correction_damping):
-        noise = _ROUNDING_NOISE / 4**bits * weight[rows].square().mean(dim=1).sum()
+        noise = _ROUNDING_NOISE / 4**element.bits * weight[rows].square().mean(dim=1).sum()
         damping = ridge_damping = _choose_damping(trial, check, limits[rows], noise, world) or damping
     damping = damping if keys.damping == "auto" else keys.damping
     ridge_damping = ridge_damping if keys.correction_damping == "auto" else keys.correction_damping
@@ -86,7 +88,7 @@ def fit(
     size = hessian.diagonal().mean()
     diagonal, correction, step, factored = hessian.div_(size).diagonal().clone(), None, None, None
     if corrected := [each for each in (main, held_back) if each and each.cross_term is not None]:
-        factored, used = _factorize(hessian, diagonal, ridge_damping)
+        factored, used = _factorize(hessian, diagonal, ridge_damping, element)
         if factored and trial and check and len(corrected) == 2 and keys.correction_damping == "auto":
             assert trial.cross_term is not None and check.cross_term is not None
             check = NormalEquations(check.hessian.div_(size), check.cross_term / size)
@@ -96,7 +98,7 @@ def fit(
             correction = correction if correction.sum().isfinite() else None
         factored, ridge_damping = factored if ridge_damping == damping else None, used
     if factored is None:
-        factored, used = _factorize(hessian, diagonal, damping)
+        factored, used = _factorize(hessian, diagonal, damping, element)
     if factored is None:
         return Fit(fallback=f"nearest rounding: the Hessian does not factorize at a damping of {used:g}")
     fallback = None if used == damping else f"damping raised from {damping:g} to {used:g}, for the Hessian to factorize"
@@ -125,11 +127,13 @@ def _shrink(correction: Tensor, limits: Tensor) -> Tensor:
     return is_beyond & (limits > 0)
 
 
-def _factorize(hessian: Tensor, diagonal: Tensor, damping: float) -> tuple[FactoredHessian | None, float]:
+def _factorize(
+    hessian: Tensor, diagonal: Tensor, damping: float, element: ElementFormat
+) -> tuple[FactoredHessian | None, float]:
     for attempt in range(1 + _RETRIES):
         damping = max(10 * damping, _DAMPINGS[0]) if attempt else damping
         hessian.diagonal().copy_(diagonal)
-        if factored := FactoredHessian.of(hessian, damping):
+        if factored := FactoredHessian.of(hessian, damping, run_length=element.run_length):
             break
     return factored, damping
 

@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.linalg import vecdot
 from torch.nn.functional import pad
 
+from ptq_cli.formats.elements import ElementFormat
+from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.rounding.batches import for_rows, times
 from ptq_cli.rounding.feedback import Rounded, panels, spread_over
+from ptq_cli.rounding.runs import sweep_runs
 from ptq_cli.scales.grid import Grid
 
 # A CPU saves products by taking this many columns at a time. A GPU saves launches by taking all.
@@ -31,14 +34,11 @@ def descend(target: Tensor, rounded: Rounded, hessian: Tensor, backend: Backend,
     refits_on_the_way = target.is_cpu and width <= size
     for span in panels(len(target), size // width * width if width <= size < len(target) else size):
         within, own, slopes = hessian[..., span, span], steps.take(span), times(hessian[..., span, :], errors)
-        diagonal = within.diagonal(dim1=-2, dim2=-1)
-        best, shares = current[span].addcdiv(slopes, for_rows(diagonal, len(scales))), within / diagonal[..., None]
-        swept = backend.sweep(best, current[span], shares, own.values, scheme.element, zero_points=own.zero_points)
-        levels[span] = swept.levels
-        errors[span] += swept.errors
+        levels[span], changes = _descend_span(current[span], slopes, within, own, scheme.element, backend)
+        errors[span] += changes
         if grid and refits_on_the_way:
-            slopes += times(within, swept.errors)
-            errors[span] += _refit_groups(swept.levels, scales, span.start // width, width, within, slopes, grid)
+            slopes += times(within, changes)
+            errors[span] += _refit_groups(levels[span], scales, span.start // width, width, within, slopes, grid)
     if grid and not refits_on_the_way:
         slopes = times(hessian, errors)
         if target.is_cpu:
@@ -46,6 +46,17 @@ def descend(target: Tensor, rounded: Rounded, hessian: Tensor, backend: Backend,
         else:
             scales = refit_together(levels, scales, width, hessian, slopes, grid)
     return Rounded(scheme, levels, replace(rounded.scales, values=scales) if grid else rounded.scales)
+
+
+def _descend_span(
+    current: Tensor, slopes: Tensor, hessian: Tensor, steps: Scales, element: ElementFormat, backend: Backend
+) -> tuple[Tensor, Tensor]:
+    """The new levels of some columns, and the changes in their errors. `slopes` are H times all errors so far."""
+    if element.run_length > 1:
+        return sweep_runs(current, slopes, hessian, lambda run: hessian[run, run], steps, element)
+    diagonal = hessian.diagonal(dim1=-2, dim2=-1)
+    best, shares = current.addcdiv(slopes, for_rows(diagonal, current.shape[1])), hessian / diagonal[..., None]
+    return backend.sweep(best, current, shares, steps.values, element, zero_points=steps.zero_points)[:2]
 
 
 def refit_together(levels: Tensor, scales: Tensor, width: int, hessian: Tensor, slopes: Tensor, grid: Grid) -> Tensor:

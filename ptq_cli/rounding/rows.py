@@ -33,10 +33,10 @@ def solve_rows_in_turn(
     for rows in turns:
         carried = errors[:, :, : rows.start] @ feedback[:, rows, : rows.start].mT
         shift = torch.linalg.solve_triangular(feedback[:, rows, rows].mT, carried, upper=True, left=False)
-        part, fallen = solve(side_by_side(ordered[:, :, rows] + shift).contiguous())
+        part, minmax_fallbacks = solve(side_by_side(ordered[:, :, rows] + shift).contiguous())
         errors[:, :, rows] = ordered[:, :, rows] - by_matrix(part.restored(), count)
         parts.append(part)
-        counts.append(fallen)
+        counts.append(minmax_fallbacks)
     del errors, ordered
     back = torch.cat([order[:, rows].flatten() for rows in turns]).argsort()
     scales = replace(joined([part.scales for part in parts], axis=0), outer=parts[0].scales.outer).take(back)

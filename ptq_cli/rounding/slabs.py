@@ -91,7 +91,9 @@ class Problem:
             return False
         alike = [(each.settings, each.scale_dtype, len(each.target), each.couples_rows) for each in (self, other)]
         has_outer = grid_of(self.settings, self.scale_dtype, None).storable.is_two_level
-        return self is other or (alike[0] == alike[1] and not has_outer)
+        return self is other or (
+            alike[0] == alike[1] and not has_outer and self.settings.scheme.element.run_length == 1
+        )
 
 
 class _Slab(NamedTuple):
@@ -139,8 +141,8 @@ def _solve_batch(batch: list[_Slab]) -> tuple[Rounded, list[int]]:
     if not first.factored or not (solver := settings.rounding.method.solver):
         if first.fixed:
             return round_plainly(target, first.fixed, settings), [0]
-        scales, fallen = search_scales(target, settings, dtype, backend, first.importance, first.outer)
-        return round_plainly(target, scales, settings), [fallen]
+        scales, minmax_fallbacks = search_scales(target, settings, dtype, backend, first.importance, first.outer)
+        return round_plainly(target, scales, settings), [minmax_fallbacks]
     # Slabs with the same input need one copy of its Hessian, where each input has equally many.
     hessians = [slab.problem.factored for slab in batch if slab.problem.factored]
     runs = {len(list(run)) for _, run in groupby(hessians, key=id)}
@@ -170,8 +172,8 @@ def solve_together(problems: Sequence[Problem], world: ProcessGroup) -> list[tup
     found, results = world.merge_dicts(own), []
     for number, problem in enumerate(problems):
         world.all_reduce(levels[number])
-        scales, fallen = zip(*(found[number, index] for index in range(len(problem.slabs))), strict=True)
+        scales, minmax_fallbacks = zip(*(found[number, index] for index in range(len(problem.slabs))), strict=True)
         whole = replace(joined(scales, axis=0), outer=scales[0].outer)
         rounded = Rounded(problem.settings.scheme, levels[number], whole)
-        results.append((rounded, describe_fallback(sum(fallen), problem.settings)))
+        results.append((rounded, describe_fallback(sum(minmax_fallbacks), problem.settings)))
     return results

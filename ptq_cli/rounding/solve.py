@@ -15,7 +15,6 @@ from ptq_cli.rounding.methods import WeightSettings
 from ptq_cli.rounding.refine import descend
 from ptq_cli.rounding.refit_terms import refit_terms
 from ptq_cli.scales.choose import choose_scales, grid_of
-from ptq_cli.scales.grid import Grid
 
 # A column's importance lies between its whole input (0) and what feedback leaves of that (1). Rows differ in which
 # serves them best.
@@ -42,9 +41,9 @@ def solve(
     for blend in _BLENDS[: 0 if starts else len(_BLENDS) if refinements >= len(_BLENDS) else 1]:
         importance = factored.pivots**blend * factored.hessian.diagonal(dim1=-2, dim2=-1) ** (1 - blend)
         importance = (importance / importance.mean(dim=-1, keepdim=True)).view(-1, len(target))
-        scales, fallen = _search_side_by_side(target, matrices, importance, search)
+        scales, minmax_fallbacks = _search_side_by_side(target, matrices, importance, search)
         if not any(torch.equal(scales.values, earlier.values) for earlier, _ in starts):
-            starts.append((scales, fallen))
+            starts.append((scales, minmax_fallbacks))
     best = round_plainly(target, starts[0][0], settings)
     lowest = factored.costs(target - best.restored())
     for scales, _ in starts:
@@ -71,10 +70,10 @@ def _search_side_by_side(
         parts = enumerate(target.chunk(count, dim=1))
         return [search(own, importance=importance[index * len(importance) // count]) for index, own in parts]
 
-    found, fallen = in_parts(len(importance)), [0] * matrices
+    found, minmax_fallbacks = in_parts(len(importance)), [0] * matrices
     if any(count for _, count in found):
-        fallen = [count for _, count in (found if len(found) == matrices else in_parts(matrices))]
-    return replace(joined([each for each, _ in found], axis=0), outer=found[0][0].outer), fallen
+        minmax_fallbacks = [count for _, count in (found if len(found) == matrices else in_parts(matrices))]
+    return replace(joined([each for each, _ in found], axis=0), outer=found[0][0].outer), minmax_fallbacks
 
 
 def may_move_scales(settings: WeightSettings) -> bool:
@@ -92,8 +91,8 @@ def search_scales(
 ) -> tuple[Scales, int]:
     """`choose_scales` for a torch `target` [columns, rows]: its scales, and how many fell back to min-max."""
     weights = None if importance is None else placed(importance, backend)
-    scales, fallen = choose_scales(placed(target.T, backend), settings, dtype, backend, weights, outer)
-    return converted(scales, to_torch), fallen
+    scales, minmax_fallbacks = choose_scales(placed(target.T, backend), settings, dtype, backend, weights, outer)
+    return converted(scales, to_torch), minmax_fallbacks
 
 
 def placed(tensor: Tensor, backend: Backend) -> Array:
@@ -103,8 +102,14 @@ def placed(tensor: Tensor, backend: Backend) -> Array:
 
 def round_plainly(target: Tensor, scales: Scales, settings: WeightSettings) -> Rounded:
     """Rounds `target` [columns, rows] to nearest, with no error feedback."""
-    scheme = settings.scheme
-    return Rounded(scheme, Grid(scheme.element).levels(target, spread_over(target, scales, scheme)), scales)
+    element, steps = settings.scheme.element, spread_over(target, scales, settings.scheme)
+
+    def in_runs(values: Tensor) -> Tensor:
+        return torch.unflatten(values, 0, (-1, element.run_length)).transpose(0, 1).flatten(1)
+
+    own, alike = steps.map(in_runs), torch.eye(element.run_length, device=target.device)
+    levels = element.quantize_run(in_runs(target), own.values, own.zero_points, alike)
+    return Rounded(settings.scheme, levels.unflatten(1, (-1, target.shape[1])).transpose(0, 1).flatten(0, 1), scales)
 
 
 def _can_mix_rows(first: Rounded, second: Rounded) -> bool:

@@ -47,7 +47,7 @@ def choose_scales(
     size = matrix.shape[0] * matrix.shape[1] if strategy.sees_whole_tensor else slice_size(matrix)
     width = scheme.block.size(matrix.shape)[1]
     weights = [None, None] if importance is None else list(_even_parts(importance[None], width, axis=1))
-    bands, fallen = [], 0
+    bands, minmax_fallbacks = [], 0
     for band in _bands(matrix, scheme.block.size(matrix.shape), size):
         parts = []
         for (values, down, channels), columns in zip(band, weights, strict=False):
@@ -55,10 +55,10 @@ def choose_scales(
             blocks = Blocks.of(values, grid, backend, weighing, channels)
             scales, unusable = (_in_terms if scheme.has_terms else _as_chosen)(blocks, settings, down)
             parts.append(scales)
-            fallen += unusable
+            minmax_fallbacks += unusable
             outer = outer if scales.outer is None else scales.outer
         bands.append(joined(parts, axis=1))
-    return replace(joined(bands, axis=0), outer=None if scheme.has_terms else outer), fallen
+    return replace(joined(bands, axis=0), outer=None if scheme.has_terms else outer), minmax_fallbacks
 
 
 def _as_chosen(blocks: Blocks, settings: ScaleSettings, rows: int) -> tuple[Scales, int]:
@@ -83,9 +83,9 @@ def choose_together(
     matrices: list[Array], settings: ScaleSettings, dtype: str, backend: Backend, importance: Array | None = None
 ) -> tuple[list[Scales], str | None]:
     """Searches matrices that a runtime fuses as one. Gives the scales of each, and any fallback that was taken."""
-    scales, fallen = choose_scales(stacked(matrices), settings, dtype, backend, importance)
+    scales, minmax_fallbacks = choose_scales(stacked(matrices), settings, dtype, backend, importance)
     heights = [matrix.shape[0] for matrix in matrices]
-    return split_scales(scales, heights, settings.scheme), describe_fallback(fallen, settings)
+    return split_scales(scales, heights, settings.scheme), describe_fallback(minmax_fallbacks, settings)
 
 
 def split_scales(scales: Scales, heights: list[int], scheme: Scheme) -> list[Scales]:
@@ -94,8 +94,8 @@ def split_scales(scales: Scales, heights: list[int], scheme: Scheme) -> list[Sca
     return [scales.take(slice(*rows)) if len(heights) > 1 and scheme.block.rows else scales for rows in bounds]
 
 
-def describe_fallback(fallen: int, settings: ScaleSettings) -> str | None:
-    return f"min-max in {fallen} blocks, where {settings.strategy.name} gave no usable range" if fallen else None
+def describe_fallback(minmax_fallbacks: int, settings: ScaleSettings) -> str | None:
+    return f"min-max in {minmax_fallbacks} blocks, where {settings.strategy.name} gave no usable range" if minmax_fallbacks else None
 
 
 def finish(blocks: Blocks, choice: Choice) -> tuple[Scales, int]:

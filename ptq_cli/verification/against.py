@@ -19,7 +19,7 @@ from ptq_cli.recipe.model import Transform
 from ptq_cli.release.figures import figure, sqnr_db
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import as_planned
-from ptq_cli.transforms.hadamard import rotated
+from ptq_cli.calibration.transforms.hadamard import rotated
 from ptq_cli.verification.result import Check, judged
 from ptq_cli.verification.structure import ParsedRelease
 

@@ -93,9 +93,9 @@ def weight_gates(gates: GateKeys, inventory: Inventory, sqnr: dict[str, float]) 
         yield gated("min_coverage", figure(share), limit, share >= limit, message, largest)
     if gates.no_fallbacks and manifest:
         records = manifest.stored.items()
-        fallen = [f"{name} ({r.fallback})" for name, r in records if isinstance(r, QuantizedRecord) and r.fallback]
-        message = f"{len(fallen)} layers took a fallback, and the limit is 0."
-        yield gated("no_fallbacks", len(fallen), 0, not fallen, message, fallen)
+        fallbacks = [f"{name} ({r.fallback})" for name, r in records if isinstance(r, QuantizedRecord) and r.fallback]
+        message = f"{len(fallbacks)} layers took a fallback, and the limit is 0."
+        yield gated("no_fallbacks", len(fallbacks), 0, not fallbacks, message, fallbacks)
 
 
 def output_gates(gates: GateKeys, figures: dict[str, Any], sqnr: dict[str, float]) -> Iterator[Check]:

@@ -17,8 +17,8 @@ from support import (
 )
 
 import ptq_cli
-from ptq_cli.budget import measure
-from ptq_cli.budget.sensitivity import Measurements
+from ptq_cli.calibration import teacher
+from ptq_cli.calibration.sensitivity import Measurements
 
 pytestmark = pytest.mark.usefixtures("cache")
 SMALLER = {
@@ -102,7 +102,7 @@ def test_measurements_serve_other_budgets_and_no_other_data(tiny, planned, calib
     first = planned(tiny(), budget={"bits_per_weight": 4}, calibration=calibration)
     (saved,) = cache.iterdir()
     with monkeypatch.context() as patch:
-        patch.delattr(measure, "Replay")
+        patch.delattr(teacher, "BackwardReplay")
         assert planned(tiny(), budget={"bits_per_weight": 4}, calibration=calibration) == first
         assert planned(tiny(), budget={"bits_per_weight": 5}, calibration=calibration)["budget"] != first["budget"]
         assert planned(tiny(), budget={"fit": "300kB", "sensitivity": str(saved)})["budget"]["basis"] == "calibration"

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from support import TOKENS, save, tiny_model
 
 import ptq_cli
-from ptq_cli.data import generate
+from ptq_cli.calibration import generate
 from ptq_cli.data.reader import Reader
 from ptq_cli.models.key_value_cache import AppendInPlace
 
@@ -75,7 +75,7 @@ def test_a_model_that_cannot_write_goes_without(monkeypatch, cache, tiny, quanti
 
 
 def test_a_large_model_writes_only_when_asked(monkeypatch, tiny, planned, text):
-    monkeypatch.setattr("ptq_cli.pipeline.job.MOST_WEIGHTS_FOR_WRITING", 1000)
+    monkeypatch.setattr("ptq_cli.plan.sampling._MOST_WEIGHTS_FOR_WRITING", 1000)
     plan = planned(tiny(), calibration=text)
     assert ("self_written" in plan["calibration"], plan["recipe"]["calibration"]["self_written"]) == (False, 0)
     assert "--self-written 0.5" in str(plan["notes"])
@@ -87,7 +87,7 @@ def test_the_estimate_counts_the_cache_that_the_model_keeps(tiny, family, keys):
     model = tiny_model(family, **keys)
     layers = model(TOKENS[:1], use_cache=True).past_key_values.layers
     held = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
-    writing = generate.Writing(Reader(model, tiny(), False), 1, TOKENS.shape[1], 0, torch.float32)
+    writing = generate.SelfGeneratedSamples(Reader(model, tiny(), False), 1, TOKENS.shape[1], 0, torch.float32)
     assert held <= writing.nbytes - writing.model_bytes < (1.1 if family != "deepseek_v3" else 8) * held
 
 

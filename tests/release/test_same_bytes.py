@@ -102,7 +102,7 @@ def test_little_memory_never_drops_the_text(monkeypatch, run, tiny, calibration)
         patch.setattr("ptq_cli.calibration.data.free_memory", lambda: 1000)
         with pytest.raises(MachineError, match="--self-written 0"):
             run(source, keys)
-    monkeypatch.setattr("ptq_cli.data.generate.Writing.model_bytes", 10**9)
+    monkeypatch.setattr("ptq_cli.calibration.generate.SelfGeneratedSamples.model_bytes", 10**9)
     with pytest.raises(MachineError, match=r"limit of --max-memory.*--self-written 0"):
         run(source, keys, max_memory=640_000_000)
     run(source, keys, stop=1)

@@ -24,7 +24,7 @@ import ptq_cli
 from ptq_cli.base.progress import Progress
 
 SHRINK = 16
-LENGTHS = """data.samples._TOKENS_PER_BATCH observers.sums._TILES_ON_GPU rounding.slabs._ROWS_ON_GPU
+LENGTHS = """data.samples.TOKENS_PER_BATCH calibration.statistics.sums._TILES_ON_GPU rounding.slabs._ROWS_ON_GPU
     rounding.slabs.MOST_COUPLED_ROWS rounding.feedback._COPIED_ROWS rounding.fit._TRIAL_COLUMNS rounding.fit._TRIAL_ROWS
     rounding.fit._NOISE_ROWS plan.gpu.MOST_COUPLED_ROWS plan.gpu._MEASURED_BATCH_TOKENS
     plan.resources.MOST_COUPLED_ROWS plan.resources._JUDGED_POSITIONS evaluation.logits._POSITIONS_AT_ONCE

@@ -24,6 +24,8 @@ class ElementFormat(ABC):
 
     evenly_spaced: ClassVar[bool] = False
     """Whether the levels are consecutive integers, as zero points, narrow ranges and the KL search need."""
+    run_length: ClassVar[int] = 1
+    """The adjacent columns that are quantized together: one for a scalar grid, and more for a vector codebook."""
     word_dtype: ClassVar[str] = "I32"
     """What a row of packed codes is stored as."""
 
@@ -53,6 +55,10 @@ class ElementFormat(ABC):
         if zero_points is None:
             return self.nearest(values / scales)
         return self.nearest(values / scales + zero_points) - zero_points
+
+    def quantize_run(self, values: Array, scales: Array, zero_points: Array | None, hessian: Array) -> Array:
+        """The `multiples` for a run of columns, as [run_length, rows], whose errors e cost least by e' hessian e."""
+        return self.multiples(values, scales, zero_points)
 
     def decode(self, codes: Array) -> Array:
         return lookup(self.levels, codes)

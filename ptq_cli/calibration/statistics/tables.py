@@ -6,6 +6,7 @@ the Hessian of the head's input. A token is read about as often as it is predict
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.models.streamed import StreamedModel
-from ptq_cli.observers.sums import ProductSum
+from ptq_cli.calibration.statistics.sums import ProductSum
 from ptq_cli.plan.plan import Layer
 from ptq_cli.replay.backward import GradientObserver
 from ptq_cli.rounding.feedback import FactoredHessian
@@ -24,39 +25,49 @@ _LEAST_DAMPING, _DAMPING_WHEN_SHORT = 1e-4, 0.3
 _POSITIONS_PER_COLUMN = 2
 
 
+@dataclass(frozen=True)
+class TableStatistics:
+    hessian: Tensor
+    rows: Tensor
+    """Each token's share of the Hessian's trace."""
+    positions: float
+
+    def factored(self, damping: float | None = None, run_length: int = 1) -> tuple[FactoredHessian, float] | None:
+        """The Hessian with a mean diagonal of 1, and its damping. None if it is unusable."""
+        if not 0 < (size := float(self.hessian.diagonal().mean())) < torch.inf:
+            return None
+        hessian = self.hessian / size
+        if damping is None:
+            share = len(hessian) / self.positions
+            trial = FactoredHessian.of(hessian.clone(), _LEAST_DAMPING) if share < 1 / _POSITIONS_PER_COLUMN else None
+            damping = _LEAST_DAMPING + float(trial.pivots.median()) * (0.1 + share) if trial else _DAMPING_WHEN_SHORT
+        factored = FactoredHessian.of(hessian, damping, run_length=run_length)
+        return None if factored is None else (factored, damping)
+
+
 class TableMoments:
     def __init__(self, shape: tuple[int, int], device: str) -> None:
         self._sum = ProductSum(shape[1], shape[1], torch.device(device), is_symmetric=True)
-        self.rows = torch.zeros(shape[0], dtype=torch.float64, device=device)
-        """Each token's share of the Hessian's trace."""
+        self._rows = torch.zeros(shape[0], dtype=torch.float64, device=device)
         self._positions = torch.zeros((), dtype=torch.float64, device=device)
 
     def add_lookups(self, gain: float, tokens: Tensor, gradients: Tensor) -> None:
         """Takes the gradients at the embeddings of `tokens`, which are `gain` times the table's rows."""
         rows = gradients.reshape(tokens.numel(), -1).float() * gain
-        self.rows.index_add_(0, tokens.flatten(), rows.square().sum(dim=1).double())
+        self._rows.index_add_(0, tokens.flatten(), rows.square().sum(dim=1).double())
         self._add(rows)
 
     def add_products(self, inputs: Tensor, gradients: Tensor) -> None:
         """Takes the head's inputs, and the gradients at its outputs."""
         inputs, squares = inputs.flatten(0, -2).float(), gradients.flatten(0, -2).float().square()
-        self.rows += inputs.square().sum(dim=1) @ squares
+        self._rows += inputs.square().sum(dim=1) @ squares
         self._add(inputs * squares.sum(dim=1, keepdim=True).sqrt())
 
-    def factored(self, world: ProcessGroup, damping: float | None = None) -> tuple[FactoredHessian, float] | None:
-        """The Hessian of all workers' batches, with a mean diagonal of 1, and its damping. None if it is unusable."""
-        world.all_reduce(self._sum.packed)
-        world.all_reduce(self._positions)
-        hessian = self._sum.total()
-        if not 0 < (size := float(hessian.diagonal().mean())) < torch.inf:
-            return None
-        hessian /= size
-        if damping is None:
-            share = len(hessian) / float(self._positions)
-            trial = FactoredHessian.of(hessian.clone(), _LEAST_DAMPING) if share < 1 / _POSITIONS_PER_COLUMN else None
-            damping = _LEAST_DAMPING + float(trial.pivots.median()) * (0.1 + share) if trial else _DAMPING_WHEN_SHORT
-        factored = FactoredHessian.of(hessian, damping)
-        return None if factored is None else (factored, damping)
+    def total(self, world: ProcessGroup) -> "TableStatistics":
+        """The sums of all workers' batches. All must call it, once."""
+        for each in (self._sum.packed, self._rows, self._positions):
+            world.all_reduce(each)
+        return TableStatistics(self._sum.total(), self._rows, float(self._positions))
 
     def _add(self, rows: Tensor) -> None:
         """A few positions would own the sum, so each counts by its norm and not its square. The trace stays."""

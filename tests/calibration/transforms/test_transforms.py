@@ -11,7 +11,7 @@ import ptq_cli
 from ptq_cli import InputError
 from ptq_cli.checkpoint.edits import Rotate
 from ptq_cli.pipeline.units import quantize_units
-from ptq_cli.transforms.hadamard import orthogonal_factors
+from ptq_cli.calibration.transforms.hadamard import orthogonal_factors
 
 HADAMARD = {"kind": "hadamard"}
 
@@ -161,7 +161,7 @@ def test_eval_takes_a_release_whose_head_was_untied(tiny, quantized, calibration
 
 @pytest.mark.parametrize(("family", "kind"), [("mixtral", "smooth"), ("deepseek_v3", "equalize")])
 def test_a_mixtures_input_and_each_experts_inner_one_are_rescaled(monkeypatch, unrounded, family, kind):
-    monkeypatch.setattr("ptq_cli.observers.inputs._FEWEST_TOKENS", 2)
+    monkeypatch.setattr("ptq_cli.calibration.statistics.inputs._FEWEST_TOKENS", 2)
     records = [
         each for each in unrounded(family, [{"kind": kind, "strength": 0.5}]) if ".layers.1." in each["producer"]
     ]

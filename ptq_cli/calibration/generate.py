@@ -37,7 +37,7 @@ _PLACEHOLDER = "ptq0placeholder"
 
 
 @dataclass(frozen=True)
-class Writing:
+class SelfGeneratedSamples:
     """The samples that a causal model is to write, at temperature 1."""
 
     reader: Reader

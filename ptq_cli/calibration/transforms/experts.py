@@ -42,7 +42,7 @@ def consumers_of(mixture: SeparateExperts, call: Call) -> list[nn.Module]:
             inputs[module] = args[0].flatten()
 
     with hooked(each.register_forward_pre_hook(see) for each in (mixture, *(m for m in weighted if m not in own))):
-        call.run_aside()
+        call.run_on_copy()
     if (shared := inputs.pop(mixture, None)) is None:
         return []
     others = [module for module, given in inputs.items() if torch.equal(given.to(shared.dtype), shared)]

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.models.spill import Scratch, Stored
-from ptq_cli.observers.sums import ProductSum
+from ptq_cli.calibration.statistics.sums import ProductSum
 from ptq_cli.rounding.slabs import output_tiles
 
 # Of the diagonal. Few positions leave most directions unseen, and errors must not be pushed into those.
@@ -17,7 +17,7 @@ _FLOOR = 1e-4
 _LEAST_EMPHASIS, _MOST_EMPHASIS = 0.01, 30.0
 
 
-def emphasis(squared_norms: Tensor) -> Tensor:
+def token_weights(squared_norms: Tensor) -> Tensor:
     """A weight for each position of a batch. One random gradient is a noisy measure, so it counts by its root."""
     norms = squared_norms.sqrt()
     # A classifier's last block has gradients at one position only.

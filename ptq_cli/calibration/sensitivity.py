@@ -1,6 +1,7 @@
 """How much an error in each weight costs the model's output, and the file that keeps those figures."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,13 +29,16 @@ class Sensitivity:
     """Each column's LDL pivot over its Hessian diagonal: the share of its cost that error feedback leaves."""
 
 
+UNREACHED = Sensitivity(*[np.zeros(0, np.float32)] * 3)
+"""That of a layer which the data did not reach."""
+
+
 @dataclass(frozen=True)
 class Measurements:
     source: str
     data: str
     """Digests of the model and of the samples that were measured."""
-    layers: dict[str, Sensitivity]
-    """By layer name. Empty arrays stand for a layer that the data did not reach."""
+    layers: Mapping[str, Sensitivity]
 
     def save(self, path: Path) -> None:
         arrays = {f"{name}/{key}": getattr(each, _PARTS[key]) for name, each in self.layers.items() for key in _PARTS}
@@ -76,6 +80,6 @@ def sampled_key(source: Checkpoint) -> str:
     return digest([source.config, sample.hexdigest()])
 
 
-def _hash(layers: dict[str, Sensitivity]) -> str:
+def _hash(layers: Mapping[str, Sensitivity]) -> str:
     parts = (part.tobytes() for name in sorted(layers) for part in vars(layers[name]).values())
     return hashlib.sha256(b"".join(parts)).hexdigest()

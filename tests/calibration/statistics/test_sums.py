@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import randn, relative_error
 
-from ptq_cli.observers.sums import ProductSum
+from ptq_cli.calibration.statistics.sums import ProductSum
 
 
 def summed(pairs, is_symmetric):

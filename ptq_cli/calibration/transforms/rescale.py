@@ -23,9 +23,9 @@ from ptq_cli.models.experts import mixtures_in
 from ptq_cli.models.graph import is_expert
 from ptq_cli.models.matrices import matrix_of
 from ptq_cli.models.streamed import StreamedModel
-from ptq_cli.observers.inputs import is_starved
-from ptq_cli.observers.recorder import InputRecorder, ObserverFactories, ObserverSet
-from ptq_cli.observers.statistics import Hessian, Rows, SecondMoment
+from ptq_cli.calibration.statistics.inputs import is_starved
+from ptq_cli.calibration.statistics.recorder import InputRecorder, ObserverFactories, ObserverSet
+from ptq_cli.calibration.statistics.observers import Hessian, Rows, SecondMoment
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.recipe.model import Transform
 from ptq_cli.release.manifest import TransformRecord
@@ -33,8 +33,8 @@ from ptq_cli.release.results import Rescaling
 from ptq_cli.replay.replay import Call, Replay
 from ptq_cli.rounding.feedback import FactoredHessian
 from ptq_cli.scales.grid import Grid
-from ptq_cli.transforms.experts import call_of_expert, consumers_of, expert_layers
-from ptq_cli.transforms.folds import Fold, Prober
+from ptq_cli.calibration.transforms.experts import call_of_expert, consumers_of, expert_layers
+from ptq_cli.calibration.transforms.folds import Fold, Prober
 
 _STRENGTHS = {"smooth": (0.3, 0.45, 0.6, 0.75, 0.9), "equalize": (0.1, 0.2, 0.3, 0.4, 0.5, 0.65)}
 _ROWS = 384
@@ -64,7 +64,7 @@ def rescalings_of(block: nn.Module, step: Transform, plan: Plan, replay: Replay)
             wanted = {name: (m, search.observers(plan.by_name[name], len(numbers))) for name, m in watched.items()}
             hooks.enter_context(recorder.attached(wanted))
         for call in replay.calls(block, numbers):
-            call.run_aside()
+            call.run_on_copy()
     for recorder in recorders:
         recorder.merge_workers(world)
 

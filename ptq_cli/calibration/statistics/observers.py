@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ptq_cli.base.arrays import to_numpy
 from ptq_cli.kernel import _native
-from ptq_cli.observers.sums import ProductSum
+from ptq_cli.calibration.statistics.sums import ProductSum
 
 
 class Observer(Protocol):

@@ -9,7 +9,7 @@ from support import load_in_transformers, mean_kl, randn, relative_error, save, 
 
 import ptq_cli
 from ptq_cli import CheckError, InputError, MachineError, Recipe
-from ptq_cli.distillation.descent import Descent
+from ptq_cli.calibration.distillation.descent import Descent
 
 ONE_BLOCK = {"num_hidden_layers": 1}
 STILL = {"learning_rate": 1e-12}
@@ -93,7 +93,7 @@ def test_verify_still_notices_a_norm_that_distillation_does_not_explain(tiny, qu
 def test_trouble_keeps_the_start_and_says_so(monkeypatch, tiny, quantized, keys, cause):
     still = quantized(source := tiny(**ONE_BLOCK), **distilling(keys, **STILL))
     if cause == "not finite":
-        monkeypatch.setattr("ptq_cli.distillation.descent.output_error", lambda wanted, *_: (1.0, wanted / 0))
+        monkeypatch.setattr("ptq_cli.calibration.distillation.descent.output_error", lambda wanted, *_: (1.0, wanted / 0))
     wild = quantized(source, **distilling(keys, learning_rate=300))
     assert (wild / "model.safetensors").read_bytes() == (still / "model.safetensors").read_bytes()
     assert any(note.startswith("Distillation stopped") and cause in note for note in ptq_cli.inspect(wild)["notes"])

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
-from ptq_cli.observers.gradients import emphasis
-from ptq_cli.observers.sums import ProductSum
+from ptq_cli.calibration.statistics.gradients import token_weights
+from ptq_cli.calibration.statistics.sums import ProductSum
 from ptq_cli.rounding.fit import NormalEquations
 
 _Sum = Literal["hessian", "input_error", "cross_term"]
@@ -28,7 +28,7 @@ class Moments:
 
     def add(self, inputs: Tensor, originals: Tensor | None = None, costs: Tensor | None = None) -> None:
         """Adds a batch. On `inputs`, the layers are to give what they gave on `originals` in the original model."""
-        self.add_weighed(inputs, None if costs is None else emphasis(costs).sqrt(), originals)
+        self.add_weighed(inputs, None if costs is None else token_weights(costs).sqrt(), originals)
 
     def add_weighed(
         self, inputs: Tensor, factors: Tensor | None, originals: Tensor | None, wanted: Tensor | None = None
@@ -53,7 +53,7 @@ class Moments:
         # The next norm divides by this, and a few huge tokens would otherwise own the Hessian.
         power = wanted.square().mean(dim=1, keepdim=True)
         power = power.clamp(min=max(float(power.median()) / 100, 1e-30))
-        factors = power.rsqrt() if costs is None else (emphasis(costs * power) / power).sqrt()
+        factors = power.rsqrt() if costs is None else (token_weights(costs * power) / power).sqrt()
         self._add(inputs, factors, cross_term=wanted - found)
 
     def _outputs(self, inputs: Tensor) -> Tensor:

@@ -94,7 +94,7 @@ class Prober:
                 yield from (Fold(producer, consumers, rows + outputs - 1 - rows[-1]) for rows in fitting)
 
     def _run(self) -> list[Tensor]:
-        return list(tensors_in(self._call.run_aside()))
+        return list(tensors_in(self._call.run_on_copy()))
 
     def _run_watching(self, consumer: nn.Module) -> tuple[list[Tensor], Tensor]:
         seen: list[Tensor] = []
