@@ -88,7 +88,11 @@ class Allocator:
             is_held_up = draft.graph.unpackable and draft.recipe.target in ("auto", "transformers")
             raise InputError(
                 f"The budget is below the smallest size that this recipe can reach, {allocator._worded(least)}. "
-                + ("Raise it, or use --target ptq: transformers loads some only at 8 bits." if is_held_up else "Raise it.")
+                + (
+                    "Raise it, or use --target ptq: transformers loads some only at 8 bits."
+                    if is_held_up
+                    else "Raise it."
+                )
             )
         return allocator
 

@@ -10,8 +10,8 @@ from ptq_cli.base.devices import free_memory, gpu_memory
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import format_size
-from ptq_cli.data import samples as data_samples
 from ptq_cli.calibration.generate import SELF, SelfGeneratedSamples
+from ptq_cli.data import samples as data_samples
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Batch, Dataset, Request, Sample, sha256_of
@@ -106,7 +106,9 @@ class CalibrationData:
 
     def _with_writing(self, reader: Reader, count: int, seq_len: int, device: str) -> "CalibrationData":
         dtype = compute_dtype(self.plan.source, device)
-        return replace(self, writing=SelfGeneratedSamples(reader, count, seq_len, self.request.seed or 0, dtype, device))
+        return replace(
+            self, writing=SelfGeneratedSamples(reader, count, seq_len, self.request.seed or 0, dtype, device)
+        )
 
     @property
     def writing_host_bytes(self) -> int:

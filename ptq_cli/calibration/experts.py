@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ptq_cli.calibration.stage import Stage
-from ptq_cli.data.samples import Batch
-from ptq_cli.distributed.process_group import ProcessGroup
-from ptq_cli.models.experts import SeparateExperts
 from ptq_cli.calibration.statistics.gradients import token_weights
 from ptq_cli.calibration.statistics.inputs import input_stats, observers_of
 from ptq_cli.calibration.statistics.recorder import ObserverSet, merged
+from ptq_cli.data.samples import Batch
+from ptq_cli.distributed.process_group import ProcessGroup
+from ptq_cli.models.experts import SeparateExperts
 from ptq_cli.release.results import InputStats
 from ptq_cli.release.simulate import quantize_input
 

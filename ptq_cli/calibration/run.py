@@ -15,18 +15,19 @@ from ptq_cli.calibration.data import TUNING_USES, CalibrationData, unobserved_er
 from ptq_cli.calibration.sequential import BlockSolver
 from ptq_cli.calibration.stage import Solution
 from ptq_cli.calibration.stage_solver import StageSolver
+from ptq_cli.calibration.statistics.inputs import input_stats, is_starved, observers_of, starved_stats
+from ptq_cli.calibration.statistics.outputs import OutputRanges
+from ptq_cli.calibration.statistics.ranges import static_scales
+from ptq_cli.calibration.statistics.recorder import InputRecorder
 from ptq_cli.calibration.tables import quantize_embedding_or_head
 from ptq_cli.calibration.teacher import Teacher, run_teacher
+from ptq_cli.calibration.transforms.rescale import rescalings_of
 from ptq_cli.calibration.tune import tune_block
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.formats.static import KV_CACHE, store_static
 from ptq_cli.kernel.choose import on_threads
 from ptq_cli.models.streamed import StreamedModel, weights_of
-from ptq_cli.calibration.statistics.inputs import input_stats, is_starved, observers_of, starved_stats
-from ptq_cli.calibration.statistics.outputs import OutputRanges
-from ptq_cli.calibration.statistics.ranges import static_scales
-from ptq_cli.calibration.statistics.recorder import InputRecorder
 from ptq_cli.plan.plan import Plan
 from ptq_cli.recipe.model import ActivationKeys
 from ptq_cli.release.manifest import CacheRecord
@@ -34,7 +35,6 @@ from ptq_cli.release.results import Calibrated, InputStats, QuantizedLayer, Resc
 from ptq_cli.release.values import Read, float_weight, written_weight
 from ptq_cli.replay.replay import Replay, is_in_real_pass
 from ptq_cli.replay.taps import hooked
-from ptq_cli.calibration.transforms.rescale import rescalings_of
 
 
 class Calibration:
@@ -69,7 +69,9 @@ class Calibration:
             due = [each for each in plan.costed_layers if each.name not in self._solved]
             teacher = teacher or run_teacher(self._data, self._unscaled, batches, worker, costs_of=due)
             for layer in (each for each in due if each.name in teacher.tables):
-                yield quantize_embedding_or_head(layer, teacher.tables[layer.name], teacher.name, self._unscaled, worker)
+                yield quantize_embedding_or_head(
+                    layer, teacher.tables[layer.name], teacher.name, self._unscaled, worker
+                )
                 self._solved.add(layer.name)
             replay = Replay(self._streams(worker, dataset.samples[0].inputs), batches, worker.activation_bytes, world)
             stream, recorder = replay.streams[0], InputRecorder(lambda: replay.batch.size, is_in_real_pass)

@@ -15,6 +15,8 @@ from ptq_cli.calibration.mixture_solver import MixtureSolver
 from ptq_cli.calibration.original import OUTPUT, Originals, record_original, take_residual, tap_residuals
 from ptq_cli.calibration.stage import Solution
 from ptq_cli.calibration.stage_solver import Observed, StageSolver, trim_after
+from ptq_cli.calibration.statistics.inputs import input_stats, is_starved, observers_of
+from ptq_cli.calibration.statistics.recorder import InputRecorder, ObserverSet, merged
 from ptq_cli.checkpoint.checkpoint import natural_order
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.data.samples import Batch
@@ -23,8 +25,6 @@ from ptq_cli.formats.quantized import Scales
 from ptq_cli.models.experts import mixtures_in
 from ptq_cli.models.graph import is_expert
 from ptq_cli.models.matrices import is_one_product
-from ptq_cli.calibration.statistics.inputs import input_stats, is_starved, observers_of
-from ptq_cli.calibration.statistics.recorder import InputRecorder, ObserverSet, merged
 from ptq_cli.plan.plan import Layer
 from ptq_cli.release.results import InputStats
 from ptq_cli.release.simulate import quantize_input, quantize_input_straight_through

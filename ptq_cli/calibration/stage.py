@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_torch
+from ptq_cli.calibration.statistics.moments import Moments
 from ptq_cli.calibration.teacher import Teacher
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.data.samples import Batch
@@ -15,7 +16,6 @@ from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.formats.quantized import Scales, converted
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.matrices import as_weight, matrix_of, rows_of
-from ptq_cli.calibration.statistics.moments import Moments
 from ptq_cli.plan.plan import Layer, Unit
 from ptq_cli.release.manifest import RoundingRecord
 from ptq_cli.release.records import with_codes

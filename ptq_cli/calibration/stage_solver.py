@@ -7,6 +7,8 @@ from torch import nn
 
 from ptq_cli.base.arrays import to_torch
 from ptq_cli.calibration.stage import Solution, Stage
+from ptq_cli.calibration.statistics.inputs import is_starved, starved_stats
+from ptq_cli.calibration.statistics.recorder import ObserverSet
 from ptq_cli.calibration.teacher import Teacher
 from ptq_cli.checkpoint.checkpoint import natural_order
 from ptq_cli.checkpoint.edited import EditedCheckpoint
@@ -14,8 +16,6 @@ from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.formats.quantized import Scales, converted
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.spill import return_freed_memory
-from ptq_cli.calibration.statistics.inputs import is_starved, starved_stats
-from ptq_cli.calibration.statistics.recorder import ObserverSet
 from ptq_cli.plan.plan import Layer, Plan, Unit
 from ptq_cli.release.results import InputStats
 from ptq_cli.rounding.slabs import Problem, solve_together

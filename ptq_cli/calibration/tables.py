@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ptq_cli.base.arrays import Array, as_float32, to_torch
+from ptq_cli.calibration.statistics.tables import TableStatistics
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.formats.quantized import Scales, converted, joined, row_slices, spread
 from ptq_cli.formats.rows import LazyRows
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.choose import on_threads
-from ptq_cli.calibration.statistics.tables import TableStatistics
 from ptq_cli.plan.plan import Layer
 from ptq_cli.release.manifest import EndLossName, RoundingRecord
 from ptq_cli.release.records import with_codes

@@ -15,6 +15,9 @@ from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.errors import InputError
 from ptq_cli.calibration.data import CalibrationData
 from ptq_cli.calibration.sensitivity import UNREACHED, Sensitivity
+from ptq_cli.calibration.statistics.fisher import FisherSums, table_sensitivity
+from ptq_cli.calibration.statistics.gradients import GradientMoments, OutputCosts
+from ptq_cli.calibration.statistics.tables import TableStatistics, table_observers
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.checkpoint.edits import Rescale
 from ptq_cli.data.samples import Batch
@@ -24,9 +27,6 @@ from ptq_cli.models.graph import TOKEN_TABLES
 from ptq_cli.models.outputs import error_probe, has_classes, kl_probe
 from ptq_cli.models.spill import Allowance, Scratch
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
-from ptq_cli.calibration.statistics.fisher import FisherSums, table_sensitivity
-from ptq_cli.calibration.statistics.gradients import GradientMoments, OutputCosts
-from ptq_cli.calibration.statistics.tables import TableStatistics, table_observers
 from ptq_cli.plan.plan import Layer
 from ptq_cli.release.manifest import EndLossName
 from ptq_cli.replay.backward import BackwardReplay, GradientObserver, Observers

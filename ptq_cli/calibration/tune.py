@@ -12,8 +12,8 @@ from torch import Tensor
 from ptq_cli.calibration.data import TUNING_USES
 from ptq_cli.calibration.original import OUTPUT, record_original
 from ptq_cli.calibration.stage import Solution
-from ptq_cli.models.spill import Stored
 from ptq_cli.calibration.statistics.gradients import OutputCosts, token_weights
+from ptq_cli.models.spill import Stored
 from ptq_cli.recipe.model import TuningKeys
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import TuningRecord

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ptq_cli.calibration.transforms.hadamard import rotated
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.pipeline.job import Job
 from ptq_cli.pipeline.units import quantize_units
@@ -13,7 +14,6 @@ from ptq_cli.release.hashes import Hasher
 from ptq_cli.release.manifest import Manifest
 from ptq_cli.release.results import KeptTensor, QuantizedUnit, Result
 from ptq_cli.release.writer import ReleaseWriter
-from ptq_cli.calibration.transforms.hadamard import rotated
 
 
 def write_release(job: Job, staging: Staging) -> Manifest | None:

@@ -18,9 +18,9 @@ from ptq_cli.plan.plan import Layer, Plan, Unit
 from ptq_cli.plan.resources import (
     Workload,
     block_of,
-    hidden_width,
     distillation_bytes,
     end_loss_disk_bytes,
+    hidden_width,
     judging_bytes,
 )
 from ptq_cli.rounding.methods import MOST_COUPLED_ROWS

@@ -94,8 +94,8 @@ def split_scales(scales: Scales, heights: list[int], scheme: Scheme) -> list[Sca
     return [scales.take(slice(*rows)) if len(heights) > 1 and scheme.block.rows else scales for rows in bounds]
 
 
-def describe_fallback(minmax_fallbacks: int, settings: ScaleSettings) -> str | None:
-    return f"min-max in {minmax_fallbacks} blocks, where {settings.strategy.name} gave no usable range" if minmax_fallbacks else None
+def describe_fallback(blocks: int, settings: ScaleSettings) -> str | None:
+    return f"min-max in {blocks} blocks, where {settings.strategy.name} gave no usable range" if blocks else None
 
 
 def finish(blocks: Blocks, choice: Choice) -> tuple[Scales, int]:

@@ -5,6 +5,7 @@ import numpy as np
 from ptq_cli.base.dtypes import WEIGHT_DTYPES, narrow, widen
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.progress import Progress
+from ptq_cli.calibration.transforms.hadamard import rotated
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.checkpoint.fp8 import dequantized
@@ -19,7 +20,6 @@ from ptq_cli.recipe.model import Transform
 from ptq_cli.release.figures import figure, sqnr_db
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import as_planned
-from ptq_cli.calibration.transforms.hadamard import rotated
 from ptq_cli.verification.result import Check, judged
 from ptq_cli.verification.structure import ParsedRelease
 

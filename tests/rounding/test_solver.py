@@ -8,11 +8,11 @@ from support import randn, relative_error
 from torch import nn
 
 from ptq_cli import Recipe
+from ptq_cli.calibration.statistics.moments import Moments
+from ptq_cli.calibration.statistics.observers import Hessian
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.models.matrices import matrix_of, rows_of
-from ptq_cli.calibration.statistics.moments import Moments
-from ptq_cli.calibration.statistics.observers import Hessian
 from ptq_cli.recipe.merge import resolve
 from ptq_cli.recipe.model import RoundingKeys
 from ptq_cli.recipe.settings import settings_for

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from stand_in_gpu.plugin import install
 import transformers
+from stand_in_gpu.plugin import install
 from support import save, tiny_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -26,9 +26,9 @@ from ptq_cli.base.progress import Progress
 SHRINK = 16
 LENGTHS = """data.samples.TOKENS_PER_BATCH calibration.statistics.sums._TILES_ON_GPU rounding.slabs._ROWS_ON_GPU
     rounding.slabs.MOST_COUPLED_ROWS rounding.feedback._COPIED_ROWS rounding.fit._TRIAL_COLUMNS rounding.fit._TRIAL_ROWS
-    rounding.fit._NOISE_ROWS plan.gpu.MOST_COUPLED_ROWS plan.gpu._MEASURED_BATCH_TOKENS
+    rounding.fit._NOISE_ROWS plan.gpu.MOST_COUPLED_ROWS
     plan.resources.MOST_COUPLED_ROWS plan.resources._JUDGED_POSITIONS evaluation.logits._POSITIONS_AT_ONCE
-    calibration.data._TOKENS_FOR_A_VERDICT budget.measure._MOST_TOKENS"""
+    calibration.data._TOKENS_FOR_A_VERDICT calibration.teacher._TOKENS_FOR_SENSITIVITIES"""
 AREAS = """formats.quantized.GPU_SLICE release.results.SLICE rounding.slabs._BATCH_ON_GPU models.outputs._VALUES_ON_GPU
     models.spill._WORTH_SPILLING calibration.tables._SOLVED_AT_ONCE calibration.data._GPU_BYTES_PER_BATCH
     base.devices.GPU_WORKSPACE plan.gpu.GPU_WORKSPACE plan.gpu.GPU_SLICE plan.gpu._PROBE_BYTES

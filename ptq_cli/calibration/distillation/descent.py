@@ -17,8 +17,8 @@ from torch import Tensor
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import replace_file
 from ptq_cli.base.user_code import blaming
-from ptq_cli.data.samples import Batch
 from ptq_cli.calibration.distillation.student import Student
+from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.outputs import main_output, output_error
 from ptq_cli.models.streamed import StreamedModel

@@ -12,10 +12,10 @@ from torch import Tensor
 from ptq_cli.base.arrays import to_numpy, to_torch
 from ptq_cli.base.devices import torch_threads
 from ptq_cli.calibration.data import TUNING_USES, CalibrationData
-from ptq_cli.checkpoint.edited import EditedCheckpoint
-from ptq_cli.checkpoint.edits import Rescale
 from ptq_cli.calibration.distillation.descent import Descent, Outcome
 from ptq_cli.calibration.distillation.student import Student
+from ptq_cli.checkpoint.edited import EditedCheckpoint
+from ptq_cli.checkpoint.edits import Rescale
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.formats.quantized import Quantized, Scales, converted
 from ptq_cli.kernel.backend import Backend

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_numpy
 from ptq_cli.calibration.sensitivity import UNREACHED, Sensitivity
-from ptq_cli.distributed.process_group import ProcessGroup
-from ptq_cli.models.graph import expert_place
 from ptq_cli.calibration.statistics.sums import ProductSum
 from ptq_cli.calibration.statistics.tables import TableStatistics
+from ptq_cli.distributed.process_group import ProcessGroup
+from ptq_cli.models.graph import expert_place
 from ptq_cli.plan.fused import fused_sets
 from ptq_cli.plan.plan import Layer
 from ptq_cli.rounding.feedback import FactoredHessian

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ptq_cli.calibration.statistics.sums import ProductSum
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.models.spill import Scratch, Stored
-from ptq_cli.calibration.statistics.sums import ProductSum
 from ptq_cli.rounding.slabs import output_tiles
 
 # Of the diagonal. Few positions leave most directions unseen, and errors must not be pushed into those.

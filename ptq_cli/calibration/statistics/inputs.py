@@ -8,10 +8,10 @@ import torch
 
 from ptq_cli.base.arrays import to_numpy
 from ptq_cli.base.errors import InputError
-from ptq_cli.models.graph import expert_place
+from ptq_cli.calibration.statistics.observers import SecondMoment
 from ptq_cli.calibration.statistics.ranges import observers_for, static_scales
 from ptq_cli.calibration.statistics.recorder import ObserverFactories, ObserverSet
-from ptq_cli.calibration.statistics.observers import SecondMoment
+from ptq_cli.models.graph import expert_place
 from ptq_cli.plan.plan import Layer
 from ptq_cli.recipe.model import ActivationKeys
 from ptq_cli.release.figures import figure, outliers

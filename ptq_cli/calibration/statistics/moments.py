@@ -6,9 +6,9 @@ from typing import Literal, cast
 import torch
 from torch import Tensor
 
-from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.calibration.statistics.gradients import token_weights
 from ptq_cli.calibration.statistics.sums import ProductSum
+from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.rounding.fit import NormalEquations
 
 _Sum = Literal["hessian", "input_error", "cross_term"]

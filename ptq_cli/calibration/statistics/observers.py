@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ptq_cli.base.arrays import to_numpy
-from ptq_cli.kernel import _native
 from ptq_cli.calibration.statistics.sums import ProductSum
+from ptq_cli.kernel import _native
 
 
 class Observer(Protocol):

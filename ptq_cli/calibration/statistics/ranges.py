@@ -4,12 +4,12 @@ from functools import partial
 
 import numpy as np
 
+from ptq_cli.calibration.statistics.observers import Histogram, MovingAverage
+from ptq_cli.calibration.statistics.recorder import ObserverFactories, ObserverSet
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.scale_formats import FloatScales
 from ptq_cli.formats.schemes import Activations
 from ptq_cli.kernel.cpu import best_cpu_backend
-from ptq_cli.calibration.statistics.recorder import ObserverFactories, ObserverSet
-from ptq_cli.calibration.statistics.observers import Histogram, MovingAverage
 from ptq_cli.recipe.model import ActivationKeys
 from ptq_cli.scales.blocks import Blocks
 from ptq_cli.scales.grid import Grid

@@ -12,8 +12,8 @@ from typing import TypeVar
 from torch import Tensor, nn
 
 from ptq_cli.base.errors import InputError
-from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.calibration.statistics.observers import Observer, Range
+from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.replay.taps import channel_axis, hooked, tap_cache, tap_input
 
 Kind = TypeVar("Kind")

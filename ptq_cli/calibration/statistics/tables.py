@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ptq_cli.calibration.statistics.sums import ProductSum
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.models.streamed import StreamedModel
-from ptq_cli.calibration.statistics.sums import ProductSum
 from ptq_cli.plan.plan import Layer
 from ptq_cli.replay.backward import GradientObserver
 from ptq_cli.rounding.feedback import FactoredHessian

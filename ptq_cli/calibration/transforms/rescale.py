@@ -16,6 +16,11 @@ from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_numpy
 from ptq_cli.base.dtypes import LIMITS, narrow, widen
+from ptq_cli.calibration.statistics.inputs import is_starved
+from ptq_cli.calibration.statistics.observers import Hessian, Rows, SecondMoment
+from ptq_cli.calibration.statistics.recorder import InputRecorder, ObserverFactories, ObserverSet
+from ptq_cli.calibration.transforms.experts import call_of_expert, consumers_of, expert_layers
+from ptq_cli.calibration.transforms.folds import Fold, Prober
 from ptq_cli.formats.activations import simulate
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.scale_formats import Fp8Scales
@@ -23,9 +28,6 @@ from ptq_cli.models.experts import mixtures_in
 from ptq_cli.models.graph import is_expert
 from ptq_cli.models.matrices import matrix_of
 from ptq_cli.models.streamed import StreamedModel
-from ptq_cli.calibration.statistics.inputs import is_starved
-from ptq_cli.calibration.statistics.recorder import InputRecorder, ObserverFactories, ObserverSet
-from ptq_cli.calibration.statistics.observers import Hessian, Rows, SecondMoment
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.recipe.model import Transform
 from ptq_cli.release.manifest import TransformRecord
@@ -33,8 +35,6 @@ from ptq_cli.release.results import Rescaling
 from ptq_cli.replay.replay import Call, Replay
 from ptq_cli.rounding.feedback import FactoredHessian
 from ptq_cli.scales.grid import Grid
-from ptq_cli.calibration.transforms.experts import call_of_expert, consumers_of, expert_layers
-from ptq_cli.calibration.transforms.folds import Fold, Prober
 
 _STRENGTHS = {"smooth": (0.3, 0.45, 0.6, 0.75, 0.9), "equalize": (0.1, 0.2, 0.3, 0.4, 0.5, 0.65)}
 _ROWS = 384

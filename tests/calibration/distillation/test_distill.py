@@ -93,7 +93,9 @@ def test_verify_still_notices_a_norm_that_distillation_does_not_explain(tiny, qu
 def test_trouble_keeps_the_start_and_says_so(monkeypatch, tiny, quantized, keys, cause):
     still = quantized(source := tiny(**ONE_BLOCK), **distilling(keys, **STILL))
     if cause == "not finite":
-        monkeypatch.setattr("ptq_cli.calibration.distillation.descent.output_error", lambda wanted, *_: (1.0, wanted / 0))
+        monkeypatch.setattr(
+            "ptq_cli.calibration.distillation.descent.output_error", lambda wanted, *_: (1.0, wanted / 0)
+        )
     wild = quantized(source, **distilling(keys, learning_rate=300))
     assert (wild / "model.safetensors").read_bytes() == (still / "model.safetensors").read_bytes()
     assert any(note.startswith("Distillation stopped") and cause in note for note in ptq_cli.inspect(wild)["notes"])

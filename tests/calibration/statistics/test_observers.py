@@ -10,11 +10,11 @@ from support import randn
 from torch import nn
 
 from ptq_cli import InputError
-from ptq_cli.formats.elements import IntFormat
-from ptq_cli.formats.schemes import TENSOR, Activations
+from ptq_cli.calibration.statistics.observers import Hessian, Histogram, MovingAverage, Range, Rows, SecondMoment
 from ptq_cli.calibration.statistics.ranges import observers_for, static_scales
 from ptq_cli.calibration.statistics.recorder import InputRecorder, ObserverSet
-from ptq_cli.calibration.statistics.observers import Hessian, Histogram, MovingAverage, Range, Rows, SecondMoment
+from ptq_cli.formats.elements import IntFormat
+from ptq_cli.formats.schemes import TENSOR, Activations
 from ptq_cli.recipe.model import ActivationKeys
 
 VALUES = randn(12, 500, 16) ** 3 * torch.logspace(-3, 0, 12)[:, None, None] + 0.01
