@@ -18,7 +18,7 @@ from pathlib import Path
 from processes import PTQ, measure
 from synthetic import LLAMA_3_8B, generated
 
-from ptq_cli.base.page_cache import release_pages
+from ptq_cli.base.files import release_pages
 
 
 def copy_and_hash(source: Path, folder: Path) -> str:

@@ -17,7 +17,7 @@ from ptq_cli.checkpoint.checkpoint import (
     open_checkpoint,
     read_checkpoint,
 )
-from ptq_cli.checkpoint.fp8 import dequantized
+from ptq_cli.checkpoint.dequantize import dequantized
 from ptq_cli.checkpoint.header import PICKLE_ADVICE, read_header
 from ptq_cli.checkpoint.stamps import Stamp
 

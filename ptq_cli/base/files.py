@@ -1,18 +1,20 @@
-"""Reading, copying, replacing, syncing and hashing files."""
+"""Reading, copying, replacing, syncing and hashing files, and advising the system on their cached pages."""
 
 import contextlib
 import errno
 import hashlib
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from ptq_cli.base.errors import InputError
-from ptq_cli.base.page_cache import release_pages
 
 _HASHED_AT_ONCE = 1 << 18
 _TURNS_PER_RELEASE = 128
+# Linux cuts a request short at the size of the device's largest read.
+_REQUESTED_AT_ONCE = 1 << 20
 
 
 @contextlib.contextmanager
@@ -86,3 +88,22 @@ def hash_range(
             digest.update(buffer[:count])
             if releases_pages and (turn % _TURNS_PER_RELEASE == 0 or file.tell() == stop):
                 release_pages(path, start, file.tell() - start)
+
+
+def release_pages(path: Path, offset: int, length: int) -> None:
+    """Advises Linux to drop a range of a file from its page cache. Elsewhere, or if it fails, nothing happens.
+
+    A model too large for the cache loses each page before it is read again. Keeping them only pushes out what other
+    programs have cached, and fresh pages cost more than reused ones, above all in a virtual machine.
+    """
+    if sys.platform == "linux" and length:  # a length of 0 would mean the rest of the file
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), offset, length, os.POSIX_FADV_DONTNEED)
+
+
+def request_pages(path: Path, offset: int, length: int) -> None:
+    """Advises Linux to read a range of a file into its page cache."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            for start in range(offset, offset + length, _REQUESTED_AT_ONCE):
+                os.posix_fadvise(file.fileno(), start, _REQUESTED_AT_ONCE, os.POSIX_FADV_WILLNEED)

@@ -18,8 +18,7 @@ from ptq_cli.calibration.sensitivity import UNREACHED, Sensitivity
 from ptq_cli.calibration.statistics.fisher import FisherSums, table_sensitivity
 from ptq_cli.calibration.statistics.gradients import GradientMoments, OutputCosts
 from ptq_cli.calibration.statistics.tables import TableStatistics, table_observers
-from ptq_cli.checkpoint.edited import EditedCheckpoint
-from ptq_cli.checkpoint.edits import Rescale
+from ptq_cli.checkpoint.edited import EditedCheckpoint, Rescale
 from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.experts import mixtures_in

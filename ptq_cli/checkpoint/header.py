@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from ptq_cli.base import limits
-from ptq_cli.base.dtypes import DTYPES
+from ptq_cli.base.dtypes import DTYPES, LIMITS
 from ptq_cli.base.errors import InputError
-from ptq_cli.base.files import reading
-from ptq_cli.base.page_cache import release_pages, request_pages
+from ptq_cli.base.files import reading, release_pages, request_pages
 from ptq_cli.checkpoint.stamps import Stamp
 from ptq_cli.formats.layout import Slot
 
@@ -182,3 +181,26 @@ def _diagnose(path: Path, start: bytes) -> str:
     if len(start) <= 8:
         return f"{path} is truncated: it has only {len(start)} bytes. Download or copy it again."
     return f"{path} is not a safetensors file: it is binary data with no valid header. Check the path."
+
+
+def read_finite(tensor: StoredTensor, rows: slice | None = None) -> np.ndarray:
+    values = tensor.read(rows)
+    require_finite(tensor, values)
+    return values
+
+
+def require_finite(tensor: StoredTensor, values: np.ndarray) -> None:
+    """Raise if `values`, some or all of `tensor`, hold a NaN or an infinity."""
+    if tensor.dtype not in LIMITS or not values.size:
+        return
+    # The bits of floats of one sign order like integers, and integer maxima vectorize for every dtype.
+    width = values.dtype.itemsize
+    sign = 1 << (8 * width - 1)
+    largest = max(int(values.view(f"i{width}").max()), int(values.view(f"u{width}").max()) - sign)
+    infinity = LIMITS[tensor.dtype].infinity_bits
+    is_mask = "mask" in tensor.name.rpartition(".")[2]  # attention masks hold -inf on purpose
+    if largest > infinity or (largest == infinity and not is_mask):
+        raise InputError(
+            f"{tensor.name!r} in {tensor.path} holds {'NaN' if largest > infinity else 'Inf'} values. "
+            "The checkpoint is broken; export it again."
+        )

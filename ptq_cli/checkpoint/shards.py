@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from ptq_cli.base.dtypes import DTYPES
-from ptq_cli.base.page_cache import release_pages
+from ptq_cli.base.files import release_pages
 from ptq_cli.checkpoint.checkpoint import INDEX, WEIGHTS
-from ptq_cli.checkpoint.finite import require_finite
-from ptq_cli.checkpoint.header import StoredTensor
+from ptq_cli.checkpoint.header import StoredTensor, require_finite
 from ptq_cli.formats.layout import Slot
 
 DEFAULT_SHARD_BYTES = 5_000_000_000

@@ -10,8 +10,7 @@ from gguf import GGMLQuantizationType as Type
 from ptq_cli.base.dtypes import widen
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress
-from ptq_cli.checkpoint.finite import read_finite
-from ptq_cli.checkpoint.header import StoredTensor
+from ptq_cli.checkpoint.header import StoredTensor, read_finite
 from ptq_cli.export.gguf_carry import Drift, carried_rows
 from ptq_cli.formats.quantized import row_slices
 from ptq_cli.ggml.form import FileTensor, GgufLayout

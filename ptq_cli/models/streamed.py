@@ -18,12 +18,12 @@ from ptq_cli.base.arrays import to_numpy, to_torch
 from ptq_cli.base.errors import InputError, require_fit
 from ptq_cli.base.user_code import blaming
 from ptq_cli.checkpoint.checkpoint import Checkpoint, Stack
-from ptq_cli.checkpoint.finite import read_finite
+from ptq_cli.checkpoint.header import read_finite
 from ptq_cli.models.architecture import empty_model, is_optional, key_renamer, whole_model
 from ptq_cli.models.attention import quick_attention
 from ptq_cli.models.code import ModelCode
+from ptq_cli.models.experts import separate_experts
 from ptq_cli.models.graph import module_of
-from ptq_cli.models.separation import separate_experts
 from ptq_cli.models.spill import Spill
 from ptq_cli.models.uploads import Uploads
 

@@ -6,7 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_c
 import numpy as np
 
 from ptq_cli.checkpoint.edited import EditedCheckpoint
-from ptq_cli.checkpoint.finite import require_finite
+from ptq_cli.checkpoint.header import require_finite
 from ptq_cli.formats.quantized import Scales, row_slices
 from ptq_cli.formats.rows import LazyRows
 from ptq_cli.kernel.backend import Backend

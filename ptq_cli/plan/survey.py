@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.checkpoint.checkpoint import Checkpoint
-from ptq_cli.checkpoint.fp8 import dequantized
+from ptq_cli.checkpoint.dequantize import dequantized
 from ptq_cli.checkpoint.stacks import unstacked
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.families import FAMILIES, fits_table, known_graph

@@ -21,7 +21,7 @@ from ptq_cli.checkpoint.checkpoint import (
     read_checkpoint,
     read_json_object,
 )
-from ptq_cli.checkpoint.fp8 import dequantized
+from ptq_cli.checkpoint.dequantize import dequantized
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.checkpoint.stacks import unstacked_as
 from ptq_cli.formats.layout import Slot, WeightLayout, from_matrix

@@ -11,8 +11,8 @@ from ptq_cli.adapters.views import Merged
 from ptq_cli.base.arrays import Array, to_numpy
 from ptq_cli.base.errors import CheckError, InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, natural_order
+from ptq_cli.checkpoint.dequantize import Decoded
 from ptq_cli.checkpoint.header import StoredTensor
-from ptq_cli.checkpoint.packed import Decoded
 from ptq_cli.checkpoint.stacks import ExpertMatrix
 from ptq_cli.formats.encode import SquaredErrors
 from ptq_cli.formats.layout import Slot

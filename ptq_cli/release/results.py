@@ -8,8 +8,7 @@ import numpy as np
 
 from ptq_cli.base.arrays import Array, as_float32
 from ptq_cli.base.errors import InputError
-from ptq_cli.checkpoint.edited import EditedCheckpoint
-from ptq_cli.checkpoint.edits import Rescale
+from ptq_cli.checkpoint.edited import EditedCheckpoint, Rescale
 from ptq_cli.formats.encode import SquaredErrors, round_to_nearest
 from ptq_cli.formats.quantized import Scales, row_slices, slice_size
 from ptq_cli.formats.rows import SLICE

@@ -4,7 +4,7 @@ import numpy as np
 
 from ptq_cli.base.files import sha256
 from ptq_cli.base.version import __version__
-from ptq_cli.checkpoint.edits import Rescale
+from ptq_cli.checkpoint.edited import Rescale
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.plan import Plan
 from ptq_cli.release.journal import Entry

@@ -11,7 +11,7 @@ from ptq_cli.base.arrays import row_ranges
 from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
 from ptq_cli.base.errors import InputError
 from ptq_cli.checkpoint.checkpoint import Checkpoint, Stack, is_gguf
-from ptq_cli.checkpoint.fp8 import dequantized
+from ptq_cli.checkpoint.dequantize import dequantized
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.formats.quantized import row_slices, slice_size

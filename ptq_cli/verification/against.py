@@ -7,8 +7,8 @@ from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.progress import Progress
 from ptq_cli.calibration.transforms.hadamard import rotated
 from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.dequantize import dequantized
 from ptq_cli.checkpoint.edited import EditedCheckpoint
-from ptq_cli.checkpoint.fp8 import dequantized
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.checkpoint.stacks import unstacked
 from ptq_cli.formats.encode import row_energy

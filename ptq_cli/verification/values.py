@@ -8,7 +8,7 @@ import numpy as np
 from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint
-from ptq_cli.checkpoint.finite import require_finite
+from ptq_cli.checkpoint.header import require_finite
 from ptq_cli.formats.elements import FP8_DTYPES
 from ptq_cli.formats.schemes import TENSOR
 from ptq_cli.models.graph import module_of

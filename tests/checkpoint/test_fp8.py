@@ -11,7 +11,7 @@ from support import load_in_transformers, logits, randn, read_json, relative_err
 import ptq_cli
 from ptq_cli import InputError
 from ptq_cli.checkpoint.checkpoint import open_checkpoint
-from ptq_cli.checkpoint.fp8 import dequantized
+from ptq_cli.checkpoint.dequantize import dequantized
 
 
 def in_tiles(weight, tile, dtype=torch.float8_e4m3fn):

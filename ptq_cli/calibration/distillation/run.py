@@ -14,8 +14,7 @@ from ptq_cli.base.devices import torch_threads
 from ptq_cli.calibration.data import TUNING_USES, CalibrationData
 from ptq_cli.calibration.distillation.descent import Descent, Outcome
 from ptq_cli.calibration.distillation.student import Student
-from ptq_cli.checkpoint.edited import EditedCheckpoint
-from ptq_cli.checkpoint.edits import Rescale
+from ptq_cli.checkpoint.edited import EditedCheckpoint, Rescale
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.formats.quantized import Quantized, Scales, converted
 from ptq_cli.kernel.backend import Backend

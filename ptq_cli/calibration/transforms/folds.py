@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ptq_cli.checkpoint.edits import Rescale
+from ptq_cli.checkpoint.edited import Rescale
 from ptq_cli.models.architecture import text_config
 from ptq_cli.models.matrices import output_axis
 from ptq_cli.models.spill import tensors_in

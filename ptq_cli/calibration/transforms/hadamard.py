@@ -4,9 +4,8 @@ import numpy as np
 
 from ptq_cli.base.dtypes import widen
 from ptq_cli.checkpoint.checkpoint import Checkpoint
-from ptq_cli.checkpoint.edited import EditedCheckpoint
-from ptq_cli.checkpoint.edits import Edit, Fill, Rescale, Rotate
-from ptq_cli.checkpoint.finite import read_finite
+from ptq_cli.checkpoint.edited import Edit, EditedCheckpoint, Fill, Rescale, Rotate
+from ptq_cli.checkpoint.header import read_finite
 from ptq_cli.plan.rotation import Rotation
 
 _LARGEST_FACTOR = 64

@@ -10,7 +10,7 @@ from support import load_in_transformers, logits, randn, read_json, relative_err
 import ptq_cli
 from ptq_cli import InputError
 from ptq_cli.calibration.transforms.hadamard import orthogonal_factors
-from ptq_cli.checkpoint.edits import Rotate
+from ptq_cli.checkpoint.edited import Rotate
 from ptq_cli.pipeline.units import quantize_units
 
 HADAMARD = {"kind": "hadamard"}
