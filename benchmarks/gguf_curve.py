@@ -43,7 +43,7 @@ def made(path: Path, make: Callable[[Path], object]) -> Path:
 
 def write_float(model: str, path: Path) -> None:
     """What llama.cpp's converter would write, which is in no package."""
-    from ptq_cli.export.to_gguf import write_float_gguf
+    from ptq_cli.targets.gguf.export import write_float_gguf
 
     write_float_gguf(model, path)
 

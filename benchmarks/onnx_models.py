@@ -24,10 +24,10 @@ from processes import local_model
 
 import ptq_cli
 from ptq_cli.base.progress import Progress
-from ptq_cli.export.onnx.graphs import Graph
-from ptq_cli.export.onnx.trace import write_graph
-from ptq_cli.export.onnx.weights import OnnxWeights
 from ptq_cli.pipeline.export import export
+from ptq_cli.targets.onnx.graphs import Graph
+from ptq_cli.targets.onnx.trace import write_graph
+from ptq_cli.targets.onnx.weights import OnnxWeights
 
 MINILM, RESNET = "sentence-transformers/all-MiniLM-L6-v2", "microsoft/resnet-50"
 BATCH, SENTENCES, TIMED_BATCHES, ROUNDS = 16, 256, 2, 5

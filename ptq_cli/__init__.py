@@ -9,11 +9,11 @@ from ptq_cli.base.version import __version__ as __version__
 if TYPE_CHECKING:
     from ptq_cli.evaluation.run import evaluate
     from ptq_cli.pipeline.quantize import quantize
+    from ptq_cli.pipeline.verify import verify
     from ptq_cli.recipe.model import Recipe
     from ptq_cli.recipe.plugins import register_loss, register_strategy
     from ptq_cli.release.load import load
     from ptq_cli.report.inspection import inspect
-    from ptq_cli.verification.run import verify
 
 __all__ = [
     "CheckError",
@@ -39,7 +39,7 @@ _HOMES = {
     "quantize": "pipeline.quantize",
     "register_loss": "recipe.plugins",
     "register_strategy": "recipe.plugins",
-    "verify": "verification.run",
+    "verify": "pipeline.verify",
 }
 
 

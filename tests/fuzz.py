@@ -12,7 +12,7 @@ from pathlib import Path
 
 import ptq_cli
 from ptq_cli.base.errors import CheckError, InputError
-from ptq_cli.report.diff import diff
+from ptq_cli.pipeline.diff import diff
 from ptq_cli.report.formats import spreadsheet
 from ptq_cli.report.inspection import Inspector
 from ptq_cli.report.page import html_page

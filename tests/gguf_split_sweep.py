@@ -19,8 +19,8 @@ from llama_cpp import token_ids
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
 from ptq_cli import InputError
-from ptq_cli.ggml.splits import SPLITS
-from ptq_cli.ggml.tokenizer import GgufTokenizer
+from ptq_cli.targets.gguf.splits import SPLITS
+from ptq_cli.targets.gguf.tokenizer import GgufTokenizer
 
 BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 WORDS = pre_tokenizers.ByteLevel(add_prefix_space=False)

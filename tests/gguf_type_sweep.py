@@ -18,9 +18,9 @@ import safetensors.numpy
 from ml_dtypes import bfloat16
 
 import ptq_cli
-from ptq_cli.export.gguf_carry import Drift, carried_rows
 from ptq_cli.formats.block_types import BLOCK_TYPES
 from ptq_cli.release.reader import open_release
+from ptq_cli.targets.gguf.carry import Drift, carried_rows
 
 TYPES = [*BLOCK_TYPES, "MXFP4"]
 # What has the magnitude, among weights of 0.02.

@@ -26,8 +26,8 @@ import ptq_cli
 from ptq_cli.base.progress import Progress
 from ptq_cli.models.architecture import quietly
 from ptq_cli.pipeline.export import export
-from ptq_cli.plan.mlx import config_objections, model_objections, spelt_out
-from ptq_cli.plan.mlx_families import FAMILIES
+from ptq_cli.targets.mlx.config import config_objections, model_objections, spelt_out
+from ptq_cli.targets.mlx.families import FAMILIES
 
 _MODULES = Path(mlx_lm.models.__file__).parent.glob("*.py")
 IN_MLX = sorted({each.stem for each in _MODULES if "\nclass Model(" in each.read_text()} | MODEL_REMAPPING.keys())

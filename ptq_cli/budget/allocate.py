@@ -30,7 +30,7 @@ from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import BudgetRecord
 
 if TYPE_CHECKING:
-    from ptq_cli.ggml.form import GgufLayout
+    from ptq_cli.targets.gguf.form import GgufLayout
 
 DRAFT_TYPE = "q5-1"
 """It divides any row that another GGUF type does, and suits any method."""
@@ -169,7 +169,7 @@ class Allocator:
         """The size in bits under `chosen`: of the files for --fit, and otherwise of the quantized layers."""
         plan = make_plan(self.source, self._recipe(chosen), self.code, form=self.draft.form)
         if self.budget.fit and plan.form:
-            from ptq_cli.plan.gguf import file_bytes
+            from ptq_cli.targets.gguf.planning import file_bytes
 
             return 8 * file_bytes(plan, plan.layers)
         if self.budget.fit:

@@ -9,17 +9,17 @@ from ptq_cli.base.errors import InputError, listing
 from ptq_cli.formats.block_types import BLOCK_TYPES
 from ptq_cli.formats.schemes import named_scheme, scheme_key
 from ptq_cli.models.graph import is_expert
-from ptq_cli.plan.experts import wants_groups
-from ptq_cli.plan.exports import EXPORT_TARGETS, WIDTHS, layer_objection, stored_group
 from ptq_cli.plan.fused import fused_sets
 from ptq_cli.plan.make import under_settings
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.plan.select import aliases_of
-from ptq_cli.plan.targets import SERVING, layer_objections, split_objections
 from ptq_cli.recipe.merge import under_rule
 from ptq_cli.recipe.model import BudgetKeys, Recipe, Rule
 from ptq_cli.recipe.patterns import NameIndex
 from ptq_cli.recipe.settings import LayerSettings, settings_for
+from ptq_cli.targets.auto.target import wants_groups
+from ptq_cli.targets.compressed.target import SERVING, layer_objections, split_objections
+from ptq_cli.targets.integers.target import EXPORT_TARGETS, WIDTHS, layer_objection, stored_group
 
 _GROUP_SIZES = (128, 64, 32)
 

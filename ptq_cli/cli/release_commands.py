@@ -11,7 +11,7 @@ import ptq_cli
 from ptq_cli.cli import options
 from ptq_cli.cli.progress import reporting
 from ptq_cli.cli.terminal import print_json, print_lines, tell
-from ptq_cli.export import registry
+from ptq_cli.targets import registry
 
 _FORMATS = " ".join(f"{name}: {exporter.help}." for name, exporter in registry.EXPORTERS.items())
 _FILE_FORMATS = " or ".join(name for name, exporter in registry.EXPORTERS.items() if exporter.writes_file)
@@ -172,7 +172,7 @@ def diff(
 ) -> None:
     """Compare two releases: recipe, source, size, scales and errors."""
     from ptq_cli.cli.checks import Reports, show_diff
-    from ptq_cli.report.diff import diff as compare
+    from ptq_cli.pipeline.diff import diff as compare
 
     limits = (max_sqnr_drop, max_scale_change, max_size_increase)
     if not all(limit is None or math.isfinite(limit) for limit in limits):

@@ -12,11 +12,11 @@ from ptq_cli.checkpoint.checkpoint import Checkpoint, is_gguf
 from ptq_cli.evaluation.tables import Table
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.streamed import StreamedModel, Weights
-from ptq_cli.release.gguf import open_gguf
-from ptq_cli.release.gguf_pair import GgufPair
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import as_planned, open_release
 from ptq_cli.release.simulate import attach_quantizers
+from ptq_cli.targets.gguf.pair import GgufPair
+from ptq_cli.targets.gguf.release import open_gguf
 
 
 @dataclass(frozen=True)

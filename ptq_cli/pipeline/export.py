@@ -9,12 +9,12 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress, optional_step
 from ptq_cli.checkpoint.checkpoint import ADAPTER_CONFIG, is_gguf
 from ptq_cli.checkpoint.companions import CARD
-from ptq_cli.export.registry import EXPORTERS, exporter
 from ptq_cli.release.destination import clear, staged, staged_file
 from ptq_cli.release.reader import open_release
 from ptq_cli.release.shipment import Shipment
 from ptq_cli.report.card import Card, checked_name
 from ptq_cli.report.uses import export_uses
+from ptq_cli.targets.registry import EXPORTERS, exporter
 
 
 def export(

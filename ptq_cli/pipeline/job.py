@@ -88,7 +88,7 @@ def fit_job(request: Request, plan: Plan, output: Path, worker: Worker, draft: J
     if lack := world.first_given(gpu.lack):
         return fit_job(request, plan, output, worker.on_cpu(lack))
     if plan.recipe.target == "onnx" and not plan.is_draft:
-        from ptq_cli.export.to_onnx import require_traceable
+        from ptq_cli.targets.onnx.export import require_traceable
 
         require_traceable(plan.source, request.code, data.given.samples if data and data.given else [])
     resources = Resources.of(plan, request.shipment.nbytes, gpu.load, worker.max_memory)

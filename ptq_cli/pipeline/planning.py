@@ -46,8 +46,8 @@ def plan_job(request: Request, recipe: Recipe, worker: Worker) -> "Job | Budgete
         return fit_job(request, plan, folder, worker)
 
     from ptq_cli.budget.allocate import Allocator
-    from ptq_cli.budget.mixes import plan_mix
     from ptq_cli.pipeline.budgeted import Budgeted
+    from ptq_cli.targets.gguf.mixes import plan_mix
 
     chooser = plan_mix if is_mix(recipe.scheme, recipe.target) else Allocator.of
     if isinstance(found := chooser(source, recipe, code, request.shard_bytes), Plan):

@@ -26,7 +26,6 @@ from ptq_cli.pipeline.planning import completed, plan_job
 from ptq_cli.pipeline.quality import Figures, with_quality
 from ptq_cli.pipeline.smallest import write_smallest
 from ptq_cli.pipeline.write import write_release
-from ptq_cli.plan.exports import EXPORT_TARGETS
 from ptq_cli.recipe.model import FOLDER_RUNTIMES, Recipe
 from ptq_cli.release.assemble import write_manifest
 from ptq_cli.release.destination import FileStaging, Staging, check_card_beside, staged_together
@@ -36,6 +35,7 @@ from ptq_cli.release.shipment import Shipment
 from ptq_cli.report.card import Card, checked_name, is_misleading
 from ptq_cli.report.documents import plan_document, release_document
 from ptq_cli.report.uses import release_uses
+from ptq_cli.targets.integers.target import EXPORT_TARGETS
 from ptq_cli.verification.verdict import advice
 
 _WORTH_TELLING_SECONDS = 60
@@ -151,7 +151,7 @@ def _concluded(
     """Makes a judged release ready to publish. Returns its manifest and any checks, or raises CheckError."""
     plan, release = job.plan, staging.new
     if isinstance(staging, FileStaging) and plan.form:
-        from ptq_cli.export.to_gguf import write_with_manifest
+        from ptq_cli.targets.gguf.export import write_with_manifest
 
         release = staging.file
         manifest = write_with_manifest(open_release(staging.new), plan.form, release, job.worker.progress)
@@ -200,7 +200,7 @@ def _next_steps(job: Job, source: str | os.PathLike[str], manifest: Manifest) ->
 
 def _check_gates(job: Job, source: str | os.PathLike[str], release: Path, figures: Figures | None) -> dict[str, Any]:
     """Returns `verify`'s document for the staged `release`, or raises CheckError and leaves it there."""
-    from ptq_cli.verification.run import verify
+    from ptq_cli.pipeline.verify import verify
 
     recipe, worker = job.plan.recipe, job.worker
     assert recipe.gates is not None

@@ -7,8 +7,8 @@ from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.families import fits_table
 from ptq_cli.models.graph import ModuleGraph, expert_place, is_expert
-from ptq_cli.plan.config import release_config
 from ptq_cli.plan.plan import Plan
+from ptq_cli.targets.compressed.config import release_config
 
 
 def checked_against_config(

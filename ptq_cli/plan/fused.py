@@ -8,7 +8,7 @@ from ptq_cli.base.errors import InputError, listing
 from ptq_cli.formats.schemes import TENSOR
 from ptq_cli.models.graph import module_of
 from ptq_cli.plan.plan import Layer, Unit
-from ptq_cli.plan.runtimes import FUSED_SETS
+from ptq_cli.targets.compressed.names import FUSED_SETS
 
 _SET_OF = {member: members for members in FUSED_SETS for member in members}
 

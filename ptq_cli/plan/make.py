@@ -9,21 +9,22 @@ from ptq_cli.checkpoint.checkpoint import Checkpoint, config_dtype
 from ptq_cli.formats.schemes import FLOAT_SCALES
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import ModuleGraph, is_expert, module_of
-from ptq_cli.plan.config import wants_dequantize
-from ptq_cli.plan.experts import is_only_for_servers, serving_notes, with_groups
-from ptq_cli.plan.exports import EXPORT_TARGETS, for_export, require_exportable
 from ptq_cli.plan.fit import loading_fault
 from ptq_cli.plan.fused import work_units
 from ptq_cli.plan.groups import settle_group_sizes
-from ptq_cli.plan.mlx import SPLIT_BY_MLX
 from ptq_cli.plan.plan import Layer, LayoutName, Plan
 from ptq_cli.plan.sampling import with_calibration_defaults
 from ptq_cli.plan.select import select
-from ptq_cli.plan.served import without_float_only
 from ptq_cli.plan.steps import check_steps, plan_transforms
 from ptq_cli.plan.survey import survey
 from ptq_cli.plan.tables import with_head_quantized
-from ptq_cli.plan.targets import (
+from ptq_cli.recipe.merge import overruled_method, resolve
+from ptq_cli.recipe.model import Recipe, ScaleKeys
+from ptq_cli.recipe.settings import LayerSettings, settings_for
+from ptq_cli.targets.auto.target import is_only_for_servers, serving_notes, with_groups
+from ptq_cli.targets.compressed.config import wants_dequantize
+from ptq_cli.targets.compressed.served import without_float_only
+from ptq_cli.targets.compressed.target import (
     SERVING,
     fused_objections,
     hardware_note,
@@ -31,12 +32,11 @@ from ptq_cli.plan.targets import (
     split_objections,
     takes_negative_scales,
 )
-from ptq_cli.recipe.merge import overruled_method, resolve
-from ptq_cli.recipe.model import Recipe, ScaleKeys
-from ptq_cli.recipe.settings import LayerSettings, settings_for
+from ptq_cli.targets.integers.target import EXPORT_TARGETS, for_export, require_exportable
+from ptq_cli.targets.mlx.config import SPLIT_BY_MLX
 
 if TYPE_CHECKING:
-    from ptq_cli.ggml.form import GgufLayout
+    from ptq_cli.targets.gguf.form import GgufLayout
 
 # Layers below this share of the weights are not worth a layout that no runtime loads.
 _MINOR_SHARE = 0.25
@@ -57,7 +57,7 @@ def make_plan(
     source, graph = survey(source, recipe, code, notes)
     rotations, source, graph = plan_transforms(recipe, source, graph, notes)
     if recipe.target == "gguf":
-        from ptq_cli.plan import gguf
+        from ptq_cli.targets.gguf import planning as gguf
 
         gguf.check_steps_for_gguf(recipe)
         form = form or gguf.gguf_form(source, graph, recipe.gguf_template)

@@ -18,7 +18,7 @@ from ptq_cli.recipe.model import Recipe, Transform
 from ptq_cli.recipe.settings import LayerSettings
 
 if TYPE_CHECKING:
-    from ptq_cli.ggml.form import GgufLayout
+    from ptq_cli.targets.gguf.form import GgufLayout
 
 LayoutName = Literal["compressed-tensors", "ptq"]
 

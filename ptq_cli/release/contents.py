@@ -12,11 +12,11 @@ from ptq_cli.formats.layout import WeightLayout
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import ModuleGraph, Role, expert_place
-from ptq_cli.plan.config import SERVED_ONLY
 from ptq_cli.plan.plan import module_names
 from ptq_cli.plan.survey import roles_in
 from ptq_cli.release.declared import Declared, Group, Targets
 from ptq_cli.release.stored import StoredLayer
+from ptq_cli.targets.compressed.config import SERVED_ONLY
 
 _PART = re.compile(r"(.*)\.(weight_(packed|shape|g_idx)|(weight|input|output)_(scale|zero_point|global_scale))", re.S)
 CACHE_SCALE = re.compile(r".*\.[qkv]_(scale|zero_point)", re.S)

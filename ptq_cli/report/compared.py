@@ -50,8 +50,8 @@ def compared_release(path: str | os.PathLike[str]) -> Compared:
 
 
 def compared_gguf(path: str | os.PathLike[str]) -> Compared:
-    from ptq_cli.release.gguf import open_gguf, scales_in
-    from ptq_cli.report.gguf import GgufInspector
+    from ptq_cli.targets.gguf.inspection import GgufInspector
+    from ptq_cli.targets.gguf.release import open_gguf, scales_in
 
     release = open_gguf(path)
     release.require_intact()

@@ -27,7 +27,7 @@ def plan_document(
     nbytes = sum(slot.nbytes for group in plan.slots(tied) for slot in group.values())
     layout: str = plan.layout
     if is_gguf(output):
-        from ptq_cli.plan.gguf import file_bytes
+        from ptq_cli.targets.gguf.planning import file_bytes
 
         layout, nbytes = "gguf", file_bytes(plan, plan.layers)
     document = {

@@ -28,7 +28,7 @@ from ptq_cli.report.formats import Document
 from ptq_cli.report.names import filtered, find
 
 if TYPE_CHECKING:
-    from ptq_cli.report.gguf import GgufInspector
+    from ptq_cli.targets.gguf.inspection import GgufInspector
 
 _READERS = 2
 
@@ -44,8 +44,8 @@ def inspect(path: str | os.PathLike[str], *, tensor: str | None = None, filter: 
 def inspector_of(path: str | os.PathLike[str]) -> "Inspector | GgufInspector":
     if not is_gguf(path):
         return Inspector(path)
-    from ptq_cli.release.gguf import open_gguf
-    from ptq_cli.report.gguf import GgufInspector
+    from ptq_cli.targets.gguf.inspection import GgufInspector
+    from ptq_cli.targets.gguf.release import open_gguf
 
     return GgufInspector(open_gguf(path))
 

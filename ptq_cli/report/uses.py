@@ -11,7 +11,7 @@ from ptq_cli.models.usage import architecture_of, encoder_class, loading_lines
 from ptq_cli.release.contents import read_contents
 from ptq_cli.release.declared import Declared
 from ptq_cli.release.manifest import Manifest
-from ptq_cli.verification.runtimes import target_problems
+from ptq_cli.targets.serving.lookup import target_problems
 
 _SERVERS = {"vllm": ("vLLM", "vllm serve"), "sglang": ("SGLang", "python -m sglang.launch_server --model-path")}
 _PYTHON = "Python, with the folder's path or its id on the Hub:"

@@ -16,13 +16,13 @@ from ptq_cli.formats.layout import Slot
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.static import KV_CACHE, static_slots
 from ptq_cli.models.graph import REASONS
-from ptq_cli.plan.config import PTQ_LAYOUT
 from ptq_cli.release.contents import Contents, read_contents
 from ptq_cli.release.declared import Declared
 from ptq_cli.release.manifest import KeptRecord, Manifest
 from ptq_cli.release.reader import NewerFormatError, Release, read_manifest
 from ptq_cli.release.records import totals
 from ptq_cli.release.stored import StoredLayer
+from ptq_cli.targets.compressed.config import PTQ_LAYOUT
 from ptq_cli.verification.result import Check, judged, skipped
 from ptq_cli.verification.values import fused_problems, value_problems
 

@@ -16,7 +16,7 @@ from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.cuda import CudaBackend
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.models.graph import Role
-from ptq_cli.plan.targets import layer_objections
+from ptq_cli.targets.compressed.target import layer_objections
 
 
 @dataclass(frozen=True)

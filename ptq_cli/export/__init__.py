@@ -1,1 +1,0 @@
-"""Writing a release in other formats."""

@@ -1,0 +1,1 @@
+"""The compressed-tensors layout, which transformers, vLLM and SGLang all load."""

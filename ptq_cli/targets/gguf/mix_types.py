@@ -1,0 +1,103 @@
+"""The type that llama-quantize gives each tensor under each of its names, as of llama.cpp's build 9222."""
+
+import re
+from collections.abc import Container
+
+from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType
+from ptq_cli.formats.mixes import MIXES
+from ptq_cli.formats.schemes import scheme_key
+from ptq_cli.targets.gguf.form import EMBEDDINGS, HEAD, GgufLayout
+
+# For rows that are no multiple of 256. For the first two it has Q4_0, of the same size, which loses more.
+_FALLBACKS = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
+_VALUES = re.compile(r".*attn_(v|qkv|kv_b)\.weight")
+_BLOCKS_OF_70B = 80
+
+
+def mix_types(name: str, form: GgufLayout, quantized: Container[str], has_data: bool) -> dict[str, BlockType]:
+    """The type of each of the source's `quantized` layers. Data stands for llama.cpp's importance matrix."""
+    tensors = [each for each in form.tensors if each.parts and each.parts[0].source in quantized]
+    model, usual = _Model(form, has_data), MIXES.get(scheme_key(name)) or BLOCK_TYPES[name]
+    values = sorted((each.name for each in form.tensors if _VALUES.fullmatch(each.name)), key=block_of)
+    head = HEAD if any(each.name == HEAD for each in form.tensors) else EMBEDDINGS
+    types = {}
+    for tensor in tensors:
+        raised = None
+        if tensor.name == head:
+            raised = "Q8_0" if form.architecture == "falcon" or name == "Q8_0" else "Q6_K"
+        elif tensor.name in values:
+            raised = model.values(name, values.index(tensor.name), len(values))
+        elif "ffn_down" in tensor.name:
+            raised = model.down(name, block_of(tensor.name))
+        elif tensor.name.endswith("attn_output.weight"):
+            raised = model.attention_output(name)
+        elif tensor.name.endswith("attn_k.weight") and model.has_eight_experts:
+            raised = "Q8_0"
+        kind = BLOCK_TYPES[raised] if raised else usual
+        types[tensor] = BLOCK_TYPES[_FALLBACKS[kind.name]] if tensor.shape[-1] % kind.size else kind
+    # A layer that fills two tensors of the file takes the smaller type, and layers that share a tensor share one.
+    by_size = sorted(types.items(), key=lambda item: -item[1].bits_per_weight)
+    kinds = {part.source: kind for tensor, kind in by_size for part in tensor.parts}
+    return {layer: kinds[names[0]] for names in form.sets_of_one_type() if names[0] in kinds for layer in names}
+
+
+class _Model:
+    """Each method gives the type that some tensors have in place of the mix's own, or None."""
+
+    def __init__(self, form: GgufLayout, has_data: bool) -> None:
+        def number(key: str) -> int:
+            stated = form.metadata.get(f"{form.architecture}.{key}")
+            return 0 if stated is None else int(stated.value[0] if isinstance(stated.value, list) else stated.value)
+
+        self._blocks, self._is_falcon = number("block_count"), form.architecture == "falcon"
+        self._has_data, self.has_eight_experts = has_data, number("expert_count") == 8
+        self._queries_per_key = number("attention.head_count") // (number("attention.head_count_kv") or 1 << 30)
+        is_70b_family = form.architecture in ("llama", "qwen2") and not self.has_eight_experts
+        self._is_70b = is_70b_family and self._blocks == _BLOCKS_OF_70B and self._queries_per_key > 1
+
+    def values(self, mix: str, index: int, count: int) -> str | None:
+        if self.has_eight_experts:
+            return "Q8_0"
+        raised = {
+            **dict.fromkeys(("IQ4_NL", "IQ4_XS"), "Q5_K" if self._queries_per_key >= 4 else None),
+            "Q2_K": "Q4_K" if self._queries_per_key >= 4 else "Q3_K",
+            "Q2_K_S": "Q4_K" if self._queries_per_key >= 4 else None,
+            "Q3_K_M": "Q5_K" if index < 2 else "Q4_K",
+            "Q3_K_L": "Q5_K",
+            "Q4_K_S": "Q5_K" if index < 4 else None,
+            **dict.fromkeys(("Q4_K_M", "Q5_K_M"), "Q6_K" if _is_favoured(index, count) else None),
+        }.get(mix)
+        return "Q5_K" if self._is_70b and (raised or mix[:4]) in ("Q3_K", "Q4_K") else raised
+
+    def down(self, mix: str, block: int) -> str | None:
+        is_favoured, is_early = _is_favoured(block, self._blocks), block < self._blocks // 8
+        if block < self._blocks // 16 and mix in ("Q3_K_M", "Q4_K_M"):
+            return "Q5_K" if mix == "Q3_K_M" else "Q6_K"
+        return {
+            **dict.fromkeys(("IQ4_NL", "IQ4_XS"), "Q5_K" if is_early and not self._has_data else None),
+            "Q4_0": "Q4_1" if is_early and self._has_data else None,
+            "Q5_0": "Q5_1" if is_early and self._has_data else None,
+            "Q2_K": "Q3_K",
+            "Q2_K_S": "Q4_K" if is_early else None,
+            "Q3_K_M": "Q4_K" if is_favoured or not self._is_falcon else None,
+            "Q3_K_L": "Q4_K" if self._is_falcon else "Q5_K",
+            "Q4_K_S": "Q5_K" if is_early and not self._is_falcon else None,
+            "Q4_K_M": ("Q5_K" if self._is_falcon else "Q6_K") if is_favoured else None,
+            "Q5_K_M": "Q6_K" if is_favoured else None,
+        }.get(mix)
+
+    def attention_output(self, mix: str) -> str | None:
+        if self._is_falcon:
+            return "Q4_K" if mix == "Q3_K_L" else None
+        if self.has_eight_experts:
+            return "Q5_K" if mix in ("Q2_K", "Q3_K_S", "Q3_K_M", "Q4_K_S", "Q4_K_M", "IQ4_NL", "IQ4_XS") else None
+        return {"Q2_K": "Q3_K", "Q3_K_M": "Q4_K", "Q3_K_L": "Q5_K"}.get(mix)
+
+
+def _is_favoured(index: int, count: int) -> bool:
+    """The first and the last eighth of the blocks, and every third between."""
+    return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
+
+
+def block_of(name: str) -> int:
+    return int(match[0]) if (match := re.search(r"\d+", name)) else 0

@@ -1,0 +1,117 @@
+"""What a GGUF file asks of a plan: a place for every layer, and a type that divides its rows."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from gguf import GGMLQuantizationType as Type
+
+from ptq_cli.base.errors import InputError, listing
+from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType, nearest_type
+from ptq_cli.formats.mixes import gguf_name
+from ptq_cli.formats.schemes import gguf_scheme
+from ptq_cli.models.graph import OUTPUT_AXES, Kind, ModuleGraph
+from ptq_cli.plan.plan import Layer, Plan
+from ptq_cli.plan.select import aliases_of
+from ptq_cli.plan.tables import equal_ties, with_kinds
+from ptq_cli.recipe.model import Recipe
+from ptq_cli.recipe.patterns import NameIndex
+from ptq_cli.targets.gguf.form import EMBEDDINGS, HEAD, GgufLayout
+from ptq_cli.targets.gguf.mix_types import mix_types
+from ptq_cli.targets.gguf.own_form import own_form
+from ptq_cli.targets.gguf.template import form_of_template
+from ptq_cli.targets.gguf.usage import with_usage
+
+_FOR_HEADS = BLOCK_TYPES["Q6_K"]
+_SMALLEST_BLOCK = 32
+
+
+def gguf_form(source: Checkpoint, graph: ModuleGraph, template: str | Path | None) -> GgufLayout:
+    """The form of a surveyed source, by the table of families or from a template."""
+    ties = equal_ties(source, graph)
+    form = form_of_template(Path(template).expanduser(), source, graph, ties) if template else own_form(source, ties)
+    return with_usage(form, source)
+
+
+def check_steps_for_gguf(recipe: Recipe) -> None:
+    if recipe.kv_cache or recipe.tensor_parallel or any(each.bias_bits for each in (recipe, *recipe.rules)):
+        raise InputError("A GGUF file has no place for kv_cache, tensor_parallel or bias_bits. Remove them.")
+    if recipe.gguf_template and (recipe.transforms or recipe.distillation):
+        raise InputError(
+            "Transforms and distillation change norms, and a file with a template takes those from the template. "
+            "Use another method, such as realign or tune."
+        )
+
+
+def with_tables(source: Checkpoint, graph: ModuleGraph, form: GgufLayout) -> tuple[Checkpoint, ModuleGraph]:
+    """The source without a tied copy, and its graph with just those tensors as layers that the file can quantize."""
+    dropped = {copy: name for copy, name in graph.tied.items() if copy not in form.sources}
+    absorbed = {copy: (source.tensors[copy], f"tied to {name}, and stored once") for copy, name in dropped.items()}
+    tensors = {name: tensor for name, tensor in source.tensors.items() if name not in dropped}
+    roles = {name: graph.roles[name] for name in tensors}
+    kinds: dict[str, Kind] = {n: "unused" for n, r in roles.items() if r.kind in OUTPUT_AXES and n not in form.sources}
+    if embeddings := form.source_of(EMBEDDINGS):
+        kinds[embeddings] = "token embedding"
+        kinds[form.source_of(HEAD) or embeddings] = "token head"
+    graph = with_kinds(replace(graph, roles=roles, tied={}), kinds)
+    return replace(source, tensors=tensors, absorbed=source.absorbed | absorbed), graph
+
+
+def settle_types(
+    layers: list[Layer], recipe: Recipe, graph: ModuleGraph, form: GgufLayout, kept: dict[str, str], notes: list[str]
+) -> list[Layer]:
+    """The layers with types that divide their rows, and more bits where llama.cpp gives them and no rule names one."""
+    ruled, named = ruled_layers(recipe, graph), BLOCK_TYPES.get(gguf_name(str(recipe.scheme)))
+    free = {layer.name for layer in layers} - ruled
+    theirs = mix_types(named.name, form, free, recipe.has_data) if named else {}
+    settled, moved = [], defaultdict(list)
+    for layer in layers:
+        if layer.shape[1] % _SMALLEST_BLOCK:
+            kept[layer.name] = f"no GGUF type divides its rows of {layer.shape[1]}"
+            moved[layer.scheme.label, "float"].append(layer.name)
+            continue
+        wanted = layer.scheme.block_type
+        if layer.role.kind == "token head" and layer.name not in ruled:
+            wanted = wanted if wanted and wanted.bits_per_weight > _FOR_HEADS.bits_per_weight else _FOR_HEADS
+        if wanted and (kind := nearest_type(wanted, layer.shape[1])):
+            is_raised = layer.name in free and theirs.get(layer.name, kind).bits_per_weight > kind.bits_per_weight
+            layer = with_type(layer, theirs[layer.name] if is_raised else kind)
+            moved[wanted.name, layer.scheme.label] += [layer.name] * (kind != wanted)
+        settled.append(layer)
+    for (wanted_name, taken), names in moved.items():
+        notes += [f"{wanted_name} does not divide the rows of {listing(names, 2)}: {taken} there."] * bool(names)
+    if not settled:
+        raise InputError(f"There is nothing to quantize: GGUF's types need rows that {_SMALLEST_BLOCK} divides.")
+    labels = {layer.name: layer.scheme.label for layer in settled}
+    for names in form.sets_of_one_type():
+        if len(found := {labels.get(name, "float"): name for name in names}) > 1:
+            members = listing(f"{name} is {label}" for label, name in found.items())
+            raise InputError(f"GGUF stores these layers as one tensor, of one type, but {members}. Change the rules.")
+    return settled
+
+
+def ruled_layers(recipe: Recipe, graph: ModuleGraph) -> set[str]:
+    """The layers whose type a rule names."""
+    index = NameIndex(aliases_of(graph))
+    return {name for rule in recipe.rules if rule.scheme for name in index.picked_by(rule.match)}
+
+
+def with_type(layer: Layer, kind: BlockType) -> Layer:
+    """The layer with that type. In place of IQ4_NL, a strategy that needs even steps gets Q4_0, of the same size."""
+    if kind.name == "IQ4_NL" and layer.settings.strategy.unmet_need(gguf_scheme(kind), layer.settings.shaping):
+        kind = BLOCK_TYPES["Q4_0"]
+    return replace(layer, settings=replace(layer.settings, scheme=gguf_scheme(kind)), scale_dtype="F16")
+
+
+def file_types(plan: Plan, layers: Iterable[Layer]) -> dict[str, Type]:
+    """The type of each tensor of the plan's file, if it had these `layers`."""
+    assert plan.form is not None
+    quantized = {each.name: Type[kind.name if (kind := each.scheme.block_type) else "MXFP4"] for each in layers}
+    return plan.form.types(quantized, {name: plan.kept_slot(name).dtype for name in plan.kept})
+
+
+def file_bytes(plan: Plan, layers: Iterable[Layer]) -> int:
+    assert plan.form is not None
+    return plan.form.file_bytes(file_types(plan, layers))

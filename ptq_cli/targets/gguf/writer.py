@@ -1,0 +1,68 @@
+"""Filling a GGUF form with a model's tensors, as they are stored."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+
+from ptq_cli.base.dtypes import widen
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.progress import Progress
+from ptq_cli.checkpoint.header import StoredTensor, read_finite
+from ptq_cli.formats.quantized import row_slices
+from ptq_cli.release.stored import StoredLayer
+from ptq_cli.targets.gguf.carry import Drift, carried_rows
+from ptq_cli.targets.gguf.form import FileTensor, GgufLayout
+
+Stored = Mapping[str, StoredLayer | StoredTensor]
+
+_SLICE = 1 << 22
+_MOST_DRIFT = 0.01
+_Q8_0_LARGEST = 127 * 65504
+
+
+def write_gguf(
+    path: Path, form: GgufLayout, stored: Stored, types: Mapping[str, Type], label: str, progress: Progress
+) -> dict[str, Drift]:
+    """Writes the file, a few rows at a time. Returns what fp16 did to the scales of the layers that it changed."""
+    drifts: dict[str, Drift] = {}
+
+    def data(tensor: FileTensor) -> Iterator[np.ndarray]:
+        if tensor.constant and not (tensor.parts and isinstance(stored[tensor.parts[0].source], StoredLayer)):
+            yield from [each] if isinstance(each := tensor.constant[1], np.ndarray) else each.pieces()
+        else:
+            for part in tensor.parts:
+                drifts[part.source] = drift = Drift()
+                pieces = _rows(stored[part.source], tensor, types[tensor.name], drift)
+                yield from pieces if part.rows is None else [np.concatenate(list(pieces))[part.rows]]
+        progress.advance(tensor.size)
+
+    progress.start("Writing GGUF", sum(tensor.size for tensor in form.tensors))
+    form.write(path, types, label, data)
+    return {name: drift for name, drift in drifts.items() if drift.inexact}
+
+
+def _rows(stored: StoredLayer | StoredTensor, tensor: FileTensor, kind: Type, drift: Drift) -> Iterator[np.ndarray]:
+    slices = list(row_slices((stored.shape[0], tensor.shape[-1]), _SLICE))
+    if isinstance(stored, StoredTensor):
+        yield from (_converted(read_finite(stored, rows), stored.name, kind, tensor.offset) for rows in slices)
+    elif stored.scheme.block_type:
+        yield from map(stored.checkpoint.tensors[stored.name + stored.layout.code_suffix].read, slices)
+    else:
+        yield from carried_rows(stored, slices, drift)
+    if drift.relative_error > _MOST_DRIFT:
+        raise InputError(
+            f"The scales of {stored.name} are beyond the range of fp16, in which GGUF stores them. "
+            "Quantize again with --ignore for that layer."
+        )
+
+
+def _converted(values: np.ndarray, name: str, kind: Type, offset: float) -> np.ndarray:
+    if kind != Type.Q8_0:
+        return widen(values) + np.float32(offset) if kind == Type.F32 else values
+    if np.abs(values := widen(values)).max() > _Q8_0_LARGEST:
+        raise InputError(f"{name} has values beyond the range of Q8_0. Use --embeddings float.")
+    with np.errstate(all="ignore"):  # the reciprocal of a vanishing scale
+        return gguf.quantize(values, Type.Q8_0)

@@ -1,0 +1,1 @@
+"""What ONNX and MLX share: integers in groups."""
