@@ -13,6 +13,8 @@ from ptq_cli.checkpoint.checkpoint import (
     ADAPTER_WEIGHTS,
     CONFIG,
     Checkpoint,
+    config_in,
+    folder_name,
     locate,
     open_checkpoint,
     read_checkpoint,
@@ -84,9 +86,9 @@ def _merged(path: Path, folder: Path, given_name: str | None) -> Checkpoint:
         )
     name = base.name
     if not is_beside:
-        own = read_checkpoint(files[ADAPTER_WEIGHTS], given_name, str(folder), owns_folder=True)
-        name, base = own.name, replace(base, notes=(*base.notes, f"The adapter's base is {base.name}."))
-        base = replace(base, config=tuned_config(config, own.config)) if config and own.config else base
+        name, own = given_name or folder_name(folder), config_in(folder)
+        base = replace(base, notes=(*base.notes, f"The adapter's base is {base.name}."))
+        base = replace(base, config=tuned_config(config, own)) if config and own else base
     weight_files = (*base.weight_files, files[ADAPTER_WEIGHTS])
     base = replace(base, weight_files=weight_files, files=base.files | files, stamps=base.stamps + stamps)
     try:

@@ -107,20 +107,20 @@ def locate(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
     return hub.download_model(text), text.partition("@")[0].rpartition("/")[2]
 
 
-def read_checkpoint(path: Path, name: str | None, given: str, owns_folder: bool = False) -> Checkpoint:
-    """Reads the headers at `path`, which errors call `given`. `owns_folder` makes a lone file's folder its own."""
+def read_checkpoint(path: Path, name: str | None, given: str) -> Checkpoint:
+    """Reads the headers at `path`, which errors call `given`."""
     entry = _entry_in_folder(path, given) if path.is_dir() else _entry_for_file(path)
     folder = entry.parent
     stamps = [Stamp.of(entry), Stamp.of(folder / CONFIG)]
     tensors = _read_shards(entry) if entry.name.endswith(".index.json") else read_header(entry)
     if not tensors:
         raise InputError(f"{entry} holds no tensors.")
-    config = read_json_object(folder / CONFIG) if os.path.lexists(folder / CONFIG) else None
-    owns_folder = owns_folder or config is not None or path.is_dir()
+    config = config_in(folder)
+    owns_folder = config is not None or path.is_dir()
     weight_files = tuple(sorted({tensor.path for tensor in tensors.values()}))
     files = [*weight_files, *([folder / CONFIG] if config is not None else [])]
     return Checkpoint(
-        name=name or (_folder_name(folder) if owns_folder else entry.name.partition(".safetensors")[0]),
+        name=name or (folder_name(folder) if owns_folder else entry.name.partition(".safetensors")[0]),
         folder=folder,
         tensors=dict(sorted(tensors.items(), key=lambda item: natural_order(item[0]))),
         weight_files=weight_files,
@@ -169,7 +169,11 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def _folder_name(folder: Path) -> str:
+def config_in(folder: Path) -> dict[str, Any] | None:
+    return read_json_object(folder / CONFIG) if os.path.lexists(folder / CONFIG) else None
+
+
+def folder_name(folder: Path) -> str:
     folder = folder.resolve()
     in_hub_cache = folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")
     return folder.parent.parent.name.rpartition("--")[2] if in_hub_cache else folder.name or "model"

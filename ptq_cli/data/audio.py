@@ -39,10 +39,10 @@ def audio_dataset(folder: Path, paths: list[Path], request: Request, reader: Rea
     windows = {path: _windows(path, seconds) for path in paths}
     if not any(windows.values()):
         raise InputError(f"Every recording in {folder} is shorter than {_LEAST_SECONDS} s.")
-    short = [path.name for path in paths if not windows[path]]
-    notes = [
-        f"{'Each of ' * (len(short) > 1)}{listing(short)} is shorter than {_LEAST_SECONDS} s, and is left out."
-    ] * bool(short)
+    notes = []
+    if short := [path.name for path in paths if not windows[path]]:
+        which = "Each of " * (len(short) > 1) + listing(short)
+        notes.append(f"{which} is shorter than {_LEAST_SECONDS} s, and is left out.")
     drawn, spare = request.draw_apart([each for own in windows.values() for each in own])
     inputs = [_features(each, reader) for each in (*drawn, *spare)]
     samples = _transcribed(inputs, reader) if reader.is_encoder_decoder else list(map(Sample, inputs))

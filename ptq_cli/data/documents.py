@@ -39,6 +39,7 @@ class Document:
 class RowCount:
     """The rows that were read, and what of them was of no use."""
 
+    name: str
     read: int = 0
     skipped: dict[str, int] = field(default_factory=dict)
     """How many, by half a sentence on why."""
@@ -62,22 +63,26 @@ class RowCount:
         first, count = self._partly.get(loss, (row, 0))
         self._partly[loss] = min(first, row), count + 1
 
-    def sentences(self, name: str) -> list[str]:
+    def sentences(self) -> list[str]:
         sentences = []
         for reason, (first, *others) in self._firsts.items():
             rest = self.skipped[reason] - 1 - len(others)
             more = ", ".join(f"row {row}" for row in others) + (f" and {rest:,} more" if rest else "")
-            sentences.append(
-                f"In {name}, row {first} {reason}, and is left out." + (f" So too {more}." if more else "")
-            )
+            also = f" So too {more}." if more else ""
+            sentences.append(f"In {self.name}, row {first} {reason}, and is left out.{also}")
         for loss, (first, count) in self._partly.items():
             sentences.append(f"{loss} of " + (f"{count:,} rows, from row {first}." if count > 1 else f"row {first}."))
         usable = self.read - sum(self.skipped.values())
         unused = [repr(key) + f" in {count:,} of the rows" * (count < usable) for key, count in self._unused.items()]
-        return sentences + [f"Columns of {name} that are not used: {listing(unused, 12)}."] * bool(unused and usable)
+        if unused and usable:
+            sentences.append(f"Columns of {self.name} that are not used: {listing(unused, 12)}.")
+        return sentences
+
+    def none_usable(self) -> InputError:
+        return InputError(f"No row can be used. {' '.join(self.sentences()[:2])}")
 
 
-def read_documents(files: Iterable[Path], name: str, column: str | None, count: RowCount) -> Iterator[Document]:
+def read_documents(files: Iterable[Path], column: str | None, count: RowCount) -> Iterator[Document]:
     """Yields a document for each usable row. Raises InputError at the end if no row had a column to read."""
     wanted = (folded(column),) if column else (*_WHOLE, *_PROMPTS, *_REPLIES)
     names: dict[str, None] = {}
@@ -85,7 +90,8 @@ def read_documents(files: Iterable[Path], name: str, column: str | None, count: 
         for row in read_rows(path, wanted, (*_CONTEXTS, *LABELS, *_OPTIONS, "system")):
             count.read += 1
             names |= dict.fromkeys(row) if len(names) < _MOST_COLUMNS else {}
-            rest = _by_folded_name(row, name, column)
+            keys = _folded_names(tuple(row), count.name, column)
+            rest = {key: row[own] for key, own in keys.items() if not is_empty(row[own])}
             try:
                 document = _document(rest, column and folded(column), count.read)
             except UnusableRowError as reason:
@@ -94,15 +100,10 @@ def read_documents(files: Iterable[Path], name: str, column: str | None, count: 
             count.pass_over(each for each in row if each.strip() and folded(each) in rest)
             yield document
     if not count.read:
-        raise InputError(f"{name} is empty: it has no rows.")
+        raise InputError(f"{count.name} is empty: it has no rows.")
     if not any(folded(each) in wanted for each in names) and count.read == sum(count.skipped.values()):
         lacking, columns = f"column {column!r}" if column else "text column", listing(map(repr, names), 12)
-        raise InputError(f"{name} has no {lacking}. Its columns are {columns}; name one with --column.")
-
-
-def _by_folded_name(row: Row, name: str, column: str | None) -> Row:
-    keys = _folded_names(tuple(row), name, column)
-    return {key: row[own] for key, own in keys.items() if not is_empty(row[own])}
+        raise InputError(f"{count.name} has no {lacking}. Its columns are {columns}; name one with --column.")
 
 
 @lru_cache(64)

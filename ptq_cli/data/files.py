@@ -8,13 +8,13 @@ from pathlib import Path, PurePath
 from ptq_cli.base.errors import InputError, message_of
 from ptq_cli.base.text import text_pieces
 
-COMPRESSED_SUFFIXES = (".gz", ".zst", ".bz2")
+_CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2"}
 
 
 def format_of(path: PurePath) -> str:
     """The suffix that says what a file holds: .json for a.json.gz."""
     suffix = path.suffix.lower()
-    return PurePath(path.stem).suffix.lower() if suffix in COMPRESSED_SUFFIXES else suffix
+    return PurePath(path.stem).suffix.lower() if suffix in _CODECS else suffix
 
 
 def files_in(folder: Path) -> list[Path]:
@@ -47,10 +47,8 @@ def read_text(path: Path, *, by_line: bool = False) -> Iterator[str]:
 
 
 def _opened(path: Path) -> io.BufferedReader:
-    if path.suffix.lower() not in COMPRESSED_SUFFIXES:
+    if not (codec := _CODECS.get(path.suffix.lower())):
         return path.open("rb")
     import pyarrow
 
-    return io.BufferedReader(
-        pyarrow.input_stream(path, {".gz": "gzip", ".zst": "zstd"}.get(path.suffix.lower(), "bz2"))
-    )
+    return io.BufferedReader(pyarrow.input_stream(path, codec))

@@ -2,32 +2,29 @@
 
 import posixpath
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import huggingface_hub
+from fsspec.utils import glob_translate
+
 from ptq_cli.base.errors import InputError, MachineError, listing
+from ptq_cli.base.files import sha256
 from ptq_cli.base.user_code import blaming
 from ptq_cli.checkpoint.hub import download_error
-from ptq_cli.data.samples import Request
+from ptq_cli.data.samples import Dataset, Request
 from ptq_cli.data.splits import SHARD_SUFFIXES, Splits, choose_split, is_split_name, shards_among, splits_by_name
 
 _CARD = "README.md"
 
 
-@dataclass(frozen=True)
-class Split:
-    repository: str
-    name: str | None
-    shards: list[str]
-    notes: list[str]
+def find_split(request: Request) -> tuple[Dataset, Path, Iterator[Path]]:
+    """The split that owner/name[:subset[:split]] names: by default one for training, or to score, one for testing.
 
-    def download(self, shard: str) -> Path:
-        return _download(self.repository, shard)
-
-
-def find_split(request: Request) -> Split:
-    """The split that owner/name[:subset[:split]] names: by default one for training, or to score, one for testing."""
+    Returns it without samples, its first file, and all its files, which are downloaded as they are asked for.
+    """
     repository, subset, wanted = [*request.data.split(":", 2), "", ""][:3]
     if not (paths := shards_among(files := _files(repository))):
         raise InputError(f"{request.data} has no {listing(SHARD_SUFFIXES, 6)} files. Save a sample locally.")
@@ -37,12 +34,12 @@ def find_split(request: Request) -> Split:
         is_declared = configs and (subset in configs or not any(subset in path.parts for path in paths))
         splits = _declared(configs, subset, paths, request) if is_declared else _by_folder(subset, paths, request)
     name, shards, notes = choose_split(splits, wanted, request.seed is None, repository)
-    return Split(repository, name or None, shards, notes)
+    first = _download(repository, shards[0])
+    named = Dataset(request.data, [], sha256(first), notes=notes, is_from_hub=True, split=name or None)
+    return named, first, map(partial(_download, repository), shards)
 
 
 def _download(repository: str, name: str) -> Path:
-    import huggingface_hub
-
     try:
         return Path(huggingface_hub.hf_hub_download(repository, name, repo_type="dataset"))
     except Exception as error:
@@ -51,15 +48,11 @@ def _download(repository: str, name: str) -> Path:
 
 def _configs(card: Path) -> dict[str, dict[str, Any]]:
     """The subsets that a card declares, by name."""
-    import huggingface_hub
-
     metadata = huggingface_hub.metadata_load(card) or {}
     return {str(each["config_name"]): each for each in metadata.get("configs") or () if isinstance(each, dict)}
 
 
 def _declared(configs: dict[str, dict[str, Any]], subset: str, paths: list[PurePosixPath], request: Request) -> Splits:
-    from fsspec.utils import glob_translate  # as `datasets` reads these patterns
-
     marked = [name for name, each in configs.items() if each.get("default")]
     if (name := subset or next(iter(marked or (configs if len(configs) == 1 else ["default"])))) not in configs:
         raise _needs_subset(request, list(configs))
@@ -67,7 +60,7 @@ def _declared(configs: dict[str, dict[str, Any]], subset: str, paths: list[PureP
 
     def matching(patterns: str | list[str]) -> list[PurePosixPath]:
         whole = [posixpath.join(folder, each) for each in ([patterns] if isinstance(patterns, str) else patterns)]
-        regex = re.compile("|".join(glob_translate(posixpath.normpath(each)) for each in whole))
+        regex = re.compile("|".join(glob_translate(posixpath.normpath(each)) for each in whole))  # as `datasets` does
         return [path for path in paths if regex.match(str(path))]
 
     if entries is None:
@@ -98,8 +91,6 @@ def _needs_subset(request: Request, subsets: list[str]) -> InputError:
 
 def _files(repository: str) -> list[str]:
     """The repository's files, or if the Hub is out of reach, those of them that are in the cache."""
-    import huggingface_hub
-
     try:
         return huggingface_hub.list_repo_files(repository, repo_type="dataset")
     except Exception as error:
@@ -109,8 +100,6 @@ def _files(repository: str) -> list[str]:
 
 
 def _cached(repository: str) -> list[str]:
-    import huggingface_hub
-
     try:
         repositories = huggingface_hub.scan_cache_dir().repos
     except huggingface_hub.errors.CacheNotFound:

@@ -18,9 +18,7 @@ from ptq_cli.data.samples import Dataset, Request
 from ptq_cli.data.splits import choose_split, shards_among, splits_by_name
 from ptq_cli.data.tables import TABLE_SUFFIXES
 from ptq_cli.data.tensors import TENSOR_SUFFIXES, tensor_dataset
-from ptq_cli.data.text import text_dataset
-
-_TEXT_SUFFIXES = (".txt", ".md", "")
+from ptq_cli.data.text import TEXT_SUFFIXES, text_dataset
 
 
 def load_dataset(request: Request, reader: Reader) -> Dataset:
@@ -45,16 +43,11 @@ def _load(request: Request, reader: Reader) -> Dataset:
     path = Path(request.data).expanduser()
     if request.data and os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises on a name that is too long
         return _of_folder(path, request, reader)
-    files: Iterable[Path]
     if os.path.isfile(path):  # noqa: PTH113
-        named, first, files = Dataset(path.name, [], sha256(path)), path, [path]
-    elif is_dataset_id(request.data):
-        split = find_split(request)
-        first, files = split.download(split.shards[0]), map(split.download, split.shards)
-        named = Dataset(request.data, [], sha256(first), notes=split.notes, is_from_hub=True, split=split.name)
-    else:
-        raise InputError(f"{request.data!r} is not a file, a folder or a Hugging Face dataset id.")
-    return _of_files(named, first, files, request, reader)
+        return _of_files(Dataset(path.name, [], sha256(path)), path, [path], request, reader)
+    if is_dataset_id(request.data):
+        return _of_files(*find_split(request), request, reader)
+    raise InputError(f"{request.data!r} is not a file, a folder or a Hugging Face dataset id.")
 
 
 def _of_folder(folder: Path, request: Request, reader: Reader) -> Dataset:
@@ -87,11 +80,11 @@ def _of_folder(folder: Path, request: Request, reader: Reader) -> Dataset:
 def _of_files(named: Dataset, first: Path, files: Iterable[Path], request: Request, reader: Reader) -> Dataset:
     if first.suffix.lower() in TENSOR_SUFFIXES:
         return tensor_dataset(named, first, request, reader)
-    if (suffix := format_of(first)) not in (*TABLE_SUFFIXES, *_TEXT_SUFFIXES):
+    if (suffix := format_of(first)) not in (*TABLE_SUFFIXES, *TEXT_SUFFIXES):
         known = listing((".txt", *TABLE_SUFFIXES, *TENSOR_SUFFIXES), 9)
         raise InputError(
             f"ptq cannot read {suffix} files such as {request.data}. It reads {known}, and images or audio in a folder."
         )
     if suffix in TABLE_SUFFIXES and (columns := paired_columns(first, request.column, reader)):
         return pair_dataset(named, files, columns, request, reader)
-    return text_dataset(named, files, suffix in _TEXT_SUFFIXES, request, reader)
+    return text_dataset(named, files, suffix, request, reader)

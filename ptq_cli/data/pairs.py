@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 
-from ptq_cli.base.errors import InputError
 from ptq_cli.base.text import folded
 from ptq_cli.data.documents import LABELS, Document, RowCount, is_empty
 from ptq_cli.data.reader import Reader
@@ -27,7 +26,6 @@ _SIDE_BY_SIDE = (
 )
 _IN_TURN = tuple(product((*_SOURCES, "document", "dialogue"), _TARGETS))
 _TRANSLATION = "translation"
-_NO_CLASS = -1
 
 Columns = tuple[str, str]
 
@@ -48,10 +46,10 @@ def paired_columns(path: Path, column: str | None, reader: Reader) -> Columns | 
 
 def pair_dataset(named: Dataset, files: Iterable[Path], columns: Columns, request: Request, reader: Reader) -> Dataset:
     """`named` with samples drawn from the pairs in `files`."""
-    seq_len, count = reader.seq_len(request.seq_len), RowCount()
+    seq_len, count = reader.seq_len(request.seq_len), RowCount(named.name)
     kept, _ = select(_pieces(files, columns, piece_size(seq_len), count), request, seq_len, named.is_from_hub)
     if not kept:
-        raise InputError(f"No row can be used. {' '.join(count.sentences(named.name)[:2])}")
+        raise count.none_usable()
     documents = [piece.document for piece in kept]
     if encoder_class(reader.folder) == "SentenceTransformer":  # which reads each text by itself
         documents = [Document(text, row=each.row) for each in documents for text in (each.content, each.second or "")]
@@ -59,7 +57,7 @@ def pair_dataset(named: Dataset, files: Iterable[Path], columns: Columns, reques
     drawn, spare = ([_sample(each, seq_len, reader) for each in some] for some in (chosen, others))
     for row in {each.row for each, sample in zip(chosen, drawn, strict=True) if _is_cut(each, sample, seq_len, reader)}:
         count.use_partly(row, f"A sequence length of {seq_len} cuts off the end")
-    notes = [*named.notes, *count.sentences(named.name)]
+    notes = [*named.notes, *count.sentences()]
     named = replace(named, rows=count.read, rows_skipped=count.skipped, notes=notes, is_text=True)
     return replace(named, samples=drawn, held_back=spare, seq_len=seq_len)
 
@@ -99,8 +97,7 @@ def _sample(document: Document, seq_len: int, reader: Reader) -> Sample:
         inputs = {"input_ids": reader.tokenizer(document.content, **cut).input_ids}
         inputs["decoder_input_ids"] = [reader.decoder_start, *targets[:-1]]
         return Sample({name: torch.tensor(each) for name, each in inputs.items()}, torch.tensor(targets))
-    encoded, index = reader.tokenizer(document.content, document.second, **cut), reader.class_of(document.label)
+    encoded = reader.tokenizer(document.content, document.second, **cut)
     has_types = getattr(reader.text_config, "type_vocab_size", 0) > 1
     inputs = {name: encoded[name] for name in ("input_ids", "token_type_ids")[: 1 + has_types] if name in encoded}
-    label = torch.tensor(_NO_CLASS if index is None else index)
-    return Sample({name: torch.tensor(each) for name, each in inputs.items()}, label)
+    return Sample({name: torch.tensor(each) for name, each in inputs.items()}, reader.label_of(document.label))

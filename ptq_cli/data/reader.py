@@ -132,6 +132,10 @@ class Reader:
             raise InputError(f"A sequence length of {wanted} is beyond the model's {limit}. Lower --seq-len.")
         return wanted or min(_DEFAULT_SEQ_LEN, limit or _DEFAULT_SEQ_LEN)
 
+    def label_of(self, label: object) -> torch.Tensor:
+        """A sample's label, which is -1 if it is no class."""
+        return torch.tensor(-1 if (index := self.class_of(label)) is None else index)
+
     def class_of(self, label: object) -> int | None:
         """The index of a class that is given by its name or its number."""
         names = getattr(self.config, "id2label", None) or {}

@@ -64,12 +64,8 @@ def select(pieces: Iterable[Piece], request: Request, seq_len: int, is_endless: 
     lowest = -1.0
     for piece in pieces:
         document = piece.document
-        size = (
-            len(document.content)
-            if isinstance(document.content, str)
-            else len(str((document.content, document.options)))
-        )
-        size += len(document.second or "") + _OBJECT_CHARACTERS
+        text = document.content if isinstance(document.content, str) else str((document.content, document.options))
+        size = len(text) + len(document.second or "") + _OBJECT_CHARACTERS
         # Multiples of the golden ratio are as evenly spread as any sequence can be, wherever it ends.
         priority, total = piece.number * _GOLDEN_RATIO % 1 if request.seed is None else chance.random(), total + size
         if priority > lowest:
@@ -80,6 +76,5 @@ def select(pieces: Iterable[Piece], request: Request, seq_len: int, is_endless: 
             held -= size
         if is_endless and total > _READ_OF_ENDLESS * room and len(kept) >= fewest:
             break
-    return [entry[-1] for entry in sorted(kept, key=lambda entry: entry[1])], held / (
-        total or 1
-    ) if lowest >= 0 else 1.0
+    in_order = [entry[-1] for entry in sorted(kept, key=lambda entry: entry[1])]
+    return in_order, held / total if lowest >= 0 else 1.0

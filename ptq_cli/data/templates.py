@@ -59,9 +59,7 @@ def rendered(messages: list[Message], options: dict[str, Any], reader: Reader) -
             return result
         found.append(((len(lost), garbled), result))
     if not found:
-        raise (
-            refusals[0] if refusals else UnusableRowError("does not suit the chat template, which shows no text of it")
-        )
+        raise next(iter(refusals), UnusableRowError("does not suit the chat template, which shows no text of it"))
     return min(found, key=lambda each: each[0])[1]
 
 

@@ -17,7 +17,8 @@ from ptq_cli.data.samples import Dataset, Request, Sample
 from ptq_cli.data.selection import Piece, cut, piece_size, pieces_of, select
 from ptq_cli.data.templates import rendered
 
-_NO_CLASS = -1
+TEXT_SUFFIXES = (".txt", ".md", "")
+
 # A tokenizer takes some 200 bytes for each character that it is given at once.
 _CHARACTERS_AT_ONCE = 100_000
 
@@ -29,15 +30,20 @@ class _Window:
     label: object
 
 
-def text_dataset(named: Dataset, files: Iterable[Path], is_plain: bool, request: Request, reader: Reader) -> Dataset:
-    """`named` with samples drawn from the `files`, which are tables unless `is_plain`."""
-    seq_len, count, notes, tokenizer = reader.seq_len(request.seq_len), RowCount(), list(named.notes), reader.tokenizer
-    if is_plain:
-        pieces = _plain_pieces(
-            files, piece_size(seq_len), by_line=request.seed is None and not reader.is_language_model
-        )
+def text_dataset(named: Dataset, files: Iterable[Path], suffix: str, request: Request, reader: Reader) -> Dataset:
+    """`named` with samples drawn from the `files`, which are plain text or tables, as their `suffix` says."""
+    seq_len, count, tokenizer = reader.seq_len(request.seq_len), RowCount(named.name), reader.tokenizer
+    is_plain, size, notes = suffix in TEXT_SUFFIXES, piece_size(seq_len), list(named.notes)
+    # A text file is running text, except that a model such as a classifier is scored on its lines.
+    is_running = is_plain and (reader.is_language_model or request.seed is not None)
+    if is_running:
+        texts = cut((text for path in files for text in read_text(path)), size)
+        pieces: Iterable[Piece] = (Piece(number, Document(text), number > 0) for number, text in enumerate(texts))
+    elif is_plain:
+        lines = (line for path in files for line in read_text(path, by_line=True))
+        pieces = pieces_of((Document(line.rstrip("\n")) for line in lines if not line.isspace()), size)
     else:
-        pieces = pieces_of(read_documents(files, named.name, request.column, count), piece_size(seq_len))
+        pieces = pieces_of(read_documents(files, request.column, count), size)
     kept, share = select(pieces, request, seq_len, is_endless=named.is_from_hub)
     if share < 1:
         whole = f"the start of {named.name}" if named.is_from_hub else named.name
@@ -59,26 +65,18 @@ def text_dataset(named: Dataset, files: Iterable[Path], is_plain: bool, request:
         is_chat = is_chat and (not reader.processor_template or tokens[:1].tolist() == [tokenizer.bos_token_id])
         windows += [_Window(tokens[start : start + room], is_chat, document.label) for start in range(0, end, room)]
     if count.skipped and not windows:
-        raise InputError(f"No row can be used. {' '.join(count.sentences(named.name)[:2])}")
-    if is_plain and (reader.is_language_model or request.seed is not None):
+        raise count.none_usable()
+    if is_running:
         windows = [window for window in windows if len(window.tokens) == room] or windows
     drawn, spare = request.draw_apart(windows)
     samples, held_back = ([_sample(each, before, after, reader) for each in some] for some in (drawn, spare))
     unknown = [window.label for window in drawn if window.label is not None and reader.class_of(window.label) is None]
     if unknown and request.seed is None and not reader.is_language_model:
         notes.append(f"Accuracy leaves out {len(unknown)} samples whose label, such as {unknown[0]!r}, is no class.")
-    notes += count.sentences(named.name)
+    notes += count.sentences()
     dropped = total - sum(len(window.tokens) for window in drawn)
     named = replace(named, rows=count.read, rows_skipped=count.skipped, notes=notes, is_text=True)
     return replace(named, samples=samples, held_back=held_back, seq_len=seq_len, tokens_dropped=dropped)
-
-
-def _plain_pieces(files: Iterable[Path], size: int, by_line: bool) -> Iterator[Piece]:
-    """A text file is running text, except that a model such as a classifier is scored on its lines."""
-    texts = (text for path in files for text in read_text(path, by_line=by_line))
-    if by_line:
-        return pieces_of((Document(line.rstrip("\n")) for line in texts if not line.isspace()), size)
-    return (Piece(number, Document(text), number > 0) for number, text in enumerate(cut(texts, size)))
 
 
 def _as_texts(pieces: list[Piece], reader: Reader, count: RowCount) -> Iterator[tuple[Document | None, str]]:
@@ -148,8 +146,7 @@ def _sample(window: _Window, before: list[int], after: list[int], reader: Reader
     before = [] if window.is_chat or tokens[: len(before)] == before else before
     after = [] if window.is_chat or (not before and tokens[len(tokens) - len(after) :] == after) else after
     if not (reader.is_encoder_decoder and reader.is_language_model):
-        index = reader.class_of(window.label)
-        label = None if reader.is_language_model else torch.tensor(_NO_CLASS if index is None else index)
+        label = None if reader.is_language_model else reader.label_of(window.label)
         inputs = {"input_ids": torch.tensor(before + tokens + after)}
         needs_decoder = reader.is_encoder_decoder and reader.model is getattr(reader.model, "base_model", None)
         return Sample(inputs | ({"decoder_input_ids": inputs["input_ids"]} if needs_decoder else {}), label)

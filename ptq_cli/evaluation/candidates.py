@@ -13,7 +13,7 @@ from ptq_cli.evaluation.tables import Table
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.streamed import StreamedModel, Weights
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
-from ptq_cli.release.reader import as_planned, open_release
+from ptq_cli.release.reader import Release, as_planned, open_release
 from ptq_cli.release.simulate import attach_quantizers
 from ptq_cli.targets.gguf.pair import GgufPair
 from ptq_cli.targets.gguf.release import open_gguf
@@ -36,20 +36,19 @@ class Candidate:
 
 
 def open_candidate(
-    path: str | os.PathLike[str], source: Checkpoint, code: ModelCode, template: str | None, *, is_new: bool = False
+    path: str | os.PathLike[str], source: Checkpoint, code: ModelCode, template: str | None
 ) -> Candidate:
-    """Raises InputError if `path` is damaged, or was not made from a model like `source`.
-
-    A folder that `is_new` has just been hashed for its manifest, and is not hashed again.
-    """
+    """Raises InputError if `path` is damaged, or was not made from a model like `source`."""
     if is_gguf(path):
         return _of_gguf(path, source, code, template)
     if template:
         raise InputError("--gguf-template is for a GGUF file.")
-    release = open_release(path)
+    (release := open_release(path)).require_intact()
+    return candidate_of(release, source)
+
+
+def candidate_of(release: Release, source: Checkpoint) -> Candidate:
     source, records = as_planned(source, release.manifest), release.manifest.stored
-    if not is_new:
-        release.require_intact()
     if differing := release.differences_from(source):
         raise InputError(f"{source.name} is not the source of this release: they differ in {listing(differing)}.")
     shapes = {name: record.shape for name, record in records.items()}
@@ -60,9 +59,8 @@ def open_candidate(
         return attach_quantizers(stream.model, release, stream.aliases)
 
     def is_unchanged(name: str) -> bool:
-        return isinstance(record := records[name], KeptRecord) and release.kept(name, record).equals(
-            source.tensors[name]
-        )
+        record = records[name]
+        return isinstance(record, KeptRecord) and release.kept(name, record).equals(source.tensors[name])
 
     return Candidate(source, release.checkpoint, weights, release.manifest, layers, finish, is_unchanged)
 

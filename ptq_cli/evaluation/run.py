@@ -98,27 +98,22 @@ class Runner:
         with torch_threads(self.threads), device_failures():
             self._prepare(original, quantized, candidate, dataset)
             quantizers = candidate.finish(quantized)
-            layers = LayerErrors(original, quantized, candidate.layers, candidate.manifest)
-            routing, reach = RoutingChanges(original, quantized), Reach(quantized, candidate.layers)
+            watchers: list[RoutingChanges | LayerErrors] = [RoutingChanges(original, quantized)]
+            if per_layer:
+                watchers.append(LayerErrors(original, quantized, candidate.layers, candidate.manifest))
+            reach = Reach(quantized, candidate.layers)
             predicts_inputs = reader.is_causal and "input_ids" in dataset.samples[0].inputs
             deferred = [DeferredLogits(each) for each in (original, quantized) if predicts_inputs]
-            hooks = [
-                quantizers,
-                routing.hooks(),
-                *(each.hooks() for each in deferred),
-                layers.hooks() if per_layer else (),
-            ]
+            hooks = chain(quantizers, *(each.hooks() for each in (*watchers, *deferred)))
             replay = Replay([original, quantized], dataset.batches(), self.activation_bytes)
-            with hooked(chain(*hooks)):
+            with hooked(hooks):
                 for batch, outputs in replay.outputs(self.progress, "Evaluating"):
                     if deferred:
                         comparison.add_text(batch, *map(DeferredLogits.pieces, deferred, [batch] * 2, outputs))
                     else:
                         comparison.add(batch, outputs)
                     embeddings.add(outputs)
-        figures = (
-            comparison.figures() | embeddings.figures() | routing.figures() | (layers.figures() if per_layer else {})
-        )
+        figures = {key: value for each in (comparison, embeddings, *watchers) for key, value in each.figures().items()}
         unmeasured, notes = reach.findings()
         notes = [*dataset.notes, *embeddings.notes, *notes]
         return {**figures, "unmeasured": unmeasured, "data": dataset.describe(), "notes": notes}

@@ -40,12 +40,14 @@ class UnknownModelError(InputError):
     """transformers has no class for a config. The message is half a sentence."""
 
 
-def model_class(checkpoint: Checkpoint, code: ModelCode, *, is_quantized: bool = False) -> tuple[Any, PreTrainedConfig]:
-    """The class that config.json names, and its config, which keeps a quantization_config only if `is_quantized`.
+def model_class(checkpoint: Checkpoint, code: ModelCode) -> tuple[Any, PreTrainedConfig]:
+    """`class_for` the checkpoint's config, without any quantization_config."""
+    settings = {key: value for key, value in (checkpoint.config or {}).items() if key != "quantization_config"}
+    return class_for(settings, checkpoint, code)
 
-    Raises InputError, with half a sentence, where there is no class or the config is not valid.
-    """
-    settings = {k: v for k, v in (checkpoint.config or {}).items() if is_quantized or k != "quantization_config"}
+
+def class_for(settings: dict[str, Any], checkpoint: Checkpoint, code: ModelCode) -> tuple[Any, PreTrainedConfig]:
+    """The class that `settings` name, and their config. Raises InputError, with half a sentence, if there is none."""
     model_type, shipped = settings.get("model_type"), settings.get("auto_map")
     if isinstance(shipped, dict) and code.trusts_remote:
         cls = _shipped_class(shipped, settings, checkpoint)

@@ -3,9 +3,8 @@
 import contextlib
 import re
 from collections.abc import Container, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib.metadata import version
-from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -16,7 +15,7 @@ from ptq_cli.base.dtypes import DTYPES
 from ptq_cli.base.errors import InputError, first_line, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.formats.layout import Slot
-from ptq_cli.models.architecture import UnknownModelError, is_optional, key_renamer, load_state, model_class, quietly
+from ptq_cli.models.architecture import UnknownModelError, class_for, is_optional, key_renamer, load_state, quietly
 from ptq_cli.models.code import ModelCode
 
 
@@ -54,7 +53,7 @@ def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCod
     Raises InputError, with half a sentence, if there is no such class or its loader fails.
     """
     state = {name: _on_meta(slot) for name, slot in tensors.items()}
-    is_quantized = "quantization_config" in (checkpoint.config or {})
+    is_quantized = "quantization_config" in (settings := checkpoint.config or {})
     with quietly(), contextlib.ExitStack() as stack:
         if is_quantized:
             from compressed_tensors.logger import logger
@@ -65,7 +64,10 @@ def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCod
             stack.enter_context(mock.patch("torch.distributed.is_initialized", return_value=False))
             # Older transformers end a load under `dequantize` by unpacking the whole model, which needs its values.
             stack.enter_context(mock.patch("compressed_tensors.compressors.ModelCompressor.decompress_model"))
-        cls, config = _named_or_usual_class(checkpoint, code)
+        try:
+            cls, config = class_for(settings, checkpoint, code)
+        except UnknownModelError:  # then the one that transformers' Auto classes pick
+            cls, config = class_for(settings | {"architectures": None}, checkpoint, code)
         try:
             options = {"device_map": "meta", "use_kernels": False, "ignore_mismatched_sizes": True}
             model, report = load_state(cls, config, state, **options)
@@ -91,15 +93,6 @@ def dry_load(checkpoint: Checkpoint, tensors: Mapping[str, Slot], code: ModelCod
             if not (is_quantized and _is_padding(found, wanted))
         ),
     )
-
-
-def _named_or_usual_class(checkpoint: Checkpoint, code: ModelCode) -> tuple[Any, Any]:
-    """The class that the config names, or else the one that transformers' Auto classes pick, with its config."""
-    try:
-        return model_class(checkpoint, code, is_quantized=True)
-    except UnknownModelError:
-        unnamed = replace(checkpoint, config={**(checkpoint.config or {}), "architectures": None})
-        return model_class(unnamed, code, is_quantized=True)
 
 
 def _is_padding(found: torch.Size, wanted: torch.Size) -> bool:

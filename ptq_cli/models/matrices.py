@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def output_axis(module: nn.Module) -> int:
@@ -13,7 +13,7 @@ def output_axis(module: nn.Module) -> int:
 def is_one_product(module: nn.Module) -> bool:
     """Whether `module` is one matrix product. A grouped or transposed convolution's rows read different inputs."""
     if isinstance(module, nn.modules.conv._ConvNd):
-        return isinstance(module, _CONVOLUTIONS) and module.groups == 1
+        return isinstance(module, CONVOLUTIONS) and module.groups == 1
     return module.get_parameter("weight").ndim == 2
 
 
@@ -31,7 +31,7 @@ def as_weight(matrix: Tensor, module: nn.Module) -> Tensor:
 
 def rows_of(inputs: Tensor, module: nn.Module) -> Tensor:
     """The module's `inputs` as a float32 matrix, [positions, inputs]. A convolution's are unfolded into patches."""
-    if not isinstance(module, _CONVOLUTIONS):
+    if not isinstance(module, CONVOLUTIONS):
         return inputs.reshape(-1, inputs.shape[-1]).float()
     rank = len(module.kernel_size)
     padding = list(module._reversed_padding_repeated_twice)

@@ -27,9 +27,9 @@ from ptq_cli.models.graph import (
     is_router,
     module_of,
 )
+from ptq_cli.models.matrices import CONVOLUTIONS
 from ptq_cli.models.streamed import StreamedModel, weights_of
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -93,11 +93,11 @@ def _kind(model: nn.Module, key: str) -> Kind:
         return "embedding"
     if leaf != "weight" or isinstance(model.get_submodule(path.rpartition(".")[0]), nn.MultiheadAttention):
         return "other"
-    if not isinstance(module, (nn.Linear, Conv1D, *_CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS)):
+    if not isinstance(module, (nn.Linear, Conv1D, *CONVOLUTIONS, *_TRANSPOSED_CONVOLUTIONS)):
         return "router" if re.search("router|gate", type(module).__name__, re.I) else "other"
     if _is_head(model, path, module):
         return "head"
-    if isinstance(module, _CONVOLUTIONS):
+    if isinstance(module, CONVOLUTIONS):
         return "embedding" if re.search(r"patch_embed|patch_embeddings", path) else "convolution"
     if isinstance(module, _TRANSPOSED_CONVOLUTIONS):
         return "transposed convolution" if module.groups == 1 else "other"

@@ -10,6 +10,7 @@ from ptq_cli.pipeline.job import Job
 from ptq_cli.recipe.model import GateKeys
 from ptq_cli.release.assemble import write_manifest
 from ptq_cli.release.manifest import Basis, Manifest
+from ptq_cli.release.reader import open_release
 from ptq_cli.verification.verdict import judge
 
 Figures = dict[str, Any]
@@ -36,10 +37,10 @@ def with_quality(job: Job, folder: Path, manifest: Manifest) -> tuple[Manifest, 
 def _measured(job: Job, gates: GateKeys, folder: Path) -> tuple[Figures, Basis]:
     from ptq_cli.data.load import load_dataset
     from ptq_cli.data.samples import Request
-    from ptq_cli.evaluation.candidates import open_candidate
+    from ptq_cli.evaluation.candidates import candidate_of
     from ptq_cli.evaluation.run import Runner
 
-    worker, candidate = job.worker, open_candidate(folder, job.request.source, job.request.code, None, is_new=True)
+    worker, candidate = job.worker, candidate_of(open_release(folder), job.request.source)
     runner = Runner(job.request.code, worker.backend.device, worker.threads, worker.activation_bytes, worker.progress)
     if gates.data is None:
         assert job.data is not None
