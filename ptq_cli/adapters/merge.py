@@ -192,12 +192,12 @@ class _Merger:
         for index, key in enumerate(keys):
             weight, (expert, place), height = self.tensors[key], divmod(index, each), outputs // each
             is_stack, rows = len(weight.shape) == 3, range(place * height, (place + 1) * height)
-            shape = (experts,) * is_stack + ((inputs, height) if is_transposed else (height, inputs))
-            if weight.shape != shape or weight.dtype not in WEIGHT_DTYPES or (is_transposed and each > 1):
+            expected = (experts,) * is_stack + ((inputs, height) if is_transposed else (height, inputs))
+            if weight.shape != expected or weight.dtype not in WEIGHT_DTYPES or (is_transposed and each > 1):
                 raise NeedsPeftError("target_parameters")
             factors = (lora_a, lora_b) if is_stack else expert_factors(lora_a, lora_b, expert, experts, rows)
             view = (MergedStack if is_stack else Merged)(
-                weight.dtype, shape, key, lora_a.path, -1, weight, *factors, scaling, None, is_transposed
+                weight.dtype, expected, key, lora_a.path, -1, weight, *factors, scaling, None, is_transposed
             )
             self._set(key, view, lora_a, lora_b)
 
