@@ -8,8 +8,9 @@ CUDA_VISIBLE_DEVICES chooses the card.
 """
 
 import argparse
+import importlib
+import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -42,14 +43,16 @@ class Sizes:
     repeated_models: tuple[Shapes, ...]
     test_files: str
     test_flags: tuple[str, ...]
+    start_method: str
+    """Of each step's process. CUDA does not survive a fork."""
 
 
 _FEW_TESTS = "realign or static or distill or stacked or memory_budget or eval_gives or own_text or small_card"
 _ON_A_GPU = "-n", str(min(default_threads(), 4))
 _ON_THE_STAND_IN = "-n", "0", "-p", "stand_in_gpu.plugin", "-k", _FEW_TESTS
 # Attention's gradients are added up by several threads only in samples of some hundred tokens.
-REAL = Sizes(1 << 26, LLAMA_3_8B, (128, 1024), (8, 512), (DENSE, EXPERTS), "test_*.py", _ON_A_GPU)
-TINY = Sizes(1 << 12, DENSE, (8, 32), (4, 16), (DENSE,), "test_gpu*.py", _ON_THE_STAND_IN)
+REAL = Sizes(1 << 26, LLAMA_3_8B, (128, 1024), (8, 512), (DENSE, EXPERTS), "test_*.py", _ON_A_GPU, "spawn")
+TINY = Sizes(1 << 12, DENSE, (8, 32), (4, 16), (DENSE,), "test_gpu*.py", _ON_THE_STAND_IN, "fork")
 
 
 def kernel(sizes: Sizes, folder: Path) -> bool:
@@ -129,45 +132,51 @@ def tests(sizes: Sizes, folder: Path) -> bool:
 STEPS = {"kernel": (kernel, 60), "block": (block, 150), "repeat": (repeat, 120), "tests": (tests, SECONDS)}
 
 
-def run_step(name: str, folder: Path, is_stand_in: bool) -> bool:
-    if is_stand_in:
-        sys.path.append(str(TESTS))
-        from stand_in_gpu.plugin import install
-
-        install()
+def run_step(name: str, sizes: Sizes, folder: Path) -> None:
+    sys.stdout.reconfigure(line_buffering=True)
     try:
         backend = choose_backend("cuda", 1, print)
     except ptq_cli.MachineError as error:
         sys.exit(str(error))
     # The step is worth running on torch's body too.
-    return STEPS[name][0](TINY if is_stand_in else REAL, folder) and backend.name == "cuda"
+    sys.exit(not (STEPS[name][0](sizes, folder) and backend.name == "cuda"))
 
 
-def outcome(name: str, flags: list[str], seconds: float) -> str:
+def outcome(name: str, sizes: Sizes, seconds: float) -> str:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        command = [sys.executable, "-u", __file__, name, "--inside", folder, *flags]
-        try:
-            code = subprocess.run(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, timeout=seconds).returncode
-        except subprocess.TimeoutExpired:
+        context = multiprocessing.get_context(sizes.start_method)
+        (process := context.Process(target=run_step, args=(name, sizes, Path(folder)))).start()
+        process.join(seconds)
+        if process.is_alive():
+            process.kill()
+            process.join()
             return "FAILED, out of time"
-    return f"FAILED, exit code {code}" if code else "passed"
+    return f"FAILED, exit code {process.exitcode}" if process.exitcode else "passed"
+
+
+def install_stand_in() -> None:
+    """Also imports what the steps share, once for all of them."""
+    sys.path.append(str(TESTS))
+    for module in ("ptq_cli.calibration.run", "transformers.models.llama.modeling_llama"):
+        importlib.import_module(module)
+    importlib.import_module("stand_in_gpu.plugin").install()
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("steps", nargs="*", metavar="STEP", help=f"of {', '.join(STEPS)} (default: all)")
     parser.add_argument("--stand-in", action="store_true", help="run tiny, on the tests' stand-in device")
-    parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if unknown := set(arguments.steps) - STEPS.keys():
         parser.error(f"there is no step {min(unknown)}")
-    if arguments.inside:
-        return int(not run_step(arguments.steps[0], arguments.inside, arguments.stand_in))
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if arguments.stand_in:
+        install_stand_in()
     deadline, outcomes = time.monotonic() + SECONDS, {}
     for name in arguments.steps or STEPS:
         (step, most), start = STEPS[name], time.monotonic()
         print(f"\n== {name}: {step.__doc__}", flush=True)
-        result = outcome(name, ["--stand-in"] * arguments.stand_in, min(most, deadline - start))
+        result = outcome(name, TINY if arguments.stand_in else REAL, min(most, deadline - start))
         outcomes[name] = result, time.monotonic() - start
     print("", *(f"{name:8}{seconds:5.0f} s  {result}" for name, (result, seconds) in outcomes.items()), sep="\n")
     return int(any(result != "passed" for result, _ in outcomes.values()))

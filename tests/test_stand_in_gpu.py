@@ -1,10 +1,14 @@
 """benchmarks/gpu.py, and through it a sample of the GPU tests, where there is no GPU."""
 
 import importlib
+import os
 import re
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 BENCHMARKS = Path(__file__).parent.parent / "benchmarks"
 
@@ -20,15 +24,19 @@ def test_the_gpu_benchmark_passes_on_a_stand_in_device(require_tools):
 
 
 def test_it_goes_on_past_a_step_that_fails_or_hangs(monkeypatch, capsys):
-    def run(command, timeout, **_):
-        if "block" in command:
-            raise subprocess.TimeoutExpired(command, timeout)
-        return subprocess.CompletedProcess(command, -11 if "kernel" in command else 0)
-
     monkeypatch.syspath_prepend(BENCHMARKS)
     benchmark = importlib.import_module("gpu")
-    monkeypatch.setattr(subprocess, "run", run)
+    steps = {
+        "crashes": (lambda *_: os.kill(os.getpid(), signal.SIGKILL), 60),
+        "hangs": (lambda *_: time.sleep(60), 0.1),
+        "differs": (lambda *_: False, 60),
+        "works": (lambda *_: True, 60),
+    }
+    monkeypatch.setattr(benchmark, "STEPS", steps)
+    monkeypatch.setattr(benchmark, "REAL", benchmark.TINY)
+    monkeypatch.setattr(benchmark, "choose_backend", lambda *_: SimpleNamespace(name="cuda"))
+    monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(sys, "argv", ["gpu.py"])
     assert benchmark.main() == 1
     outcomes = [line.partition(" s  ")[2] for line in capsys.readouterr().out.splitlines()[-4:]]
-    assert outcomes == ["FAILED, exit code -11", "FAILED, out of time", "passed", "passed"]
+    assert outcomes == ["FAILED, exit code -9", "FAILED, out of time", "FAILED, exit code 1", "passed"]

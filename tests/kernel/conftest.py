@@ -17,7 +17,6 @@ from ptq_cli.kernel.reference import TorchBackend
 
 KERNELS = Path(__file__).parents[2] / "kernels"
 CUDA_HOST = Path(__file__).with_name("cuda_host")
-CUDA_HOSTS = ("cuda-host", "cuda-host-asan")
 
 
 @dataclass(frozen=True)
@@ -110,9 +109,9 @@ def stand_in_driver(require_tools, tmp_path_factory):
 
     def library(name):
         require_tools("g++")
-        flags = ["-std=c++17", "-O1", "-ffp-contract=off", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *DEFINES]
+        flags = ["-std=c++17", "-ffp-contract=off", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", *DEFINES]
         if name.endswith("asan"):
-            flags += ["-fsanitize=address,bounds", "-fno-sanitize-recover=all"]
+            flags += ["-O1", "-fsanitize=address,bounds", "-fno-sanitize-recover=all"]
         if not (folder / name).exists():
             subprocess.run(["g++", *flags, f"-I{KERNELS}", CUDA_HOST / "libcuda.cpp", "-o", folder / name], check=True)
         return folder / name
@@ -122,35 +121,29 @@ def stand_in_driver(require_tools, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cuda_host_command(stand_in_driver, tmp_path_factory):
-    """That library, launched by the product's own code through cuda-bindings."""
-    cache = tmp_path_factory.mktemp("cubins")
-
-    def command(name):
-        pytest.importorskip("cuda.bindings")
-        library = stand_in_driver(name)
-        # Compiled here, since NVRTC cannot find its own libraries under AddressSanitizer.
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("XDG_CACHE_HOME", str(cache))
-            cached_image("sm_90")
-        variables = [f"XDG_CACHE_HOME={cache}"]
-        if name.endswith("asan"):
-            runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
-            # A stack trace for each allocation, and a long quarantine, would make importing torch very slow.
-            options = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=8"
-            variables += [f"LD_PRELOAD={runtime} libstdc++.so.6", f"ASAN_OPTIONS={options}"]
-        return ["env", *variables, sys.executable, CUDA_HOST / "serve.py", library]
-
-    return command
+    """That library under AddressSanitizer, launched by the product's own code through cuda-bindings."""
+    pytest.importorskip("cuda.bindings")
+    library, cache = stand_in_driver("cuda-host-asan"), tmp_path_factory.mktemp("cubins")
+    # Compiled here, since NVRTC cannot find its own libraries under AddressSanitizer.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(cache))
+        cached_image("sm_90")
+    runtime = subprocess.check_output(["g++", "-print-file-name=libasan.so"], text=True).strip()
+    # A stack trace for each allocation, and a long quarantine, would make importing torch very slow.
+    options = "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=8"
+    variables = [f"XDG_CACHE_HOME={cache}", f"LD_PRELOAD={runtime} libstdc++.so.6", f"ASAN_OPTIONS={options}"]
+    return ["env", *variables, sys.executable, CUDA_HOST / "serve.py", library]
 
 
 @pytest.fixture(
-    scope="session", params=["torch", *cpu_bodies(), *BUILDS, *CUDA_HOSTS, pytest.param("cuda", marks=pytest.mark.gpu)]
+    scope="session",
+    params=["torch", *cpu_bodies(), *BUILDS, "cuda-host-asan", pytest.param("cuda", marks=pytest.mark.gpu)],
 )
-def backend(request, driver_command, cuda_host_command):
+def backend(request, driver_command):
     """Every body that can be run here, the reference included."""
     name = request.param
-    if name in (*BUILDS, *CUDA_HOSTS):
-        command = driver_command(name) if name in BUILDS else cuda_host_command(name)
+    if name in (*BUILDS, "cuda-host-asan"):
+        command = driver_command(name) if name in BUILDS else request.getfixturevalue("cuda_host_command")
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
             yield DriverBackend(name, process)
     elif name == "cuda":

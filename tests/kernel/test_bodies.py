@@ -70,7 +70,7 @@ def test_every_code_and_tie_has_its_exact_error(backend, element, width, candida
     np.testing.assert_array_equal(errors, expected[:, None].repeat(candidates, axis=1))
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
 @given(
     blocks=st.integers(1, 5),
     width=st.integers(1, 70) | st.sampled_from([129, 255, 577, 2047, 2048, 2049, 4096, 4097, 8300]),

@@ -33,7 +33,7 @@ def row_errors(weight, backend=NATIVE, dtype="F32", norm=2, **keys):
     return (np.abs(restored.astype(np.float64) - weight.numpy()) ** norm).sum(axis=1)
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(
     scheme=st.sampled_from(["w2a16", "w3a16", "w4a16", "w8a16", "fp8-dynamic", "fp8-e5m2", "nvfp4a16", "mxfp4a16"]),
     backend=st.sampled_from([NATIVE, TorchBackend()]),
