@@ -21,6 +21,13 @@ def test_q2_k_fits_a_small_card(tmp_path, peaks):
     assert estimate / 3 < max(steps.values()) < estimate < 8
 
 
+@pytest.mark.parametrize("case", ["8B, Q8_0", "8B, Q4_K_M", "Mixtral, calibrated"])
+def test_other_jobs_keep_within_their_estimate_and_card(tmp_path, peaks, case):
+    model, gigabytes, samples, keys = peaks.CASES[case]
+    estimate, steps = peaks.measured(tmp_path, model, gigabytes, min(samples, 8), keys, blocks=1)
+    assert 0 < max(steps.values()) < estimate < gigabytes
+
+
 def test_calibration_fits_a_small_card_with_the_bytes_of_an_empty_one(tmp_path, peaks):
     model, gigabytes, _, keys = peaks.CASES["8B, calibrated"]
     estimate, steps = peaks.measured(tmp_path, model, gigabytes, 8, keys, blocks=1)

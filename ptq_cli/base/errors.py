@@ -1,8 +1,15 @@
 """The errors that ptq raises on purpose, each with its exit code."""
 
 import difflib
+import errno
+import re
 from collections.abc import Iterable
 from typing import Any
+
+_DEVICE_FAILURE = re.compile(
+    "can't allocate|Cannot allocate memory|not enough memory|out of memory|bad_alloc"
+    "|CUDA error|HIP error|BLAS_STATUS|SOLVER_STATUS|CUDNN_STATUS"
+)
 
 
 class PtqError(Exception):
@@ -41,11 +48,10 @@ class MachineError(PtqError):
 
 def is_device_failure(error: BaseException) -> bool:
     """Whether memory ran out or a GPU failed. Torch's errors are told by name, since torch may not be imported."""
-    is_torchs = type(error).__name__ in ("OutOfMemoryError", "AcceleratorError") or any(
-        sign in str(error)
-        for sign in ("can't allocate", "CUDA error", "HIP error", "BLAS_STATUS", "SOLVER_STATUS", "CUDNN_STATUS")
-    )
-    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and is_torchs)
+    if isinstance(error, RuntimeError):
+        is_named_so = type(error).__name__ in ("OutOfMemoryError", "AcceleratorError")
+        return is_named_so or _DEVICE_FAILURE.search(str(error)) is not None
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
 
 
 def message_of(error: BaseException) -> str:

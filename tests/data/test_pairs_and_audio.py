@@ -70,8 +70,9 @@ def save_tones(folder, *seconds, rate=16000, suffix=".wav", channels=1):
 
 @pytest.fixture
 def wav2vec2(tmp_path):
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.Wav2Vec2Config(**sizes, conv_dim=[16] * 7, num_conv_pos_embeddings=16)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    convolutions = {"conv_dim": [16, 16], "conv_kernel": [20, 16], "conv_stride": [20, 16]}
+    config = transformers.Wav2Vec2Config(**sizes, **convolutions, num_conv_pos_embeddings=16)
     transformers.Wav2Vec2ForCTC(config).save_pretrained(folder := tmp_path / "wav2vec2")
     transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
     return folder

@@ -1,5 +1,9 @@
 """Text that the model writes, mixed with the user's."""
 
+import errno
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -8,6 +12,8 @@ from support import TOKENS, save, tiny_model
 
 import ptq_cli
 from ptq_cli.calibration import generate
+from ptq_cli.calibration.data import CalibrationData
+from ptq_cli.checkpoint.checkpoint import open_checkpoint
 from ptq_cli.data.reader import Reader
 from ptq_cli.models.key_value_cache import AppendInPlace
 
@@ -72,6 +78,29 @@ def test_a_model_that_cannot_write_goes_without(monkeypatch, cache, tiny, quanti
     (note,) = (note for note in document["notes"] if note.startswith("No self-written text is mixed in"))
     assert "generate" in note
     assert (document["calibration"].get("self_written"), positions(document)) == (None, {8 * 32})
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("std::bad_alloc"),
+        RuntimeError("DefaultCPUAllocator: not enough memory: you tried to allocate 9 bytes."),
+        OSError(errno.ENOMEM, "Cannot allocate memory"),
+    ],
+    ids=["c++", "windows", "system"],
+)
+def test_running_out_of_memory_while_writing_drops_no_text(monkeypatch, cache, tiny, quantized, text, error):
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", mock.Mock(side_effect=error))
+    with pytest.raises(ptq_cli.MachineError, match="The machine failed"):
+        quantized(tiny(**ONE_BLOCK), method="mse", calibration=text)
+
+
+def test_the_hosts_copy_counts_when_a_gpu_writes(tiny):
+    model = tiny_model(**ONE_BLOCK)
+    writing = generate.SelfGeneratedSamples(Reader(model, tiny(), False), 1, 8, 0, torch.float32)
+    on_a_gpu = SimpleNamespace(device="cuda:0", model_bytes=writing.model_bytes, nbytes=writing.nbytes)
+    data = SimpleNamespace(writing=on_a_gpu, plan=SimpleNamespace(source=open_checkpoint(tiny(**ONE_BLOCK))))
+    assert CalibrationData.writing_host_bytes.fget(data) == sum(each.nbytes for each in model.parameters())
 
 
 def test_a_large_model_writes_only_when_asked(monkeypatch, tiny, planned, text):
