@@ -27,6 +27,7 @@ from ptq_cli.distributed.process_group import SINGLE_PROCESS
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.make import make_plan
+from ptq_cli.plan.rules import Rules
 
 MOST_OVERHEAD, MOST_GROWTH = 1.3, 1.1
 SHAPE = {"vocab_size": 1000, "hidden_size": 1024, "intermediate_size": 2560}
@@ -63,7 +64,7 @@ def overheads(folder: Path) -> list[float]:
     seconds = {name: [] for name in ("plain", *SCHEMES)}
     for _ in range(3):
         for scheme in SCHEMES:
-            plan = make_plan(source, Recipe(scheme=scheme, method="mse", calibration=keys), ModelCode())
+            plan = make_plan(source, Recipe(scheme=scheme, method="mse", calibration=keys), ModelCode(), Rules())
             worker = Worker.of(
                 SINGLE_PROCESS, 1, "cpu", torch.get_num_threads(), DEFAULT_ACTIVATION_BYTES, None, Progress()
             )

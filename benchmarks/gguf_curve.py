@@ -43,9 +43,19 @@ def made(path: Path, make: Callable[[Path], object]) -> Path:
 
 def write_float(model: str, path: Path) -> None:
     """What llama.cpp's converter would write, which is in no package."""
-    from ptq_cli.targets.gguf.export import write_float_gguf
+    import ptq_cli
+    from ptq_cli.adapters.open import open_source
+    from ptq_cli.base.progress import Progress
+    from ptq_cli.models.code import ModelCode
+    from ptq_cli.plan.rules import Rules
+    from ptq_cli.plan.survey import survey
+    from ptq_cli.targets.gguf.planning import gguf_form
+    from ptq_cli.targets.gguf.writer import write_gguf
 
-    write_float_gguf(model, path)
+    plan = survey(open_source(model), ptq_cli.Recipe(), ModelCode(), Rules())
+    form, tensors = gguf_form(plan, None), plan.source.tensors
+    types = form.types({}, {name: tensor.dtype for name, tensor in tensors.items()})
+    write_gguf(path, form, tensors, types, "F16", Progress())
 
 
 class Bench:

@@ -7,13 +7,13 @@ from ptq_cli.base.errors import CheckError, InputError, MachineError, PtqError
 from ptq_cli.base.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from ptq_cli.evaluation.run import evaluate
+    from ptq_cli.pipeline.evaluate import evaluate
+    from ptq_cli.pipeline.inspect import inspect
     from ptq_cli.pipeline.quantize import quantize
     from ptq_cli.pipeline.verify import verify
     from ptq_cli.recipe.model import Recipe
     from ptq_cli.recipe.plugins import register_loss, register_strategy
     from ptq_cli.release.load import load
-    from ptq_cli.report.inspection import inspect
 
 __all__ = [
     "CheckError",
@@ -33,8 +33,8 @@ __all__ = [
 # Imported at first use, so that a command pays only for what it needs.
 _HOMES = {
     "Recipe": "recipe.model",
-    "evaluate": "evaluation.run",
-    "inspect": "report.inspection",
+    "evaluate": "pipeline.evaluate",
+    "inspect": "pipeline.inspect",
     "load": "release.load",
     "quantize": "pipeline.quantize",
     "register_loss": "recipe.plugins",

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -23,17 +23,13 @@ from ptq_cli.formats.schemes import named_scheme
 from ptq_cli.kernel.cpu import best_cpu_backend
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import expert_place, module_of
-from ptq_cli.plan.make import make_plan
+from ptq_cli.plan.make import make_draft, make_plan
 from ptq_cli.plan.plan import Layer, Plan
+from ptq_cli.plan.rules import Rules
 from ptq_cli.recipe.model import BudgetKeys, Recipe
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import BudgetRecord
 
-if TYPE_CHECKING:
-    from ptq_cli.targets.gguf.form import GgufLayout
-
-DRAFT_TYPE = "q5-1"
-"""It divides any row that another GGUF type does, and suits any method."""
 _CLOSE_ENOUGH = 0.98
 _PRICES_OF_A_BIT = np.geomspace(1e3, 1e-20, 1000)
 
@@ -62,9 +58,7 @@ class Allocator:
     mix: str | None = None
 
     @classmethod
-    def of(
-        cls, source: Checkpoint, requested: Recipe, code: ModelCode, shard_bytes: int, form: "GgufLayout | None" = None
-    ) -> "Allocator":
+    def of(cls, source: Checkpoint, requested: Recipe, code: ModelCode, shard_bytes: int, target: Rules) -> "Allocator":
         """Refuses a budget that cannot be met, before any slow step."""
         budget = requested.budget or BudgetKeys()
         if (budget.bits_per_weight is None) == (budget.fit is None) and not requested.searches_size:
@@ -75,25 +69,18 @@ class Allocator:
             raise InputError(f"A budget leaves a rule's layers alone, so give {unsettled[0]!r} a scheme.")
         keys = {key: value for key, value in requested.given().items() if key != "budget"}
         # Rules replace the recipe's own scheme everywhere, but its other keys have to suit it.
-        if requested.target == "gguf":
-            keys["scheme"] = DRAFT_TYPE
+        if target.draft_scheme:
+            keys["scheme"] = target.draft_scheme
         elif integers := [name for name in budget.schemes if named_scheme(name).is_weight_only_integer]:
             keys["scheme"] = max(integers, key=lambda name: named_scheme(name).element.bits)
-        draft = make_plan(source, Recipe(**keys), code, is_draft=True, form=form)
+        draft = make_draft(source, Recipe(**keys), code, target)
         menus, ruled = options_for(draft, requested, budget)
         if not menus:
             raise InputError("The recipe's rules match every layer, so the budget has nothing to choose. Remove some.")
         allocator = cls(source, code, shard_bytes, budget, keys, draft, menus, ruled, draft.equal_ties())
         if (least := allocator._least) > allocator._limit and not requested.searches_size:
-            is_held_up = draft.graph.unpackable and draft.recipe.target in ("auto", "transformers")
-            raise InputError(
-                f"The budget is below the smallest size that this recipe can reach, {allocator._worded(least)}. "
-                + (
-                    "Raise it, or use --target ptq: transformers loads some only at 8 bits."
-                    if is_held_up
-                    else "Raise it."
-                )
-            )
+            smallest = f"the smallest size that this recipe can reach, {allocator._worded(least)}"
+            raise InputError(f"The budget is below {smallest}. {target.budget_advice(draft)}")
         return allocator
 
     def at(self, bits_per_weight: float) -> "Allocator":
@@ -104,7 +91,7 @@ class Allocator:
         return predicted_losses(self.menus, measured, best_cpu_backend(1, lambda _: None), threads, progress)
 
     def plan_of(self, chosen: Allocation) -> Plan:
-        plan = make_plan(self.source, chosen.recipe, self.code, form=self.draft.form)
+        plan = make_plan(self.source, chosen.recipe, self.code, self.draft.target)
         return replace(plan, budget=chosen.record.model_dump(mode="json"), notes=chosen.notes + plan.notes)
 
     @property
@@ -113,9 +100,7 @@ class Allocator:
 
     @property
     def _limit(self) -> int:
-        return (
-            8 * self.budget.fit if self.budget.fit else math.floor((self.budget.bits_per_weight or 0) * self._weights)
-        )
+        return 8 * (self.budget.fit or 0) or math.floor((self.budget.bits_per_weight or 0) * self._weights)
 
     @cached_property
     def _least(self) -> int:
@@ -138,9 +123,9 @@ class Allocator:
             fit=budget.fit,
             basis="calibration" if measured else "weights",
             shares=shares_of([*self.ruled, *(layer for option in chosen for layer in option.layers)]),
+            **{key: value for key, value in {"max_kl": budget.max_kl, "mix": self.mix}.items() if value},
         )
-        record = record.model_copy(update={"max_kl": budget.max_kl}) if budget.max_kl else record
-        record, notes = record.model_copy(update={"mix": self.mix}) if self.mix else record, []
+        notes = []
         if not measured:
             notes.append("Schemes were chosen by weight error alone. --calib measures what each layer costs.")
         elif unreached := [each.name for each in self.draft.layers if not measured[each.name].rows.any()]:
@@ -152,10 +137,8 @@ class Allocator:
     def curve(self, losses: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """Rising bits per weight, from the least to the most that gain anything, and the loss predicted for each."""
         prices = _PRICES_OF_A_BIT[:, None]
-        bits, total = (
-            np.full(len(prices), float(sum(layer.layout.bits for layer in self.ruled))),
-            np.zeros(len(prices)),
-        )
+        total = np.zeros(len(prices))
+        bits = total + sum(layer.layout.bits for layer in self.ruled)
         for menu, loss in zip(self.menus, losses, strict=True):
             sizes = np.array([option.bits for option in menu])
             picks = (loss + prices * sizes).argmin(axis=1)
@@ -167,13 +150,11 @@ class Allocator:
 
     def _size(self, chosen: list[Option]) -> int:
         """The size in bits under `chosen`: of the files for --fit, and otherwise of the quantized layers."""
-        plan = make_plan(self.source, self._recipe(chosen), self.code, form=self.draft.form)
-        if self.budget.fit and plan.form:
-            from ptq_cli.targets.gguf.planning import file_bytes
-
-            return 8 * file_bytes(plan, plan.layers)
+        plan = make_plan(self.source, self._recipe(chosen), self.code, self.draft.target)
         if self.budget.fit:
-            return 8 * files_bytes(plan.slots(self.dropped), self.shard_bytes, MANIFEST)
+            return 8 * (
+                plan.target.file_bytes(plan) or files_bytes(plan.slots(self.dropped), self.shard_bytes, MANIFEST)
+            )
         return sum(layer.layout.bits for layer in plan.layers)
 
     def _worded(self, bits: int) -> str:

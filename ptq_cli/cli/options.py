@@ -66,6 +66,6 @@ def given(context: Context, *names: str) -> dict[str, Any]:
 
 
 def model_arguments(context: Context) -> dict[str, Any]:
-    """The flags that say how to build and run a model, as `quantize`, `evaluate` and `verify` take them."""
+    """The flags that say how to build and run a model, as `evaluate` and `verify` take them."""
     sizes = {name: parse_size(text) for name, text in given(context, "activation_memory").items()}
     return given(context, "model_factory", "trust_remote_code", "device", "threads") | sizes

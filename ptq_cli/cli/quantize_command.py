@@ -123,6 +123,10 @@ def quantize(
     from ptq_cli.cli import summaries
     from ptq_cli.cli.checks import Reports, show_checks
     from ptq_cli.distributed.launch import process_group_for
+    from ptq_cli.distributed.worker import Worker
+    from ptq_cli.models.code import ModelCode
+    from ptq_cli.pipeline.job import Delivery
+    from ptq_cli.pipeline.quantize import quantize_as
 
     options.run_plugins(plugin)
     recipe = _recipe(context)
@@ -134,23 +138,10 @@ def quantize(
         process_group_for(None if dry_run else workers, context.obj) as world,
         reporting(world.is_leader) as progress,
     ):
-        document = ptq_cli.quantize(
-            source,
-            output,
-            recipe,
-            **options.model_arguments(context),
-            max_shard_size=parse_size(max_shard_size),
-            max_memory=None if max_memory is None else parse_size(max_memory),
-            card=card,
-            base_model=base_model,
-            name=name,
-            include=include or (),
-            force=force,
-            dry_run=dry_run,
-            progress=progress,
-            _world=world,
-            _workers=workers or 1,
-        )
+        activations, memory = (None if size is None else parse_size(size) for size in (activation_memory, max_memory))
+        delivery = Delivery(parse_size(max_shard_size), card, base_model, name, include or (), force, dry_run)
+        worker = Worker.of(world, workers or 1, device, threads, activations, memory, progress)
+        document = quantize_as(worker, source, output, recipe, ModelCode.of(model_factory, trust_remote_code), delivery)
     if not world.is_leader:
         return
     if "verification" in document:

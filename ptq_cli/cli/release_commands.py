@@ -11,10 +11,9 @@ import ptq_cli
 from ptq_cli.cli import options
 from ptq_cli.cli.progress import reporting
 from ptq_cli.cli.terminal import print_json, print_lines, tell
-from ptq_cli.targets import registry
+from ptq_cli.targets.exports import EXPORTS
 
-_FORMATS = " ".join(f"{name}: {exporter.help}." for name, exporter in registry.EXPORTERS.items())
-_FILE_FORMATS = " or ".join(name for name, exporter in registry.EXPORTERS.items() if exporter.writes_file)
+_FORMATS = " ".join(f"{name}: {exporter.help}." for name, exporter in EXPORTS.items())
 
 
 def inspect(
@@ -40,10 +39,10 @@ def inspect(
     from ptq_cli.cli.report_files import require_writable, save
     from ptq_cli.report.experts import with_experts_folded, with_experts_opened
     from ptq_cli.report.formats import spreadsheet
-    from ptq_cli.report.inspection import inspector_of
+    from ptq_cli.targets.registry import target_of
 
     require_writable(html, csv)
-    inspector = inspector_of(path)
+    inspector = target_of(path).inspector(path)
     document = inspector.document(tensor, filter)
     if document.get("recipe") and not (html or csv or json or tensor):
         document = with_experts_opened(document) if experts or activations else with_experts_folded(document)
@@ -135,7 +134,8 @@ def verify(
 ) -> None:
     """Check a release: hashes, structure, a runtime's rules and gates."""
     from ptq_cli.cli.checks import Reports, show_checks
-    from ptq_cli.recipe.model import FOLDER_RUNTIMES, OUTPUT_GATES
+    from ptq_cli.recipe.model import OUTPUT_GATES
+    from ptq_cli.targets.registry import target_named
 
     recipe = ptq_cli.Recipe.load(config) if config is not None else ptq_cli.Recipe()
     gates = recipe.given().get("gates", {}) | options.given(context, "data", "samples", "seq_len", "column")
@@ -147,7 +147,7 @@ def verify(
         document = ptq_cli.verify(
             path,
             against=against,
-            target=target if target is not None or recipe.target not in FOLDER_RUNTIMES else recipe.target,
+            target=target if target is not None or not target_named(recipe.target).loads_folders else recipe.target,
             run=run,
             tensor_parallel=tensor_parallel or recipe.tensor_parallel,
             gates=gates,
@@ -186,10 +186,8 @@ def diff(
 def export(
     context: Context,
     path: options.Release,
-    to: Annotated[Literal[tuple(registry.EXPORTERS)], Option(help=_FORMATS)],  # type: ignore[valid-type]
-    output: Annotated[
-        Path, Option("--output", "-o", metavar="PATH", help=f"A new folder, or for {_FILE_FORMATS} a new file.")
-    ],
+    to: Annotated[Literal[tuple(EXPORTS)], Option(help=_FORMATS)],  # type: ignore[valid-type]
+    output: Annotated[Path, Option("--output", "-o", metavar="PATH", help="A new folder, or for gguf a new file.")],
     embeddings: Annotated[
         Literal["q8_0", "int8", "int4", "float"] | None,
         Option(help="How embeddings are stored. The default is q8_0 for gguf, and int8 for onnx and mlx."),

@@ -20,10 +20,10 @@ from ptq_cli.report.formats import (
     schemes_line,
     totals_line,
 )
+from ptq_cli.targets.registry import target_named
 from ptq_cli.verification.verdict import verdict_by_kl
 
 _WORST_LAYERS, _SHOWN_CHARACTERS = 15, 600
-_SERVERS = {"vllm": "vllm serve", "sglang": "python -m sglang.launch_server --model-path"}
 
 
 def show_result(document: Document) -> None:
@@ -33,7 +33,7 @@ def show_result(document: Document) -> None:
     if command := document.get("measure_with"):
         verdict.append(f"Measure it on data of your own with: {command}")
     how_to_load = ["Load it with:", *(f"  {line}" for line in document["load_with"])]
-    if (server := _SERVERS.get(document["recipe"].get("target"))) and document["architecture"]:
+    if (server := target_named(document["recipe"].get("target")).serve_command) and document["architecture"]:
         how_to_load = ["Serve it with:", f"  {server} {shlex.quote(document['output'])}"]
     if command := document.get("export_with"):
         how_to_load = ["Export it with:", f"  {command}"]

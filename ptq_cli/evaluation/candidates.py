@@ -1,6 +1,5 @@
 """What `ptq eval` measures: a release or a GGUF file, as weights for its source's architecture."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,15 +7,11 @@ from torch.utils.hooks import RemovableHandle
 
 from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.errors import InputError, listing
-from ptq_cli.checkpoint.checkpoint import Checkpoint, is_gguf
-from ptq_cli.evaluation.tables import Table
-from ptq_cli.models.code import ModelCode
+from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.streamed import StreamedModel, Weights
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
-from ptq_cli.release.reader import Release, as_planned, open_release
+from ptq_cli.release.reader import Release, as_planned
 from ptq_cli.release.simulate import attach_quantizers
-from ptq_cli.targets.gguf.pair import GgufPair
-from ptq_cli.targets.gguf.release import open_gguf
 
 
 @dataclass(frozen=True)
@@ -35,19 +30,8 @@ class Candidate:
     """Whether a tensor is known to be the source's, bit for bit."""
 
 
-def open_candidate(
-    path: str | os.PathLike[str], source: Checkpoint, code: ModelCode, template: str | None
-) -> Candidate:
-    """Raises InputError if `path` is damaged, or was not made from a model like `source`."""
-    if is_gguf(path):
-        return _of_gguf(path, source, code, template)
-    if template:
-        raise InputError("--gguf-template is for a GGUF file.")
-    (release := open_release(path)).require_intact()
-    return candidate_of(release, source)
-
-
 def candidate_of(release: Release, source: Checkpoint) -> Candidate:
+    """Raises InputError if the release was not made from a model like `source`."""
     source, records = as_planned(source, release.manifest), release.manifest.stored
     if differing := release.differences_from(source):
         raise InputError(f"{source.name} is not the source of this release: they differ in {listing(differing)}.")
@@ -63,22 +47,3 @@ def candidate_of(release: Release, source: Checkpoint) -> Candidate:
         return isinstance(record, KeptRecord) and release.kept(name, record).equals(source.tensors[name])
 
     return Candidate(source, release.checkpoint, weights, release.manifest, layers, finish, is_unchanged)
-
-
-def _of_gguf(path: str | os.PathLike[str], source: Checkpoint, code: ModelCode, template: str | None) -> Candidate:
-    release = open_gguf(path)
-    release.require_intact()
-    pair = GgufPair(release.file, source, code, template)
-    pair.require_readable()
-    source = pair.source
-    shapes = {name: tensor.shape for name, tensor in source.tensors.items()}
-    weights = Weights(shapes, lambda name: to_torch(pair.weight(name)), source.stacks)
-
-    def finish(stream: StreamedModel) -> list[RemovableHandle]:
-        if pair.is_untied:
-            head = stream.model.get_output_embeddings()  # type: ignore[operator]
-            head.weight = Table.of(lambda: to_torch(pair.head()), head.weight.shape, stream.device)
-        return []
-
-    layers = {name: pair.graph.roles[name].module for name in pair.quantized}
-    return Candidate(source, source, weights, release.manifest, layers, finish)

@@ -104,7 +104,7 @@ def _measured(draft: Job) -> tuple[Job, Mapping[str, Sensitivity]]:
 
     plan, data, worker = draft.plan, draft.data, draft.worker
     assert data is not None
-    is_shared = data.is_language_model and not (plan.rotations or draft.request.dry_run)
+    is_shared = data.is_language_model and not (plan.rotations or draft.request.delivery.dry_run)
     # The result's size is not known yet.
     needs = replace(
         draft.resources, disk_bytes=0, temporary_disk_bytes=draft.resources.temporary_disk_bytes * is_shared

@@ -7,10 +7,10 @@ from itertools import zip_longest
 import numpy as np
 
 from ptq_cli.base.errors import InputError
-from ptq_cli.checkpoint.checkpoint import is_gguf
 from ptq_cli.release.figures import figure
-from ptq_cli.report.compared import Compared, compared_gguf, compared_release
+from ptq_cli.report.compared import Compared
 from ptq_cli.report.formats import Document
+from ptq_cli.targets.registry import target_of
 from ptq_cli.verification.result import Check, concluded, gated
 
 _FLOAT_DB = 150.0
@@ -24,9 +24,9 @@ def diff(
     max_size_increase: float | None = None,
 ) -> Document:
     """Compares two releases or GGUF files. Past a limit, in dB, percent and percent, CheckError has the document."""
-    if is_gguf(old) != is_gguf(new):
+    if (target := target_of(old)) is not target_of(new):
         raise InputError("A GGUF file can be compared only with another. `ptq export --to gguf` makes one of a folder.")
-    before, after = map(compared_gguf if is_gguf(old) else compared_release, (old, new))
+    before, after = target.compared(old), target.compared(new)
     if max_sqnr_drop is not None and None in (before.sections["recipe"], after.sections["recipe"]):
         raise InputError("--max-sqnr-drop needs a ptq manifest beside both files. `ptq eval` measures any file.")
     changes = {name: _tensor_change(name, before, after) for name in before.tensors | after.tensors}

@@ -7,14 +7,14 @@ from typing import Any
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress, optional_step
-from ptq_cli.checkpoint.checkpoint import ADAPTER_CONFIG, is_gguf
+from ptq_cli.checkpoint.checkpoint import ADAPTER_CONFIG
 from ptq_cli.checkpoint.companions import CARD
 from ptq_cli.release.destination import clear, staged, staged_file
 from ptq_cli.release.reader import open_release
 from ptq_cli.release.shipment import Shipment
 from ptq_cli.report.card import Card, checked_name
-from ptq_cli.report.uses import export_uses
-from ptq_cli.targets.registry import EXPORTERS, exporter
+from ptq_cli.targets.exports import EXPORTS
+from ptq_cli.targets.registry import target_named, target_of
 
 
 def export(
@@ -28,10 +28,14 @@ def export(
     **options: object,
 ) -> dict[str, Any]:
     """Writes the release at `path` in the format `to`, and returns what `ptq export --json` prints."""
-    write, is_file = exporter(to, options), EXPORTERS[to].writes_file
+    for option in set(options) - set(EXPORTS[to].options):
+        takers = " or ".join(name for name, each in EXPORTS.items() if option in each.options)
+        raise InputError(f"--{option.replace('_', '-')} applies only to --to {takers}.")
+    target = target_named(to)
+    write, is_file = target.exporter(), target.writes_file
     if is_file and include:
         raise InputError(f"--include adds files to a folder, and --to {to} writes one file. Remove it.")
-    if is_gguf(output) and not is_file:
+    if target_of(output).writes_file and not is_file:
         raise InputError(f"--to {to} writes a folder, and {output} is named like a GGUF file. Use --to gguf.")
     release, name = open_release(path), checked_name(name)
     if ADAPTER_CONFIG in release.manifest.files:
@@ -45,16 +49,17 @@ def export(
         with optional_step("The card", progress):
             if card:
                 title = output.name if is_file else output.resolve().name
-                card.write_exported(place, title, release.manifest, to, nbytes, list(export_uses(place, title, to)))
+                uses = list(target.uses(place, title, False))
+                card.write_exported(place, title, release.manifest, target.hub_format, target.title, nbytes, uses)
 
     if is_file:
         with staged_file(output, with_card=card is not None) as file, release.checkpoint.unchanged():
-            written = write(path, file, progress, **options, **({"name": name} if name else {}))
+            written = write(release, file, progress, **options, **({"name": name} if name else {}))
             write_card(file, written["bytes"])
         return document | written
     with staged(output, release.checkpoint, force=False) as work, release.checkpoint.unchanged():
         clear(folder := work.new, but=[])
-        written = write(path, folder, progress, **options)
+        written = write(release, folder, progress, **options)
         taken = {path.relative_to(folder).as_posix() for path in folder.rglob("*")} | ({CARD} if card else set())
         shipment.without(taken).copy_to(folder)
         write_card(folder, written["bytes"])

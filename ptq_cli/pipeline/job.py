@@ -1,5 +1,6 @@
 """A plan with its data, fitted to the memory and disk of this machine."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.early_hashes import kept_hash
+from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES
 from ptq_cli.checkpoint.stamps import Stamp
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.code import ModelCode
@@ -16,6 +18,7 @@ from ptq_cli.plan.resources import Resources, Workload
 from ptq_cli.release import resume
 from ptq_cli.release.destination import Staging
 from ptq_cli.release.shipment import Shipment
+from ptq_cli.targets.registry import target_named
 
 if TYPE_CHECKING:
     from ptq_cli.calibration.data import CalibrationData
@@ -28,6 +31,19 @@ _GPU_AT_ONCE = 3
 
 
 @dataclass(frozen=True)
+class Delivery:
+    """The arguments of `quantize` that say what is written, and change no tensor."""
+
+    shard_bytes: int = DEFAULT_SHARD_BYTES
+    card: bool = False
+    base_model: str | None = None
+    name: str | None = None
+    include: Sequence[str] = ()
+    force: bool = False
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
 class Request:
     """What the user has asked for, apart from the recipe."""
 
@@ -36,9 +52,7 @@ class Request:
     output: Path | None
     code: ModelCode
     shipment: Shipment
-    shard_bytes: int
-    force: bool
-    dry_run: bool
+    delivery: Delivery
 
 
 @dataclass(frozen=True)
@@ -61,7 +75,7 @@ class Job:
         """A digest of each input that a tensor depends on, given what tells each of the source's files apart."""
         source, data = self.plan.source, [self.samples, self.data and self.data.key]
         with source.unchanged():  # or the journal would file old work under the new hashes
-            inputs = resume.identity(self.plan, self.request.code, versions, data, self.request.shard_bytes)
+            inputs = resume.identity(self.plan, self.request.code, versions, data, self.request.delivery.shard_bytes)
         return inputs | {"the kind of device": self.worker.backend.device.partition(":")[0]}
 
     def shortfall(self) -> str | None:
@@ -87,17 +101,15 @@ def fit_job(request: Request, plan: Plan, output: Path, worker: Worker, draft: J
     gpu = GpuMemory.of(plan, load, data.batch_tokens if data else 0, writing)
     if lack := world.first_given(gpu.lack):
         return fit_job(request, plan, output, worker.on_cpu(lack))
-    if plan.recipe.target == "onnx" and not plan.is_draft:
-        from ptq_cli.targets.onnx.export import require_traceable
-
-        require_traceable(plan.source, request.code, data.given.samples if data and data.given else [])
+    if not plan.is_draft:
+        target_named(plan.recipe.target).try_out(plan, request.code, data.given.samples if data and data.given else [])
     resources = Resources.of(plan, request.shipment.nbytes, gpu.load, worker.max_memory)
     resources = replace(resources, gpu_memory_bytes=gpu.peak_bytes)
     teacher = draft.teacher if draft and _names(draft.plan) == _names(plan) else None
     job = Job(
         request, plan, data, output, replace(worker, activation_bytes=resources.activation_bytes), resources, teacher
     )
-    others = {"the output": output.resolve().name, "--dry-run": request.dry_run}
+    others = {"the output": output.resolve().name, "--dry-run": request.delivery.dry_run}
     world.require_same(lambda: job.identity(_hashes_unless_shared(job)) | others)
     return job
 

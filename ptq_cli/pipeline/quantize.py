@@ -14,28 +14,28 @@ from ptq_cli.base.files import file_size, sha256
 from ptq_cli.base.progress import Progress, optional_step
 from ptq_cli.base.sizes import format_duration, format_size
 from ptq_cli.budget.search import SizeSearch
-from ptq_cli.checkpoint.checkpoint import MANIFEST, is_gguf
+from ptq_cli.checkpoint.checkpoint import MANIFEST
 from ptq_cli.checkpoint.companions import CARD
 from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES
-from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from ptq_cli.distributed.process_group import SINGLE_PROCESS
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.code import Factory, ModelCode
-from ptq_cli.models.usage import loading_lines
-from ptq_cli.pipeline.job import Job, Request
+from ptq_cli.pipeline.job import Delivery, Job, Request
 from ptq_cli.pipeline.planning import completed, plan_job
 from ptq_cli.pipeline.quality import Figures, with_quality
 from ptq_cli.pipeline.smallest import write_smallest
+from ptq_cli.pipeline.verify import gated_document
 from ptq_cli.pipeline.write import write_release
-from ptq_cli.recipe.model import FOLDER_RUNTIMES, Recipe
+from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.assemble import write_manifest
 from ptq_cli.release.destination import FileStaging, Staging, check_card_beside, staged_together
 from ptq_cli.release.manifest import FileRecord, Manifest
-from ptq_cli.release.reader import open_release
 from ptq_cli.release.shipment import Shipment
 from ptq_cli.report.card import Card, checked_name, is_misleading
 from ptq_cli.report.documents import plan_document, release_document
-from ptq_cli.report.uses import release_uses
-from ptq_cli.targets.integers.target import EXPORT_TARGETS
+from ptq_cli.targets.registry import release_uses, target_named, target_of
+from ptq_cli.targets.target import AnyPath
+from ptq_cli.verification.gates import Examination
 from ptq_cli.verification.verdict import advice
 
 _WORTH_TELLING_SECONDS = 60
@@ -60,8 +60,6 @@ def quantize(
     force: bool = False,
     dry_run: bool = False,
     progress: Progress | None = None,
-    _world: ProcessGroup = SINGLE_PROCESS,
-    _workers: int = 1,
 ) -> dict[str, Any]:
     """Write a quantized copy of `source`, and return the document that `ptq quantize --json` prints.
 
@@ -75,48 +73,59 @@ def quantize(
     """
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else Recipe.load(recipe)
-    worker = Worker.of(_world, _workers, device, threads, activation_memory, max_memory, progress or Progress())
-    code = ModelCode.of(model_factory, trust_remote_code)
+    worker = Worker.of(SINGLE_PROCESS, 1, device, threads, activation_memory, max_memory, progress or Progress())
+    delivery = Delivery(max_shard_size, card, base_model, name, include, force, dry_run)
+    return quantize_as(worker, source, output, recipe, ModelCode.of(model_factory, trust_remote_code), delivery)
+
+
+def quantize_as(
+    worker: Worker, source: AnyPath, output: AnyPath | None, recipe: Recipe, code: ModelCode, delivery: Delivery
+) -> dict[str, Any]:
+    """`quantize`, as one of any number of workers. All must call it, and only the leader gets the document."""
     checkpoint, recipe = open_source(source), completed(recipe, output)
-    checkpoint = replace(checkpoint, name=checked_name(name) or checkpoint.name)
-    writes_gguf = recipe.target == "gguf" if output is None else is_gguf(output)
-    if include and writes_gguf:
+    checkpoint = replace(checkpoint, name=checked_name(delivery.name) or checkpoint.name)
+    is_file = (target_named(recipe.target) if output is None else target_of(output)).writes_file
+    if delivery.include and is_file:
         raise InputError("--include adds files to a folder, and a GGUF file is one file. Remove it.")
     model_card = None
-    if card or base_model or (not writes_gguf and is_misleading(checkpoint)):
-        model_card = Card.of(checkpoint, os.fspath(source), base_model, name, worker.progress)
+    if delivery.card or delivery.base_model or (not is_file and is_misleading(checkpoint)):
+        model_card = Card.of(checkpoint, os.fspath(source), delivery.base_model, delivery.name, worker.progress)
 
     def check_card(file: Path) -> None:
-        if is_gguf(file) and not force and _world.is_leader:
+        if is_file and not delivery.force and worker.world.is_leader:
             check_card_beside(file, model_card is not None, "use --force")
 
-    if max_shard_size < 1:
+    if delivery.shard_bytes < 1:
         raise InputError("The number of threads and the shard size must be at least 1.")
     if recipe.searches_size and not (recipe.has_data or (recipe.gates and recipe.gates.data)):
         raise InputError("--max-kl needs data to measure on. Give --calib DATA, or --calib self for a language model.")
     place = None if output is None else Path(output).expanduser()
-    check_card(place or Path())
-    request = Request(checkpoint, place, code, Shipment.of(checkpoint, include), max_shard_size, force, dry_run)
+    if place:
+        check_card(place)
+    request = Request(checkpoint, place, code, Shipment.of(checkpoint, delivery.include), delivery)
     planned, search = plan_job(request, recipe, worker), None
     if not isinstance(planned, Job) and recipe.searches_size:
         search = SizeSearch(recipe.gates.max_kl or 0 if recipe.gates else 0, *planned.curve())
-    job = planned if isinstance(planned, Job) else planned.job(search and search.next_size())
+    job = planned if isinstance(planned, Job) else planned.job(search.next_size() if search else None)
     shortfall = job.shortfall()
     check_card(job.output)
-    seconds, shipped = _estimated_seconds(job), {} if writes_gguf else job.request.shipment.document()
-    if dry_run:
+    seconds, shipped = _estimated_seconds(job), {} if is_file else job.request.shipment.document()
+    if delivery.dry_run:
         notes = [*job.worker.notes, *(job.data.given.notes if job.data and job.data.given else ())]
         notes += [*filter(None, [shortfall]), *["This is the first size that --max-kl would try."] * bool(search)]
         shown: dict[str, Any] = {"first_sample": job.data and job.data.first_sample(), "estimated_seconds": seconds}
         shown["device"] = job.worker.backend.device
-        return plan_document(job.plan, job.output, job.samples, job.resources, notes) | shown | shipped
+        file_bytes = job.plan.target.file_bytes(job.plan) if is_file else None
+        return (
+            plan_document(job.plan.noting(*notes), job.output, file_bytes, job.samples, job.resources) | shown | shipped
+        )
     if shortfall:
         raise MachineError(shortfall)
     if seconds and seconds >= _WORTH_TELLING_SECONDS:
         memory = format_size(job.resources.memory_bytes)
         worker.progress.tell(f"This will take roughly {format_duration(seconds)}, and about {memory} of memory.")
 
-    with staged_together(job.output, job.plan.source, force, _world) as staging, device_failures():
+    with staged_together(job.output, job.plan.source, delivery.force, worker.world) as staging, device_failures():
         if search and not isinstance(planned, Job):
             job, manifest, figures = write_smallest(search, job, planned.job, staging)
         elif manifest := write_release(job, staging):
@@ -150,11 +159,9 @@ def _concluded(
 ) -> tuple[Manifest, dict[str, Any]]:
     """Makes a judged release ready to publish. Returns its manifest and any checks, or raises CheckError."""
     plan, release = job.plan, staging.new
-    if isinstance(staging, FileStaging) and plan.form:
-        from ptq_cli.targets.gguf.export import write_with_manifest
-
+    if isinstance(staging, FileStaging):
         release = staging.file
-        manifest = write_with_manifest(open_release(staging.new), plan.form, release, job.worker.progress)
+        manifest = target_of(job.output).write_file(plan, staging.new, release, job.worker.progress)
     elif card:
         (release / CARD).unlink(missing_ok=True)  # the source's must not ship, even if the new one fails
         manifest = _with_card_recorded(release, manifest)
@@ -182,13 +189,11 @@ def _next_steps(job: Job, source: str | os.PathLike[str], manifest: Manifest) ->
     """How to load, improve, export and measure a result that is in place."""
     recipe, output, quality = job.plan.recipe, str(job.output), manifest.quality
     assert quality is not None
-    steps: dict[str, Any] = {"load_with": [f"llama-cli -m {shlex.quote(output)}"] * is_gguf(output), "advice": None}
+    steps: dict[str, Any] = {"load_with": [], "advice": None}
     with optional_step("The advice on what to do next", job.worker.progress):
-        steps["load_with"] = steps["load_with"] or loading_lines(
-            job.output, output, trusts_remote=job.request.code.trusts_remote
-        )
+        steps["load_with"] = target_of(output).loading_lines(job.output, output, job.request.code.trusts_remote)
         steps["advice"] = advice(manifest) if quality.verdict in ("poor", "unusable") else None
-    if (to := recipe.target) in EXPORT_TARGETS:
+    if target_named(to := str(recipe.target)).needs_export:
         factory = ["--model-factory", "FILE.py:NAME", "--data", "DATA"] if job.request.code.factory else []
         steps["export_with"] = shlex.join(["ptq", "export", output, "--to", to, "-o", f"{output}-{to}", *factory])
     if quality.basis in ("weights", "calibration samples"):
@@ -200,27 +205,17 @@ def _next_steps(job: Job, source: str | os.PathLike[str], manifest: Manifest) ->
 
 def _check_gates(job: Job, source: str | os.PathLike[str], release: Path, figures: Figures | None) -> dict[str, Any]:
     """Returns `verify`'s document for the staged `release`, or raises CheckError and leaves it there."""
-    from ptq_cli.pipeline.verify import verify
-
-    recipe, worker = job.plan.recipe, job.worker
+    recipe, worker, target = job.plan.recipe, job.worker, target_named(job.plan.recipe.target)
     assert recipe.gates is not None
+    original = open_source(source) if recipe.gates.needs_data else None
+    asked = Examination(
+        release, original, job.request.code, recipe.gguf_template, False, 1, worker.threads, worker.progress
+    )
+    found = target_of(release).findings(asked, target if target.loads_folders else None)
     try:
-        document = verify(
-            release,
-            against=source if recipe.gates.needs_data else None,
-            target=recipe.target if recipe.target in FOLDER_RUNTIMES else None,
-            gguf_template=recipe.gguf_template,
-            gates=recipe.gates.given(),
-            model_factory=job.request.code.factory,
-            trust_remote_code=job.request.code.trusts_remote,
-            device=worker.backend.device,
-            threads=worker.threads,
-            activation_memory=worker.activation_bytes,
-            progress=worker.progress,
-            _figures=figures,
-        )
+        # The run has already told the notes of its figures.
+        return gated_document(str(job.output), found, recipe.gates, lambda: (figures or {}) | {"notes": []})
     except CheckError as error:
         kept = f"The result is kept in {release}, and a run with other gates reuses it."
         message = f"{error} Nothing was put at {job.output}. {kept}"
-        raise CheckError(message, error.document | {"kept_in": str(release)}) from None
-    return document | {"path": str(job.output)}
+        raise CheckError(message, error.document | {"path": str(release), "kept_in": str(release)}) from None

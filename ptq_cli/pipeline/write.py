@@ -26,7 +26,14 @@ def write_release(job: Job, staging: Staging) -> Manifest | None:
         is_large = job.resources.overflows_cache(plan)
         hasher = Hasher(pool, worker.world, is_large, is_large and is_plain and not job.data and worker.world.size == 1)
         writer = ReleaseWriter(
-            plan, staging, job.request.shard_bytes, job.request.shipment, job.identity, hasher, at_once, worker.progress
+            plan,
+            staging,
+            job.request.delivery.shard_bytes,
+            job.request.shipment,
+            job.identity,
+            hasher,
+            at_once,
+            worker.progress,
         )
         for result in _stages(job, staging, writer, pool) if writer.start() else ():
             writer.add(result)

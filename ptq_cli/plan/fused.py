@@ -8,9 +8,19 @@ from ptq_cli.base.errors import InputError, listing
 from ptq_cli.formats.schemes import TENSOR
 from ptq_cli.models.graph import module_of
 from ptq_cli.plan.plan import Layer, Unit
-from ptq_cli.targets.compressed.names import FUSED_SETS
 
-_SET_OF = {member: members for members in FUSED_SETS for member in members}
+# Layers of one parent that servers multiply as one matrix, and the usual name for that.
+FUSED: dict[tuple[str, ...], str] = {
+    ("q_proj", "k_proj", "v_proj"): "qkv_proj",
+    ("query", "key", "value"): "qkv_proj",
+    ("wq", "wk", "wv"): "qkv_proj",
+    ("gate_proj", "up_proj"): "gate_up_proj",
+    ("w1", "w3"): "gate_up_proj",
+    ("in_proj_qkv", "in_proj_z"): "in_proj_qkvz",
+    ("in_proj_b", "in_proj_a"): "in_proj_ba",
+    ("q_a_proj", "kv_a_proj_with_mqa"): "fused_qkv_a_proj",
+}
+_SET_OF = {member: members for members in FUSED for member in members}
 
 
 def fused_sets(names: Iterable[str]) -> list[list[str]]:

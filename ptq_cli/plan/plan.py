@@ -1,9 +1,10 @@
 """The plan as a value. The rest of the program executes it."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from ptq_cli.base.dtypes import LIMITS
 from ptq_cli.checkpoint.checkpoint import Checkpoint
@@ -12,13 +13,12 @@ from ptq_cli.formats.layout import Slot, WeightLayout, weight_layout
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.static import KV_CACHE, input_stem, static_slots
 from ptq_cli.models.graph import OUTPUT_AXES, TOKEN_TABLES, ModuleGraph, Role, module_of
-from ptq_cli.plan.rotation import Rotation
 from ptq_cli.plan.tables import equal_ties
 from ptq_cli.recipe.model import Recipe, Transform
 from ptq_cli.recipe.settings import LayerSettings
 
 if TYPE_CHECKING:
-    from ptq_cli.targets.gguf.form import GgufLayout
+    from ptq_cli.plan.rules import Rules
 
 LayoutName = Literal["compressed-tensors", "ptq"]
 
@@ -98,31 +98,57 @@ class Layer(Weight):
 
 # Layers that are quantized together because they share a scale; usually just one.
 Unit = tuple[Layer, ...]
+Place = tuple[str, int, int]
+"""A tensor, an axis of it, and the first entry along that axis that is rotated."""
+
+
+@dataclass(frozen=True)
+class Rotation:
+    space: Literal["residual", "values"]
+    size: int
+    places: list[Place]
+    norms: dict[str, list[str]] = field(default_factory=dict)
+    norm_offset: float = 0.0
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Planning is a series of steps, each from one plan to the next."""
+
     source: Checkpoint
     recipe: Recipe
+    target: "Rules"
     graph: ModuleGraph
-    layout: LayoutName
-    units: list[Unit]
-    kept: dict[str, str]
+    layout: LayoutName = "ptq"
+    units: list[Unit] = field(default_factory=list)
+    kept: dict[str, str] = field(default_factory=dict)
     """The reason for each tensor that stays in its dtype."""
-    rounded_biases: dict[str, int]
+    rounded_biases: dict[str, int] = field(default_factory=dict)
     """The bits for each kept bias that is put on a grid."""
-    attentions: dict[str, str]
+    attentions: dict[str, str] = field(default_factory=dict)
     """The modules whose cache gets scales, from their names in the source to those in the loaded model."""
-    rotations: list[Rotation]
-    notes: list[str]
-    form: "GgufLayout | None" = None
-    """Where the tensors go in a GGUF file, if that is the target."""
+    rotations: list[Rotation] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
     budget: dict[str, Any] | None = None
     """What the recipe's rules were chosen for, as the manifest has it."""
     dequantizes: bool = False
     """Whether the config asks transformers to unpack the model as it loads."""
-    is_draft: bool = False
-    """Whether a budget has yet to choose its schemes, by their sensitivities if there is data."""
+
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=[*self.notes, *notes])
+
+    def with_layers(self, layers: Iterable[Layer]) -> Self:
+        """The plan with these layers, each a unit of its own until planning ends."""
+        return replace(self, units=[(layer,) for layer in layers])
+
+    def keeping(self, reasons: dict[str, str]) -> Self:
+        """The plan with those layers in float."""
+        layers = (layer for layer in self.layers if layer.name not in reasons)
+        return replace(self, kept=self.kept | reasons).with_layers(layers)
+
+    @property
+    def is_draft(self) -> bool:
+        return isinstance(self, Draft)
 
     @property
     def layers(self) -> list[Layer]:
@@ -193,6 +219,10 @@ class Plan:
             for name in self.source.tensors
             if name not in dropped
         ]
+
+
+class Draft(Plan):
+    """A plan whose schemes a budget has yet to choose, by their sensitivities if there is data."""
 
 
 def module_names(name: str, role: Role) -> list[str]:

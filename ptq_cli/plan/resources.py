@@ -68,7 +68,7 @@ class Resources:
     @classmethod
     def of(cls, plan: Plan, other_files: int, load: Workload, limit: int | None) -> "Resources":
         disk = other_files + sum(slot.nbytes for group in plan.slots(plan.graph.tied) for slot in group.values())
-        disk *= 2 if plan.form else 1  # a GGUF file is written from a folder
+        disk *= 2 if plan.target.writes_file else 1  # a GGUF file is written from a folder
         has_model = plan.recipe.has_data or plan.graph.basis in ("meta device", "model factory")
         base = _PROGRAM + _PER_TENSOR * len(plan.source.tensors) + _TRANSFORMERS * has_model
         base += _TORCH * (has_model or load.is_distributed or load.device != "cpu")

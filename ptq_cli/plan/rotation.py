@@ -1,8 +1,7 @@
 """Which tensors the `hadamard` step rotates. Unlike a rescaling, it spans the model, so it needs a known family."""
 
 import re
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import replace
 
 from ptq_cli.base.dtypes import WEIGHT_DTYPES
 from ptq_cli.base.errors import InputError, listing
@@ -11,6 +10,7 @@ from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.families import FAMILIES, known_graph
 from ptq_cli.models.graph import ModuleGraph
 from ptq_cli.models.modules import sentence_modules
+from ptq_cli.plan.plan import Place, Plan, Rotation
 from ptq_cli.recipe.model import Transform
 
 _HEAD = "lm_head.weight"
@@ -21,24 +21,10 @@ _READERS = {
 }
 _WRITERS = ("self_attn.o_proj", "mlp.down_proj")
 
-Place = tuple[str, int, int]
-"""A tensor, an axis of it, and the first entry along that axis that is rotated."""
 
-
-@dataclass(frozen=True)
-class Rotation:
-    space: Literal["residual", "values"]
-    size: int
-    places: list[Place]
-    norms: dict[str, list[str]] = field(default_factory=dict)
-    norm_offset: float = 0.0
-
-
-def plan_rotations(
-    step: Transform, source: Checkpoint, graph: ModuleGraph, notes: list[str]
-) -> tuple[list[Rotation], Checkpoint, ModuleGraph]:
-    """The rotations, and the source and module graph as they are once a tied head has its own tensor."""
-    config = source.config or {}
+def with_rotations(plan: Plan, step: Transform) -> Plan:
+    """The plan with its rotations. A tied head gets a tensor of its own if the residual stream is rotated."""
+    source, graph, config = plan.source, plan.graph, plan.source.config or {}
     family = FAMILIES.get(str(config.get("model_type")))
     blocks = [match[1] for name in source.tensors if (match := re.fullmatch(r"(.*)self_attn\.o_proj\.weight", name))]
     if family is None or graph.basis != "family table" or not blocks:
@@ -56,17 +42,17 @@ def plan_rotations(
     if obstacle and step.residual is True:
         raise InputError(f"The residual stream of {source.name} cannot be rotated: {obstacle}. Set residual: false.")
     if obstacle and step.residual == "auto":
-        notes.append(f"Only attention's values are rotated, not the residual stream: {obstacle}.")
+        plan = plan.noting(f"Only attention's values are rotated, not the residual stream: {obstacle}.")
     if not obstacle and step.residual:
         if is_tied:
             source, graph = _untied(source, embedding)
-            notes.append(
+            plan = plan.noting(
                 f"Rotating the residual stream unties the head from the embedding, which adds "
                 f"{format_size(source.tensors[_HEAD].nbytes)}. With residual: false, it adds nothing."
             )
         rotations.insert(0, _of_residual(blocks, base, source, family.norm_offset))
     _check_shapes(rotations, source)
-    return rotations, source, graph
+    return replace(plan, source=source, graph=graph, rotations=rotations)
 
 
 def _untied(source: Checkpoint, embedding: str) -> tuple[Checkpoint, ModuleGraph]:

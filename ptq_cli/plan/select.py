@@ -1,10 +1,12 @@
 """Which tensors a recipe quantizes, and with what settings."""
 
+from collections.abc import Iterable
+
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.models.graph import OUTPUT_AXES, REASONS, ModuleGraph
 from ptq_cli.plan.plan import module_names
 from ptq_cli.recipe.merge import under_rule
-from ptq_cli.recipe.model import Recipe
+from ptq_cli.recipe.model import Recipe, Rule
 from ptq_cli.recipe.patterns import NameIndex, matches, nearest_names
 from ptq_cli.recipe.settings import LayerSettings, settings_for
 
@@ -18,6 +20,12 @@ def aliases_of(graph: ModuleGraph) -> dict[str, list[str]]:
     for part, stack in graph.stack_of.items():
         aliases[part].append(stack)
     return aliases
+
+
+def picked_by(rules: Iterable[Rule], graph: ModuleGraph) -> set[str]:
+    """The tensors that any of the rules matches."""
+    index = NameIndex(aliases_of(graph))
+    return {name for rule in rules for name in index.picked_by(rule.match)}
 
 
 def select(graph: ModuleGraph, recipe: Recipe) -> tuple[dict[str, LayerSettings], dict[str, str]]:

@@ -1,10 +1,8 @@
 """Refusing, while planning, the steps of a recipe that this model or this data cannot take."""
 
 from ptq_cli.base.errors import InputError
-from ptq_cli.checkpoint.checkpoint import Checkpoint
-from ptq_cli.models.graph import ModuleGraph
-from ptq_cli.plan.plan import Layer
-from ptq_cli.plan.rotation import Rotation, plan_rotations
+from ptq_cli.plan.plan import Layer, Plan
+from ptq_cli.plan.rotation import with_rotations
 from ptq_cli.recipe.model import Recipe
 
 _ADVICE = "Give --calib DATA, or --calib self for a language model"
@@ -12,18 +10,14 @@ _DYNAMIC = {"w8a8-static": "w8a8", "fp8": "fp8-dynamic", "nvfp4": "nvfp4a16"}
 _RESCALINGS = {"smooth": "Smoothing", "equalize": "Equalization"}
 
 
-def plan_transforms(
-    recipe: Recipe, source: Checkpoint, graph: ModuleGraph, notes: list[str]
-) -> tuple[list[Rotation], Checkpoint, ModuleGraph]:
-    steps = recipe.transforms
+def with_transforms(plan: Plan) -> Plan:
+    steps = plan.recipe.transforms
     for step in steps:
         if (key := "strength" if step.kind == "hadamard" else "residual") in step.given():
             raise InputError(f"The {step.kind} step has no key {key!r}. Remove it.")
     if any(step.kind == "hadamard" for step in steps[1:]):
         raise InputError("The hadamard step must come first, and once: it would undo a rescaling before it.")
-    if steps and steps[0].kind == "hadamard":
-        return plan_rotations(steps[0], source, graph, notes)
-    return [], source, graph
+    return with_rotations(plan, steps[0]) if steps and steps[0].kind == "hadamard" else plan
 
 
 def check_steps(recipe: Recipe, layers: list[Layer]) -> None:
@@ -44,10 +38,6 @@ def check_steps(recipe: Recipe, layers: list[Layer]) -> None:
         raise InputError(
             f"{static} has static activation scales, which need data. {_ADVICE}, or use {_DYNAMIC[static]}."
         )
-    if (
-        needy := rescalings
-        + feedback
-        + ["Distillation"] * bool(recipe.distillation)
-        + ["kv_cache"] * bool(recipe.kv_cache)
-    ):
+    steps = {"Distillation": recipe.distillation, "kv_cache": recipe.kv_cache}
+    if needy := [*rescalings, *feedback, *filter(steps.get, steps)]:
         raise InputError(f"{needy[0]} needs data. {_ADVICE}.")

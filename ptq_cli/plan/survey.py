@@ -12,6 +12,9 @@ from ptq_cli.models.families import FAMILIES, fits_table, known_graph
 from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph, Role, expert_place, guess_graph, module_of
 from ptq_cli.models.modules import sentence_modules
 from ptq_cli.plan.fit import checked_against_config
+from ptq_cli.plan.plan import Plan
+from ptq_cli.plan.rules import Rules
+from ptq_cli.plan.tables import with_kinds
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.recipe.patterns import matches
 
@@ -25,19 +28,21 @@ _TOWER = re.compile(
 )
 
 
-def survey(source: Checkpoint, recipe: Recipe, code: ModelCode, notes: list[str]) -> tuple[Checkpoint, ModuleGraph]:
-    """The source as the plan sees it, in float and with a matrix for each expert, and its module graph."""
+def survey(source: Checkpoint, recipe: Recipe, code: ModelCode, target: Rules) -> Plan:
+    """A plan without layers: the source in float and with a matrix for each expert, and its module graph."""
     source = _as_embedder(dequantized(source))
     _refuse_quantized(source)
-    notes += source.notes
-    graph = roles_in(source, code, notes)
+    graph, notes = roles_in(source, code)
     if graph.basis == "meta device" and not code.trusts_remote:
         _refuse_unequal_experts(source, graph.roles)
-    graph = checked_against_config(source, graph, code, recipe.target, notes)
-    if not recipe.quantize_vision:
-        graph = _with_towers_kept(source, graph, notes)
+    plan = checked_against_config(Plan(source, recipe, target, graph, notes=[*source.notes, *notes]), code)
+    return _with_experts_apart(plan if recipe.quantize_vision else _with_towers_kept(plan))
+
+
+def _with_experts_apart(plan: Plan) -> Plan:
+    source, graph, recipe = plan.source, plan.graph, plan.recipe
     stacks = {name for name, role in graph.roles.items() if role.kind == "fused experts"}
-    if recipe.target not in ("auto", "ptq"):  # no runtime takes DBRX's 2-D stacks apart
+    if not plan.target.splits_flat_stacks:
         stacks = {name for name in stacks if len(source.tensors[name].shape) == 3}
     split = unstacked(source, stacks)
     ignored = {
@@ -48,27 +53,27 @@ def survey(source: Checkpoint, recipe: Recipe, code: ModelCode, notes: list[str]
     source = unstacked(source, stacks - ignored)
     roles = {name: graph.roles.get(name) or Role("linear", module_of(name)) for name in source.tensors}
     homes = {part: name for name, stack in source.stacks.items() for part in stack.parts}
-    return source, replace(graph, roles=roles, stack_of=homes)
+    return replace(plan, source=source, graph=replace(graph, roles=roles, stack_of=homes))
 
 
-def roles_in(checkpoint: Checkpoint, code: ModelCode, notes: list[str]) -> ModuleGraph:
-    """The module graph of a checkpoint, from its names, shapes and config. No tensor is read."""
-    config = checkpoint.config or {}
+def roles_in(checkpoint: Checkpoint, code: ModelCode) -> tuple[ModuleGraph, list[str]]:
+    """The module graph of a checkpoint, from its names, shapes and config, with a note if it had to be guessed."""
+    config, notes = checkpoint.config or {}, []
     if code.factory:
         from ptq_cli.models.meta import ask_factory
 
-        return ask_factory(checkpoint, code)
+        return ask_factory(checkpoint, code), []
     if not code.trusts_remote and (graph := known_graph(config, checkpoint.tensors)):
-        return graph
+        return graph, []
     if "model_type" in config:
         from ptq_cli.models.meta import ask_transformers
 
         try:
-            return ask_transformers(checkpoint, code)
+            return ask_transformers(checkpoint, code), []
         except InputError as error:
             notes.append(f"Layers are told apart by name and shape, because {error}.")
     is_tied = config.get("tie_word_embeddings") is True
-    return guess_graph(checkpoint.tensors, ties_embeddings=is_tied, has_base_model="model_type" in config)
+    return guess_graph(checkpoint.tensors, ties_embeddings=is_tied, has_base_model="model_type" in config), notes
 
 
 def _as_embedder(source: Checkpoint) -> Checkpoint:
@@ -97,15 +102,14 @@ def _refuse_quantized(checkpoint: Checkpoint) -> None:
         )
 
 
-def _with_towers_kept(source: Checkpoint, graph: ModuleGraph, notes: list[str]) -> ModuleGraph:
-    """The graph with a language model's vision and audio towers kept in float: text does not calibrate them."""
-    weights = [name for name, role in graph.roles.items() if role.kind in (*OUTPUT_AXES, "fused experts")]
+def _with_towers_kept(plan: Plan) -> Plan:
+    """The plan with a language model's vision and audio towers kept in float: text does not calibrate them."""
+    weights = [name for name, role in plan.graph.roles.items() if role.kind in (*OUTPUT_AXES, "fused experts")]
     towers = [name for name in weights if _TOWER.search(name)]
-    if not (0 < len(towers) < len(weights) and _GENERATES.search(str((source.config or {}).get("architectures")))):
-        return graph
-    notes.append(f"The {len(towers)} layers that read images or sound stay in float. --quantize-vision takes them too.")
-    kept = {name: replace(graph.roles[name], kind="tower") for name in towers}
-    return replace(graph, roles=graph.roles | kept)
+    if not (0 < len(towers) < len(weights) and _GENERATES.search(str((plan.source.config or {}).get("architectures")))):
+        return plan
+    note = f"The {len(towers)} layers that read images or sound stay in float. --quantize-vision takes them too."
+    return replace(plan, graph=with_kinds(plan.graph, dict.fromkeys(towers, "tower"))).noting(note)
 
 
 def _refuse_unequal_experts(source: Checkpoint, roles: dict[str, Role]) -> None:

@@ -20,8 +20,6 @@ from ptq_cli.recipe.patterns import checked_pattern
 from ptq_cli.rounding.methods import RoundingKeys
 
 Target = Literal["auto", "transformers", "vllm", "sglang", "gguf", "onnx", "mlx", "ptq"]
-FOLDER_RUNTIMES = ("transformers", "vllm", "sglang")
-"""The targets that load a release as it is."""
 OUTPUT_GATES = ("max_kl", "max_perplexity_increase", "min_cosine", "min_neighbour_agreement")
 Pattern = Annotated[
     str,

@@ -14,9 +14,8 @@ from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import ModuleGraph, Role, expert_place
 from ptq_cli.plan.plan import module_names
 from ptq_cli.plan.survey import roles_in
-from ptq_cli.release.declared import Declared, Group, Targets
+from ptq_cli.release.declared import SERVED_ONLY, Declared, Group, Targets
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.targets.compressed.config import SERVED_ONLY
 
 _PART = re.compile(r"(.*)\.(weight_(packed|shape|g_idx)|(weight|input|output)_(scale|zero_point|global_scale))", re.S)
 CACHE_SCALE = re.compile(r".*\.[qkv]_(scale|zero_point)", re.S)
@@ -33,6 +32,12 @@ class Contents:
     embeddings: frozenset[str] = frozenset()
     problems: list[str] = field(default_factory=list)
 
+    @property
+    def linear_weights(self) -> list[str]:
+        floats = (name for name, each in self.kept.items() if name.endswith(".weight") and len(each.shape) == 2)
+        names = (*(layer.name for layer in self.layers), *(name for name in floats if name not in self.embeddings))
+        return [name for name in names if self.graph.roles[name].kind in ("linear", "head", "router")]
+
 
 def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozenset[str] = frozenset()) -> Contents:
     """Reads the layers as the config declares them, noting each mismatch. `embeddings` names known embedding tables."""
@@ -47,7 +52,7 @@ def read_contents(checkpoint: Checkpoint, declared: Declared, embeddings: frozen
         if not (name in parts or _PART.fullmatch(name) or CACHE_SCALE.fullmatch(name))
     }
     floats = {name: StoredTensor("F32", shape, name, checkpoint.folder, 0) for name, shape in shapes.items() if shape}
-    graph = roles_in(replace(checkpoint, tensors=kept | floats), ModelCode(), [])
+    graph, _ = roles_in(replace(checkpoint, tensors=kept | floats), ModelCode())
     contents = Contents(graph, kept=kept, config=checkpoint.config, embeddings=embeddings)
     targets, used = Targets(declared), set()
     problems = contents.problems

@@ -13,6 +13,8 @@ from ptq_cli.formats.elements import E2M1, E4M3, ElementFormat, IntFormat
 from ptq_cli.formats.scale_formats import E8m0Scales, Fp8Scales, ScaleFormat
 from ptq_cli.formats.schemes import CHANNEL, FLOAT_SCALES, SCHEMES, TENSOR, Activations, Block, Scheme, ZeroPoints
 
+# transformers would invent or misread experts that it cannot load. It checks this status, which servers never read.
+SERVED_ONLY = "compressed for vLLM, SGLang or ptq_cli.load"
 _PACKED = ("pack-quantized", "nvfp4-pack-quantized", "mxfp4-pack-quantized")
 
 

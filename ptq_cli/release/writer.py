@@ -20,6 +20,7 @@ from ptq_cli.distributed.process_group import SINGLE_PROCESS
 from ptq_cli.plan.plan import Plan
 from ptq_cli.release import resume
 from ptq_cli.release.assemble import manifest_of, portable_recipe, recipe_text, write_manifest
+from ptq_cli.release.config import release_config
 from ptq_cli.release.destination import Staging, clear
 from ptq_cli.release.hashes import Hasher
 from ptq_cli.release.journal import Entry, Journal
@@ -38,7 +39,6 @@ from ptq_cli.release.results import (
 from ptq_cli.release.shipment import Shipment
 from ptq_cli.release.tensors import write_kept, write_layer
 from ptq_cli.release.trailing import TrailingHashes
-from ptq_cli.targets.compressed.config import release_config
 
 
 class ReleaseWriter:

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Self
+from typing import NamedTuple, Self
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import reading, replace_file
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import format_size
-from ptq_cli.base.text import decoded
+from ptq_cli.base.text import decoded, printable
 from ptq_cli.checkpoint import hub
 from ptq_cli.checkpoint.checkpoint import ADAPTER_CONFIG, Checkpoint
 from ptq_cli.checkpoint.companions import CARD, origin_of
@@ -28,7 +28,29 @@ _FORMAT_TAGS = ("onnx", "transformers.js", "openvino", "gguf", "mlx", "tf", "jax
 _MAY_BE_PATHS = ("base_model", "tags", "datasets", "model_name")
 _LOCAL_PATH = re.compile(r"(base_model:(?:\w\w+:)?)?(?P<path>(~|\.\.?|[A-Za-z]:|\\)?[/\\].*\w.*)")
 _SOURCES_PART = re.compile(r"\n\n---\n\n(# The card of .*)", re.S)
-_EXPORTS = {"float": "float tensors", "gguf": "GGUF", "onnx": "ONNX", "mlx": "MLX"}
+
+
+class HubFormat(NamedTuple):
+    """What a card's metadata says of an artifact's format."""
+
+    tag: str | None
+    loaders: tuple[str, ...] | None = ()
+    """The source's `library_name` stays if it is one of these, or with None any."""
+    library: str | None = None
+    """The one to name in its place."""
+
+
+class Use(NamedTuple):
+    """One way of loading a model."""
+
+    title: str
+    language: str
+    lines: list[str]
+
+    def markdown(self) -> str:
+        text = "\n".join(map(printable, self.lines))
+        fence = "`" * max(3, 1 + max(map(len, re.findall("`+", text)), default=0))
+        return f"{self.title}:\n\n{fence}{self.language}\n{text}\n{fence}"
 
 
 @dataclass(frozen=True)
@@ -73,20 +95,21 @@ class Card:
         base_model = next(filter(hub.is_model_id, metadata.values("base_model")), None)
         return cls(title or (heading and heading[1]), base_model, metadata, theirs[1].strip("\n") if theirs else "")
 
-    def write(self, release: Path, name: str, manifest: Manifest, uses: list[str]) -> None:
-        """Writes the card of a staged folder or GGUF file that will be called `name`."""
-        self._write(release, name, manifest, manifest.layout, self._rows(manifest), uses)
+    def write(self, release: Path, name: str, manifest: Manifest, uses: list[Use]) -> None:
+        """Writes the card of a staged folder or file that will be called `name`."""
+        form = HubFormat(manifest.layout, None if manifest.layout == "compressed-tensors" else ())
+        self._write(release, name, manifest, form, self._rows(manifest), uses)
 
     def write_exported(
-        self, export: Path, name: str, manifest: Manifest, to: str, nbytes: int, uses: list[str]
+        self, export: Path, name: str, manifest: Manifest, form: HubFormat, title: str, nbytes: int, uses: list[Use]
     ) -> None:
         """Writes the card of a staged export, whose weights take `nbytes`, of the release that has `manifest`."""
-        rows = {"Format": f"Exported to {_EXPORTS.get(to, to)}"} | self._rows(manifest) | {"Size": format_size(nbytes)}
-        rows = {title.replace("Quality", "Quality before the export"): text for title, text in rows.items()}
-        self._write(export, name, manifest, to, rows, uses)
+        rows = {"Format": f"Exported to {title}"} | self._rows(manifest) | {"Size": format_size(nbytes)}
+        rows = {key.replace("Quality", "Quality before the export"): text for key, text in rows.items()}
+        self._write(export, name, manifest, form, rows, uses)
 
     def _write(
-        self, place: Path, name: str, manifest: Manifest, form: str, rows: dict[str, str], uses: list[str]
+        self, place: Path, name: str, manifest: Manifest, form: HubFormat, rows: dict[str, str], uses: list[Use]
     ) -> None:
         is_merged = ADAPTER_CONFIG in manifest.source.files
         metadata = self._metadata(form, "finetune" if is_merged else "quantized")
@@ -99,22 +122,19 @@ class Card:
             f"# {self.title or formats.escaped(name)}",
             f"This is {source}{CARD_MARK}{formats.escaped(manifest.ptq_version)}.",
             formats.table(("", ""), list(rows.items())),
-            *(["## Use", *uses] if uses else []),
+            *(["## Use", *map(Use.markdown, uses)] if uses else []),
             *(["---", self.appendix] if self.appendix else []),
         ]
         replace_file(card_beside(place) if place.is_file() else place / CARD, "\n\n".join(parts).encode() + b"\n")
 
-    def _metadata(self, form: str, relation: str) -> FrontMatter:
+    def _metadata(self, form: HubFormat, relation: str) -> FrontMatter:
         metadata = self.metadata.without(*_NOT_INHERITED)
         metadata = metadata.filtered("tags", lambda tag: tag not in _FORMAT_TAGS and not tag.startswith("base_model:"))
-        metadata = metadata.extended("tags", ["quantized", "ptq", *([form] if form != "float" else [])])
+        metadata = metadata.extended("tags", ["quantized", "ptq", *filter(None, [form.tag])])
         libraries = set(metadata.values("library_name")) - {"peft"}
-        is_loaded_alike = form in ("compressed-tensors", "float") or (form, libraries) == (
-            "onnx",
-            {"sentence-transformers"},
-        )
+        is_loaded_alike = form.loaders is None or libraries <= set(form.loaders)
         metadata = metadata if libraries and is_loaded_alike else metadata.without("library_name")
-        metadata = metadata.with_value("library_name", "mlx") if form == "mlx" else metadata
+        metadata = metadata.with_value("library_name", form.library) if form.library else metadata
         metadata = metadata.with_value("base_model", self.base_model) if self.base_model else metadata
         return metadata.with_value("base_model_relation", relation)
 

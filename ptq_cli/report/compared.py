@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ptq_cli.base.files import sha256
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.release.manifest import KeptRecord, Manifest
 from ptq_cli.release.reader import open_release
@@ -45,34 +44,15 @@ def compared_release(path: str | os.PathLike[str]) -> Compared:
         return np.asarray(release.scales(name, record).values)
 
     files = {name: record.sha256 for name, record in manifest.files.items()}
-    tensors = {name: _side(record.model_dump(mode="json")) for name, record in records.items()}
-    return Compared(_sections(manifest), files, release.checkpoint.nbytes, tensors, stored, scales)
+    tensors = {name: side_of(record.model_dump(mode="json")) for name, record in records.items()}
+    return Compared(sections_of(manifest), files, release.checkpoint.nbytes, tensors, stored, scales)
 
 
-def compared_gguf(path: str | os.PathLike[str]) -> Compared:
-    from ptq_cli.targets.gguf.inspection import GgufInspector
-    from ptq_cli.targets.gguf.release import open_gguf, scales_in
-
-    release = open_gguf(path)
-    release.require_intact()
-    file, inspector = release.file, GgufInspector(release)
-    sections = _sections(release.manifest) | {"summary": inspector.summary, "metadata": inspector.metadata}
-    tensors = {name: _side(inspector.record(name)) for name in file.tensors}
-    return Compared(
-        sections,
-        {"the GGUF file": sha256(file.path)},
-        file.nbytes,
-        tensors,
-        lambda name: [file.tensors[name].data],
-        lambda name: scales_in(file.tensors[name]),
-    )
-
-
-def _sections(manifest: Manifest | None) -> Document:
+def sections_of(manifest: Manifest | None) -> Document:
     return dict.fromkeys(SECTIONS) | (manifest.model_dump(mode="json", include={*SECTIONS}) if manifest else {})
 
 
-def _side(record: Document) -> Document:
+def side_of(record: Document) -> Document:
     if not record["quantized"]:
         return {"scheme": record.get("narrowed_to") or record["dtype"], "shape": record["shape"], "sqnr_db": None}
     return {"scheme": scheme_label(record), **{key: record[key] for key in _KEYS if key in record}}

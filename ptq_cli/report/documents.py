@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ptq_cli.base.dtypes import DTYPES
-from ptq_cli.checkpoint.checkpoint import is_gguf
 from ptq_cli.models.graph import REASONS
 from ptq_cli.models.usage import architecture_of
 from ptq_cli.plan.plan import Plan
@@ -19,27 +18,23 @@ _TABLE = re.compile(r"(^|\.)(lm_head|embed_(tokens|in|out)|wte|word_embeddings|t
 
 
 def plan_document(
-    plan: Plan, output: Path, calibration: dict[str, Any] | None, needs: Resources, notes: list[str]
+    plan: Plan, output: Path, file_bytes: int | None, calibration: dict[str, Any] | None, needs: Resources
 ) -> dict[str, Any]:
+    """With `file_bytes`, the output is one file of the target's own."""
     tied = plan.graph.tied
     tensors = {name: records.kept_record(plan, name, tied.get(name)).model_dump(mode="json") for name in plan.kept}
     tensors |= {layer.name: records.planned_entry(layer) for layer in plan.layers}
-    nbytes = sum(slot.nbytes for group in plan.slots(tied) for slot in group.values())
-    layout: str = plan.layout
-    if is_gguf(output):
-        from ptq_cli.targets.gguf.planning import file_bytes
-
-        layout, nbytes = "gguf", file_bytes(plan, plan.layers)
+    nbytes = file_bytes or sum(slot.nbytes for group in plan.slots(tied) for slot in group.values())
     document = {
         "output": str(output),
         "dry_run": True,
-        "layout": layout,
+        "layout": plan.target.name if file_bytes else plan.layout,
         "layers_found_by": plan.graph.basis,
         "recipe": plan.recipe.given(),
         "budget": plan.budget,
         "calibration": calibration,
         "summary": records.summary(plan, nbytes, None).model_dump(mode="json"),
-        "notes": plan.notes + notes,
+        "notes": plan.notes,
         "units": [[layer.name for layer in unit] for unit in plan.units],
         "tensors": records.by_source_name(plan.source, tensors),
         "needs": asdict(needs),

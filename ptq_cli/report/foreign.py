@@ -20,14 +20,15 @@ def foreign_document(checkpoint: Checkpoint, contents: Contents) -> Document:
         reason = REASONS.get(contents.graph.roles[name].kind, "ignored")
         tensors[name] = {"shape": list(tensor.shape), "dtype": tensor.dtype, "quantized": False, "reason": reason}
     summary = totals(contents.layers, list(contents.kept.values()), checkpoint.nbytes)
-    return {
-        "layout": "compressed-tensors",
-        "recipe": None,
-        "calibration": None,
+    return without_manifest("compressed-tensors") | {
         "summary": dict.fromkeys(Summary.model_fields) | summary,
-        "notes": ["There is no ptq manifest, so errors are unknown. `ptq verify --against SOURCE` measures them."],
         "tensors": {name: tensors[name] for name in sorted(tensors, key=natural_order)},
     }
+
+
+def without_manifest(layout: str) -> Document:
+    note = "There is no ptq manifest, so errors are unknown. `ptq verify --against SOURCE` measures them."
+    return {"layout": layout, "recipe": None, "calibration": None, "summary": None, "notes": [note]}
 
 
 def intact_scales(layer: StoredLayer) -> Scales:

@@ -3,14 +3,13 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ptq_cli.base.arrays import row_ranges
 from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
 from ptq_cli.base.errors import InputError
-from ptq_cli.checkpoint.checkpoint import Checkpoint, Stack, is_gguf
+from ptq_cli.checkpoint.checkpoint import Checkpoint, Stack
 from ptq_cli.checkpoint.dequantize import dequantized
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import as_matrix
@@ -19,7 +18,6 @@ from ptq_cli.models.families import known_graph
 from ptq_cli.models.graph import OUTPUT_AXES, Role, guess_graph
 from ptq_cli.release.contents import foreign_contents
 from ptq_cli.release.figures import log_histogram, outliers
-from ptq_cli.release.manifest import QuantizedRecord
 from ptq_cli.release.reader import Release, open_model
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.report.documents import release_document
@@ -27,27 +25,7 @@ from ptq_cli.report.foreign import foreign_document, intact_scales
 from ptq_cli.report.formats import Document
 from ptq_cli.report.names import filtered, find
 
-if TYPE_CHECKING:
-    from ptq_cli.targets.gguf.inspection import GgufInspector
-
 _READERS = 2
-
-
-def inspect(path: str | os.PathLike[str], *, tensor: str | None = None, filter: str | None = None) -> Document:
-    """The document that `ptq inspect --json` prints.
-
-    `tensor` adds that tensor's channels. `filter` keeps the tensors that contain the text or match the pattern.
-    """
-    return inspector_of(path).document(tensor, filter)
-
-
-def inspector_of(path: str | os.PathLike[str]) -> "Inspector | GgufInspector":
-    if not is_gguf(path):
-        return Inspector(path)
-    from ptq_cli.targets.gguf.inspection import GgufInspector
-    from ptq_cli.targets.gguf.release import open_gguf
-
-    return GgufInspector(open_gguf(path))
 
 
 class Inspector:
@@ -62,8 +40,7 @@ class Inspector:
         self._stacks: dict[str, Stack] = {}
         if isinstance(model, Release):
             self._quantized = release_document(model.manifest, checkpoint.config)
-            records = model.manifest.stored.items()
-            self._layers = {name: model.layer(name, r) for name, r in records if isinstance(r, QuantizedRecord)}
+            self._layers = {layer.name: layer for layer in model.layers}
             self._stacks = model.manifest.stacks
             return
         if "compressed-tensors" not in str(checkpoint.config):

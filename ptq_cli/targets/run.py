@@ -15,8 +15,9 @@ from ptq_cli.base.errors import InputError, first_line, is_device_failure, listi
 from ptq_cli.data.reader import Reader
 from ptq_cli.models.architecture import from_folder, quietly
 from ptq_cli.models.code import ModelCode
-from ptq_cli.models.usage import encoder_class, loading_lines
+from ptq_cli.models.usage import encoder_class
 from ptq_cli.release.load import load
+from ptq_cli.targets.loading import loading_lines
 from ptq_cli.verification.result import Check, judged
 
 _TEXT = "The lighthouse keeper climbed the stairs and"
@@ -26,11 +27,11 @@ _COMPARED_VALUES = 4096
 _TOLERANCE = 0.01
 
 
-def use_check(folder: Path, has_manifest: bool, code: ModelCode, notes: list[str]) -> Check:
+def use_check(folder: Path, has_manifest: bool, code: ModelCode) -> Check:
     """Loads and runs the model. The check fails if it raises, computes NaN or Inf, or has weights unlike ptq's."""
     has_encoders = importlib.util.find_spec("sentence_transformers") is not None
-    if encoder_class(folder) and not has_encoders:
-        notes.append("sentence-transformers is not installed, so the model was run in transformers.")
+    note = "sentence-transformers is not installed, so the model was run in transformers."
+    notes = [note] if encoder_class(folder) and not has_encoders else []
     lines = loading_lines(folder, str(folder), trusts_remote=code.trusts_remote, uses_encoder=has_encoders)
     is_ours = lines[0] == "import ptq_cli"
 
@@ -51,13 +52,13 @@ def use_check(folder: Path, has_manifest: bool, code: ModelCode, notes: list[str
                     f"--run does not know how to call this model ({first_line(error)}). "
                     "Measure it on your own inputs with `ptq eval`."
                 ) from error
-            return judged("run", [f"`{lines[1]}` gives no model that runs: {first_line(error)}."], "")
+            return judged("run", [f"`{lines[1]}` gives no model that runs: {first_line(error)}."], "", notes)
         problems = [f"{name} computes NaN or Inf." for name in broken]
         if has_manifest and not is_ours:
             found = _excerpts(getattr(model, "transformers_model", model))
             del model
             problems += _differences(found, _excerpts(as_ptq_loads_it()))
-    return judged("run", problems, outcome)
+    return judged("run", problems, outcome, notes)
 
 
 def _executed(lines: list[str]) -> Any:

@@ -14,9 +14,11 @@ from ptq_cli.checkpoint.stacks import unstacked
 from ptq_cli.formats.encode import row_energy
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.models.code import ModelCode
-from ptq_cli.plan.rotation import Rotation, plan_rotations
+from ptq_cli.plan.plan import Plan, Rotation
+from ptq_cli.plan.rotation import with_rotations
+from ptq_cli.plan.rules import Rules
 from ptq_cli.plan.survey import roles_in
-from ptq_cli.recipe.model import Transform
+from ptq_cli.recipe.model import Recipe, Transform
 from ptq_cli.release.figures import figure, sqnr_db
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import as_planned
@@ -32,7 +34,7 @@ _FITTING_ROUNDS = 6
 
 
 def source_checks(
-    source: Checkpoint, release: ParsedRelease, notes: list[str], progress: Progress
+    source: Checkpoint, release: ParsedRelease, progress: Progress
 ) -> tuple[Check, Check, dict[str, float]]:
     """The check that `release` has the source's tensors, the check of its errors, and each layer's measured SQNR."""
     layers, kept, manifest = release.layers, release.kept, release.manifest
@@ -66,6 +68,7 @@ def source_checks(
     # Another tool's norms and biases differ where it has rescaled the layers beside them, and it leaves no record.
     excused = [] if manifest else [name for name in moved if len(kept[name].shape) == 1]
     mismatches += [f"{name} differs from the source's." for name in moved if name not in excused]
+    notes = []
     if is_unrecorded := bool(excused):
         notes.append(
             f"{listing(excused)} differ from the source's, as after smoothing. So each layer's rows and columns were "
@@ -89,16 +92,23 @@ def source_checks(
                 # Fitted factors take up some of the error, which raises the figure, and of the signal, which lowers it.
                 gap = min(0.0, gap - 10 * np.log10(1 - 10 ** (-max(record.sqnr_db, 0.1) / 10)))
             if abs(gap) > (_TRANSFORMED_DB if record.transformed else _EXACT_DB):
-                stated = f"the manifest says {record.sqnr_db:.2f}"
-                misstated.append(f"{layer.name} has an SQNR of {found:.2f} dB, and {stated}.")
-        elif found <= 0:
-            misstated.append(f"{layer.name} has an SQNR of {found:.1f} dB: nothing of the source's weight is left.")
+                misstated.append(misstatement(layer.name, found, record))
+        else:
+            misstated += ruin(layer.name, found)
         progress.advance(1)
     return (
-        judged("source", mismatches, f"It has every tensor of {source.name}."),
+        judged("source", mismatches, f"It has every tensor of {source.name}.", notes),
         judged("errors", misstated, f"The errors of {len(measured)} layers were measured from the files."),
         measured,
     )
+
+
+def misstatement(name: str, sqnr: float, record: QuantizedRecord) -> str:
+    return f"{name} has an SQNR of {sqnr:.2f} dB, and the manifest says {record.sqnr_db:.2f}."
+
+
+def ruin(name: str, sqnr: float) -> list[str]:
+    return [f"{name} has an SQNR of {sqnr:.1f} dB: nothing of the source's weight is left."] * (sqnr <= 0)
 
 
 def _rotations(source: Checkpoint, manifest: Manifest) -> tuple[list[Rotation], Checkpoint]:
@@ -107,10 +117,10 @@ def _rotations(source: Checkpoint, manifest: Manifest) -> tuple[list[Rotation], 
         return [], source
     step = Transform(kind="hadamard", residual="residual" in spaces)
     try:
-        rotations, untied, _ = plan_rotations(step, source, roles_in(source, ModelCode(), []), [])
+        plan = with_rotations(Plan(source, Recipe(), Rules(), roles_in(source, ModelCode())[0]), step)
     except InputError:
         return [], source  # it is another model, as its tensors will show
-    return rotations, untied
+    return plan.rotations, plan.source
 
 
 def _is_kept(stored: StoredTensor, source: EditedCheckpoint, name: str, record: object, tuned: float | None) -> bool:

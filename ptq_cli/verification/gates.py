@@ -1,10 +1,12 @@
 """The limits that a user sets on a release."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ptq_cli.base.errors import InputError
+from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import format_size
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.code import ModelCode
@@ -23,25 +25,31 @@ class Extent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Inventory:
-    """What the gates need to know of a whole release."""
+class Examination:
+    """What `verify` is asked to check of an artifact, apart from the gates."""
 
-    nbytes: int
-    """Of the weight files."""
-    quantized: dict[str, Extent]
-    kept: dict[str, Extent]
-    manifest: Manifest | None
+    path: Path
+    source: Checkpoint | None
+    code: ModelCode
+    template: str | None
+    runs: bool
+    ways: int
+    """Of tensor parallelism."""
+    threads: int
+    progress: Progress
 
 
 @dataclass(frozen=True)
 class Findings:
-    """The checks of a folder or a file, before any gate."""
+    """The checks of a folder or a file, and what the gates need to know of it."""
 
     checks: list[Check]
-    manifest: Manifest | None
-    inventory: Inventory | None
-    """None if it is damaged, or of another source."""
-    sqnr: dict[str, float]
+    manifest: Manifest | None = None
+    sqnr: dict[str, float] = field(default_factory=dict)
+    nbytes: int | None = None
+    """Of the weight files. None if it is damaged, or of another source."""
+    quantized: dict[str, Extent] = field(default_factory=dict)
+    kept: dict[str, Extent] = field(default_factory=dict)
 
 
 def given_gates(gates: GateKeys) -> list[str]:
@@ -71,9 +79,9 @@ def check_gate_data(gates: GateKeys, source: Checkpoint, code: ModelCode, holds_
         load_dataset(Request(gates.data, gates.samples, gates.seq_len, None, gates.column), reader)
 
 
-def weight_gates(gates: GateKeys, inventory: Inventory, sqnr: dict[str, float]) -> Iterator[Check]:
-    """Yields the gates that need no data, given the `sqnr` of each layer."""
-    size, layers, floats, manifest = inventory.nbytes, inventory.quantized, inventory.kept, inventory.manifest
+def weight_gates(gates: GateKeys, found: Findings) -> Iterator[Check]:
+    """Yields the gates that need no data."""
+    size, layers, floats, manifest, sqnr = found.nbytes or 0, found.quantized, found.kept, found.manifest, found.sqnr
     if (limit := gates.min_sqnr) is not None:
         lowest, below = min(sqnr.values()), {name: value for name, value in sqnr.items() if value < limit}
         message = f"The lowest SQNR is {lowest:.2f} dB, and the limit is {limit:g}."
@@ -133,14 +141,8 @@ def _limits_on_outputs(gates: GateKeys, figures: dict[str, Any], sqnr: dict[str,
         if (limit := getattr(gates, gate)) is not None:
             if (found := figures.get(key)) is None:
                 raise InputError(f"{gate} needs a sentence-transformers model, and at least 4 samples.")
-            yield gated(
-                gate,
-                found,
-                limit,
-                found >= limit,
-                f"{what} is {found:.5f}, and the limit is {limit:g}.",
-                _by_sqnr(sqnr),
-            )
+            message = f"{what} is {found:.5f}, and the limit is {limit:g}."
+            yield gated(gate, found, limit, found >= limit, message, _by_sqnr(sqnr))
 
 
 def _by_sqnr(sqnr: dict[str, float]) -> list[str]:

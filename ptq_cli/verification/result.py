@@ -10,16 +10,16 @@ Check = dict[str, Any]
 _MOST_DETAILS = 50
 
 
-def judged(name: str, problems: Iterable[str], if_none: str) -> Check:
+def judged(name: str, problems: Iterable[str], if_none: str, notes: Iterable[str] = ()) -> Check:
     """A check that fails with the first of `problems`, or passes with the message `if_none`."""
-    found = list(dict.fromkeys(problems))
+    found, noted = list(dict.fromkeys(problems)), {"notes": list(notes)}
     if not found:
-        return _check(name, "passed", if_none, [])
+        return _check(name, "passed", if_none, []) | noted
     more = f" There are {len(found) - 1} more." if len(found) > 2 else " There is 1 more." if found[1:] else ""
-    return _check(name, "failed", found[0] + more, found[1:_MOST_DETAILS])
+    return _check(name, "failed", found[0] + more, found[1:_MOST_DETAILS]) | noted
 
 
-def skipped(name: str, reason: str) -> Check:
+def skipped(name: str, reason: str = "The release has to be whole first.") -> Check:
     return _check(name, "skipped", reason, [])
 
 
@@ -36,6 +36,8 @@ def _check(name: str, status: str, message: str, details: list[str]) -> Check:
 
 def concluded(document: dict[str, Any], checks: list[Check]) -> dict[str, Any]:
     """Returns `document` with the checks and the verdict, or raises it in a CheckError if a check failed."""
+    if notes := [note for check in checks for note in check.pop("notes", ())]:
+        document = document | {"notes": notes + document["notes"]}
     failed = [check for check in checks if check["status"] == "failed"]
     document = document | {"passed": not failed, "checks": checks}
     if failed:

@@ -16,17 +16,16 @@ from ptq_cli.formats.layout import Slot
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.static import KV_CACHE, static_slots
 from ptq_cli.models.graph import REASONS
+from ptq_cli.plan.rules import PTQ_LAYOUT
 from ptq_cli.release.contents import Contents, read_contents
 from ptq_cli.release.declared import Declared
 from ptq_cli.release.manifest import KeptRecord, Manifest
 from ptq_cli.release.reader import NewerFormatError, Release, read_manifest
 from ptq_cli.release.records import totals
 from ptq_cli.release.stored import StoredLayer
-from ptq_cli.targets.compressed.config import PTQ_LAYOUT
 from ptq_cli.verification.result import Check, judged, skipped
 from ptq_cli.verification.values import fused_problems, value_problems
 
-AFTER_FAILURE = "The release has to be whole first."
 # Publishing changes these. A file that was added or deleted later matters only if a runtime would read it.
 _EDITABLE = ("README.md", ".gitattributes")
 _LOADED = ("*.safetensors", "*.index.json", "*model*.bin", "*config.json", "*.jinja", "*.py", "tokenizer.*")
@@ -69,7 +68,7 @@ def structure_checks(folder: Path, found: ParsedRelease, threads: int) -> Iterat
         yield skipped("hashes", "There is no ptq manifest.")
     yield judged("files", unreadable, "The config, the headers and any index are readable and agree.")
     if checkpoint is None:
-        yield from (skipped(name, AFTER_FAILURE) for name in ("tensors", "config", "values", "fused"))
+        yield from (skipped(name) for name in ("tensors", "config", "values", "fused"))
         return
 
     unaccounted: list[str] = []

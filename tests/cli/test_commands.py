@@ -49,7 +49,7 @@ def test_bad_usage_is_exit_2_and_json_too(ptq, arguments):
 
 
 def test_a_bug_is_exit_70_with_a_traceback_only_on_request(ptq, monkeypatch, tiny):
-    monkeypatch.setattr("ptq_cli.pipeline.job.make_plan", lambda *_: 1 / 0)
+    monkeypatch.setattr("ptq_cli.pipeline.planning.make_plan", lambda *_: 1 / 0)
     plain, debugged = ptq("quantize", tiny()), ptq("quantize", tiny(), "--debug")
     assert (plain.code, "Traceback" in plain.err, "Traceback" in debugged.err) == (70, False, True)
 

@@ -7,8 +7,13 @@ import sys
 from pathlib import Path
 
 import ptq_cli
+from ptq_cli.base.progress import Progress
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.distributed.torch_group import joined
+from ptq_cli.distributed.worker import Worker
+from ptq_cli.models.code import ModelCode
+from ptq_cli.pipeline.job import Delivery
+from ptq_cli.pipeline.quantize import quantize_as
 
 folder = Path(sys.argv[1])
 jobs = json.loads((folder / "jobs.json").read_text())
@@ -17,7 +22,8 @@ jobs = json.loads((folder / "jobs.json").read_text())
 def work(rank):
     with joined(ProcessGroup(rank, 3, 0, 1), str(folder / "meeting")) as world:
         for name, (source, keys) in jobs.items():
-            ptq_cli.quantize(source, folder / name, ptq_cli.Recipe(**keys), device="cpu", threads=1, _world=world)
+            worker = Worker.of(world, 1, "cpu", 1, None, None, Progress())
+            quantize_as(worker, source, folder / name, ptq_cli.Recipe(**keys), ModelCode(), Delivery())
 
 
 gc.set_threshold(100_000)

@@ -16,7 +16,7 @@ from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.cuda import CudaBackend
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.models.graph import Role
-from ptq_cli.targets.compressed.target import layer_objections
+from ptq_cli.targets.registry import target_named
 
 
 @dataclass(frozen=True)
@@ -85,4 +85,6 @@ def test_every_back_end_refuses_it(backend):
 @pytest.mark.parametrize("target", ["transformers", "vllm", "sglang"])
 def test_no_runtime_is_promised_it(target):
     layer = SimpleNamespace(name="fc.weight", role=Role("linear", "fc"), scheme=SCHEME, shape=MATRIX.shape)
-    assert list(layer_objections(target, [layer])) == ["the compressed-tensors layout has no table3 (fc.weight)"]
+    assert list(target_named(target).layer_objections([layer])) == [
+        "the compressed-tensors layout has no table3 (fc.weight)"
+    ]

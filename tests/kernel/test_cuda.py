@@ -12,6 +12,7 @@ import ptq_cli
 from ptq_cli.base import devices
 from ptq_cli.base.progress import Progress
 from ptq_cli.distributed.process_group import ProcessGroup
+from ptq_cli.distributed.worker import Worker
 from ptq_cli.formats.elements import IntFormat
 from ptq_cli.kernel import cuda, nvrtc
 from ptq_cli.kernel.choose import choose_backend
@@ -103,14 +104,14 @@ def test_a_job_with_gates_says_it_once(ptq, monkeypatch, tmp_path, tiny, calibra
     # The CPU stands in for the GPU, for the job and for its gate.
     monkeypatch.setattr("ptq_cli.kernel.reference.TorchBackend", lambda _: TorchBackend())
     monkeypatch.setattr(
-        "ptq_cli.evaluation.run.choose_device", lambda _, warn: devices.choose_device("cuda", warn) and "cpu"
+        "ptq_cli.pipeline.evaluate.choose_device", lambda _, warn: devices.choose_device("cuda", warn) and "cpu"
     )
     (tmp_path / "r.yaml").write_text(f"gates: {{max_kl: 1, data: {calibration['data']}, samples: 2, seq_len: 16}}")
     result = ptq("quantize", tiny(), "--config", "r.yaml", "--device", "cuda", "--json")
     assert (result.code, result.json["backend"], result.err.count("slower torch operations")) == (0, "torch", 1)
 
 
-def test_the_leader_says_once_what_other_workers_fell_back_to(tmp_path, tiny):
+def test_the_leader_says_once_what_other_workers_fell_back_to():
     class Three(ProcessGroup):
         def all_gather(self, value):
             return [value, *[{"No kernels.": None}] * 2] if value == {} else [value]
@@ -118,7 +119,7 @@ def test_the_leader_says_once_what_other_workers_fell_back_to(tmp_path, tiny):
     class Heard(Progress):
         warn = (warnings := []).append
 
-    ptq_cli.quantize(tiny(), tmp_path / "q", device="cpu", dry_run=True, progress=Heard(), _world=Three())
+    Worker.of(Three(), 1, "cpu", None, None, None, Heard())
     assert Heard.warnings == ["No kernels."]
 
 

@@ -17,7 +17,13 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 from transformers.tokenization_utils_base import generate_merges
 
 import ptq_cli
-from ptq_cli.targets.gguf.export import write_float_gguf
+from ptq_cli.adapters.open import open_source
+from ptq_cli.base.progress import Progress
+from ptq_cli.models.code import ModelCode
+from ptq_cli.plan.rules import Rules
+from ptq_cli.plan.survey import survey
+from ptq_cli.targets.gguf.planning import gguf_form
+from ptq_cli.targets.gguf.writer import write_gguf
 
 with contextlib.redirect_stdout(io.StringIO()):
     import this
@@ -131,8 +137,13 @@ def to_gguf(tmp_path):
 @pytest.fixture
 def float_gguf():
     def file(source):
-        write_float_gguf(str(source), source.with_suffix(".gguf"))
-        return source.with_suffix(".gguf")
+        """The checkpoint as it is, like llama.cpp's converter."""
+        path = source.with_suffix(".gguf")
+        plan = survey(open_source(source), ptq_cli.Recipe(), ModelCode(), Rules())
+        form, tensors = gguf_form(plan, None), plan.source.tensors
+        types = form.types({}, {name: tensor.dtype for name, tensor in tensors.items()})
+        write_gguf(path, form, tensors, types, "F16", Progress())
+        return path
 
     return file
 

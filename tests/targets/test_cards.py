@@ -11,7 +11,7 @@ import gguf
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
-from support import as_printed, logits, relative_error
+from support import as_printed, edit_json, logits, read_json, relative_error
 
 import ptq_cli
 from ptq_cli.base.locks import try_lock
@@ -116,9 +116,11 @@ def test_the_files_beside_a_gguf_file(ptq, talker):
     assert "no slash" in ptq("quantize", source, "--name", "../x").err
 
 
-@pytest.mark.parametrize("step", ["release_uses", "Card.write", "loading_lines"])
+@pytest.mark.parametrize(
+    "step", ["pipeline.quantize.release_uses", "report.card.Card.write", "targets.target.loading_lines"]
+)
 def test_no_optional_step_withholds_the_result(ptq, source, monkeypatch, step):
-    monkeypatch.setattr(f"ptq_cli.pipeline.quantize.{step}", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(f"ptq_cli.{step}", lambda *_, **__: 1 / 0)
     done = ptq("quantize", source, "--card", "-o", "out")
     assert done.code == 0 and "is left out: ZeroDivisionError" in done.err and ptq("verify", "out").code == 0
 
@@ -162,3 +164,14 @@ def test_a_stored_card_gives_an_export_no_local_path(ptq, tiny):
         assert ptq("export", "out", "--to", "float", "-o", "float").code == 0
         card = ModelCard.load(Path("float/README.md"))
         assert not re.search("alice|secret|peft", str(card)) and card.data.datasets == ["me/rows"]
+
+
+def test_no_config_ships_the_path_that_the_source_was_loaded_from(ptq, talker):
+    paths = {"_name_or_path": "/home/alice/run"}
+    assert ptq("quantize", talker(config=paths | {"inner_config": paths | {"size": 1}}), "-o", "out").code == 0
+    config = Path("out/config.json")
+    assert "alice" not in config.read_text() and read_json(config)["inner_config"] == {"size": 1}
+    edit_json(config, **paths, inner_config=paths)  # as earlier versions left it
+    for to in ("float", "mlx"):
+        assert ptq("export", "out", "--to", to, "-o", to).code == 0
+        assert "alice" not in Path(to, "config.json").read_text()

@@ -16,6 +16,8 @@ import ptq_cli
 from ptq_cli.checkpoint.checkpoint import open_checkpoint
 from ptq_cli.formats.block_types import BLOCK_TYPES
 from ptq_cli.recipe.files import shipped
+from ptq_cli.release.results import SolvedBlock
+from ptq_cli.release.writer import ReleaseWriter
 from ptq_cli.targets.gguf.settings import Settings
 
 WIDE = {"hidden_size": 256, "num_hidden_layers": 1}
@@ -208,3 +210,23 @@ def test_an_untied_head_in_compressed_tensors(tiny, quantized, calibration, fami
 def test_a_tied_head_is_not(tiny, quantized):
     with pytest.raises(ptq_cli.InputError, match="cannot load a tied one"):
         quantized(tiny(tie_word_embeddings=True), quantize_head=True)
+
+
+def test_a_calibrated_mix_that_was_killed_resumes_to_the_same_bytes(talker, to_gguf, prose, tmp_path, monkeypatch):
+    source, keys, add = talker(hidden_size=256), {"scheme": "Q4_K_M", "calibration": prose}, ReleaseWriter.add
+    whole, _ = to_gguf(source, **keys)
+    solved = []
+
+    def counted(writer, result):
+        solved.extend([result] * isinstance(result, SolvedBlock))
+        if len(solved) == limit:
+            raise KeyboardInterrupt
+        add(writer, result)
+
+    monkeypatch.setattr(ReleaseWriter, "add", counted)
+    path, limit = tmp_path / "resumed.gguf", 3  # the embeddings and the head, then the first block, are written
+    with pytest.raises(KeyboardInterrupt):
+        ptq_cli.quantize(source, path, ptq_cli.Recipe(**keys), device="cpu")
+    solved, limit = [], None
+    ptq_cli.quantize(source, path, ptq_cli.Recipe(**keys), device="cpu")
+    assert len(solved) == 1 and path.read_bytes() == whole.read_bytes()

@@ -18,7 +18,7 @@ from support import load_in_transformers, logits, randn, read_json, relative_err
 import ptq_cli
 from ptq_cli import CheckError, InputError
 from ptq_cli.release.declared import Declared
-from ptq_cli.targets.compressed.names import RUNTIMES, Naming
+from ptq_cli.targets.compressed.names import SGLANG, VLLM, Naming
 from ptq_cli.targets.compressed.served import ServedModel
 from ptq_cli.targets.serving.lookup import ServedLookup
 
@@ -49,6 +49,7 @@ def qwen_tower(qkv):
 
 
 # For each runtime its class, the prefix of its language layers and its tower's modules, as its model files build them.
+RUNTIMES = {"vllm": VLLM, "sglang": SGLANG}
 LLAMA = dict.fromkeys(RUNTIMES, ("llama:LlamaForCausalLM", "model", []))
 GEMMA = {
     "vllm": ("gemma3_mm:Gemma3ForConditionalGeneration", "language_model.model", siglip("out_proj")),
@@ -101,7 +102,7 @@ def checkpoint(tmp_path, monkeypatch):
 
     monkeypatch.setattr("ptq_cli.models.meta.ask_transformers", no_graph)
     monkeypatch.setattr("ptq_cli.plan.survey.known_graph", lambda *_: None)
-    monkeypatch.setattr("ptq_cli.plan.survey.checked_against_config", lambda source, graph, *_: graph)
+    monkeypatch.setattr("ptq_cli.plan.survey.checked_against_config", lambda plan, _: plan)
 
     def folder(modules, **config):
         save(tmp_path / "model" / "model.safetensors", {f"{name}.weight": randn(128, 128) for name in modules})
@@ -177,7 +178,7 @@ def test_verify_looks_modules_up_as_the_runtimes_do_whichever_entries_a_config_h
     by_class["config_groups"]["group_1"]["targets"] = ["Linear"]
     ignores = [plain["ignore"], ["mlp.down_proj", r"re:.*\.k_proj$"], [r"re:^model\.language_model\.layers\.1"], []]
     for runtime, section, ignore in itertools.product(RUNTIMES, (whole, plain, by_class), ignores):
-        section, served = section | {"ignore": ignore}, ServedModel(runtime, config)
+        section, served = section | {"ignore": ignore}, ServedModel(RUNTIMES[runtime], config)
         lookup = ServedLookup(served, Declared.of({"quantization_config": section}))
         for module in served.modules(name for name in weights if not served.builds_in_float(name)):
             try:

@@ -6,7 +6,7 @@ from ptq_cli.base.dtypes import widen
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.edited import Edit, EditedCheckpoint, Fill, Rescale, Rotate
 from ptq_cli.checkpoint.header import read_finite
-from ptq_cli.plan.rotation import Rotation
+from ptq_cli.plan.plan import Rotation
 
 _LARGEST_FACTOR = 64
 

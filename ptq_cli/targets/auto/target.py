@@ -1,55 +1,67 @@
-"""What the plan decides for a mixture of experts, so that the result can be served."""
+"""The default: a folder for transformers where it can load one, else for the servers, and else in ptq's layout."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ptq_cli.models.graph import ModuleGraph, is_expert
-from ptq_cli.plan.groups import DEFAULT_GROUP_SIZES
-from ptq_cli.plan.plan import Layer
-from ptq_cli.plan.select import aliases_of
-from ptq_cli.recipe.model import Recipe
-from ptq_cli.recipe.patterns import NameIndex
-from ptq_cli.targets.compressed.target import SERVING, objections
+from ptq_cli.models.code import ModelCode
+from ptq_cli.models.graph import is_expert
+from ptq_cli.plan.plan import Layer, LayoutName, Plan, Weight
+from ptq_cli.plan.rules import PTQ_LAYOUT
+from ptq_cli.targets.serving.target import fused_objections
+from ptq_cli.targets.sglang.target import TARGET as SGLANG
+from ptq_cli.targets.transformers.target import Transformers
+from ptq_cli.targets.vllm.target import TARGET as VLLM
+from ptq_cli.targets.vllm.target import with_grouped_experts
 
 # vLLM and SGLang load the experts of these from separate matrices, and transformers does not.
 _SERVED_APART = ("granitemoe", "granitemoeshared", "granitemoehybrid", "qwen3_vl_moe")
 
 
-def wants_groups(recipe: Recipe, target: str) -> bool:
-    """Whether experts should have groups, which most of vLLM's kernels need, and no scale per channel."""
-    return target in ("auto", "vllm") and not recipe.granularity
+class Auto(Transformers):
+    loads_folders = needs_known_class = False
+    splits_flat_stacks = True
+
+    def takes_negative_scales(self, layer: Weight) -> bool:
+        return not is_expert(layer.name)  # the folder may be served too
+
+    def narrow(self, plan: Plan) -> Plan:
+        return with_grouped_experts(super().narrow(plan))
+
+    def suit(self, plan: Plan) -> Plan:
+        return VLLM.suit(plan) if _is_only_for_servers(plan) else self.with_safe_signs(plan, "a server")
+
+    def layout(self, plan: Plan) -> LayoutName:
+        return "ptq" if self.problem_with(plan) and not _is_only_for_servers(plan) else "compressed-tensors"
+
+    def accept(self, plan: Plan, code: ModelCode) -> Plan:
+        plan = VLLM.accept(plan, code) if _is_only_for_servers(plan) else super().accept(plan, code)
+        if plan.layout == "ptq":
+            return plan
+        if problem := next(fused_objections(plan.layers, plan.graph), None):
+            plan = plan.noting(f"vLLM and SGLang cannot serve the result: {problem}.")
+        for server in (VLLM, SGLANG) if any(map(is_expert, plan.by_name)) else ():
+            if problem := next(server.objections(plan.layers, plan.graph), None):
+                plan = plan.noting(f"{server.name} will not load the result: {problem}.")
+        return plan
+
+    def reject(self, plan: Plan, problem: str) -> Plan:
+        note = f"Only ptq_cli.load and `ptq export` will read the result: {problem}."
+        return replace(plan, layout="ptq").noting(note)
+
+    def quantization_config(self, plan: Plan) -> dict[str, Any]:
+        return PTQ_LAYOUT if plan.layout == "ptq" else VLLM.quantization_config(plan)
+
+    def prefers(self, draft: Plan, layer: Layer) -> bool:
+        return VLLM.prefers(draft, layer)
 
 
-def with_groups(layers: list[Layer], graph: ModuleGraph, recipe: Recipe, target: str, notes: list[str]) -> list[Layer]:
-    """A mixture's layers with groups in place of w8a16's scale per channel, unless the recipe asks for that."""
-    if not wants_groups(recipe, target) or not any(is_expert(each.name) for each in layers):
-        return layers
-    ungrouped = {each.name for each in layers if each.scheme.is_weight_only_integer and not each.scheme.block.columns}
-    if rules := [rule for rule in recipe.rules if rule.granularity]:  # They speak only for their own layers.
-        index = NameIndex(aliases_of(graph))
-        ungrouped = set(filter(is_expert, ungrouped)) - {name for rule in rules for name in index.picked_by(rule.match)}
-    widths = {each.shape[1] for each in layers if each.name in ungrouped and is_expert(each.name)}
-    if not widths or any(width % DEFAULT_GROUP_SIZES[-1] for width in widths):
-        return layers
-    notes.append("Scales are per group, and not per channel, since vLLM's kernel for experts on Hopper needs groups.")
-    return [
-        replace(each, settings=replace(each.settings, picks_group_size=True)) if each.name in ungrouped else each
-        for each in layers
-    ]
-
-
-def is_only_for_servers(layers: list[Layer], graph: ModuleGraph, config: dict[str, Any] | None) -> bool:
+def _is_only_for_servers(plan: Plan) -> bool:
     """Whether transformers cannot load the experts in any quantized form, and vLLM can load these."""
     return (
-        (config or {}).get("model_type") in _SERVED_APART
-        and graph.has_unsplittable(each.name for each in layers)
-        and not any(objections("vllm", layers, graph))
+        (plan.source.config or {}).get("model_type") in _SERVED_APART
+        and plan.graph.has_unsplittable(plan.by_name)
+        and not any(VLLM.objections(plan.layers, plan.graph))
     )
 
 
-def serving_notes(layers: list[Layer], graph: ModuleGraph) -> Iterator[str]:
-    """Which servers will not load a mixture that was planned for no target, and why."""
-    for target in SERVING if any(is_expert(each.name) for each in layers) else ():
-        if problem := next(objections(target, layers, graph), None):
-            yield f"{target} will not load the result: {problem}."
+TARGET = Auto()

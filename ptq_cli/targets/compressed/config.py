@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ptq_cli.checkpoint.checkpoint import config_dtype
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.formats.scale_formats import ScaleFormat
 from ptq_cli.formats.schemes import Activations, Block
@@ -14,7 +13,6 @@ from ptq_cli.models.usage import starts_with_forward
 from ptq_cli.plan.plan import Layer, Plan, module_names
 from ptq_cli.targets.compressed.names import RUNTIMES
 from ptq_cli.targets.compressed.served import ServedModel
-from ptq_cli.targets.compressed.target import objections
 
 # compressed-tensors' formats for float weights, by the names of the element and the scale format.
 _FLOAT_FORMATS = {
@@ -26,27 +24,6 @@ _FLOAT_FORMATS = {
 # transformers finds the experts' scheme by a regex that has the word, and would otherwise take the first group's.
 _EXPERTS = r"re:(.*\.)?experts\.\d+\.\w+$"
 
-# transformers skips a quant_method that it does not know, and then invents the missing weights.
-# It does check compressed-tensors' keys, so this makes it stop with the advice in its error.
-PTQ_LAYOUT = {
-    "quant_method": "compressed-tensors",
-    "quantization_status": "compressed",
-    "format": "ptq",
-    "config_groups": {"ptq": {"targets": ["Linear"], "weights": {"ptq_layout": "open it with ptq_cli.load"}}},
-}
-
-# It would invent or misread the experts that it cannot load, too. It checks this key, which the servers never read.
-SERVED_ONLY = "compressed for vLLM, SGLang or ptq_cli.load"
-
-
-def release_config(plan: Plan) -> dict[str, Any]:
-    """The config.json of the result."""
-    config = plan.source.config or {}
-    # Or transformers would take the dtype of a narrowed tensor for the model's, and round the scales to it.
-    if config and not config_dtype(config) and any(map(plan.narrowed_dtype, plan.kept)):
-        config = config | {"dtype": "float32"}
-    return {**config, "quantization_config": quantization_config(plan)}
-
 
 def wants_dequantize(plan: Plan) -> bool:
     """Whether transformers should unpack the model as it loads, and not at the top module's first call.
@@ -55,8 +32,7 @@ def wants_dequantize(plan: Plan) -> bool:
     """
     first, layers = plan.layers[0], plan.layers
     return (
-        plan.layout == "compressed-tensors"
-        and "model_type" in (plan.source.config or {})
+        "model_type" in (plan.source.config or {})
         and not starts_with_forward(plan.source.config, plan.source.folder)
         and not (plan.attentions or first.is_static)
         and all(_group(layer) == _group(first) for layer in layers)
@@ -64,8 +40,6 @@ def wants_dequantize(plan: Plan) -> bool:
 
 
 def quantization_config(plan: Plan) -> dict[str, Any]:
-    if plan.layout == "ptq":
-        return PTQ_LAYOUT
     groups: list[dict[str, Any]] = []
     members: list[list[str]] = []
     for layer in plan.layers:
@@ -84,17 +58,13 @@ def quantization_config(plan: Plan) -> dict[str, Any]:
     formats = {group["format"] for group in groups}
     return {
         "quant_method": "compressed-tensors",
-        "quantization_status": SERVED_ONLY if _is_beyond_transformers(plan) else "compressed",
+        "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{i}": {"targets": targets[i], **group} for i, group in enumerate(groups)},
         "ignore": _float_linears(plan),
         **({"kv_cache_scheme": _activations(KV_CACHE)} if plan.attentions else {}),
         **({"dequantize": True} if plan.dequantizes else {}),
     }
-
-
-def _is_beyond_transformers(plan: Plan) -> bool:
-    return plan.graph.has_unsplittable(plan.by_name) or any(objections("transformers", plan.layers, plan.graph))
 
 
 def _targets(weights: list[str], plan: Plan) -> list[str]:
@@ -114,8 +84,8 @@ def _served_names(weights: list[str], plan: Plan) -> Iterator[tuple[str, bool]]:
     # Experts are never fused with another layer, and there may be tens of thousands.
     chosen = set(weights)
     matrices = [name for name in _matrices(plan) if name in chosen or not expert_place(name)]
-    for target in RUNTIMES:
-        model = ServedModel(target, plan.source.config)
+    for runtime in RUNTIMES:
+        model = ServedModel(runtime, plan.source.config)
         for module in model.modules(matrices):
             if chosen.issuperset(module.weights):
                 yield module.name, model.as_read(module.name) != module.name

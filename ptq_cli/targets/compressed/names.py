@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ptq_cli.plan.fused import FUSED
+
 # Of DeepSeek-V3.2 and GLM-5. Both runtimes merge the two into one float matrix.
 INDEXER = r"(^|\.)indexer\.(wk|weights_proj)$"
 
@@ -44,16 +46,6 @@ class Runtime:
     """By model type. A model with a `text_config` also takes the renames of that one's type."""
 
 
-_FUSED: dict[tuple[str, ...], str] = {
-    ("q_proj", "k_proj", "v_proj"): "qkv_proj",
-    ("query", "key", "value"): "qkv_proj",
-    ("wq", "wk", "wv"): "qkv_proj",
-    ("gate_proj", "up_proj"): "gate_up_proj",
-    ("w1", "w3"): "gate_up_proj",
-    ("in_proj_qkv", "in_proj_z"): "in_proj_qkvz",
-    ("in_proj_b", "in_proj_a"): "in_proj_ba",
-}
-_LATENT = ("q_a_proj", "kv_a_proj_with_mqa")
 _DECODER = ("qkv_proj", "gate_up_proj")
 _ALL_IN_VLLM = (*_DECODER, "in_proj_qkvz", "in_proj_ba", "fused_qkv_a_proj")
 
@@ -78,7 +70,7 @@ _NEMOTRON = {r"^backbone\.": "model."}
 
 VLLM = Runtime(
     renames=_HEADLESS,
-    fused=_FUSED | {_LATENT: "fused_qkv_a_proj"},
+    fused=FUSED,
     lookup=("name", "members", "class"),
     targeted_by_members=_ALL_IN_VLLM,
     ignored_by_members=_ALL_IN_VLLM,
@@ -106,7 +98,7 @@ _PROJECTOR, _VISUAL = r"(^|\.)multi_modal_projector\.", r"(^|\.)visual\."
 
 SGLANG = Runtime(
     renames=_HEADLESS | _EXPERT_LEAVES,
-    fused=_FUSED | {_LATENT: "fused_qkv_a_proj_with_mqa"},
+    fused=FUSED | {("q_a_proj", "kv_a_proj_with_mqa"): "fused_qkv_a_proj_with_mqa"},
     lookup=("name", "class", "members"),
     targeted_by_members=("fused_qkv_a_proj_with_mqa",),
     ignored_by_members=_DECODER,
@@ -130,5 +122,4 @@ SGLANG = Runtime(
     },
 )
 
-RUNTIMES = {"vllm": VLLM, "sglang": SGLANG}
-FUSED_SETS = tuple(dict.fromkeys(members for runtime in RUNTIMES.values() for members in runtime.fused))
+RUNTIMES = (VLLM, SGLANG)

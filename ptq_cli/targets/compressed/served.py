@@ -1,15 +1,13 @@
-"""One model as a serving runtime builds it, from the tables in runtimes.py."""
+"""One model as a serving runtime builds it, from the tables in names.py."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from ptq_cli.base.errors import InputError, listing
 from ptq_cli.models.graph import expert_place, module_of
 from ptq_cli.plan.fused import fused_sets
-from ptq_cli.plan.plan import Layer
-from ptq_cli.targets.compressed.names import INDEXER, RUNTIMES, Naming
+from ptq_cli.targets.compressed.names import INDEXER, Naming, Runtime
 
 
 @dataclass(frozen=True)
@@ -27,10 +25,10 @@ class ServedModule:
 
 
 class ServedModel:
-    def __init__(self, target: str, config: dict[str, Any] | None) -> None:
+    def __init__(self, runtime: Runtime, config: dict[str, Any] | None) -> None:
         config = config or {}
         text = inner if isinstance(inner := config.get("text_config"), dict) else {}
-        self.runtime = RUNTIMES[target]
+        self.runtime = runtime
         self.naming = self.runtime.models.get(str(config.get("model_type")), Naming())
         language = self.runtime.models.get(str(text.get("model_type")), Naming())
         self._renames = self.runtime.renames | self.naming.renames | language.renames
@@ -75,15 +73,3 @@ class ServedModel:
         for pattern, replacement in self._renames.items():
             module = re.sub(pattern, replacement, module)
         return module
-
-
-def without_float_only(
-    layers: list[Layer], target: str, config: dict[str, Any] | None, kept: dict[str, str]
-) -> list[Layer]:
-    """Moves to `kept` the layers that the target builds in float; if it is no server, those that both servers do."""
-    models = [ServedModel(each, config) for each in ([target] if target in RUNTIMES else RUNTIMES)]
-    names = [layer.name for layer in layers if all(model.builds_in_float(layer.name) for model in models)]
-    kept |= dict.fromkeys(names, f"{target if target in RUNTIMES else 'serving runtimes'} can load it only in float")
-    if len(names) == len(layers):
-        raise InputError(f"There is nothing to quantize: {kept[names[0]]} ({listing(names)}). Use --target ptq.")
-    return [layer for layer in layers if layer.name not in kept]

@@ -1,34 +1,21 @@
-"""Turning a release back into a float checkpoint."""
+"""How users load a float checkpoint. It is only an export, and no recipe's target."""
 
-import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from ptq_cli.base.progress import Progress
-from ptq_cli.checkpoint.checkpoint import CONFIG
-from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_json
-from ptq_cli.release.manifest import KeptRecord
-from ptq_cli.release.reader import open_release
+from ptq_cli.checkpoint.checkpoint import CONFIG, read_json_object
+from ptq_cli.models.usage import architecture_of
+from ptq_cli.report.card import Use
+from ptq_cli.targets.target import Target
 
 
-def export_float(path: str | os.PathLike[str], output: Path, progress: Progress) -> dict[str, Any]:
-    """Writes the source's tensor names, shapes and dtypes, with the quantized values."""
-    release = open_release(path)
-    checkpoint, records, slots = release.checkpoint, release.manifest.stored, release.slots
-    if release.quantizes_activations:
-        progress.warn("A float checkpoint holds the weights only: its activations will not be quantized.")
-    for name, record in records.items():
-        if isinstance(record, KeptRecord):
-            release.kept(name, record)
-    release.require_intact()
-    writer = ShardWriter(output, ({name: slot} for name, slot in slots.items()), DEFAULT_SHARD_BYTES)
-    progress.start("Exporting", sum(slot.size for slot in slots.values()))
-    for name in slots:
-        if isinstance(kept := records.get(name), KeptRecord) and not kept.narrowed_to:
-            writer.copy(release.kept(name, kept), name)
-        else:
-            writer.write(name, release.weight(name))
-        progress.advance(slots[name].size)
-    if config := {key: value for key, value in (checkpoint.config or {}).items() if key != "quantization_config"}:
-        write_json(output / CONFIG, config)
-    return {"bytes": sum(file.stat().st_size for file in writer.files)}
+class Float(Target):
+    name, title = "float", "float tensors"
+
+    def uses(self, place: Path, name: str, trusts_remote: bool) -> Iterator[Use]:
+        config = read_json_object(place / CONFIG) if (place / CONFIG).exists() else {}
+        if (architecture_of(config) or "").isidentifier():
+            yield from super().uses(place, name, "auto_map" in config)
+
+
+TARGET = Float()

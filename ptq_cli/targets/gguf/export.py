@@ -8,7 +8,6 @@ from typing import Any, Literal, get_args
 
 from gguf import GGMLQuantizationType as Type
 
-from ptq_cli.adapters.open import open_source
 from ptq_cli.base.dtypes import WEIGHT_DTYPES
 from ptq_cli.base.errors import InputError, listing, require_fit
 from ptq_cli.base.files import file_size, sha256
@@ -18,31 +17,28 @@ from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.families import FAMILIES, fits_table
 from ptq_cli.models.graph import is_in_block
-from ptq_cli.plan.survey import survey
-from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.assemble import write_manifest
+from ptq_cli.release.config import plain_config
 from ptq_cli.release.destination import clear
 from ptq_cli.release.figures import figure
 from ptq_cli.release.manifest import FileRecord, GgufRecord, KeptRecord, Manifest
-from ptq_cli.release.reader import Release, open_release
+from ptq_cli.release.reader import Release
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.targets.gguf.carry import BLOCK, WHAT_WORKS, Drift, block_type
 from ptq_cli.targets.gguf.form import EMBEDDINGS, HEAD, GgufLayout
 from ptq_cli.targets.gguf.own_form import own_form
-from ptq_cli.targets.gguf.planning import gguf_form
 from ptq_cli.targets.gguf.usage import with_usage
 from ptq_cli.targets.gguf.writer import Stored, write_gguf
 
 Embeddings = Literal["q8_0", "float"]
 
 
-def export_gguf(
-    path: str, output: Path, progress: Progress, embeddings: Embeddings = "q8_0", name: str | None = None
+def export(
+    release: Release, output: Path, progress: Progress, embeddings: Embeddings = "q8_0", name: str | None = None
 ) -> dict[str, Any]:
     """Writes the release's own codes as GGUF blocks. `embeddings` is the type of embeddings and a head in float."""
     if embeddings not in get_args(Embeddings):
         raise InputError(f"--to gguf takes --embeddings q8_0 or float, not {embeddings}.")
-    release = open_release(path)
     form, stored = _form_of(release, name or release.manifest.source.name), _stored(release)
     types = _types(release, form, stored)
     for tensor in (each for each in form.tensors if each.name in (EMBEDDINGS, HEAD) and embeddings == "q8_0"):
@@ -85,20 +81,11 @@ def write_with_manifest(release: Release, form: GgufLayout, path: Path, progress
     return manifest
 
 
-def write_float_gguf(source: str, path: Path) -> None:
-    """Writes a checkpoint as it is, like llama.cpp's converter: what the benchmarks give to llama-quantize."""
-    checkpoint, graph = survey(open_source(source), Recipe(), ModelCode(), [])
-    form = gguf_form(checkpoint, graph, None)
-    types = form.types({}, {name: tensor.dtype for name, tensor in checkpoint.tensors.items()})
-    write_gguf(path, form, checkpoint.tensors, types, "F16", Progress())
-
-
 def _form_of(release: Release, title: str) -> GgufLayout:
     """The form of the model that the manifest describes, if the release's config still agrees with that."""
     folder, records = release.checkpoint.folder, release.manifest.stored
     tensors = {name: StoredTensor(r.dtype, tuple(r.shape), name, folder, 0) for name, r in records.items()}
-    config = {key: value for key, value in (release.checkpoint.config or {}).items() if key != "quantization_config"}
-    model = replace(release.checkpoint, name=title, tensors=tensors, config=config)
+    model = replace(release.checkpoint, name=title, tensors=tensors, config=plain_config(release.checkpoint.config))
     form = own_form(model, [name for name, each in records.items() if isinstance(each, KeptRecord) and each.tied_to])
     slots = {name: StoredTensor(each.dtype, each.shape, name, folder, 0) for name, each in release.slots.items()}
     _require_fit(replace(model, tensors=slots), form)

@@ -6,12 +6,15 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, LlamaFileType
 
 from ptq_cli.base.errors import InputError
+from ptq_cli.base.files import sha256
 from ptq_cli.formats.block_types import BLOCK_TYPES
 from ptq_cli.formats.schemes import scheme_key
 from ptq_cli.release.figures import figure, outliers, scale_figures
 from ptq_cli.release.keys import digest
 from ptq_cli.release.manifest import Summary
+from ptq_cli.report.compared import Compared, sections_of, side_of
 from ptq_cli.report.documents import release_document
+from ptq_cli.report.foreign import without_manifest
 from ptq_cli.report.formats import Document
 from ptq_cli.report.names import filtered, find
 from ptq_cli.targets.gguf.reader import GgufTensor, NewerType
@@ -34,30 +37,35 @@ class GgufInspector:
         if chosen and not chosen.is_quantized:
             raise InputError(f"{chosen.name} is not quantized ({chosen.type.name}), so it has no scales.")
         names = [chosen.name] if chosen else names if filter is None else filtered(filter, names)
-        notes = ["There is no ptq manifest, so errors are unknown. `ptq verify --against SOURCE` measures them."]
-        document: Document = {"layout": "gguf", "recipe": None, "calibration": None, "notes": notes}
-        document = release_document(manifest, None) if manifest else document
+        document = release_document(manifest, None) if manifest else without_manifest("gguf")
         if unknown := self._release.file.undecodable:
             document["notes"].append(f"The gguf package cannot decode {', '.join(unknown)}, so no scales are shown.")
-        if others := {each.type.name for each in self._tensors.values() if each.is_quantized} - {
-            *BLOCK_TYPES,
-            *unknown,
-        }:
+        types = {each.type.name for each in self._tensors.values() if each.is_quantized}
+        if others := types - {*BLOCK_TYPES, *unknown}:
             document["notes"].append(f"For {', '.join(sorted(others))}, the largest of 32 weights stands for a scale.")
         document |= {"architecture": self._release.file.text("general.architecture"), "metadata": self.metadata}
         document |= {"summary": self.summary, "tensors": {name: self.record(name) for name in names}}
         if chosen:
             scales = scales_in(chosen)
-            document |= {
-                "tensor": chosen.name,
-                "scales": scales.tolist(),
-                "outliers": outliers(abs(scales).max(axis=1)),
-            }
+            peaks = abs(scales).max(axis=1)
+            document |= {"tensor": chosen.name, "scales": scales.tolist(), "outliers": outliers(peaks)}
         return {"kind": "quantized", **document}
 
     def channel_ranges(self, name: str) -> np.ndarray:
         scales = np.abs(scales_in(self._tensors[name]))
         return np.stack([scales.min(axis=1), scales.max(axis=1)], axis=1)
+
+    def compared(self) -> Compared:
+        self._release.require_intact()
+        file, tensors = self._release.file, self._tensors
+        return Compared(
+            sections_of(self._release.manifest) | {"summary": self.summary, "metadata": self.metadata},
+            {"the GGUF file": sha256(file.path)},
+            file.nbytes,
+            {name: side_of(self.record(name)) for name in tensors},
+            lambda name: [tensors[name].data],
+            lambda name: scales_in(tensors[name]),
+        )
 
     @cached_property
     def summary(self) -> Document:
@@ -94,11 +102,8 @@ class GgufInspector:
 
 def _storage(tensor: GgufTensor) -> Document:
     kind = BLOCK_TYPES.get(tensor.type.name)
-    block = [
-        1,
-        kind.group if kind else None if isinstance(tensor.type, NewerType) else GGML_QUANT_SIZES[tensor.type][0],
-    ]
-    return {"scales": "gguf", "block": block, "zero_points": "real" if kind and kind.has_offsets else "none"}
+    group = kind.group if kind else None if isinstance(tensor.type, NewerType) else GGML_QUANT_SIZES[tensor.type][0]
+    return {"scales": "gguf", "block": [1, group], "zero_points": "real" if kind and kind.has_offsets else "none"}
 
 
 def _shown(value: object) -> object:

@@ -4,47 +4,48 @@ from dataclasses import replace
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
-from ptq_cli.budget.allocate import DRAFT_TYPE, Allocator, rules_for, shares_of
+from ptq_cli.budget.allocate import Allocator, rules_for, shares_of
 from ptq_cli.budget.options import Option
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.formats.mixes import SHORT_MIXES, gguf_name
 from ptq_cli.models.code import ModelCode
-from ptq_cli.plan.make import make_plan
+from ptq_cli.plan.make import make_draft, make_plan
 from ptq_cli.plan.plan import Plan
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.manifest import BudgetRecord
 from ptq_cli.targets.gguf.mix_types import mix_types
-from ptq_cli.targets.gguf.planning import file_bytes, ruled_layers, with_type
+from ptq_cli.targets.gguf.planning import GgufRules, form_of, ruled_layers, with_type
 
 
-def plan_mix(source: Checkpoint, recipe: Recipe, code: ModelCode, shard_bytes: int) -> Plan | Allocator:
+def plan_mix(
+    source: Checkpoint, recipe: Recipe, code: ModelCode, shard_bytes: int, target: GgufRules
+) -> Plan | Allocator:
     """With measurements, a budget of that size. Without, the plan with llama.cpp's own types."""
     mix = SHORT_MIXES.get(str(recipe.scheme)) or gguf_name(str(recipe.scheme))
     keys = {key: value for key, value in recipe.given().items() if key != "scheme"}
     if (budget := keys.pop("budget", {})).keys() & {"fit", "bits_per_weight"}:
         raise InputError(f"{mix} already stands for a size. Give either it or a budget.")
     plain = {key: value for key, value in keys.items() if key not in ("rules", "ignore")}
-    draft = make_plan(source, Recipe(**plain, scheme=DRAFT_TYPE), code, is_draft=True)
-    assert draft.form is not None
-    kinds = mix_types(mix, draft.form, draft.by_name, recipe.has_data)
+    draft = make_draft(source, Recipe(**plain, scheme=target.draft_scheme), code, target)
+    kinds = mix_types(mix, form_of(draft), draft.by_name, recipe.has_data)
     theirs = {name: with_type(draft.by_name[name], kind) for name, kind in kinds.items()}
-    size = file_bytes(draft, theirs.values())
-    sets = ([theirs[name] for name in names] for names in draft.form.sets_of_one_type() if names[0] in theirs)
+    size = target.file_bytes(draft.with_layers(theirs.values()))
+    sets = ([theirs[name] for name in names] for names in target.sets_of_one_scheme(draft))
     rules = rules_for([Option({"scheme": layers[0].scheme.name}, layers) for layers in sets])
-    ruled = Recipe(**keys | {"scheme": DRAFT_TYPE, "rules": [*rules, *keys.get("rules", ())]})
-    plan = make_plan(source, ruled, code, form=draft.form)
+    ruled = Recipe(**keys | {"scheme": target.draft_scheme, "rules": [*rules, *keys.get("rules", ())]})
+    plan = make_plan(source, ruled, code, draft.target)
     if plan.by_name.keys() <= ruled_layers(recipe, plan.graph):
         return plan
     # A budget cannot measure under a rule that leaves the type open.
     if budget or (recipe.has_data and all(rule.scheme for rule in recipe.rules)):
         within = Recipe(**keys, budget=budget | {"fit": size})
-        return replace(Allocator.of(source, within, code, shard_bytes, draft.form), mix=mix)
+        return replace(Allocator.of(source, within, code, shard_bytes, draft.target), mix=mix)
     if uneven := [name for name, layer in theirs.items() if layer.shape[1] % 256]:
-        plan.notes.append(
+        plan = plan.noting(
             f"K-quants do not divide the rows of {len(uneven)} layers, which take types with blocks of 32."
         )
-    if (excess := file_bytes(plan, plan.layers) - size) > 0:
-        plan.notes.append(f"The recipe's rules make the file {format_size(excess)} larger than {mix}.")
+    if (excess := target.file_bytes(plan) - size) > 0:
+        plan = plan.noting(f"The recipe's rules make the file {format_size(excess)} larger than {mix}.")
     shares = shares_of(plan.layers)
     record = BudgetRecord(bits_per_weight=None, fit=size, basis="llama.cpp", shares=shares, mix=mix)
     return replace(plan, budget=record.model_dump(mode="json"))

@@ -13,12 +13,11 @@ from ptq_cli.formats.layout import as_matrix, from_matrix
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import OUTPUT_AXES
 from ptq_cli.plan.survey import survey
-from ptq_cli.plan.tables import equal_ties
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.targets.gguf.architectures import Model
 from ptq_cli.targets.gguf.form import EMBEDDINGS, HEAD, FileTensor, Part
 from ptq_cli.targets.gguf.placement import place_tensors
-from ptq_cli.targets.gguf.planning import gguf_form
+from ptq_cli.targets.gguf.planning import GgufRules, gguf_form
 from ptq_cli.targets.gguf.reader import GgufFile
 
 
@@ -26,10 +25,10 @@ class GgufPair:
     def __init__(self, file: GgufFile, source: Checkpoint, code: ModelCode, template: str | None) -> None:
         """Raises InputError unless the file has the source's tensors. A family that ptq lacks needs a `template`."""
         self._file = file
-        self.source, self.graph = survey(source, Recipe(target="gguf"), code, [])
-        self._ties = equal_ties(self.source, self.graph)
+        plan = survey(source, Recipe(), code, GgufRules())
+        self.source, self.graph, self._ties = plan.source, plan.graph, plan.equal_ties()
         if template:
-            placed = gguf_form(self.source, self.graph, template).tensors
+            placed = gguf_form(plan, template).tensors
         else:
             placed = place_tensors(Model(self.source), self.source.tensors, self._ties)
         self.tensors = {each.name: self._trimmed(each) for each in placed if not each.name.startswith("rope_")}

@@ -1,52 +1,90 @@
 """What a GGUF file asks of a plan: a place for every layer, and a type that divides its rows."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gguf import GGMLQuantizationType as Type
 
 from ptq_cli.base.errors import InputError, listing
-from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType, nearest_type
 from ptq_cli.formats.mixes import gguf_name
-from ptq_cli.formats.schemes import gguf_scheme
+from ptq_cli.formats.schemes import gguf_scheme, scheme_key
 from ptq_cli.models.graph import OUTPUT_AXES, Kind, ModuleGraph
 from ptq_cli.plan.plan import Layer, Plan
-from ptq_cli.plan.select import aliases_of
-from ptq_cli.plan.tables import equal_ties, with_kinds
+from ptq_cli.plan.select import picked_by
+from ptq_cli.plan.tables import with_kinds
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.recipe.patterns import NameIndex
 from ptq_cli.targets.gguf.form import EMBEDDINGS, HEAD, GgufLayout
 from ptq_cli.targets.gguf.mix_types import mix_types
 from ptq_cli.targets.gguf.own_form import own_form
 from ptq_cli.targets.gguf.template import form_of_template
 from ptq_cli.targets.gguf.usage import with_usage
+from ptq_cli.targets.target import Target
 
 _FOR_HEADS = BLOCK_TYPES["Q6_K"]
 _SMALLEST_BLOCK = 32
 
 
-def gguf_form(source: Checkpoint, graph: ModuleGraph, template: str | Path | None) -> GgufLayout:
+def gguf_form(plan: Plan, template: str | Path | None) -> GgufLayout:
     """The form of a surveyed source, by the table of families or from a template."""
-    ties = equal_ties(source, graph)
+    source, graph, ties = plan.source, plan.graph, plan.equal_ties()
     form = form_of_template(Path(template).expanduser(), source, graph, ties) if template else own_form(source, ties)
     return with_usage(form, source)
 
 
-def check_steps_for_gguf(recipe: Recipe) -> None:
-    if recipe.kv_cache or recipe.tensor_parallel or any(each.bias_bits for each in (recipe, *recipe.rules)):
-        raise InputError("A GGUF file has no place for kv_cache, tensor_parallel or bias_bits. Remove them.")
-    if recipe.gguf_template and (recipe.transforms or recipe.distillation):
-        raise InputError(
-            "Transforms and distillation change norms, and a file with a template takes those from the template. "
-            "Use another method, such as realign or tune."
-        )
+@dataclass(frozen=True)
+class GgufRules(Target):
+    form: GgufLayout | None = None
+    """Where the model's tensors go, once a plan has found out."""
+
+    name = "gguf"
+    writes_file = True
+    own_types = tuple(map(scheme_key, BLOCK_TYPES))
+    draft_scheme = "q5-1"  # It divides any row that another type does, and suits any method.
+
+    def view(self, plan: Plan) -> Plan:
+        recipe = plan.recipe
+        if recipe.kv_cache or recipe.tensor_parallel or any(each.bias_bits for each in (recipe, *recipe.rules)):
+            raise InputError("A GGUF file has no place for kv_cache, tensor_parallel or bias_bits. Remove them.")
+        if recipe.gguf_template and (recipe.transforms or recipe.distillation):
+            raise InputError(
+                "Transforms and distillation change norms, and a file with a template takes those from the template. "
+                "Use another method, such as realign or tune."
+            )
+        form = self.form or gguf_form(plan, recipe.gguf_template)
+        return _with_tables(replace(plan, target=replace(self, form=form)), form).noting(*form.notes)
+
+    def narrow(self, plan: Plan) -> Plan:
+        plan = _with_types(plan)
+        if not plan.layers:
+            raise InputError(f"There is nothing to quantize: GGUF's types need rows that {_SMALLEST_BLOCK} divides.")
+        labels = {layer.name: layer.scheme.label for layer in plan.layers}
+        for names in form_of(plan).sets_of_one_type():
+            if len(found := {labels.get(name, "float"): name for name in names}) > 1:
+                members = listing(f"{name} is {label}" for label, name in found.items())
+                raise InputError(
+                    f"GGUF stores these layers as one tensor, of one type, but {members}. Change the rules."
+                )
+        return plan
+
+    def sets_of_one_scheme(self, plan: Plan) -> list[list[str]]:
+        return [names for names in form_of(plan).sets_of_one_type() if names[0] in plan.by_name]
+
+    def file_bytes(self, plan: Plan) -> int:
+        quantized = {x.name: Type[kind.name if (kind := x.scheme.block_type) else "MXFP4"] for x in plan.layers}
+        dtypes = {name: plan.kept_slot(name).dtype for name in plan.kept}
+        return form_of(plan).file_bytes(form_of(plan).types(quantized, dtypes))
 
 
-def with_tables(source: Checkpoint, graph: ModuleGraph, form: GgufLayout) -> tuple[Checkpoint, ModuleGraph]:
-    """The source without a tied copy, and its graph with just those tensors as layers that the file can quantize."""
+def form_of(plan: Plan) -> GgufLayout:
+    assert isinstance(plan.target, GgufRules) and plan.target.form
+    return plan.target.form
+
+
+def _with_tables(plan: Plan, form: GgufLayout) -> Plan:
+    """The plan without a tied copy, and with just those tensors as layers that the file can quantize."""
+    source, graph = plan.source, plan.graph
     dropped = {copy: name for copy, name in graph.tied.items() if copy not in form.sources}
     absorbed = {copy: (source.tensors[copy], f"tied to {name}, and stored once") for copy, name in dropped.items()}
     tensors = {name: tensor for name, tensor in source.tensors.items() if name not in dropped}
@@ -56,18 +94,16 @@ def with_tables(source: Checkpoint, graph: ModuleGraph, form: GgufLayout) -> tup
         kinds[embeddings] = "token embedding"
         kinds[form.source_of(HEAD) or embeddings] = "token head"
     graph = with_kinds(replace(graph, roles=roles, tied={}), kinds)
-    return replace(source, tensors=tensors, absorbed=source.absorbed | absorbed), graph
+    return replace(plan, source=replace(source, tensors=tensors, absorbed=source.absorbed | absorbed), graph=graph)
 
 
-def settle_types(
-    layers: list[Layer], recipe: Recipe, graph: ModuleGraph, form: GgufLayout, kept: dict[str, str], notes: list[str]
-) -> list[Layer]:
-    """The layers with types that divide their rows, and more bits where llama.cpp gives them and no rule names one."""
-    ruled, named = ruled_layers(recipe, graph), BLOCK_TYPES.get(gguf_name(str(recipe.scheme)))
-    free = {layer.name for layer in layers} - ruled
-    theirs = mix_types(named.name, form, free, recipe.has_data) if named else {}
-    settled, moved = [], defaultdict(list)
-    for layer in layers:
+def _with_types(plan: Plan) -> Plan:
+    """The plan with types that divide the rows, and more bits where llama.cpp gives them and no rule names one."""
+    ruled, named = ruled_layers(plan.recipe, plan.graph), BLOCK_TYPES.get(gguf_name(str(plan.recipe.scheme)))
+    free = plan.by_name.keys() - ruled
+    theirs = mix_types(named.name, form_of(plan), free, plan.recipe.has_data) if named else {}
+    settled, kept, moved = [], {}, defaultdict(list)
+    for layer in plan.layers:
         if layer.shape[1] % _SMALLEST_BLOCK:
             kept[layer.name] = f"no GGUF type divides its rows of {layer.shape[1]}"
             moved[layer.scheme.label, "float"].append(layer.name)
@@ -80,22 +116,15 @@ def settle_types(
             layer = with_type(layer, theirs[layer.name] if is_raised else kind)
             moved[wanted.name, layer.scheme.label] += [layer.name] * (kind != wanted)
         settled.append(layer)
-    for (wanted_name, taken), names in moved.items():
-        notes += [f"{wanted_name} does not divide the rows of {listing(names, 2)}: {taken} there."] * bool(names)
-    if not settled:
-        raise InputError(f"There is nothing to quantize: GGUF's types need rows that {_SMALLEST_BLOCK} divides.")
-    labels = {layer.name: layer.scheme.label for layer in settled}
-    for names in form.sets_of_one_type():
-        if len(found := {labels.get(name, "float"): name for name in names}) > 1:
-            members = listing(f"{name} is {label}" for label, name in found.items())
-            raise InputError(f"GGUF stores these layers as one tensor, of one type, but {members}. Change the rules.")
-    return settled
+    notes = (
+        f"{a} does not divide the rows of {listing(names, 2)}: {b} there." for (a, b), names in moved.items() if names
+    )
+    return plan.with_layers(settled).keeping(kept).noting(*notes)
 
 
 def ruled_layers(recipe: Recipe, graph: ModuleGraph) -> set[str]:
     """The layers whose type a rule names."""
-    index = NameIndex(aliases_of(graph))
-    return {name for rule in recipe.rules if rule.scheme for name in index.picked_by(rule.match)}
+    return picked_by((rule for rule in recipe.rules if rule.scheme), graph)
 
 
 def with_type(layer: Layer, kind: BlockType) -> Layer:
@@ -103,15 +132,3 @@ def with_type(layer: Layer, kind: BlockType) -> Layer:
     if kind.name == "IQ4_NL" and layer.settings.strategy.unmet_need(gguf_scheme(kind), layer.settings.shaping):
         kind = BLOCK_TYPES["Q4_0"]
     return replace(layer, settings=replace(layer.settings, scheme=gguf_scheme(kind)), scale_dtype="F16")
-
-
-def file_types(plan: Plan, layers: Iterable[Layer]) -> dict[str, Type]:
-    """The type of each tensor of the plan's file, if it had these `layers`."""
-    assert plan.form is not None
-    quantized = {each.name: Type[kind.name if (kind := each.scheme.block_type) else "MXFP4"] for each in layers}
-    return plan.form.types(quantized, {name: plan.kept_slot(name).dtype for name in plan.kept})
-
-
-def file_bytes(plan: Plan, layers: Iterable[Layer]) -> int:
-    assert plan.form is not None
-    return plan.form.file_bytes(file_types(plan, layers))

@@ -9,6 +9,7 @@ from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.usage import predicts_text
 from ptq_cli.plan.plan import Weight
+from ptq_cli.release.config import plain_config
 from ptq_cli.targets.mlx.families import FAMILIES
 
 SPLIT_BY_MLX = ".kv_b_proj.weight"
@@ -55,8 +56,7 @@ def spelt_out(checkpoint: Checkpoint) -> dict[str, Any]:
 
     with quietly():
         _, read = model_class(checkpoint, ModelCode())
-    full: dict[str, Any] = json.loads(read.to_json_string(use_diff=False))
-    full.pop("_name_or_path", None)
+    full = plain_config(json.loads(read.to_json_string(use_diff=False)))
     return {alias: full[key] for alias, key in read.attribute_map.items() if key in full} | full
 
 

@@ -1,7 +1,6 @@
 """Writing a release as a folder that mlx-lm loads."""
 
 import math
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -18,11 +17,11 @@ from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES, ShardWriter, write_js
 from ptq_cli.formats.layout import Slot
 from ptq_cli.models.graph import REASONS, expert_place, module_of
 from ptq_cli.release.manifest import KeptRecord, QuantizedRecord
-from ptq_cli.release.reader import Release, open_release
+from ptq_cli.release.reader import Release
 from ptq_cli.targets.integers.matrix import Integers, embedding_bits, rounded_table
-from ptq_cli.targets.integers.target import GROUP_SIZES, WIDTHS, require_exportable, stored_group
 from ptq_cli.targets.mlx.config import SPLIT_BY_MLX, mlx_config, spelt_out
 from ptq_cli.targets.mlx.families import FAMILIES, Family
+from ptq_cli.targets.mlx.target import TARGET
 
 _TOKEN_TABLES = ("embed_tokens", "embed_in", "word_embeddings", "tok_embeddings", "lm_head", "embed_out")
 _EXPERT_LEAVES = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
@@ -33,17 +32,15 @@ _Form = tuple[int, int]
 """Bits, and the size of a group."""
 
 
-def export_mlx(
-    path: str | os.PathLike[str], output: Path, progress: Progress, embeddings: str = "int8"
-) -> dict[str, Any]:
+def export(release: Release, output: Path, progress: Progress, embeddings: str = "int8") -> dict[str, Any]:
     """Writes the release's own codes in MLX's affine form, and rounds the embeddings and the head as asked."""
-    release, table_bits = open_release(path), embedding_bits(embeddings, "mlx")
+    table_bits = embedding_bits(embeddings, "mlx")
     checkpoint, manifest = release.checkpoint, release.manifest
     records = {name: each for name, each in manifest.stored.items() if _is_loaded(name, each)}
     # transformers unties a head that differs from the embeddings, where mlx-lm would drop it.
     if checkpoint.config and records.keys() & {"lm_head.weight", "embed_out.weight"}:
         checkpoint = replace(checkpoint, config=checkpoint.config | {"tie_word_embeddings": False})
-    require_exportable("mlx", checkpoint, release.layers, bool(manifest.kv_cache))
+    TARGET.require(checkpoint, release.layers, bool(manifest.kv_cache))
     config = mlx_config(spelt_out(checkpoint))
     family, forms = FAMILIES[config["model_type"]], _forms(release, table_bits)
     parts = _parts_by_name(_in_blocks(records, config), family)
@@ -83,8 +80,8 @@ def _in_blocks(names: Iterable[str], config: dict[str, Any]) -> list[str]:
 def _forms(release: Release, table_bits: int | None) -> dict[str, _Form]:
     forms = {
         layer.name: (
-            next(bits for bits in WIDTHS["mlx"] if bits >= layer.scheme.element.bits),
-            stored_group("mlx", layer) or 0,
+            next(bits for bits in TARGET.widths if bits >= layer.scheme.element.bits),
+            TARGET.stored_group(layer) or 0,
         )
         for layer in release.layers
         if not layer.name.endswith(SPLIT_BY_MLX)
@@ -92,7 +89,7 @@ def _forms(release: Release, table_bits: int | None) -> dict[str, _Form]:
     for name, record in release.manifest.stored.items():
         is_table = isinstance(record, KeptRecord) and record.reason in (REASONS["embedding"], REASONS["head"])
         if table_bits and is_table and name.endswith(tuple(f"{each}.weight" for each in _TOKEN_TABLES)):
-            sizes = [size for size in GROUP_SIZES["mlx"][1:] if record.shape[1] % size == 0]
+            sizes = [size for size in TARGET.group_sizes[1:] if record.shape[1] % size == 0]
             forms |= {name: (table_bits, sizes[0])} if sizes else {}
     return forms
 
@@ -127,7 +124,7 @@ def _tensors(release: Release, name: str, form: _Form | None) -> list[np.ndarray
         return [release.weight(name)]
     dtype: str
     if isinstance(record := release.manifest.stored[name], QuantizedRecord):
-        matrix, dtype = Integers.of(release.quantized(name, record), WIDTHS["mlx"], form[1]), record.storage.scale_dtype
+        matrix, dtype = Integers.of(release.quantized(name, record), TARGET.widths, form[1]), record.storage.scale_dtype
     else:
         matrix, dtype = rounded_table(release.weight(name), *form, record.dtype), record.dtype
     floats = (

@@ -1,9 +1,7 @@
 """Writing a release as a folder of ONNX graphs, laid out as sentence-transformers and optimum expect."""
 
-import importlib.util
-import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,20 +16,21 @@ from ptq_cli.data.samples import Request, Sample
 from ptq_cli.models.architecture import empty_model, quietly
 from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.models.usage import encoder_class
+from ptq_cli.release.config import plain_config
 from ptq_cli.release.load import holding
-from ptq_cli.release.reader import Release, open_release
+from ptq_cli.release.reader import Release
 from ptq_cli.targets.integers.matrix import embedding_bits
-from ptq_cli.targets.integers.target import require_exportable
+from ptq_cli.targets.onnx.check import Expected
+from ptq_cli.targets.onnx.graphs import Graph, embedding_graph, graphs_of
+from ptq_cli.targets.onnx.target import TARGET
+from ptq_cli.targets.onnx.trace import traced, write_graph
+from ptq_cli.targets.onnx.weights import OnnxWeights, onnx_weights
 
-if TYPE_CHECKING:
-    from ptq_cli.targets.onnx.graphs import Graph
-
-_PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 _EXAMPLES = 8
 
 
-def export_onnx(
-    path: str | os.PathLike[str],
+def export(
+    release: Release,
     output: Path,
     progress: Progress,
     embeddings: str = "int8",
@@ -41,14 +40,9 @@ def export_onnx(
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """Writes `output`/onnx/, with the release's own codes, once ONNX Runtime has given the release's outputs."""
-    _require_packages()
-    from ptq_cli.targets.onnx.check import Expected
-    from ptq_cli.targets.onnx.trace import write_graph
-    from ptq_cli.targets.onnx.weights import onnx_weights
-
-    release, table_bits = open_release(path), embedding_bits(embeddings, "onnx")
+    table_bits = embedding_bits(embeddings, "onnx")
     checkpoint, code = release.checkpoint, ModelCode.of(model_factory, trust_remote_code)
-    require_exportable("onnx", checkpoint, release.layers, bool(release.manifest.kv_cache))
+    TARGET.require(checkpoint, release.layers, bool(release.manifest.kv_cache))
     if not code.factory and "model_type" not in (checkpoint.config or {}):
         raise InputError(f"{checkpoint.name} has no config.json of transformers. Give --model-factory FILE.py:NAME.")
     if data is not None and not code.factory:
@@ -70,17 +64,13 @@ def export_onnx(
             progress.warn(f"{listing(floats)} stay in float in {graph.file}: the model reads their values itself.")
         files[f"onnx/{graph.file}"] = {"sqnr_db": expected.check(file, graph, advice)}
         progress.advance(1)
-    if config := {key: value for key, value in (checkpoint.config or {}).items() if key != "quantization_config"}:
+    if config := plain_config(checkpoint.config):
         write_json(output / CONFIG, config)
     return {"bytes": sum(each.stat().st_size for each in (output / "onnx").iterdir()), "graphs": files}
 
 
 def require_traceable(source: Checkpoint, code: ModelCode, samples: list[Sample]) -> None:
     """Traces the model without its weights, and raises InputError if that fails. One from a factory needs `samples`."""
-    _require_packages()
-    from ptq_cli.targets.onnx.trace import traced
-    from ptq_cli.targets.onnx.weights import OnnxWeights
-
     try:
         model = _with_plain_attention(empty_model(source, code))
     except InputError as error:
@@ -91,16 +81,9 @@ def require_traceable(source: Checkpoint, code: ModelCode, samples: list[Sample]
             traced(model, graph, OnnxWeights())
 
 
-def _graphs(reader: Reader, folder: Path, samples: list[Sample]) -> "list[Graph]":
-    from ptq_cli.targets.onnx.graphs import embedding_graph, graphs_of
-
+def _graphs(reader: Reader, folder: Path, samples: list[Sample]) -> list[Graph]:
     embeds = reader.config is not None and encoder_class(folder) == "SentenceTransformer"
     return [embedding_graph(reader)] if embeds else graphs_of(reader, samples)
-
-
-def _require_packages() -> None:
-    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
-        raise InputError(f'ONNX needs {listing(missing)}. In ptq\'s folder, run: pip install ".[onnx]"')
 
 
 def _with_plain_attention(model: nn.Module) -> nn.Module:

@@ -14,9 +14,9 @@ from ptq_cli.models.graph import module_of
 from ptq_cli.release.manifest import QuantizedRecord
 from ptq_cli.release.reader import Release
 from ptq_cli.targets.integers.matrix import Integers, rounded_table
-from ptq_cli.targets.integers.target import WIDTHS, stored_group
+from ptq_cli.targets.onnx.target import TARGET
 
-_TABLE_GROUP, _HEAD_GROUPS = 32, (128, 64, 32, 16)
+_TABLE_GROUP, _HEAD_GROUPS = 32, TARGET.group_sizes
 # Tables of positions and token types are added to every token, and are small.
 _LEAST_ROWS_FOR_4_BITS = 4096
 _MOST_TABLE_ERROR = 1e-3
@@ -79,8 +79,8 @@ def onnx_weights(release: Release, model: nn.Module, table_bits: int | None, is_
 def _layer(release: Release, name: str, record: QuantizedRecord, is_unsigned: bool) -> OnnxWeight:
     layer, quantized, kernel = release.layer(name, record), release.quantized(name, record), tuple(record.shape[2:])
     scheme = layer.scheme.activations
-    group = layer.scheme.block.columns if kernel or scheme else stored_group("onnx", layer)
-    matrix = Integers.of(quantized, (8,) if kernel else WIDTHS["onnx"], group)
+    group = layer.scheme.block.columns if kernel or scheme else TARGET.stored_group(layer)
+    matrix = Integers.of(quantized, (8,) if kernel else TARGET.widths, group)
     weight = OnnxWeight(
         name, record.module, layer.shape, matrix.bits, matrix.group, {}, None, layer.output_axis, kernel
     )

@@ -1,65 +1,14 @@
-"""Whether transformers, vLLM or SGLang would load a release whole, with each module in the scheme of its tensors."""
+"""Whether a server would build each module of a folder in the scheme of its tensors."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 
-from ptq_cli.base.errors import InputError
-from ptq_cli.checkpoint.checkpoint import Checkpoint
-from ptq_cli.models.code import ModelCode
-from ptq_cli.models.graph import Kind, expert_place
 from ptq_cli.release.contents import Contents
-from ptq_cli.release.declared import Declared, Group, Targets
+from ptq_cli.release.declared import Declared, Group
 from ptq_cli.targets.compressed.served import ServedModel, ServedModule
-from ptq_cli.targets.compressed.target import SERVING, objections, takes_negative_scales
-from ptq_cli.verification.result import Check, judged, skipped
 
 # Their modules are not of a linear class in every model, so only a name is sure to reach them.
-_FOUND_ONLY_BY_NAME: tuple[Kind, ...] = ("head", "router")
-_LINEAR: tuple[Kind, ...] = ("linear", *_FOUND_ONLY_BY_NAME)
-
-
-def target_problems(target: str, declared: Declared, contents: Contents) -> Iterator[str]:
-    """Sentences on why `target` cannot run a folder: the planner's rules, and those that only files can break."""
-    reasons = list(objections(target, contents.layers, contents.graph))
-    for layer in contents.layers:
-        serves_nvfp4 = target in SERVING and layer.scheme.scale_format.has_global_scale
-        is_safe = takes_negative_scales(target, layer) and not serves_nvfp4
-        if not is_safe and (layer.scales().values < 0).any():
-            advice = f"quantize with --target {target}"
-            reasons.append(f"it may pick a kernel that needs positive scales ({layer.name}); {advice}")
-        if target in SERVING and layer.scheme.is_weight_only_integer and not layer.layout.packed:
-            reasons.append(f"weight-only integers have to be packed ({layer.name})")
-        if target not in SERVING and layer.layout.packed and layer.role.module in contents.graph.unpackable:
-            reasons.append(f"it fails on this architecture's packed layers ({layer.name})")
-    if target in SERVING:
-        reasons += _served_lookup_problems(target, declared, contents)
-    else:
-        reasons += _transformers_lookup_problems(declared, contents)
-    if target != "vllm" and declared.has_online_transforms:
-        reasons.append("it passes over the transforms that the config asks for at run time")
-    return (f"{target} cannot run this: {reason}." for reason in reasons)
-
-
-def loader_check(checkpoint: Checkpoint, copied: Container[str], code: ModelCode, notes: list[str]) -> Check:
-    """Has transformers load the headers. Tensors `copied` from the source may go unused, as they did there."""
-    config = checkpoint.config or {}
-    if "model_type" not in config:
-        return skipped("loader", "config.json names no model for transformers to build.")
-    from ptq_cli.models.architecture import UnknownModelError
-    from ptq_cli.models.dry_load import can_dry_load, dry_load
-
-    if not can_dry_load(checkpoint.tensors):
-        return skipped("loader", "Trying packed experts without reading them needs compressed-tensors 0.19 or later.")
-    try:
-        report = dry_load(checkpoint, checkpoint.tensors, code)
-    except InputError as error:
-        if isinstance(error, UnknownModelError) and "auto_map" in config:
-            return skipped("loader", "The model's code ships with it, and runs only with --trust-remote-code.")
-        return judged("loader", [f"transformers cannot load it: {error}."], "")
-    if dropped := [name for name in report.unexpected if name in copied]:
-        notes.append(f"{report.loader} does not load {len(dropped)} tensors of the source, such as {dropped[0]}.")
-    faults = (f"{fault}." for fault in report.faults(unused=copied))
-    return judged("loader", faults, f"{report.loader} loads it with no tensor missing, unexpected or misshapen.")
+_FOUND_ONLY_BY_NAME = ("head", "router")
 
 
 class ServedLookup:
@@ -108,12 +57,12 @@ class _Entries:
         return min([*matching, name] if name in self.places else matching, key=self.places.__getitem__, default=None)
 
 
-def _served_lookup_problems(target: str, declared: Declared, contents: Contents) -> Iterator[str]:
+def lookup_objections(model: ServedModel, declared: Declared, contents: Contents) -> Iterator[str]:
     """A clause on each of the modules that vLLM or SGLang would build otherwise than they are stored."""
-    model, roles = ServedModel(target, contents.config), contents.graph.roles
+    roles = contents.graph.roles
     lookup, stored = ServedLookup(model, declared), {layer.name: layer.scheme for layer in contents.layers}
     yield from (f"it loads this layer only in float ({name})" for name in stored if model.builds_in_float(name))
-    for module in model.modules(name for name in _linear_weights(contents) if not model.builds_in_float(name)):
+    for module in model.modules(name for name in contents.linear_weights if not model.builds_in_float(name)):
         schemes = {stored.get(weight) for weight in module.weights}
         if len(schemes) > 1:
             continue  # which the rule on fused layers reports
@@ -129,22 +78,3 @@ def _served_lookup_problems(target: str, declared: Declared, contents: Contents)
         elif found != scheme:
             built, held = (each.label if each else "float" for each in (found, scheme))
             yield f"it would build its module {module.name} for {built}, but {module.weights[0]} is {held}"
-
-
-def _transformers_lookup_problems(declared: Declared, contents: Contents) -> Iterator[str]:
-    """A clause on each module that transformers, going by loaded names, would build otherwise than stored."""
-    targets, stored = Targets(declared), {layer.name: layer.scheme for layer in contents.layers}
-    for name in _linear_weights(contents):
-        role = contents.graph.roles[name]
-        if role.kind == "router" or expert_place(name):
-            continue  # not a linear module there
-        group = None if targets.ignores([role.module], "Linear") else targets.group_of([role.module], "Linear")
-        if (found := group.scheme() if group else None) != stored.get(name):
-            built, held = (each.label if each else "float" for each in (found, stored.get(name)))
-            yield f"it would build its module {role.module} for {built}, but {name} is {held}"
-
-
-def _linear_weights(contents: Contents) -> list[str]:
-    floats = (name for name, tensor in contents.kept.items() if name.endswith(".weight") and len(tensor.shape) == 2)
-    names = (*(layer.name for layer in contents.layers), *(name for name in floats if name not in contents.embeddings))
-    return [name for name in names if contents.graph.roles[name].kind in _LINEAR]

@@ -1,0 +1,1 @@
+"""ptq's own layout, which `ptq_cli.load` and `ptq export` read."""

@@ -1,0 +1,1 @@
+"""transformers, with compressed-tensors."""
