@@ -137,7 +137,7 @@ def test_running_takes_the_ptq_layout_and_says_when_it_cannot_call_a_model(tiny,
 
 
 def test_a_plan_that_the_rules_pass_and_the_loader_fails_is_not_written_as_portable(tiny, planned, monkeypatch):
-    monkeypatch.setattr("ptq_cli.models.meta.ModuleGraph.unpackable", property(lambda _: (), lambda *_: None), False)
+    monkeypatch.setattr("ptq_cli.models.meta._needing_weight", lambda model: frozenset())
     monkeypatch.setattr("ptq_cli.targets.compressed.config.starts_with_forward", lambda config, folder: True)
     plan = planned(tiny("t5"))
     assert plan["layout"] == "ptq"

@@ -1,5 +1,6 @@
 """The default: a folder for transformers where it can load one, else for the servers, and else in ptq's layout."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -50,6 +51,10 @@ class Auto(Transformers):
 
     def quantization_config(self, plan: Plan) -> dict[str, Any]:
         return PTQ_LAYOUT if plan.layout == "ptq" else VLLM.quantization_config(plan)
+
+    def option_objections(self, draft: Plan, layers: list[Layer]) -> Iterator[str]:
+        if not _is_only_for_servers(draft.with_layers(layers)):
+            yield from super().option_objections(draft, layers)
 
     def prefers(self, draft: Plan, layer: Layer) -> bool:
         return VLLM.prefers(draft, layer)
