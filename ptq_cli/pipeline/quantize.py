@@ -42,9 +42,9 @@ _WORTH_TELLING_SECONDS = 60
 
 
 def quantize(
-    source: str | os.PathLike[str],
-    output: str | os.PathLike[str] | None = None,
-    recipe: Recipe | str | os.PathLike[str] | None = None,
+    source: AnyPath,
+    output: AnyPath | None = None,
+    recipe: Recipe | AnyPath | None = None,
     *,
     model_factory: Factory | None = None,
     trust_remote_code: bool = False,
@@ -150,12 +150,7 @@ def _estimated_seconds(job: Job) -> int | None:
 
 
 def _concluded(
-    job: Job,
-    source: str | os.PathLike[str],
-    staging: Staging,
-    manifest: Manifest,
-    figures: Figures | None,
-    card: Card | None,
+    job: Job, source: AnyPath, staging: Staging, manifest: Manifest, figures: Figures | None, card: Card | None
 ) -> tuple[Manifest, dict[str, Any]]:
     """Makes a judged release ready to publish. Returns its manifest and any checks, or raises CheckError."""
     plan, release = job.plan, staging.new
@@ -185,7 +180,7 @@ def _with_card_recorded(folder: Path, manifest: Manifest) -> Manifest:
     return manifest
 
 
-def _next_steps(job: Job, source: str | os.PathLike[str], manifest: Manifest) -> dict[str, Any]:
+def _next_steps(job: Job, source: AnyPath, manifest: Manifest) -> dict[str, Any]:
     """How to load, improve, export and measure a result that is in place."""
     recipe, output, quality = job.plan.recipe, str(job.output), manifest.quality
     assert quality is not None
@@ -203,7 +198,7 @@ def _next_steps(job: Job, source: str | os.PathLike[str], manifest: Manifest) ->
     return steps
 
 
-def _check_gates(job: Job, source: str | os.PathLike[str], release: Path, figures: Figures | None) -> dict[str, Any]:
+def _check_gates(job: Job, source: AnyPath, release: Path, figures: Figures | None) -> dict[str, Any]:
     """Returns `verify`'s document for the staged `release`, or raises CheckError and leaves it there."""
     recipe, worker, target = job.plan.recipe, job.worker, target_named(job.plan.recipe.target)
     assert recipe.gates is not None

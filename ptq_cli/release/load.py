@@ -66,7 +66,7 @@ def _fill(model: nn.Module, state: dict[str, Tensor], release: Release) -> None:
 def _transformers_model(
     release: Release, state: dict[str, Tensor], dtype: torch.dtype | None, code: ModelCode
 ) -> nn.Module:
-    from ptq_cli.models.architecture import quietly, whole_model
+    from ptq_cli.models.architecture import quietly, whole_model  # a user's own module needs no transformers
 
     model, folder = whole_model(release.checkpoint, code, state, dtype), release.checkpoint.folder
     if model.can_generate() and (folder / "generation_config.json").is_file():

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,13 +13,7 @@ from ptq_cli.base.dtypes import WEIGHT_DTYPES, narrow, widen
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import sha256
 from ptq_cli.base.validation import explain
-from ptq_cli.checkpoint.checkpoint import (
-    MANIFEST,
-    Checkpoint,
-    locate,
-    read_checkpoint,
-    read_json_object,
-)
+from ptq_cli.checkpoint.checkpoint import MANIFEST, Checkpoint, locate, read_checkpoint, read_json_object
 from ptq_cli.checkpoint.dequantize import dequantized
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.checkpoint.stacks import unstacked_as
@@ -59,13 +52,10 @@ class Release:
     def kept(self, name: str, record: KeptRecord) -> StoredTensor:
         return self.stored(record.tied_to or name, record.slot)
 
-    def scales(self, name: str, record: QuantizedRecord) -> Scales:
-        layout = layout_of(record)
-        return layout.restore_scales(self._reader(name, layout))
-
     def quantized(self, name: str, record: QuantizedRecord) -> Quantized:
         layout = layout_of(record)
-        return layout.restore(self._reader(name, layout))
+        slots = layout.slots()
+        return layout.restore(lambda suffix: self.stored(name + suffix, slots[suffix]).read())
 
     @property
     def layers(self) -> list[StoredLayer]:
@@ -97,8 +87,7 @@ class Release:
 
     @property
     def quantizes_activations(self) -> bool:
-        layouts = (layout_of(each) for each in self.manifest.stored.values() if isinstance(each, QuantizedRecord))
-        return bool(self.manifest.kv_cache) or any(layout.scheme.activations for layout in layouts)
+        return bool(self.manifest.kv_cache) or any(layer.scheme.activations for layer in self.layers)
 
     def differences_from(self, source: Checkpoint) -> list[str]:
         """The names of tensors that the release or `source` lacks or shapes otherwise, except an untied head."""
@@ -121,10 +110,6 @@ class Release:
         if joined.shape != stack.shape:
             raise InputError(f"The manifest is damaged: the parts of {name} do not make up {list(stack.shape)}.")
         return joined
-
-    def _reader(self, name: str, layout: WeightLayout) -> Callable[[str], np.ndarray]:
-        slots = layout.slots()
-        return lambda suffix: self.stored(name + suffix, slots[suffix]).read()
 
 
 def layout_of(record: QuantizedRecord) -> WeightLayout:

@@ -40,6 +40,8 @@ from ptq_cli.release.shipment import Shipment
 from ptq_cli.release.tensors import write_kept, write_layer
 from ptq_cli.release.trailing import TrailingHashes
 
+_SHARDS = "model[.-]*safetensors"
+
 
 class ReleaseWriter:
     """Fills a staging folder. Call `start`, then `add` for each result, then `finish`; every worker does the same."""
@@ -93,7 +95,7 @@ class ReleaseWriter:
             self._progress.warn("Resuming: an earlier run has written everything.")
             return False
         if journal:
-            clear(folder, but=list(folder.glob("model[.-]*safetensors")) if journal.is_resumed else [])
+            clear(folder, but=list(folder.glob(_SHARDS)) if journal.is_resumed else [])
         self.tied = world.broadcast(plan.equal_ties() if world.is_leader else {})
         options = {"creates": world.is_leader, "releases_pages": self._hasher.releases_pages and not self._trailing}
         self.shards = ShardWriter(folder, plan.slots(self.tied), self._shard_bytes, MANIFEST, **options)
@@ -257,9 +259,7 @@ class ReleaseWriter:
         (folder / MANIFEST).unlink()
         if (files := hasher.all_records(folder)()) != manifest.files:
             return None
-        own = [folder / name for name in (CONFIG, INDEX, RECIPE) if name in files] + list(
-            folder.glob("model[.-]*safetensors")
-        )
+        own = [*(folder / name for name in (CONFIG, INDEX, RECIPE) if name in files), *folder.glob(_SHARDS)]
         clear(folder, but=own)
         self._shipment.copy_to(folder)
         copies = hasher.records({name: folder / name for name in self._shipment.origins})()

@@ -9,6 +9,7 @@ import numpy as np
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.release.manifest import KeptRecord, Manifest
 from ptq_cli.release.reader import open_release
+from ptq_cli.report.foreign import intact_scales
 from ptq_cli.report.formats import Document, scheme_label
 
 SECTIONS = ("recipe", "source", "calibration", "summary", "quality")
@@ -31,21 +32,23 @@ def compared_release(path: str | os.PathLike[str]) -> Compared:
     release = open_release(path)
     release.require_intact()
     manifest, records = release.manifest, release.manifest.stored
-    layers = {name: release.layer(name, each) for name, each in records.items() if not isinstance(each, KeptRecord)}
+    layers = {layer.name: layer for layer in release.layers}
 
     def stored(name: str) -> list[StoredTensor | None]:
         record = records[name]
         parts = [record.tied_to or name] if isinstance(record, KeptRecord) else list(layers[name].slots())
         return list(map(release.checkpoint.tensors.get, parts))
 
-    def scales(name: str) -> np.ndarray:
-        record = records[name]
-        assert not isinstance(record, KeptRecord)
-        return np.asarray(release.scales(name, record).values)
-
     files = {name: record.sha256 for name, record in manifest.files.items()}
     tensors = {name: side_of(record.model_dump(mode="json")) for name, record in records.items()}
-    return Compared(sections_of(manifest), files, release.checkpoint.nbytes, tensors, stored, scales)
+    return Compared(
+        sections_of(manifest),
+        files,
+        release.checkpoint.nbytes,
+        tensors,
+        stored,
+        lambda name: intact_scales(layers[name]).values,
+    )
 
 
 def sections_of(manifest: Manifest | None) -> Document:

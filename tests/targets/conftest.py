@@ -22,7 +22,7 @@ from ptq_cli.base.progress import Progress
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.rules import Rules
 from ptq_cli.plan.survey import survey
-from ptq_cli.targets.gguf.planning import gguf_form
+from ptq_cli.targets.gguf.planning import gguf_layout
 from ptq_cli.targets.gguf.writer import write_gguf
 
 with contextlib.redirect_stdout(io.StringIO()):
@@ -140,7 +140,7 @@ def float_gguf():
         """The checkpoint as it is, like llama.cpp's converter."""
         path = source.with_suffix(".gguf")
         plan = survey(open_source(source), ptq_cli.Recipe(), ModelCode(), Rules())
-        form, tensors = gguf_form(plan, None), plan.source.tensors
+        form, tensors = gguf_layout(plan, None), plan.source.tensors
         types = form.types({}, {name: tensor.dtype for name, tensor in tensors.items()})
         write_gguf(path, form, tensors, types, "F16", Progress())
         return path

@@ -25,8 +25,8 @@ from ptq_cli.release.manifest import FileRecord, GgufRecord, KeptRecord, Manifes
 from ptq_cli.release.reader import Release
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.targets.gguf.carry import BLOCK, WHAT_WORKS, Drift, block_type
-from ptq_cli.targets.gguf.form import EMBEDDINGS, HEAD, GgufLayout
-from ptq_cli.targets.gguf.own_form import own_form
+from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, GgufLayout
+from ptq_cli.targets.gguf.own_layout import own_layout
 from ptq_cli.targets.gguf.usage import with_usage
 from ptq_cli.targets.gguf.writer import Stored, write_gguf
 
@@ -39,21 +39,21 @@ def export(
     """Writes the release's own codes as GGUF blocks. `embeddings` is the type of embeddings and a head in float."""
     if embeddings not in get_args(Embeddings):
         raise InputError(f"--to gguf takes --embeddings q8_0 or float, not {embeddings}.")
-    form, stored = _form_of(release, name or release.manifest.source.name), _stored(release)
-    types = _types(release, form, stored)
-    for tensor in (each for each in form.tensors if each.name in (EMBEDDINGS, HEAD) and embeddings == "q8_0"):
+    layout, stored = _layout_of(release, name or release.manifest.source.name), _stored(release)
+    types = _types(release, layout, stored)
+    for tensor in (each for each in layout.tensors if each.name in (EMBEDDINGS, HEAD) and embeddings == "q8_0"):
         if types[tensor.name].name in WEIGHT_DTYPES and tensor.shape[1] % BLOCK == 0:
             types[tensor.name] = Type.Q8_0
     release.require_intact()
-    inexact = write_gguf(output, form, stored, types, _label(release.manifest, stored), progress)
-    notes = form.notes + _drift_notes(inexact)
+    inexact = write_gguf(output, layout, stored, types, _label(release.manifest, stored), progress)
+    notes = layout.notes + _drift_notes(inexact)
     if release.quantizes_activations:
         notes.append("A GGUF file holds the weights only. llama.cpp quantizes activations in its own way.")
     for note in notes:
         progress.warn(note)
     return {
         "bytes": output.stat().st_size,
-        "architecture": form.architecture,
+        "architecture": layout.architecture,
         "types": dict(Counter(kind.name for kind in types.values()).most_common()),
         "inexact_scales": {
             name: {"count": drift.inexact, "relative_error": figure(drift.relative_error)}
@@ -63,16 +63,16 @@ def export(
     }
 
 
-def write_with_manifest(release: Release, form: GgufLayout, path: Path, progress: Progress) -> Manifest:
-    """Writes a release that was planned for `form`, and beside the file its manifest, which it returns."""
+def write_with_manifest(release: Release, layout: GgufLayout, path: Path, progress: Progress) -> Manifest:
+    """Writes a release that was planned for `layout`, and beside the file its manifest, which it returns."""
     stored, manifest = _stored(release), release.manifest
     path.parent.mkdir(exist_ok=True)
     clear(path.parent, but=[])
-    write_gguf(path, form, stored, _types(release, form, stored), _label(manifest, stored), progress)
-    sources = {each.name: list(dict.fromkeys(part.source for part in each.parts)) for each in form.tensors}
+    write_gguf(path, layout, stored, _types(release, layout, stored), _label(manifest, stored), progress)
+    sources = {each.name: list(dict.fromkeys(part.source for part in each.parts)) for each in layout.tensors}
     changes = {
         "layout": "gguf",
-        "gguf": GgufRecord(architecture=form.architecture, sources=sources),
+        "gguf": GgufRecord(architecture=layout.architecture, sources=sources),
         "files": {path.name: FileRecord(sha256=sha256(path), bytes=file_size(path))},
         "summary": manifest.summary.model_copy(update={"bytes": file_size(path)}),
     }
@@ -81,18 +81,20 @@ def write_with_manifest(release: Release, form: GgufLayout, path: Path, progress
     return manifest
 
 
-def _form_of(release: Release, title: str) -> GgufLayout:
-    """The form of the model that the manifest describes, if the release's config still agrees with that."""
+def _layout_of(release: Release, title: str) -> GgufLayout:
+    """The layout of the model that the manifest describes, if the release's config still agrees with that."""
     folder, records = release.checkpoint.folder, release.manifest.stored
     tensors = {name: StoredTensor(r.dtype, tuple(r.shape), name, folder, 0) for name, r in records.items()}
     model = replace(release.checkpoint, name=title, tensors=tensors, config=plain_config(release.checkpoint.config))
-    form = own_form(model, [name for name, each in records.items() if isinstance(each, KeptRecord) and each.tied_to])
+    layout = own_layout(
+        model, [name for name, each in records.items() if isinstance(each, KeptRecord) and each.tied_to]
+    )
     slots = {name: StoredTensor(each.dtype, each.shape, name, folder, 0) for name, each in release.slots.items()}
-    _require_fit(replace(model, tensors=slots), form)
-    return with_usage(form, model)
+    _require_fit(replace(model, tensors=slots), layout)
+    return with_usage(layout, model)
 
 
-def _require_fit(model: Checkpoint, form: GgufLayout) -> None:
+def _require_fit(model: Checkpoint, layout: GgufLayout) -> None:
     config = model.config or {}
     if config["model_type"] in FAMILIES and fits_table(config, model.tensors):
         return
@@ -107,7 +109,7 @@ def _require_fit(model: Checkpoint, form: GgufLayout) -> None:
         "has no place for": report.unexpected,
         "has other shapes for": report.misshapen,
     }
-    require_fit(f"GGUF's {form.architecture} architecture", model.folder, problems)
+    require_fit(f"GGUF's {layout.architecture} architecture", model.folder, problems)
 
 
 def _stored(release: Release) -> Stored:
@@ -117,8 +119,8 @@ def _stored(release: Release) -> Stored:
     }
 
 
-def _types(release: Release, form: GgufLayout, stored: Stored) -> dict[str, Type]:
-    layers = [each for name, each in stored.items() if isinstance(each, StoredLayer) and name in form.sources]
+def _types(release: Release, layout: GgufLayout, stored: Stored) -> dict[str, Type]:
+    layers = [each for name, each in stored.items() if isinstance(each, StoredLayer) and name in layout.sources]
     for layer in layers:
         if misfit := layer.misfits():
             raise InputError(f"{misfit[0]} Copy or quantize {release.checkpoint.folder} again.")
@@ -134,11 +136,11 @@ def _types(release: Release, form: GgufLayout, stored: Stored) -> dict[str, Type
             f"({listing((each.name for each in refused), 1)}). Quantize with {WHAT_WORKS}."
         )
     dtypes = {name: each.dtype for name, each in stored.items() if isinstance(each, StoredTensor)}
-    for names in form.sets_of_one_type():
+    for names in layout.sets_of_one_type():
         kinds = {quantized.get(name) or dtypes[name] for name in names}
         if len(kinds) > 1 or not (names[0] in quantized or kinds <= set(WEIGHT_DTYPES)):
             raise InputError(f"GGUF stores {listing(names)} as one tensor of one type, which they do not have.")
-    return form.types(quantized, dtypes)
+    return layout.types(quantized, dtypes)
 
 
 def _label(manifest: Manifest, stored: Stored) -> str:

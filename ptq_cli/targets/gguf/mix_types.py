@@ -6,7 +6,7 @@ from collections.abc import Container
 from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType
 from ptq_cli.formats.mixes import MIXES
 from ptq_cli.formats.schemes import scheme_key
-from ptq_cli.targets.gguf.form import EMBEDDINGS, HEAD, GgufLayout
+from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, GgufLayout
 
 # For rows that are no multiple of 256. For the first two it has Q4_0, of the same size, which loses more.
 _FALLBACKS = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
@@ -14,17 +14,17 @@ _VALUES = re.compile(r".*attn_(v|qkv|kv_b)\.weight")
 _BLOCKS_OF_70B = 80
 
 
-def mix_types(name: str, form: GgufLayout, quantized: Container[str], has_data: bool) -> dict[str, BlockType]:
+def mix_types(name: str, layout: GgufLayout, quantized: Container[str], has_data: bool) -> dict[str, BlockType]:
     """The type of each of the source's `quantized` layers. Data stands for llama.cpp's importance matrix."""
-    tensors = [each for each in form.tensors if each.parts and each.parts[0].source in quantized]
-    model, usual = _Model(form, has_data), MIXES.get(scheme_key(name)) or BLOCK_TYPES[name]
-    values = sorted((each.name for each in form.tensors if _VALUES.fullmatch(each.name)), key=block_of)
-    head = HEAD if any(each.name == HEAD for each in form.tensors) else EMBEDDINGS
+    tensors = [each for each in layout.tensors if each.parts and each.parts[0].source in quantized]
+    model, usual = _Model(layout, has_data), MIXES.get(scheme_key(name)) or BLOCK_TYPES[name]
+    values = sorted((each.name for each in layout.tensors if _VALUES.fullmatch(each.name)), key=block_of)
+    head = HEAD if any(each.name == HEAD for each in layout.tensors) else EMBEDDINGS
     types = {}
     for tensor in tensors:
         raised = None
         if tensor.name == head:
-            raised = "Q8_0" if form.architecture == "falcon" or name == "Q8_0" else "Q6_K"
+            raised = "Q8_0" if layout.architecture == "falcon" or name == "Q8_0" else "Q6_K"
         elif tensor.name in values:
             raised = model.values(name, values.index(tensor.name), len(values))
         elif "ffn_down" in tensor.name:
@@ -38,21 +38,21 @@ def mix_types(name: str, form: GgufLayout, quantized: Container[str], has_data: 
     # A layer that fills two tensors of the file takes the smaller type, and layers that share a tensor share one.
     by_size = sorted(types.items(), key=lambda item: -item[1].bits_per_weight)
     kinds = {part.source: kind for tensor, kind in by_size for part in tensor.parts}
-    return {layer: kinds[names[0]] for names in form.sets_of_one_type() if names[0] in kinds for layer in names}
+    return {layer: kinds[names[0]] for names in layout.sets_of_one_type() if names[0] in kinds for layer in names}
 
 
 class _Model:
     """Each method gives the type that some tensors have in place of the mix's own, or None."""
 
-    def __init__(self, form: GgufLayout, has_data: bool) -> None:
+    def __init__(self, layout: GgufLayout, has_data: bool) -> None:
         def number(key: str) -> int:
-            stated = form.metadata.get(f"{form.architecture}.{key}")
+            stated = layout.metadata.get(f"{layout.architecture}.{key}")
             return 0 if stated is None else int(stated.value[0] if isinstance(stated.value, list) else stated.value)
 
-        self._blocks, self._is_falcon = number("block_count"), form.architecture == "falcon"
+        self._blocks, self._is_falcon = number("block_count"), layout.architecture == "falcon"
         self._has_data, self.has_eight_experts = has_data, number("expert_count") == 8
         self._queries_per_key = number("attention.head_count") // (number("attention.head_count_kv") or 1 << 30)
-        is_70b_family = form.architecture in ("llama", "qwen2") and not self.has_eight_experts
+        is_70b_family = layout.architecture in ("llama", "qwen2") and not self.has_eight_experts
         self._is_70b = is_70b_family and self._blocks == _BLOCKS_OF_70B and self._queries_per_key > 1
 
     def values(self, mix: str, index: int, count: int) -> str | None:

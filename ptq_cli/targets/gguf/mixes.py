@@ -14,7 +14,7 @@ from ptq_cli.plan.plan import Plan
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.manifest import BudgetRecord
 from ptq_cli.targets.gguf.mix_types import mix_types
-from ptq_cli.targets.gguf.planning import GgufRules, form_of, ruled_layers, with_type
+from ptq_cli.targets.gguf.planning import GgufRules, layout_of, ruled_layers, with_type
 
 
 def plan_mix(
@@ -27,7 +27,7 @@ def plan_mix(
         raise InputError(f"{mix} already stands for a size. Give either it or a budget.")
     plain = {key: value for key, value in keys.items() if key not in ("rules", "ignore")}
     draft = make_draft(source, Recipe(**plain, scheme=target.draft_scheme), code, target)
-    kinds = mix_types(mix, form_of(draft), draft.by_name, recipe.has_data)
+    kinds = mix_types(mix, layout_of(draft), draft.by_name, recipe.has_data)
     theirs = {name: with_type(draft.by_name[name], kind) for name, kind in kinds.items()}
     size = target.file_bytes(draft.with_layers(theirs.values()))
     sets = ([theirs[name] for name in names] for names in target.sets_of_one_scheme(draft))

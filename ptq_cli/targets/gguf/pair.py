@@ -15,9 +15,9 @@ from ptq_cli.models.graph import OUTPUT_AXES
 from ptq_cli.plan.survey import survey
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.targets.gguf.architectures import Model
-from ptq_cli.targets.gguf.form import EMBEDDINGS, HEAD, FileTensor, Part
+from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, FileTensor, Part
 from ptq_cli.targets.gguf.placement import place_tensors
-from ptq_cli.targets.gguf.planning import GgufRules, gguf_form
+from ptq_cli.targets.gguf.planning import GgufRules, gguf_layout
 from ptq_cli.targets.gguf.reader import GgufFile
 
 
@@ -28,7 +28,7 @@ class GgufPair:
         plan = survey(source, Recipe(), code, GgufRules())
         self.source, self.graph, self._ties = plan.source, plan.graph, plan.equal_ties()
         if template:
-            placed = gguf_form(plan, template).tensors
+            placed = gguf_layout(plan, template).tensors
         else:
             placed = place_tensors(Model(self.source), self.source.tensors, self._ties)
         self.tensors = {each.name: self._trimmed(each) for each in placed if not each.name.startswith("rope_")}

@@ -11,7 +11,7 @@ from ptq_cli.base.errors import listing
 from ptq_cli.checkpoint.checkpoint import natural_order
 from ptq_cli.formats.packing import Slot
 from ptq_cli.targets.gguf.architectures import Model
-from ptq_cli.targets.gguf.form import EMBEDDINGS, HEAD, FileTensor, Part
+from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, FileTensor, Part
 
 _BUFFER = re.compile(r".*(\.inv_freq|\.attention\.(masked_)?bias)")
 _TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\..*")

@@ -15,10 +15,10 @@ from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.plan.select import picked_by
 from ptq_cli.plan.tables import with_kinds
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.targets.gguf.form import EMBEDDINGS, HEAD, GgufLayout
+from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, GgufLayout
 from ptq_cli.targets.gguf.mix_types import mix_types
-from ptq_cli.targets.gguf.own_form import own_form
-from ptq_cli.targets.gguf.template import form_of_template
+from ptq_cli.targets.gguf.own_layout import own_layout
+from ptq_cli.targets.gguf.template import layout_of_template
 from ptq_cli.targets.gguf.usage import with_usage
 from ptq_cli.targets.target import Target
 
@@ -26,16 +26,18 @@ _FOR_HEADS = BLOCK_TYPES["Q6_K"]
 _SMALLEST_BLOCK = 32
 
 
-def gguf_form(plan: Plan, template: str | Path | None) -> GgufLayout:
-    """The form of a surveyed source, by the table of families or from a template."""
+def gguf_layout(plan: Plan, template: str | Path | None) -> GgufLayout:
+    """The layout of a surveyed source, by the table of families or from a template."""
     source, graph, ties = plan.source, plan.graph, plan.equal_ties()
-    form = form_of_template(Path(template).expanduser(), source, graph, ties) if template else own_form(source, ties)
-    return with_usage(form, source)
+    layout = (
+        layout_of_template(Path(template).expanduser(), source, graph, ties) if template else own_layout(source, ties)
+    )
+    return with_usage(layout, source)
 
 
 @dataclass(frozen=True)
 class GgufRules(Target):
-    form: GgufLayout | None = None
+    file_layout: GgufLayout | None = None
     """Where the model's tensors go, once a plan has found out."""
 
     name = "gguf"
@@ -52,15 +54,15 @@ class GgufRules(Target):
                 "Transforms and distillation change norms, and a file with a template takes those from the template. "
                 "Use another method, such as realign or tune."
             )
-        form = self.form or gguf_form(plan, recipe.gguf_template)
-        return _with_tables(replace(plan, target=replace(self, form=form)), form).noting(*form.notes)
+        layout = self.file_layout or gguf_layout(plan, recipe.gguf_template)
+        return _with_tables(replace(plan, target=replace(self, file_layout=layout)), layout).noting(*layout.notes)
 
     def narrow(self, plan: Plan) -> Plan:
         plan = _with_types(plan)
         if not plan.layers:
             raise InputError(f"There is nothing to quantize: GGUF's types need rows that {_SMALLEST_BLOCK} divides.")
         labels = {layer.name: layer.scheme.label for layer in plan.layers}
-        for names in form_of(plan).sets_of_one_type():
+        for names in layout_of(plan).sets_of_one_type():
             if len(found := {labels.get(name, "float"): name for name in names}) > 1:
                 members = listing(f"{name} is {label}" for label, name in found.items())
                 raise InputError(
@@ -69,30 +71,32 @@ class GgufRules(Target):
         return plan
 
     def sets_of_one_scheme(self, plan: Plan) -> list[list[str]]:
-        return [names for names in form_of(plan).sets_of_one_type() if names[0] in plan.by_name]
+        return [names for names in layout_of(plan).sets_of_one_type() if names[0] in plan.by_name]
 
     def file_bytes(self, plan: Plan) -> int:
         quantized = {x.name: Type[kind.name if (kind := x.scheme.block_type) else "MXFP4"] for x in plan.layers}
         dtypes = {name: plan.kept_slot(name).dtype for name in plan.kept}
-        return form_of(plan).file_bytes(form_of(plan).types(quantized, dtypes))
+        return layout_of(plan).file_bytes(layout_of(plan).types(quantized, dtypes))
 
 
-def form_of(plan: Plan) -> GgufLayout:
-    assert isinstance(plan.target, GgufRules) and plan.target.form
-    return plan.target.form
+def layout_of(plan: Plan) -> GgufLayout:
+    assert isinstance(plan.target, GgufRules) and plan.target.file_layout
+    return plan.target.file_layout
 
 
-def _with_tables(plan: Plan, form: GgufLayout) -> Plan:
+def _with_tables(plan: Plan, layout: GgufLayout) -> Plan:
     """The plan without a tied copy, and with just those tensors as layers that the file can quantize."""
     source, graph = plan.source, plan.graph
-    dropped = {copy: name for copy, name in graph.tied.items() if copy not in form.sources}
+    dropped = {copy: name for copy, name in graph.tied.items() if copy not in layout.sources}
     absorbed = {copy: (source.tensors[copy], f"tied to {name}, and stored once") for copy, name in dropped.items()}
     tensors = {name: tensor for name, tensor in source.tensors.items() if name not in dropped}
     roles = {name: graph.roles[name] for name in tensors}
-    kinds: dict[str, Kind] = {n: "unused" for n, r in roles.items() if r.kind in OUTPUT_AXES and n not in form.sources}
-    if embeddings := form.source_of(EMBEDDINGS):
+    kinds: dict[str, Kind] = {
+        n: "unused" for n, r in roles.items() if r.kind in OUTPUT_AXES and n not in layout.sources
+    }
+    if embeddings := layout.source_of(EMBEDDINGS):
         kinds[embeddings] = "token embedding"
-        kinds[form.source_of(HEAD) or embeddings] = "token head"
+        kinds[layout.source_of(HEAD) or embeddings] = "token head"
     graph = with_kinds(replace(graph, roles=roles, tied={}), kinds)
     return replace(plan, source=replace(source, tensors=tensors, absorbed=source.absorbed | absorbed), graph=graph)
 
@@ -101,7 +105,7 @@ def _with_types(plan: Plan) -> Plan:
     """The plan with types that divide the rows, and more bits where llama.cpp gives them and no rule names one."""
     ruled, named = ruled_layers(plan.recipe, plan.graph), BLOCK_TYPES.get(gguf_name(str(plan.recipe.scheme)))
     free = plan.by_name.keys() - ruled
-    theirs = mix_types(named.name, form_of(plan), free, plan.recipe.has_data) if named else {}
+    theirs = mix_types(named.name, layout_of(plan), free, plan.recipe.has_data) if named else {}
     settled, kept, moved = [], {}, defaultdict(list)
     for layer in plan.layers:
         if layer.shape[1] % _SMALLEST_BLOCK:

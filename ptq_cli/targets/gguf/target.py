@@ -19,7 +19,7 @@ from ptq_cli.report.compared import Compared
 from ptq_cli.targets.gguf.checks import file_findings
 from ptq_cli.targets.gguf.export import write_with_manifest
 from ptq_cli.targets.gguf.inspection import GgufInspector
-from ptq_cli.targets.gguf.planning import GgufRules, form_of
+from ptq_cli.targets.gguf.planning import GgufRules, layout_of
 from ptq_cli.targets.gguf.release import open_gguf
 from ptq_cli.targets.target import AnyPath, Target
 from ptq_cli.verification.gates import Examination, Findings
@@ -46,7 +46,7 @@ class Gguf(GgufRules):
         return plan_mix(source, recipe, code, shard_bytes, self)
 
     def write_file(self, plan: Plan, folder: Path, file: Path, progress: Progress) -> Manifest:
-        return write_with_manifest(open_release(folder), form_of(plan), file, progress)
+        return write_with_manifest(open_release(folder), layout_of(plan), file, progress)
 
     def locate(self, path: AnyPath, runtime: Target | None, ways: int | None, template: str | None) -> Path:
         if runtime not in (None, self) or ways:

@@ -1,4 +1,4 @@
-"""A model's form, learnt from llama.cpp's own float conversion of it.
+"""A model's layout, learnt from llama.cpp's own float conversion of it.
 
 Each row of the template is looked up among the source's by its values. That finds renamed, reordered, split and merged
 tensors without knowing the family, and it finds a template of another model.
@@ -20,8 +20,8 @@ from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.formats.layout import as_matrix
 from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph
-from ptq_cli.targets.gguf.form import FileTensor, GgufLayout, Part
-from ptq_cli.targets.gguf.own_form import safe_name
+from ptq_cli.targets.gguf.layout import FileTensor, GgufLayout, Part
+from ptq_cli.targets.gguf.own_layout import safe_name
 from ptq_cli.targets.gguf.reader import GgufFile, GgufTensor, read_gguf
 
 # The converter computes these, so the source does not hold their values.
@@ -35,7 +35,7 @@ _WEB_ADDRESS = re.compile(rb"https?://[^/\s]+(/[^/\s]+)*/?")
 _MOST_PIECES = 3
 
 
-def form_of_template(path: Path, source: Checkpoint, graph: ModuleGraph, ties: Container[str]) -> GgufLayout:
+def layout_of_template(path: Path, source: Checkpoint, graph: ModuleGraph, ties: Container[str]) -> GgufLayout:
     """The template's metadata and tensors, with the source's layers in place of theirs. `ties` only repeat others."""
     template = read_gguf(path)
     if not template.is_float:

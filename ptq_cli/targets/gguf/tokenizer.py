@@ -74,19 +74,21 @@ class GgufTokenizer:
         """llama.cpp's name for a byte-level pre-tokenizer, or None for SentencePiece."""
         model, steps = spec["model"], _steps(spec)
         if (kind := model.get("type", "BPE")) != "BPE":
-            raise self._refusal(f"is of type {kind}")
+            raise refusal(self._folder, f"is of type {kind}")
         if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
-            raise self._refusal("marks the ends of words")
+            raise refusal(self._folder, "marks the ends of words")
         if not any(_described(spec["normalizer"])) and (name := split_name(self._loaded.backend)):
             if inexact := SPLITS[name].inexact:
                 self.notes.append(f"llama.cpp's split {name} can give other tokens than the tokenizer at {inexact}.")
             return name
         if "spaces marked" not in steps or steps[0] == "at spaces" or not _PIECE_STEPS.issuperset(steps):
-            raise self._refusal(f"splits text in a way that llama.cpp cannot follow ({'; '.join(steps) or 'none'})")
+            raise refusal(
+                self._folder, f"splits text in a way that llama.cpp cannot follow ({'; '.join(steps) or 'none'})"
+            )
         # Gemma has a tab in place of that byte's token, and llama.cpp takes either.
         lacking = (text for byte, text in enumerate(_BYTES) if byte > 127 or chr(byte) not in model["vocab"])
         if not model.get("byte_fallback") or not all(text in model["vocab"] for text in lacking):
-            raise self._refusal("has no byte fallback")
+            raise refusal(self._folder, "has no byte fallback")
         return None
 
     def _vocabulary(self, spec: Spec) -> tuple[list[str], list[TokenType]]:
@@ -141,7 +143,7 @@ class GgufTokenizer:
         encoded = loaded.backend.encode("a")
         marks = "".join(map(str, encoded.special_tokens_mask))
         if not re.fullmatch("1?0*1?", marks):
-            raise self._refusal("puts several tokens before or after each text")
+            raise refusal(self._folder, "puts several tokens before or after each text")
         adds = marks.startswith("1"), marks.endswith("01")
         stops = optional_json(self._folder / "generation_config.json").get("eos_token_id")
         ends = self._valid(encoded.ids[-1:] * adds[1], loaded.id_of("eos_token"), config.get("eos_token_id"), stops)
@@ -157,9 +159,6 @@ class GgufTokenizer:
     def _valid(self, *given: object) -> list[int]:
         flat = [index for each in given for index in (each if isinstance(each, list) else [each])]
         return list(dict.fromkeys(i for i in flat if isinstance(i, int) and 0 <= i < self._size))
-
-    def _refusal(self, problem: str) -> InputError:
-        return refusal(self._folder, problem)
 
 
 def _steps(spec: Spec) -> tuple[str, ...]:

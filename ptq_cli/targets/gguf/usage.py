@@ -12,7 +12,7 @@ from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import CONFIG, Checkpoint
 from ptq_cli.models.modules import pooling_modes, sentence_modules
 from ptq_cli.models.usage import predicts_text
-from ptq_cli.targets.gguf.form import GgufLayout
+from ptq_cli.targets.gguf.layout import GgufLayout
 from ptq_cli.targets.gguf.tokenizer_files import optional_json
 
 _SAMPLING = {
@@ -28,23 +28,23 @@ _STOPS = (_KEYS.EOS_ID, _KEYS.EOT_ID, _KEYS.EOM_ID, _KEYS.FIM_PAD_ID, _KEYS.FIM_
 _INFILLING = re.compile(r"<.*(fim.|PRE\b|prefix).*>")
 
 
-def with_usage(form: GgufLayout, source: Checkpoint) -> GgufLayout:
-    """The form with what the source's generation_config.json or modules.json say, where it does not say so itself."""
-    writer, notes = gguf.GGUFWriter(None, form.architecture), list(form.notes)
+def with_usage(layout: GgufLayout, source: Checkpoint) -> GgufLayout:
+    """The layout with what the source's generation_config.json or modules.json say, where it does not say so itself."""
+    writer, notes = gguf.GGUFWriter(None, layout.architecture), list(layout.notes)
     generation = optional_json(source.folder / "generation_config.json")
     _add_sampling(writer, generation)
-    if lost := _add_stops(writer, form, [(each or {}).get("eos_token_id") for each in (source.config, generation)]):
+    if lost := _add_stops(writer, layout, [(each or {}).get("eos_token_id") for each in (source.config, generation)]):
         notes.append(f"GGUF has no place left for the stop tokens {listing(map(str, lost))}, so they may not stop it.")
-    is_pooled = Keys.LLM.POOLING_TYPE.format(arch=form.architecture) in form.metadata
+    is_pooled = Keys.LLM.POOLING_TYPE.format(arch=layout.architecture) in layout.metadata
     if not is_pooled and (pooling := _pooling(source.folder)):
         writer.add_pooling_type(pooling)
         is_pooled = True
     metadata = {key: each for key, each in writer.kv_data[0].items() if key != Keys.General.ARCHITECTURE}
-    metadata = {**form.metadata, **metadata, **form.metadata}
+    metadata = {**layout.metadata, **metadata, **layout.metadata}
     # A prompt that ends with EOS is finished, and llama.cpp's programs abort on a model that asks for one.
     if predicts_text(source.config) and not is_pooled and _KEYS.ADD_EOS in metadata:
         metadata[_KEYS.ADD_EOS] = replace(metadata[_KEYS.ADD_EOS], value=False)
-    return replace(form, metadata=metadata, notes=notes)
+    return replace(layout, metadata=metadata, notes=notes)
 
 
 def _add_sampling(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
@@ -55,15 +55,15 @@ def _add_sampling(writer: gguf.GGUFWriter, generation: dict[str, Any]) -> None:
         writer.add_sampling_top_k(int(usable["top_k"]))
 
 
-def _add_stops(writer: gguf.GGUFWriter, form: GgufLayout, stated: list[Any]) -> list[int]:
+def _add_stops(writer: gguf.GGUFWriter, layout: GgufLayout, stated: list[Any]) -> list[int]:
     """Gives each stop token a key that is free. Returns those for which none is."""
-    listed = form.metadata[_KEYS.LIST].value if _KEYS.LIST in form.metadata else []
-    taken = [form.metadata[key].value for key in _STOPS if key in form.metadata]
+    listed = layout.metadata[_KEYS.LIST].value if _KEYS.LIST in layout.metadata else []
+    taken = [layout.metadata[key].value for key in _STOPS if key in layout.metadata]
     flat = (index for each in stated for index in (each if isinstance(each, list) else [each]))
     stops = list(dict.fromkeys(i for i in flat if isinstance(i, int) and 0 <= i < len(listed) and i not in taken))
     texts = (each.decode(errors="replace") if isinstance(each, bytes) else each for each in listed)
     keys = _STOPS[:-2] if stops and any(map(_INFILLING.fullmatch, texts)) else _STOPS
-    free = [key for key in keys if key not in form.metadata]
+    free = [key for key in keys if key not in layout.metadata]
     for key, index in zip(free, stops, strict=False):
         writer.add_uint32(key, index)
     return stops[len(free) :]

@@ -1,4 +1,4 @@
-"""Filling a GGUF form with a model's tensors, as they are stored."""
+"""Filling a GGUF layout with a model's tensors, as they are stored."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +14,7 @@ from ptq_cli.checkpoint.header import StoredTensor, read_finite
 from ptq_cli.formats.quantized import row_slices
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.targets.gguf.carry import Drift, carried_rows
-from ptq_cli.targets.gguf.form import FileTensor, GgufLayout
+from ptq_cli.targets.gguf.layout import FileTensor, GgufLayout
 
 Stored = Mapping[str, StoredLayer | StoredTensor]
 
@@ -24,7 +24,7 @@ _Q8_0_LARGEST = 127 * 65504
 
 
 def write_gguf(
-    path: Path, form: GgufLayout, stored: Stored, types: Mapping[str, Type], label: str, progress: Progress
+    path: Path, layout: GgufLayout, stored: Stored, types: Mapping[str, Type], label: str, progress: Progress
 ) -> dict[str, Drift]:
     """Writes the file, a few rows at a time. Returns what fp16 did to the scales of the layers that it changed."""
     drifts: dict[str, Drift] = {}
@@ -39,8 +39,8 @@ def write_gguf(
                 yield from pieces if part.rows is None else [np.concatenate(list(pieces))[part.rows]]
         progress.advance(tensor.size)
 
-    progress.start("Writing GGUF", sum(tensor.size for tensor in form.tensors))
-    form.write(path, types, label, data)
+    progress.start("Writing GGUF", sum(tensor.size for tensor in layout.tensors))
+    layout.write(path, types, label, data)
     return {name: drift for name, drift in drifts.items() if drift.inexact}
 
 

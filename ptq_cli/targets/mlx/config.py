@@ -24,14 +24,8 @@ _ROPE_KEYS = {
     "yarn": ("factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim"),
     "longrope": ("long_factor",),
 }
-_ANY_ROPE_KEYS: tuple[str, ...] = (
-    "rope_type",
-    "type",
-    "rope_theta",
-    "partial_rotary_factor",
-    "original_max_position_embeddings",
-)
-_ANY_ROPE_KEYS += ("llama_4_scaling_beta", "max_position_embeddings")
+_ANY_ROPE_KEYS = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "llama_4_scaling_beta"}
+_ANY_ROPE_KEYS |= {"max_position_embeddings", "original_max_position_embeddings"}
 
 
 def model_objections(checkpoint: Checkpoint, layers: Sequence[Weight]) -> Iterator[str]:

@@ -16,7 +16,7 @@ class Family:
     fixed: Config = field(default_factory=dict)
     """The settings that it does not follow, each with the value that it assumes, or a tuple of them.
 
-    None stands for the usual, such as a `head_dim` of the width over the heads: see `settings` in mlx.py.
+    None stands for the usual, such as a `head_dim` of the width over the heads: see `settings` in config.py.
     """
     keys: Callable[[Config], Config] = lambda _: {}
     """From transformers' config, the keys that only mlx-lm has."""

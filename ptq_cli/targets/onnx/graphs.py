@@ -116,15 +116,13 @@ def _tokens(reader: Reader, batch: int, length: int) -> Tensor:
 
 def _made_up(reader: Reader, batch: int, length: int) -> Inputs:
     config, generator = reader.config, torch.Generator().manual_seed(batch)
-    main, parameters = (
-        getattr(reader.model, "main_input_name", None),
-        inspect.signature(reader.model.forward).parameters,
-    )
-    if (
-        config is not None
-        and main == "input_ids"
-        and not ("pixel_values" in parameters and not reader.is_language_model)
-    ):
+    if config is None:
+        raise InputError(
+            "To trace a model from a factory, ptq needs an example of its inputs. Give --data, as for --calib."
+        )
+    main = getattr(reader.model, "main_input_name", None)
+    parameters = inspect.signature(reader.model.forward).parameters
+    if main == "input_ids" and (reader.is_language_model or "pixel_values" not in parameters):
         mask = (torch.arange(length) < length - 2 * torch.arange(batch)[:, None]).long()
         inputs = {"input_ids": _tokens(reader, batch, length), "attention_mask": mask}
         if reader.is_causal and "position_ids" in parameters:
@@ -132,21 +130,17 @@ def _made_up(reader: Reader, batch: int, length: int) -> Inputs:
         elif "token_type_ids" in parameters and (types := getattr(config, "type_vocab_size", 0)):
             inputs["token_type_ids"] = (torch.arange(length) > length // 2).repeat(batch, 1).long() % types
         return inputs
-    if config is not None and main == "pixel_values":
+    if main == "pixel_values":
         size = getattr(config, "image_size", None)
         # With no size of its own, it is a convolutional network that takes any.
         size = size or _IMAGE_SIZE + 32 * (length == _TRACED[1])
         coarse = torch.randn(batch, getattr(config, "num_channels", 3), 8, 8, generator=generator)
         return {main: nn.functional.interpolate(coarse, size, mode="bilinear")}
-    if config is not None and main == "input_values" and hasattr(config, "conv_stride"):
+    if main == "input_values" and hasattr(config, "conv_stride"):
         return {main: torch.randn(batch, length * _AUDIO_SAMPLES_PER_STEP, generator=generator)}
-    if config is not None and main == "input_features" and hasattr(config, "num_mel_bins"):
+    if main == "input_features" and hasattr(config, "num_mel_bins"):
         frames = 2 * config.max_source_positions if hasattr(config, "max_source_positions") else 20 * length
         return {main: torch.randn(batch, config.num_mel_bins, frames, generator=generator) / 2}
-    if config is None:
-        raise InputError(
-            "To trace a model from a factory, ptq needs an example of its inputs. Give --data, as for --calib."
-        )
     raise InputError(f"ptq does not know the inputs of {type(reader.model).__name__}, so it cannot trace it for ONNX.")
 
 

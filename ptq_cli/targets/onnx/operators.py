@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ptq_cli.targets.onnx.weights import InputGrid, OnnxWeight, OnnxWeights, grid_over
 
 OPSET = 20
+_AUTO_PADS = {"same": "SAME_UPPER", "valid": "VALID"}
 _CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
 _TRANSPOSED = (torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d)
 
@@ -124,12 +125,8 @@ class QuantizedOperators(TorchFunctionMode):
 
             return self._emit(_Convolved(run, weight, np.float32(weight.inputs.scale), zeros + 1, own, ends))
         (rounded, scale, zero_point), (stride, padding, dilation, groups) = self._dynamic(inputs), settings
-        pads: dict[str, Any] = (
-            {"auto_pad": {"same": "SAME_UPPER", "valid": "VALID"}[padding]} if isinstance(padding, str) else {}
-        )
-        sizes = {"strides": list(stride), "dilations": list(dilation), "group": groups} | (
-            pads or {"pads": [*padding] * 2}
-        )
+        sizes: dict[str, Any] = {"strides": list(stride), "dilations": list(dilation), "group": groups}
+        sizes |= {"auto_pad": _AUTO_PADS[padding]} if isinstance(padding, str) else {"pads": [*padding] * 2}
         middle, like = torch.tensor(128, dtype=torch.uint8), function(inputs, codes.float(), None, *settings)
         sums = _node("ConvInteger", rounded, codes, zero_point, middle, dtype=torch.int32, shape=like.shape, **sizes)
         by_channel = (-1, *[1] * len(weight.kernel))

@@ -1,4 +1,4 @@
-"""The form of a model of a listed family, from its config and its tokenizer."""
+"""The layout of a model of a listed family, from its config and its tokenizer."""
 
 import re
 from collections.abc import Container
@@ -8,12 +8,12 @@ from gguf import GGMLQuantizationType as Type
 
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.targets.gguf.architectures import Model
-from ptq_cli.targets.gguf.form import FileTensor, GgufLayout
+from ptq_cli.targets.gguf.layout import FileTensor, GgufLayout
 from ptq_cli.targets.gguf.placement import place_tensors
 from ptq_cli.targets.gguf.tokenizer import GgufTokenizer
 
 
-def own_form(checkpoint: Checkpoint, ties: Container[str]) -> GgufLayout:
+def own_layout(checkpoint: Checkpoint, ties: Container[str]) -> GgufLayout:
     """Raises InputError for whatever llama.cpp would compute unlike transformers. `ties` only repeat other tensors."""
     model = Model(checkpoint)
     writer = gguf.GGUFWriter(None, model.name)
