@@ -64,16 +64,17 @@ def kernel(sizes: Sizes, folder: Path) -> bool:
 
 
 def block(sizes: Sizes, folder: Path) -> bool:
-    """One block's time and peak memory, as a whole job with its verdict."""
+    """A block's time and peak memory, from a whole job with its verdict."""
     import torch
 
-    source, (samples, length) = generated(folder / "source", sizes.block, 1), sizes.block_samples
+    # A model of one block has none that repeats, and would be held whole.
+    source, (samples, length) = generated(folder / "source", sizes.block, 2), sizes.block_samples
     data = {"data": str(random_tokens(folder, samples, length=length)), "samples": samples}
     jobs = {
         "Q4_K without data": WITHOUT_DATA,
         f"w4a16, realign on {samples} x {length} tokens": {"scheme": "w4a16", "calibration": data},
     }
-    print(f"Its layers are {sizes.block.hidden} and {sizes.block.inner} wide.")
+    print(f"Two blocks, whose layers are {sizes.block.hidden} and {sizes.block.inner} wide.")
     for name, keys in jobs.items():
         job = source, folder / keys["scheme"], ptq_cli.Recipe(**keys)
         estimate = ptq_cli.quantize(*job, device="cuda", dry_run=True)["needs"]["gpu_memory_bytes"]
@@ -83,7 +84,7 @@ def block(sizes: Sizes, folder: Path) -> bool:
         seconds = time.perf_counter() - start
         peak, reserved = torch.cuda.max_memory_allocated(0), torch.cuda.max_memory_reserved(0)
         print(
-            f"{name}: {seconds:.1f} s, peak {format_size(peak)} "
+            f"{name}: {seconds / 2:.1f} s a block, peak {format_size(peak)} "
             f"({format_size(reserved)} reserved, estimated as {format_size(estimate)})"
         )
     return True

@@ -19,6 +19,7 @@ from support import save, save_tokenizer, tiny_model, weights_of, words
 
 import ptq_cli
 from ptq_cli.base.devices import default_threads
+from ptq_cli.calibration import duration
 from ptq_cli.cli import run
 
 gc.set_threshold(100_000)  # as in ptq's own command: imports make many objects and little garbage
@@ -59,6 +60,14 @@ def quick_empty_models():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "normal_", normal_)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_estimates():
+    """Times a small product for a plan's duration. The usual one would be a twentieth of each calibrated job."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(duration._SIDES, "cpu", 64)
         yield
 
 

@@ -16,6 +16,8 @@ import ptq_cli
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct@12fd25f77366fa6b3b4b768ec3050bf629380bac"
 WORDS = [f"w{index}" for index in range(92)]
 TOKENS = torch.arange(2, 50).reshape(2, 24)
+# Settings for a decoder that calibrates in half the time.
+NARROW = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 _DECODER = {
     "hidden_size": 128,

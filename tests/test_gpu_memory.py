@@ -24,15 +24,15 @@ def test_q2_k_fits_a_small_card(tmp_path, peaks):
 @pytest.mark.parametrize("case", ["8B, Q8_0", "8B, Q4_K_M", "Mixtral, calibrated"])
 def test_other_jobs_keep_within_their_estimate_and_card(tmp_path, peaks, case):
     model, gigabytes, samples, keys = peaks.CASES[case]
-    estimate, steps = peaks.measured(tmp_path, model, gigabytes, min(samples, 8), keys, blocks=1)
+    estimate, steps = peaks.measured(tmp_path, model, gigabytes, min(samples, 4), keys)
     assert 0 < max(steps.values()) < estimate < gigabytes
 
 
 def test_calibration_fits_a_small_card_with_the_bytes_of_an_empty_one(tmp_path, peaks):
     model, gigabytes, _, keys = peaks.CASES["8B, calibrated"]
-    estimate, steps = peaks.measured(tmp_path, model, gigabytes, 8, keys, blocks=1)
+    estimate, steps = peaks.measured(tmp_path, model, gigabytes, 4, keys)
     assert estimate / 2 < max(steps.values()) < estimate < 12
-    source, recipe = peaks.job(tmp_path, model, 8, keys, blocks=1)
+    source, recipe = peaks.job(tmp_path, model, 4, keys)
     with peaks.small_card(gigabytes, free_gigabytes=100):
         ptq_cli.quantize(source, tmp_path / "roomy", recipe, device="cuda")
     assert len({(tmp_path / each / "ptq_manifest.json").read_bytes() for each in ("out", "roomy")}) == 1

@@ -19,7 +19,7 @@ def test_the_gpu_benchmark_passes_on_a_stand_in_device(require_tools):
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.findall(r"^(\w+) +\d+ s  passed$", done.stdout, re.M) == ["kernel", "block", "repeat", "tests"]
     assert len(re.findall(r"\d%", done.stdout.partition("== block")[0])) >= 6
-    assert len(re.findall(r" s, peak [1-9]", done.stdout)) == 2
+    assert len(re.findall(r" s a block, peak [1-9]", done.stdout)) == 2
     assert done.stdout.count(": the same bytes") == 3 and "\n11 passed" in done.stdout
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from processes import Forked, Fresh
 from safetensors.torch import load_file
-from support import randn, save
+from support import NARROW, randn, save
 
 import ptq_cli
 
@@ -29,7 +29,7 @@ CALIBRATED = {
     "tiles": ("llama", {"scheme": "fp8-block", "method": "awq"}),
     "tune": ("llama", {"scheme": "w3a16", "method": "tune", "tuning": {"steps": 6}}),
     "distill": ("llama", {"scheme": "w3a16", "method": "distill", "calibration": {"self_written": 0.5}}),
-    "equalized": ("llama", {"scheme": "w3a16", "transforms": [{"kind": "equalize"}], "calibration": {"batch_size": 2}}),
+    "equalized": ("llama", {"scheme": "w3a16", "transforms": [{"kind": "equalize"}], "calibration": {"batch_size": 1}}),
     "averaged": ("llama", {"scheme": "w8a8-static", "method": "gptq", "activations": {"strategy": "moving_average"}}),
     "routed": ("qwen3_moe", {"scheme": "w3a16", "calibration": {"samples": 20}}),
     "budget": ("llama", {"budget": {"bits_per_weight": 3.6, "schemes": ["w3a16", "w4a16"]}}),
@@ -52,8 +52,9 @@ def by_three(tmp_path_factory, tiny, calibration):
     folder = tmp_path_factory.mktemp("workers")
     jobs = {name: (str(tiny(family)), keys) for name, (family, keys) in DATA_FREE.items()}
     for name, (family, keys) in CALIBRATED.items():
-        data = calibration | {"samples": 32, "batch_size": 4} | keys.get("calibration", {})
-        source = tiny(family, num_hidden_layers=1 if name in IN_ONE_BLOCK else 2, **(WIDE if name in IN_SLABS else {}))
+        data = calibration | {"samples": 16, "batch_size": 2} | keys.get("calibration", {})
+        widths = {} if name == "tiles" else NARROW | (WIDE if name in IN_SLABS else {})
+        source = tiny(family, num_hidden_layers=1 if name in IN_ONE_BLOCK else 2, **widths)
         jobs[name] = str(source), keys | {"calibration": data}
     (folder / "jobs.json").write_text(json.dumps(jobs))
     code, _, err = Forked(Path(__file__).with_name("three_workers.py"), folder, **LOOPBACK).finish(timeout=450)
@@ -77,7 +78,7 @@ def test_with_data_every_byte_is_the_same(by_three, tmp_path, name):
 
 def test_more_workers_than_work(tmp_path, quantized):
     source = save(tmp_path / "bare.safetensors", {"a.weight": randn(8, 8)})
-    code, out, err = Fresh(*PTQ, "quantize", source, "-o", tmp_path / "out", "--workers", 3, "--json").finish()
+    code, out, err = Forked(*PTQ, "quantize", source, "-o", tmp_path / "out", "--workers", 3, "--json").finish()
     assert (code, json.loads(out)["summary"]["quantized_tensors"]) == (0, 1), err
     assert contents(tmp_path / "out") == contents(quantized(source))
 

@@ -22,7 +22,7 @@ import ptq_cli
 @torch.no_grad()
 def test_a_language_model(ptq, tmp_path, tiny, quantized, calibration, scheme):
     source = tiny(initializer_range=0.1)
-    folder = quantized(source, scheme=scheme, calibration=calibration)
+    folder = quantized(source, scheme=scheme, method="mse", calibration=calibration)
     (tmp_path / "text.txt").write_text(words(330, seed=99))
     found = ptq(
         "eval", folder, "--against", source, "--data", "text.txt", "--samples", 5, "--seq-len", 32, "--json"

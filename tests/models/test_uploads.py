@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import save
+from support import NARROW, save
 
 import ptq_cli
 from ptq_cli.checkpoint.checkpoint import open_checkpoint
@@ -66,7 +66,7 @@ def test_a_block_is_not_read_early_where_it_would_crowd_the_gpu(like_a_gpu, watc
 @pytest.mark.parametrize("keys", [{}, {"transforms": [{"kind": "equalize"}], "tuning": {"steps": 2}}], ids=str)
 def test_it_changes_no_byte(like_a_gpu, tiny, quantized, calibration, keys):
     keys = keys | {"scheme": "w4a16", "calibration": calibration | {"samples": 16}}
-    expected = quantized(source := tiny(num_hidden_layers=3), **keys)
+    expected = quantized(source := tiny(num_hidden_layers=3, **NARROW), **keys)
     like_a_gpu()
     found = quantized(source, **keys)
     assert (found / "ptq_manifest.json").read_bytes() == (expected / "ptq_manifest.json").read_bytes()

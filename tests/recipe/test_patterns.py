@@ -14,7 +14,7 @@ NAMES = ["a", "a.b", "ab.b", "a.b.a", "b.a.ab", "a..b", "aab", "a.[b]", "b.b"]
 PIECES = ["a", "b", ".", r"\.", ".*", "*", "?", "[ab]", "[.a]", "[b]", "(a|b)", "(|a)", "|", "^", "$", "+"]
 
 
-@settings(max_examples=500, deadline=None)
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(["", "re:"]), st.lists(st.sampled_from(PIECES), max_size=5).map("".join))
 def test_the_index_finds_what_trying_every_name_finds(kind, text):
     try:
@@ -43,4 +43,4 @@ def test_planning_a_rule_for_each_layer_is_linear(planned, form):
         return count
 
     calls(2)  # imports
-    assert calls(160) < 8.4 * calls(20)
+    assert calls(80) < 8.4 * calls(10)

@@ -96,7 +96,7 @@ def install():
         "ptq_cli.base.devices.why_no_gpu": lambda _: None,
         "ptq_cli.base.devices.why_unusable": lambda _: why_unusable(DEVICE),
         "ptq_cli.models.uploads._side_stream": lambda _: STREAM,
-        "ptq_cli.calibration.duration._SIDES": {"cpu": 768, "standin": 64},
+        "ptq_cli.calibration.duration._SIDES": {"cpu": 64, "standin": 64},
         "ptq_cli.pipeline.evaluate.choose_device": chosen,
         "ptq_cli.kernel.cuda.checked_cuda_backend": lambda _: StandInBackend(),
     }.items():
