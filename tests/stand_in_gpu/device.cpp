@@ -7,6 +7,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <mutex>
 
 // In bytes. plugin.py reads and sets them.
@@ -111,10 +112,19 @@ void change_tensors(IValue& value, Change change) {
   value = list;
 }
 
+// A GPU adds up bf16 products in float32. Most CPUs only emulate them, up to 70 times as slowly as that.
+bool is_bf16_product(const FunctionSchema& schema, const torch::jit::Stack& stack) {
+  const bool is_product = schema.name() == "aten::mm" || schema.name() == "aten::bmm" || schema.name() == "aten::addmm";
+  const auto is_bf16 = [](const IValue& each) { return !each.isTensor() || each.toTensor().scalar_type() == kBFloat16; };
+  return is_product && schema.overload_name().empty() &&
+         std::all_of(stack.end() - schema.arguments().size(), stack.end(), is_bf16);
+}
+
 void run_on_host(const OperatorHandle& operation, torch::jit::Stack* stack) {
   const FunctionSchema& schema = operation.schema();
   const size_t first = stack->size() - schema.arguments().size();
   const bool is_copy = schema.name() == "aten::copy_", is_download = is_copy && (*stack)[first].toTensor().is_cpu();
+  const bool widens = is_bf16_product(schema, *stack);
   Call call;
   for (size_t i = first; i < stack->size(); ++i) {
     IValue& value = (*stack)[i];
@@ -131,7 +141,14 @@ void run_on_host(const OperatorHandle& operation, torch::jit::Stack* stack) {
     });
   }
   impl::ExcludeDispatchKeyGuard below_autograd(autograd_dispatch_keyset_with_ADInplaceOrView);
+  const auto convert = [&](ScalarType type) {
+    for (size_t i = first; i < stack->size() && widens; ++i) {
+      change_tensors((*stack)[i], [&](const Tensor& each) { return each.to(type); });
+    }
+  };
+  convert(kFloat);
   operation.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+  convert(kBFloat16);
   call.update_arguments();
   for (size_t i = first; i < stack->size() && !is_download; ++i) {
     change_tensors((*stack)[i], [&](const Tensor& each) { return call.to_device(each); });
