@@ -344,7 +344,7 @@ def test_each_input_is_factorized_once_at_its_full_width(monkeypatch, own):
     widths, factorize = [], FactoredHessian.of
     monkeypatch.setattr("ptq_cli.rounding.fit._TRIAL_COLUMNS", 24)
     monkeypatch.setattr(
-        FactoredHessian, "of", lambda matrix, *rest: widths.append(len(matrix)) or factorize(matrix, *rest)
+        FactoredHessian, "of", lambda x, *rest, **keys: widths.append(len(x)) or factorize(x, *rest, **keys)
     )
     document = own(chain, randn(16, 64, 64), scheme="w4a16", rounding={"end_loss": False})[0]
     layers = [each["rounding"] for each in document["tensors"].values() if each["quantized"]]

@@ -115,7 +115,8 @@ def test_links(source, tmp_path):
     (source / "circle").symlink_to("circle")
     (source / "up").symlink_to(".")
     assert copied(source) == OWN | {"vocab.txt", "merges.txt"}
-    put(source, {"modules.json": json.dumps([{"path": "1_Pooling"}, {"path": "../.docker"}, {"path": "../base"}])})
+    modules = [{"path": path, "type": "Pooling"} for path in ("1_Pooling", "../.docker", "../base")]
+    put(source, {"modules.json": json.dumps(modules)})
     assert copied(source) == OWN | {"vocab.txt", "merges.txt", "modules.json"}
     for name, target in (("NOTICE", "../id_rsa"), ("NOTICE", ".env"), ("1_Pooling", "../.docker")):
         (source / name).symlink_to(target)

@@ -224,7 +224,7 @@ def test_a_calibrated_mix_that_was_killed_resumes_to_the_same_bytes(talker, to_g
         add(writer, result)
 
     monkeypatch.setattr(ReleaseWriter, "add", counted)
-    path, limit = tmp_path / "resumed.gguf", 3  # the embeddings and the head, then the first block, are written
+    path, limit = tmp_path / "resumed.gguf", 4  # the embeddings and the head, then the first block, are written
     with pytest.raises(KeyboardInterrupt):
         ptq_cli.quantize(source, path, ptq_cli.Recipe(**keys), device="cpu")
     solved, limit = [], None

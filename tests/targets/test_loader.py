@@ -119,6 +119,7 @@ def test_the_loader_check_takes_widths_that_fill_no_whole_word_and_prints_nothin
 
 def test_running_finds_a_model_that_loads_with_wrong_weights(tiny, quantized):
     folder = quantized(tiny("qwen3_moe", torch.bfloat16), scheme="nvfp4a16", target="vllm")
+    edit_quantization(folder, quantization_status="compressed")  # which no longer stops transformers
     assert "run" in failures(folder, run=True)
 
 
