@@ -8,6 +8,7 @@
 #include "quantize_error.h"
 #include "rows.h"
 #include "sweep.h"
+#include "term_rows.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -19,6 +20,8 @@ using Inputs = nb::ndarray<const float, nb::ndim<3>, nb::c_contig, nb::device::c
 template <class Number>
 using Matrix = nb::ndarray<Number, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Output = Matrix<float>;
+using Terms = nb::ndarray<float, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
+using Weights = nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>;  // float32, or the bits of bfloat16
 
 nb::list bodies() {
   nb::list names;
@@ -63,18 +66,43 @@ void sweep(const std::string& body, const Input& values, const Input& anchors, c
   ptq::sweep(ptq::find_body(body), job, threads);
 }
 
-// `values` are float32, or the bits of bfloat16.
-bool quantize_rows(const std::string& body, const nb::ndarray<nb::ro, nb::ndim<2>, nb::c_contig, nb::device::cpu>& values,
-                   const Output& scales, const Matrix<uint8_t>& codes, const Matrix<double>& sums, float lowest,
-                   float highest, int code_offset, bool is_signed, int dropped_bits, float smallest_scale,
-                   float least_start, float most_start, std::vector<std::vector<float>> rounds, double norm,
-                   size_t threads) {
-  const ptq::RowRules rules{{lowest, highest, 0, 0}, values.shape(1) / scales.shape(1), is_signed, dropped_bits,
-                            smallest_scale, least_start, most_start, code_offset};
-  const ptq::Rows job{values.data(), values.itemsize() == 2, values.shape(0), values.shape(1), rules,
-                      std::move(rounds), norm, scales.data(), codes.data(), sums.data()};
+ptq::StoredRows stored_rows(const Weights& values) {
+  return {values.data(), values.itemsize() == 2, values.shape(0), values.shape(1)};
+}
+
+ptq::RowArrays row_arrays(const Weights& values, const Input& importance, const Matrix<uint8_t>& codes,
+                          const Matrix<double>& sums) {
+  return {stored_rows(values), importance.is_valid() ? importance.data() : nullptr, codes.data(), sums.data()};
+}
+
+bool quantize_rows(const std::string& body, const Weights& values, const Input& importance, const Output& scales,
+                   const Matrix<uint8_t>& codes, const Matrix<double>& sums, float lowest, float highest,
+                   int code_offset, bool is_signed, int dropped_bits, float smallest_scale, float least_start,
+                   float most_start, std::vector<std::vector<float>> rounds, double norm, size_t threads) {
+  const ptq::RowRules rules{{{lowest, highest, 0, 0}, values.shape(1) / scales.shape(1), code_offset},
+                            is_signed, dropped_bits, smallest_scale, least_start, most_start};
+  const ptq::Rows job{row_arrays(values, importance, codes, sums), rules, std::move(rounds), norm, scales.data()};
   nb::gil_scoped_release unlocked;
   return ptq::quantize_rows(ptq::find_body(body), job, threads);
+}
+
+bool quantize_term_rows(const std::string& body, const Weights& values, const Input& importance, const Terms& terms,
+                        const Matrix<uint8_t>& codes, const Matrix<double>& sums, float lowest, float highest,
+                        int code_offset, float most_multiplier, float least_peak, float most_peak,
+                        std::vector<float> stretches, std::vector<float> shifts, std::vector<double> factors,
+                        std::vector<float> nudges, double norm, size_t threads) {
+  const size_t groups = terms.shape(3) - 1, width = values.shape(1) / terms.shape(1) / groups;
+  const ptq::TermRules rules{{{lowest, highest, 0, 0}, width, code_offset}, groups, terms.shape(2) == 2, most_multiplier};
+  const ptq::TermRows job{row_arrays(values, importance, codes, sums), rules, {stretches, shifts, factors},
+                          nudges, norm, least_peak, most_peak, terms.data()};
+  nb::gil_scoped_release unlocked;
+  return ptq::quantize_term_rows(ptq::find_body(body), job, threads);
+}
+
+// `squares` are [2, columns]: the sums, and the largest.
+void add_column_squares(const Weights& values, const Output& squares) {
+  nb::gil_scoped_release unlocked;
+  ptq::add_column_squares(*ptq::usable_bodies()[0], stored_rows(values), squares.data(), squares.data() + values.shape(1));
 }
 
 // NumPy's bincount would first widen every value to 64 bits, which makes it four times as slow.
@@ -106,9 +134,14 @@ NB_MODULE(_native, module) {
   module.def("sweep", &sweep, "body"_a, "values"_a, "anchors"_a, "scales"_a, "zero_points"_a.none(), "feedback"_a,
              "levels"_a.noconvert(), "errors"_a.noconvert(), "misses"_a.noconvert(), "lowest"_a, "highest"_a,
              "mantissa_bits"_a, "min_exponent"_a, "threads"_a);
-  module.def("quantize_rows", &quantize_rows, "body"_a, "values"_a, "scales"_a.noconvert(), "codes"_a.noconvert(),
-             "sums"_a.noconvert(), "lowest"_a, "highest"_a, "code_offset"_a, "is_signed"_a, "dropped_bits"_a,
-             "smallest_scale"_a, "least_start"_a, "most_start"_a, "rounds"_a, "norm"_a, "threads"_a);
+  module.def("quantize_rows", &quantize_rows, "body"_a, "values"_a, "importance"_a.none(), "scales"_a.noconvert(),
+             "codes"_a.noconvert(), "sums"_a.noconvert(), "lowest"_a, "highest"_a, "code_offset"_a, "is_signed"_a,
+             "dropped_bits"_a, "smallest_scale"_a, "least_start"_a, "most_start"_a, "rounds"_a, "norm"_a, "threads"_a);
+  module.def("quantize_term_rows", &quantize_term_rows, "body"_a, "values"_a, "importance"_a.none(),
+             "terms"_a.noconvert(), "codes"_a.noconvert(), "sums"_a.noconvert(), "lowest"_a, "highest"_a,
+             "code_offset"_a, "most_multiplier"_a, "least_peak"_a, "most_peak"_a, "stretches"_a, "shifts"_a,
+             "factors"_a, "nudges"_a, "norm"_a, "threads"_a);
+  module.def("add_column_squares", &add_column_squares, "values"_a, "squares"_a.noconvert());
   module.def("count_high_halves", &count_high_halves, "words"_a, "counts"_a.noconvert());
   module.def("probe", &probe, "body"_a, "kind"_a, "rounds"_a);
 }

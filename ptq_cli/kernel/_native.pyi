@@ -43,6 +43,7 @@ def sweep(
 def quantize_rows(
     body: str,
     values: NDArray[np.float32] | NDArray[np.uint16],
+    importance: NDArray[np.float32] | None,
     scales: NDArray[np.float32],
     codes: NDArray[np.uint8],
     sums: NDArray[np.float64],
@@ -59,5 +60,27 @@ def quantize_rows(
     norm: float,
     threads: int,
 ) -> bool: ...
+def quantize_term_rows(
+    body: str,
+    values: NDArray[np.float32] | NDArray[np.uint16],
+    importance: NDArray[np.float32] | None,
+    terms: NDArray[np.float32],
+    codes: NDArray[np.uint8],
+    sums: NDArray[np.float64],
+    *,
+    lowest: float,
+    highest: float,
+    code_offset: int,
+    most_multiplier: float,
+    least_peak: float,
+    most_peak: float,
+    stretches: list[float],
+    shifts: list[float],
+    factors: list[float],
+    nudges: list[float],
+    norm: float,
+    threads: int,
+) -> bool: ...
+def add_column_squares(values: NDArray[np.float32] | NDArray[np.uint16], squares: NDArray[np.float32]) -> None: ...
 def count_high_halves(words: NDArray[np.uint32], counts: NDArray[np.int64]) -> None: ...
 def probe(body: str, kind: Probe, rounds: int) -> float: ...

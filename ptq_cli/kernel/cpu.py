@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ptq_cli.base.arrays import Array, like, to_numpy
+from ptq_cli.base.dtypes import BFLOAT16, widen
 from ptq_cli.formats.elements import ElementFormat
 from ptq_cli.kernel import _native
 from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs, Swept
@@ -80,6 +81,11 @@ def best_cpu_backend(threads: int, warn: Callable[[str], None]) -> CpuBackend:
 @functools.cache
 def _self_check(body: str) -> str | None:
     return mismatch(CpuBackend(body), CpuBackend(_PORTABLE))
+
+
+def native_rows(rows: np.ndarray) -> np.ndarray:
+    """Weights as the passes over rows take them: float32, or the bits of bfloat16."""
+    return np.ascontiguousarray(rows.view(np.uint16) if rows.dtype == BFLOAT16 else widen(rows))
 
 
 def _dense(tensor: Array | None) -> Array | None:

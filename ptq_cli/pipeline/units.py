@@ -7,14 +7,17 @@ import numpy as np
 
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.checkpoint.header import require_finite
+from ptq_cli.formats.layout import as_matrix
 from ptq_cli.formats.quantized import Scales, row_slices
 from ptq_cli.formats.rows import LazyRows
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.choose import on_threads
+from ptq_cli.models.graph import TOKEN_TABLES
 from ptq_cli.pipeline.job import Job
 from ptq_cli.plan.plan import Layer, Unit
 from ptq_cli.release.results import CodeSlice, InputStats, QuantizedLayer, QuantizedUnit, code_slices, nearest_slice
-from ptq_cli.scales.choose import choose_scales, choose_together
+from ptq_cli.scales.choose import choose_together
+from ptq_cli.scales.guess import guessed_importance
 from ptq_cli.scales.one_pass import OnePass
 
 # Enough to make a call's cost small, and few enough to be still in the cache when they are packed and written.
@@ -55,18 +58,15 @@ def quantize_unit(
 ) -> QuantizedUnit:
     """The unit's layers with their scales and codes. Those `done` count in a shared scale, but are left out."""
     stats = [inputs.get(layer.name, InputStats()) for layer in unit]
-    first = unit[0]
-    if len(unit) == 1 and stats[0].importance is None and first.output_axis == 0 and first.name not in source.edits:
-        one_pass = OnePass.of(first.settings, first.scale_dtype, first.shape[1], backend)
-        if one_pass and first.tensor.is_row_major:
+    first, (importance, is_guess) = unit[0], _importance(unit, stats, source)
+    if len(unit) == 1 and first.output_axis == 0 and first.name not in source.edits and first.tensor.is_row_major:
+        one_pass = OnePass.of(first.settings, first.scale_dtype, first.shape[1], backend, importance, is_guess)
+        if one_pass:
             scales = Scales(np.empty(first.scheme.block.count(first.shape), np.float32))
             return (QuantizedLayer(first, scales, _in_one_pass(first, one_pass, scales), stats[0], False),)
     weights = [source.matrix(layer.name, layer.output_axis, backend) for layer in unit]
-    # Layers that share a scale nearly always share their input too.
-    found = [each.importance for each in stats if each.importance is not None]
-    is_common = len(found) == len(unit) and all(np.array_equal(each, found[0]) for each in found)
-    importance = backend.place(found[0]) if is_common else None
-    chosen, fallback = choose_together(weights, first.settings, first.scale_dtype, backend, importance)
+    placed = None if importance is None else backend.place(importance)
+    chosen, fallback = choose_together(weights, first.settings, first.scale_dtype, backend, placed, is_guess)
     layers = []
     for layer, weight, own, each in zip(unit, weights, chosen, stats, strict=True):
         if layer.name not in done:
@@ -77,13 +77,28 @@ def quantize_unit(
     return tuple(layers)
 
 
+def _importance(unit: Unit, stats: list[InputStats], source: EditedCheckpoint) -> tuple[np.ndarray | None, bool]:
+    """What an error counts in each of the unit's columns, and whether that is only a guess from its weights."""
+    if found := [each.importance for each in stats if each.importance is not None]:
+        # Layers that share a scale nearly always share their input too.
+        is_common = len(found) == len(unit) and all(np.array_equal(each, found[0]) for each in found)
+        return found[0] if is_common else None, False
+    layer, strategy = unit[0], unit[0].settings.strategy
+    # The columns of a table of tokens follow no such rule.
+    if layer.scheme.block_type is None or strategy.name != "mse" or layer.role.kind in TOKEN_TABLES:
+        return None, False
+    slices = [source.read(layer.name)] if layer.output_axis else source.slices(layer.name)
+    matrices = (as_matrix(each, layer.output_axis) for each in slices)
+    return guessed_importance(matrices, layer.shape, strategy.options["norm"]), True
+
+
 def _in_one_pass(layer: Layer, one_pass: OnePass, scales: Scales) -> Iterator[CodeSlice]:
     """Reads each run of rows once, fills in its `scales`, and yields its codes."""
     for rows in row_slices(layer.shape, _READ_AT_ONCE * one_pass.backend.threads):
         values = layer.tensor.read(rows).reshape(-1, layer.shape[1])
         if (found := one_pass.quantize(values, layer.largest_weight)) is None:
             require_finite(layer.tensor, values)
-            own, _ = choose_scales(values, layer.settings, layer.scale_dtype, one_pass.backend)
+            own = one_pass.in_general(values)
             scales.values[rows] = own.values
             yield nearest_slice(layer, values, own)
         else:

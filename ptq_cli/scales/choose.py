@@ -36,10 +36,12 @@ def choose_scales(
     backend: Backend,
     importance: Array | None = None,
     outer: Array | None = None,
+    is_guess: bool = False,
 ) -> tuple[Scales, int]:
     """Scales [blocks down, blocks across] for an [outputs, inputs] matrix, and how many fell back to min-max.
 
-    `importance` weighs the error in each column. `outer` is given for rows that are part of a larger matrix.
+    `importance` weighs the error in each column, and comes from data unless it `is_guess`. `outer` is given for rows
+    that are part of a larger matrix.
     """
     scheme, strategy = settings.scheme, settings.strategy
     outer = outer_scales(matrix, settings, dtype, backend) if outer is None else outer
@@ -52,7 +54,7 @@ def choose_scales(
         parts = []
         for (values, down, channels), columns in zip(band, weights, strict=False):
             weighing = None if columns is None else _importance_rows(columns, values.shape[1], channels)
-            blocks = Blocks.of(values, grid, backend, weighing, channels)
+            blocks = replace(Blocks.of(values, grid, backend, weighing, channels), is_guess=is_guess)
             scales, unusable = (_in_terms if scheme.has_terms else _as_chosen)(blocks, settings, down)
             parts.append(scales)
             minmax_fallbacks += unusable
@@ -80,10 +82,15 @@ def _in_terms(blocks: Blocks, settings: ScaleSettings, rows: int) -> tuple[Scale
 
 @np.errstate(all="ignore")
 def choose_together(
-    matrices: list[Array], settings: ScaleSettings, dtype: str, backend: Backend, importance: Array | None = None
+    matrices: list[Array],
+    settings: ScaleSettings,
+    dtype: str,
+    backend: Backend,
+    importance: Array | None = None,
+    is_guess: bool = False,
 ) -> tuple[list[Scales], str | None]:
     """Searches matrices that a runtime fuses as one. Gives the scales of each, and any fallback that was taken."""
-    scales, minmax_fallbacks = choose_scales(stacked(matrices), settings, dtype, backend, importance)
+    scales, minmax_fallbacks = choose_scales(stacked(matrices), settings, dtype, backend, importance, is_guess=is_guess)
     heights = [matrix.shape[0] for matrix in matrices]
     return split_scales(scales, heights, settings.scheme), describe_fallback(minmax_fallbacks, settings)
 

@@ -38,7 +38,7 @@ _MIN_MAX = replace(_NEAREST, factors=(1.0,))
 
 def searched_terms(groups: Blocks, kind: BlockType, *, norm: float, candidates: int) -> Array:
     """The terms [blocks, kinds, 1 + groups] with the least sum of |error|^norm, searched from min-max on."""
-    trials = _trials(kind, candidates, groups.importance is not None)
+    trials = trials_for(kind, candidates, groups.weighing == "measured")
     xp, scales = namespace(groups.low), groups.grid.covering(groups.low, groups.high)
     terms, errors = _best_terms(groups, kind, scales, -groups.low, trials, norm)
     # Where one group dwarfs another, its peak is most of the error, and the search may have stepped past it.
@@ -103,16 +103,18 @@ def _best_terms(
             products.append(multipliers[1] * by_group[1])
         picks = least_positions(_errors(groups, products, norm))
         multipliers = [each.reshape(-1)[picks].reshape(-1, kind.groups) for each in multipliers]
-        factors, total = _nudged(groups, factors, multipliers, norm)
+        factors, total = _nudged(groups, kind, factors, multipliers, norm)
         found.append(xp.stack([xp.concat(pair, axis=1) for pair in zip(factors, multipliers, strict=True)], axis=1))
         totals.append(total)
     picks = least_positions(errors := xp.stack(totals, axis=1))
     return xp.stack(found, axis=1).reshape(-1, *found[0].shape[1:])[picks], errors.reshape(-1)[picks]
 
 
-def _nudged(groups: Blocks, factors: list[Array], multipliers: list[Array], norm: float) -> tuple[list[Array], Array]:
+def _nudged(
+    groups: Blocks, kind: BlockType, factors: list[Array], multipliers: list[Array], norm: float
+) -> tuple[list[Array], Array]:
     """The best factors [blocks, 1] near these for the multipliers [blocks, groups], and each block's error."""
-    nudges = like(1 + _NUDGES / np.float32(2 ** (groups.grid.element.bits - 1)), factors[0])
+    nudges = like(nudges_for(kind), factors[0])
     tried = [rounded_factors(each * nudges) for each in factors]
     products = [(f[:, None] * m[:, :, None]).reshape(-1, len(_NUDGES)) for f, m in zip(tried, multipliers, strict=True)]
     errors = _errors(groups, products, norm).reshape(*multipliers[0].shape, -1)
@@ -125,12 +127,17 @@ def _errors(groups: Blocks, products: list[Array], norm: float) -> Array:
     return groups.errors(Scales(products[0], zero_points), norm)
 
 
+def nudges_for(kind: BlockType) -> np.ndarray:
+    """The multiples of a block's factors to try once its multipliers are chosen."""
+    return np.asarray(1 + _NUDGES / np.float32(2 ** (kind.element.bits - 1)))
+
+
 @cache
-def _trials(kind: BlockType, candidates: int, is_weighted: bool) -> Trials:
-    """A weighted search looks further and closer: a peak in an unimportant column is cheap to clip."""
+def trials_for(kind: BlockType, candidates: int, is_measured: bool) -> Trials:
+    """With measured importance it looks further and closer: a peak in an unimportant column is cheap to clip."""
     if candidates == 1:
         return _NEAREST
-    count, width = candidates * (2 if is_weighted else 1), 1.5 if is_weighted else 1.0
+    count, width = candidates * (2 if is_measured else 1), 1.5 if is_measured else 1.0
     steps = 2**kind.element.bits - 1
     if kind.has_offsets:
         # A spiral that fills a Gaussian evenly, in how many steps the grid grows and how many it moves.
@@ -147,4 +154,4 @@ def _trials(kind: BlockType, candidates: int, is_weighted: bool) -> Trials:
         stretches = np.linspace(1 - 1.8 * width**1.5 / steps, 1.2 + 0.8 / steps, count // (1 + (steps < 16)))
         stretches = np.append(stretches, -(stretches + 1 / steps)) if steps < 16 else stretches
         shifts, factors = np.zeros_like(stretches), (1.14, 1.07)
-    return Trials(stretches.astype(np.float32), shifts.astype(np.float32), factors[: 1 + is_weighted])
+    return Trials(stretches.astype(np.float32), shifts.astype(np.float32), factors[: 1 + is_measured])
