@@ -47,6 +47,7 @@ class Shapes:
 
 
 LLAMA_3_8B = Shapes("LlamaForCausalLM", "llama", 4096, 14336, 8)
+SMOL_1_7B = Shapes("LlamaForCausalLM", "llama", 2048, 8192, 16, heads=16)
 QWEN3_30B_A3B = Shapes("Qwen3MoeForCausalLM", "qwen3_moe", 2048, 768, 4, experts=128)
 # The same attention, and one MLP as wide as the eight experts that a token passes.
 QWEN3_DENSE = Shapes("Qwen3ForCausalLM", "qwen3", 2048, 6144, 4)

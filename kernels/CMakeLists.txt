@@ -12,19 +12,28 @@ find_package(Threads REQUIRED)
 nanobind_add_module(_native NOMINSIZE
   module.cpp dispatch.cpp quantize_error.cpp
   bodies/avx2.cpp bodies/avx512.cpp bodies/neon.cpp bodies/portable.cpp)
-target_include_directories(_native PRIVATE .)
-target_link_libraries(_native PRIVATE Threads::Threads)
+# Only calibration needs the products.
+nanobind_add_module(_products NOMINSIZE
+  products/module.cpp products/avx2.cpp products/vnni.cpp products/portable.cpp)
 
 if(MSVC)
   set(avx2_flags /arch:AVX2)
   set(avx512_flags /arch:AVX512)
-  target_compile_options(_native PRIVATE /fp:precise)
+  set(vnni_flags /arch:AVX512)
+  set(float_flags /fp:precise)
 else()
   set(avx2_flags -mavx2 -mfma)
   set(avx512_flags -mavx512f -mavx512bw)
+  set(vnni_flags ${avx512_flags} -mavx512vnni)
   # The source says where a multiply and an add fuse, so that every compiler gives the same bits.
-  target_compile_options(_native PRIVATE -ffp-contract=off -fno-math-errno)
+  set(float_flags -ffp-contract=off -fno-math-errno)
 endif()
+
+foreach(module _native _products)
+  target_include_directories(${module} PRIVATE .)
+  target_link_libraries(${module} PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+  target_compile_options(${module} PRIVATE ${float_flags})
+endforeach()
 
 include(CheckCXXSourceCompiles)
 check_cxx_source_compiles("
@@ -33,11 +42,12 @@ check_cxx_source_compiles("
   #endif
   int main() {}" PTQ_TARGETS_X86_64)
 if(PTQ_TARGETS_X86_64)
-  set_source_files_properties(bodies/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
+  set_source_files_properties(bodies/avx2.cpp products/avx2.cpp PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
   set_source_files_properties(bodies/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
+  set_source_files_properties(products/vnni.cpp PROPERTIES COMPILE_OPTIONS "${vnni_flags}")
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION ptq_cli/kernel)
+install(TARGETS _native _products LIBRARY DESTINATION ptq_cli/kernel)
 
 file(GLOB presets CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/../configs/*.yaml")
 install(FILES ${presets} DESTINATION ptq_cli/configs)

@@ -108,6 +108,13 @@ def narrow_products(device: "torch.device") -> Iterator[None]:
         products.fp32_precision = before
 
 
+def has_amx() -> bool:
+    """Whether the CPU has tiles for bf16 products, which are several times as fast as its vectors."""
+    import torch
+
+    return bool(torch.cpu._is_amx_tile_supported())
+
+
 def free_memory() -> int:
     """The bytes that the machine has available, within what a container's limit leaves."""
     # Psutil would read the same line, but importing it takes 14 ms of every run.

@@ -10,20 +10,17 @@ from ptq_cli.base.devices import free_memory, gpu_memory
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import format_size
+from ptq_cli.calibration.drawing import FEWEST_HELD_BACK, draw_samples
 from ptq_cli.calibration.generate import SELF, SelfGeneratedSamples
-from ptq_cli.data import samples as data_samples
-from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
-from ptq_cli.data.samples import Batch, Dataset, Request, Sample, sha256_of
+from ptq_cli.data.samples import POSITIONS_IN_AN_IMAGE, TOKENS_PER_BATCH, Batch, Dataset, Request, Sample, sha256_of
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.distributed.worker import Worker
-from ptq_cli.models.architecture import whole_model
 from ptq_cli.models.code import ModelCode
-from ptq_cli.models.graph import is_expert
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 from ptq_cli.plan.plan import Plan
 from ptq_cli.plan.resources import LIBRARY_BYTES
-from ptq_cli.recipe.model import CalibrationKeys, GateKeys
+from ptq_cli.recipe.model import CalibrationKeys
 from ptq_cli.release.keys import arithmetic_key, digest, model_key
 from ptq_cli.release.manifest import Basis, CalibrationRecord
 
@@ -32,15 +29,15 @@ TUNING_USES = ("tune", "check")
 
 _HOLD_BACK_EVERY = 8
 _MOST_FOR_CHECKING = 12
-_FEWEST_HELD_BACK, _MOST_HELD_BACK = 4, 32
 # A verdict needs less certainty than a gate does.
-_TOKENS_FOR_A_VERDICT, _SHARE_FOR_A_VERDICT = (2048, 8192), 0.25
+_TOKENS_FOR_A_VERDICT, _SHARE_FOR_A_VERDICT = (2048, 8192), 0.125
 # The usual batch leaves a large GPU waiting for Python, and for its Hessians to be read and written.
 _GPU_BYTES_PER_BATCH, _MOST_BATCHES_IN_ONE = 10_000_000_000, 8
 _SEED_FOR_HELD_BACK = 1 << 20
 # Where the data has too few samples to give distillation fresh ones.
 _LEAST_FOR_DISTILLING = 0.25
-_POSITIONS_IN_AN_IMAGE = 256
+# Many short samples are written in fewer steps than a few long ones.
+_LONGEST_MIXED_IN = 256
 _NOT_MIXED = "No self-written text is mixed in"
 
 
@@ -72,29 +69,23 @@ class CalibrationData:
     def read(cls, plan: Plan, code: ModelCode, worker: Worker) -> "CalibrationData":
         """Reads the data, and raises InputError if it or the model does not suit the plan. All workers call it."""
         keys, device = plan.recipe.calibration or CalibrationKeys(), worker.backend.device
-        fresh = plan.recipe.distillation.fresh if plan.recipe.distillation else 0
-        request = Request(keys.data or "", keys.samples * (1 + fresh), keys.seq_len, keys.seed, keys.column)
-        gates = plan.recipe.gates or GateKeys()
-        spare = 0 if gates.data else min(_MOST_HELD_BACK, max(keys.samples, _FEWEST_HELD_BACK))
-        request = replace(request, spare=spare, needs_spare=gates.needs_data)
         stream = StreamedModel(plan.source, code, weights_of(plan.source))
         reader = Reader(stream.model, plan.source.folder, code.trusts_remote, plan.source)
-        # Probing for folds, and tuning, look at smaller differences than bf16 can show.
-        dtype = torch.float32 if plan.rescalings or plan.recipe.tuning else compute_dtype(plan.source, device)
+        dtype = torch.float32 if needs_float32(plan) else compute_dtype(plan.source, device)
         if plan.attentions and not reader.is_causal:
             raise InputError("kv_cache needs a causal language model. Remove it from the recipe.")
         if missing := [each.name for each in plan.layers if each.is_static and not stream.module(each.role.module)]:
             raise unobserved_error(missing, "are no modules of their own in the model, so no hook sees their input")
-        given = None if request.data == SELF else load_dataset(request, reader)
+        request, given = draw_samples(plan, reader)
         data = cls(plan, code, request, dtype, given, None, reader, arithmetic_key(worker))
         if given and request.spare and request.needs_spare and not given.held_back:
             raise InputError(f"{given.name} is too small to hold samples back for the gates. Give more, or --data.")
         if given is None:
             if not reader.is_causal:
                 raise InputError("--calib self needs a causal language model. Give this one a file of data.")
-            data = data._with_writing(reader, request.samples, reader.seq_len(keys.seq_len), device)
+            data = data._with_writing(reader, request.samples, reader.seq_len(request.seq_len), device)
         elif keys.self_written and given.is_text and reader.is_causal:
-            seq_len = max(sample.tokens for sample in given.samples)
+            seq_len = min(max(sample.tokens for sample in given.samples), _LONGEST_MIXED_IN)
             data = data._with_writing(reader, math.ceil(keys.self_written * data.tokens / seq_len), seq_len, device)
         count = len(given.samples) if given else request.samples
         if data._spare_share and not {FITTING_USES[0], *TUNING_USES} <= set(data._uses(count)):
@@ -112,12 +103,8 @@ class CalibrationData:
 
     @property
     def writing_host_bytes(self) -> int:
-        """The host's memory while the model writes text. It builds the model, also for a GPU."""
-        if (writing := self.writing) is None:
-            return 0
-        # transformers stacks experts that are stored one by one, while those are still held.
-        loading = writing.model_bytes * (1 + any(map(is_expert, self.plan.source.tensors)))
-        return max(loading, writing.nbytes * (writing.device == "cpu"))
+        """The host's memory while the model writes text."""
+        return self.writing.nbytes if self.writing and self.writing.device == "cpu" else 0
 
     def shortfall(self, worker: Worker) -> str | None:
         """A sentence on the memory that writing text lacks, unless the text is already in the cache."""
@@ -141,16 +128,16 @@ class CalibrationData:
     @property
     def tokens(self) -> int:
         """The positions in all samples: an estimate, for data that is no text."""
-        given = sum(each.tokens or _POSITIONS_IN_AN_IMAGE for each in self.given.samples) if self.given else 0
+        given = sum(each.tokens or POSITIONS_IN_AN_IMAGE for each in self.given.samples) if self.given else 0
         return given + (self.writing.tokens if self.writing else 0)
 
     @property
     def batch_tokens(self) -> int:
         """The positions in the largest batch."""
-        given = [each.tokens or _POSITIONS_IN_AN_IMAGE for each in self.given.samples] if self.given else []
+        given = [each.tokens or POSITIONS_IN_AN_IMAGE for each in self.given.samples] if self.given else []
         longest = max([*given, self.writing.seq_len if self.writing else 0])
         size = (self.plan.recipe.calibration or CalibrationKeys()).batch_size
-        usual = self.batch_factor * data_samples.TOKENS_PER_BATCH
+        usual = self.batch_factor * TOKENS_PER_BATCH
         return min(size * longest if size else max(longest, usual), self.tokens)
 
     @property
@@ -168,7 +155,8 @@ class CalibrationData:
     def _spare_share(self) -> float:
         """The share of the samples that is kept from rounding, for the steps after it."""
         recipe, count = self.plan.recipe, len(self.given.samples) if self.given else self.request.samples
-        fresh = max(1 - (recipe.calibration or CalibrationKeys()).samples / count, _LEAST_FOR_DISTILLING)
+        for_rounding = self.request.samples / (1 + (recipe.distillation.fresh if recipe.distillation else 0))
+        fresh = max(1 - for_rounding / count, _LEAST_FOR_DISTILLING)
         return max(recipe.tuning.share if recipe.tuning else 0, fresh if recipe.distillation else 0)
 
     def describe(self) -> dict[str, Any]:
@@ -218,7 +206,9 @@ class CalibrationData:
         """Samples that calibration has not seen, or where the data has none to spare, some that it has."""
         if self.given is None:
             assert self.writing is not None
-            writing = replace(self.writing, count=self.request.spare, seed=self.writing.seed + _SEED_FOR_HELD_BACK)
+            wanted = max(self.judged_tokens // self.writing.seq_len, FEWEST_HELD_BACK)
+            count = self.request.spare if self.request.needs_spare else min(self.request.spare, wanted)
+            writing = replace(self.writing, count=count, seed=self.writing.seed + _SEED_FOR_HELD_BACK)
             name, samples = SELF, replace(self, writing=writing)._written(progress)
         else:
             name, samples = (
@@ -228,7 +218,7 @@ class CalibrationData:
         if not self.request.needs_spare:
             tokens = sum(each.tokens for each in samples)
             samples = self.request.draw(
-                samples, max(len(samples) * self.judged_tokens // max(tokens, 1), _FEWEST_HELD_BACK)
+                samples, max(len(samples) * self.judged_tokens // max(tokens, 1), FEWEST_HELD_BACK)
             )
         is_held_back = self.given is None or self.given.held_back
         return Dataset(name, samples, None), "held-back samples" if is_held_back else "calibration samples"
@@ -256,10 +246,9 @@ class CalibrationData:
         assert writing is not None
 
         def load_model() -> Any:
-            weights = weights_of(source)
-            # Widened one by one, or the host would hold the model twice.
-            state = {name: _widened(weights.joined(name), writing.dtype) for name in weights.joined_shapes()}
-            return whole_model(source, self.code, state, writing.dtype).to(writing.device)
+            stream = StreamedModel(source, self.code, weights_of(source))
+            stream.prepare(writing.device, writing.dtype)
+            return stream.whole()
 
         return writing.samples(load_model, self._writer_key, progress)
 
@@ -283,8 +272,9 @@ class CalibrationData:
         return sorted(own, key=lambda batch: batch.number)
 
 
-def _widened(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    return tensor.to(dtype) if tensor.is_floating_point() and tensor.itemsize < dtype.itemsize else tensor
+def needs_float32(plan: Plan) -> bool:
+    """Probing for folds, and tuning, look at smaller differences than a narrower type can show."""
+    return bool(plan.rescalings or plan.recipe.tuning)
 
 
 def unobserved_error(names: list[str], cause: str) -> InputError:

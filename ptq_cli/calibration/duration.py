@@ -2,42 +2,49 @@
 
 import time
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
 from ptq_cli.base.devices import torch_threads
 from ptq_cli.calibration.data import CalibrationData
 from ptq_cli.distributed.worker import Worker
+from ptq_cli.kernel.products import float_product
 from ptq_cli.models.graph import expert_place
+from ptq_cli.models.products import integer_products_for
 from ptq_cli.plan.plan import Layer
+from ptq_cli.plan.resources import hidden_width
+from ptq_cli.plan.sampling import routed_share
 from ptq_cli.rounding.methods import MOST_COUPLED_ROWS
 
-# Of the rate of one large product, what whole runs reach. benchmarks/calibrated.py prints it.
-SHARE_OF_RATE = 0.55
+# Of the rate of one large product, what the passes reach, and what solving does. Both are from whole runs.
+_SHARES_OF_RATE = 0.7, 0.35
+# Norms, attention and Python take as long as float32 products would with rows this much wider, whatever the dtype.
+_BETWEEN_PRODUCTS = 300
 # Writing text multiplies few rows at a time.
 _WRITING_PASSES = 3
 _TUNED_TOKENS = 1024
 _SIDES = {"cpu": 768, "cuda": 4096}
-_ROUTED_KEYS = ("num_experts_per_tok", "moe_topk", "moe_k")
 
 
 def estimated_seconds(data: CalibrationData, worker: Worker) -> int:
     """A rough figure, which is meant to be within a factor of two."""
-    passes, solving = operations(data)
-    rates = (product_rate(worker.backend.device, dtype, worker.threads) for dtype in (data.dtype, torch.float32))
-    seconds = sum(count / rate for count, rate in zip((passes, solving), rates, strict=True))
-    return round(float(f"{seconds / SHARE_OF_RATE / worker.count:.2g}"))
+    (passes, solving), device = operations(data), worker.backend.device
+    narrow, exact = (product_rate(device, dtype, worker.threads) for dtype in (data.dtype, None))
+    seconds = passes / narrow / _SHARES_OF_RATE[0] + solving / exact / _SHARES_OF_RATE[1]
+    seconds += passes / exact * _BETWEEN_PRODUCTS / hidden_width(data.plan)
+    return round(float(f"{seconds / worker.count:.2g}"))
 
 
-def product_rate(device: str, dtype: torch.dtype, threads: int) -> float:
-    """Floating-point operations in a second, measured on a square product."""
+def product_rate(device: str, dtype: torch.dtype | None, threads: int) -> float:
+    """Operations in a second of a square product, as a model in `dtype` takes it, or else as the solver does."""
     side, seconds = _SIDES[device.partition(":")[0]], []
-    matrix = torch.ones(side, side, dtype=dtype, device=device)
+    matrix = torch.ones(side, side, dtype=dtype or torch.float32, device=device)
+    integers = dtype and integer_products_for(device, dtype)
     with torch_threads(threads):
+        packed = integers and integers.pack(matrix)
         for _ in range(3):
             start = time.perf_counter()
-            float((matrix @ matrix)[0, 0])
+            float((integers.linear(matrix, packed) if integers and packed else float_product(matrix, matrix))[0, 0])
             seconds.append(time.perf_counter() - start)
     return 2 * side**3 / min(seconds)
 
@@ -46,7 +53,7 @@ def operations(data: CalibrationData) -> tuple[float, float]:
     """Floating-point operations: those on activations, in the model's dtype, and those of solving, in float32."""
     plan, recipe, tokens = data.plan, data.plan.recipe, data.replayed_tokens
     config, layers = data.reader.text_config, plan.block_layers
-    share = _routed_share(config, layers)
+    share = routed_share(plan, config)
 
     def per_token(costs: Iterable[tuple[Layer, float]]) -> float:
         return sum(cost * (share if expert_place(layer.name) else 1) for layer, cost in costs)
@@ -73,10 +80,3 @@ def _solving(layer: Layer) -> float:
     # The sweep and the cost of nearest rounding each take half a product with the Hessian.
     products = 1 + keys.method.corrects + (keys.refinements or 0)
     return columns**3 / 3 + 2 * products * columns**2 * rows
-
-
-def _routed_share(config: Any, layers: list[Layer]) -> float:
-    """Of a layer's experts, the share that a token passes."""
-    experts = 1 + max((place.number for each in layers if (place := expert_place(each.name))), default=0)
-    chosen = next((count for key in _ROUTED_KEYS if isinstance(count := getattr(config, key, None), int)), 2)
-    return min(chosen / experts, 1)

@@ -28,9 +28,10 @@ from ptq_cli.data.samples import Sample, sha256_of
 from ptq_cli.models.architecture import quietly
 from ptq_cli.models.attention import quick_attention
 from ptq_cli.models.key_value_cache import AppendInPlace
+from ptq_cli.models.products import integer_products_for, large_linears
 
 SELF = "self"
-_SAMPLES_AT_ONCE, _GPU_BYTES_PER_BATCH = 32, 40_000_000_000
+_SAMPLES_AT_ONCE, _GPU_BYTES_PER_BATCH = 64, 40_000_000_000
 _CACHE_BYTES, _BYTES_PER_LOGIT = 2_000_000_000, 20
 _COMMON_TOKENS = 20_000
 _PLACEHOLDER = "ptq0placeholder"
@@ -53,7 +54,10 @@ class SelfGeneratedSamples:
 
     @property
     def model_bytes(self) -> int:
-        return self.dtype.itemsize * sum(each.numel() for each in self.reader.model.parameters())
+        model = self.reader.model
+        narrowed = list(large_linears(model)) if integer_products_for(self.device, self.dtype) else []
+        others = {weight for each in set(model.modules()).difference(narrowed) for weight in each.parameters(False)}
+        return sum(each.weight.numel() for each in narrowed) + self.dtype.itemsize * sum(map(Tensor.numel, others))
 
     @property
     def nbytes(self) -> int:
@@ -161,7 +165,7 @@ class _Sampler(LogitsProcessor):
 
 def _write(model: Any, openings: list[list[int]], seq_len: int, seed: int) -> Tensor:
     # The model's own settings would narrow the text, and an end token would cut it short.
-    model.generation_config = GenerationConfig(max_length=seq_len, pad_token_id=0)
+    model.generation_config = GenerationConfig(max_length=seq_len, pad_token_id=0, use_cache=True)
     starts = torch.tensor([opening[:1] for opening in openings], device=model.device)
     processors = LogitsProcessorList([_Sampler(openings, seed)])
     attention = quick_attention(model.device.type, model.dtype, is_writing=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.devices import torch_threads
 from ptq_cli.base.errors import InputError, listing
-from ptq_cli.calibration.data import TUNING_USES, CalibrationData, unobserved_error
+from ptq_cli.calibration.data import TUNING_USES, CalibrationData, needs_float32, unobserved_error
 from ptq_cli.calibration.sequential import BlockSolver
 from ptq_cli.calibration.stage import Solution
 from ptq_cli.calibration.stage_solver import StageSolver
@@ -116,6 +116,8 @@ class Calibration:
                 "transformers reshapes this model's tensors on loading, so it is held in memory whole."
             )
         stream.prepare(worker.backend.device, self._data.dtype, paths, inputs)
+        if not needs_float32(plan):
+            stream.multiply_in_integers()
         if plan.is_sequential:
             stream.pause_at(filter(None, map(stream.module, paths)))
         streams = [stream, stream.twin()] if plan.needs_original else [stream]

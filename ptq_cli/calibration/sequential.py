@@ -103,11 +103,10 @@ class BlockSolver:
         with hooked(tap_residuals(block, self._residuals)), contextlib.ExitStack() as closing:
             for each in waiting:
                 assert each.call is not None
-                # A block whose parts the model calls one by one cannot be run aside.
-                is_whole = each.call.module is block
-                # Running a block again for each of its experts would take too long.
-                is_kept = not is_whole or replay.reserve(int(dataflow.growth * each.call.nbytes)) or bool(experts)
-                is_real = not is_whole or (is_kept and not stages.will_tune)
+                # A block whose parts the model calls one by one cannot be run on a copy.
+                is_real = each.call.module is not block or not stages.will_tune
+                # Each expert reads all batches again.
+                is_kept = replay.reserve(int(dataflow.growth * each.call.nbytes)) or bool(experts)
                 walks.append(Walk(replay, each, stages.due.__contains__, is_real=is_real, is_kept=is_kept))
                 closing.callback(walks[-1].close)
             while stages.due and (name := _next_layer(walks, replay.world, not experts.isdisjoint(stages.due))):

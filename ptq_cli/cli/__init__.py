@@ -7,6 +7,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn, TextIO, cast
 
 import typer
@@ -24,6 +25,8 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # NumPy's BLAS starts a thread per core that ptq has no work for.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Calibration allocates large tensors again and again, and huge pages take far fewer faults.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1" if Path("/sys/kernel/mm/transparent_hugepage").exists() else "0")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     gc.set_threshold(100_000)  # imports make many objects and little garbage

@@ -1,6 +1,7 @@
 """Progress on stderr: bars on a terminal, plain lines in a log."""
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -37,13 +38,17 @@ class _Bars(_Lines):
     def __init__(self) -> None:
         import rich.progress
 
-        self.display = rich.progress.Progress(console=console(stderr=True), transient=True, redirect_stdout=False)
+        # The time left goes by all steps so far. One block of a large model takes longer than rich's own window.
+        self.display = rich.progress.Progress(
+            console=console(stderr=True), transient=True, redirect_stdout=False, speed_estimate_period=math.inf
+        )
 
     def start(self, label: str, total: int) -> None:
         self.display.start()  # not sooner, since a download draws its own bars
         for task in self.display.task_ids:
             self.display.remove_task(task)
         self._task = self.display.add_task(label, total=total)
+        self.display.advance(self._task, 0)  # so that the first step already gives a speed
 
     def advance(self, steps: int) -> None:
         self.display.advance(self._task, steps)

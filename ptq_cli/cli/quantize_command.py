@@ -68,8 +68,10 @@ def quantize(
         str | None,
         Option("--calib", metavar="DATA|self", help="Text, a table, images, audio, tensors or a dataset id."),
     ] = None,
-    samples: options.Samples = None,
-    seq_len: options.SeqLen = None,
+    samples: Annotated[
+        int | None, Option(min=1, metavar="N", help="How many samples to draw. The default follows the model's width.")
+    ] = None,
+    seq_len: Annotated[int | None, Option(min=2, metavar="N", help="Tokens in one. Default: 512 or 1024.")] = None,
     column: options.Column = None,
     self_written: Annotated[
         float | None,

@@ -33,8 +33,10 @@ def load_dataset(request: Request, reader: Reader) -> Dataset:
     for tokens in (sample.inputs["input_ids"] for sample in dataset.samples if "input_ids" in sample.inputs):
         if limit and tokens.numel() and not 0 <= tokens.min() <= tokens.max() < limit:
             raise InputError(f"{request.data} gives token ids outside the model's vocabulary of {limit}.")
-    if len(dataset.samples) < request.samples:
-        note = f"{dataset.name} gave {len(dataset.samples)} of the {request.samples} samples asked for."
+    wanted = request.count_for(each.tokens for each in dataset.samples)
+    # A count that follows from tokens is only as exact as the samples' mean length.
+    if len(dataset.samples) * (2 if request.tokens else 1) < wanted:
+        note = f"{dataset.name} gave {len(dataset.samples)} of the {wanted} samples asked for."
         return replace(dataset, notes=[*dataset.notes, note])
     return dataset
 

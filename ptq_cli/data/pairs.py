@@ -53,7 +53,8 @@ def pair_dataset(named: Dataset, files: Iterable[Path], columns: Columns, reques
     documents = [piece.document for piece in kept]
     if encoder_class(reader.folder) == "SentenceTransformer":  # which reads each text by itself
         documents = [Document(text, row=each.row) for each in documents for text in (each.content, each.second or "")]
-    chosen, others = request.draw_apart(documents)
+    lengths = (_sample(each, seq_len, reader).tokens for each in request.draw(documents))
+    chosen, others = request.draw_apart(documents, lengths)
     drawn, spare = ([_sample(each, seq_len, reader) for each in some] for some in (chosen, others))
     for row in {each.row for each, sample in zip(chosen, drawn, strict=True) if _is_cut(each, sample, seq_len, reader)}:
         count.use_partly(row, f"A sequence length of {seq_len} cuts off the end")

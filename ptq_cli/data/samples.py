@@ -2,8 +2,10 @@
 
 import hashlib
 import inspect
+import math
 import random
-from collections.abc import Mapping, Sequence
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -14,6 +16,9 @@ Item = TypeVar("Item")
 
 TOKENS_PER_BATCH = 1024
 _OTHERS_PER_BATCH = 4
+POSITIONS_IN_AN_IMAGE = 256
+# In the place of one of full length. Each shape is a batch, which costs time however short it is.
+_MOST_SHORT_SAMPLES = 32
 TOKEN_KEYS = ("input_ids", "decoder_input_ids")
 
 
@@ -29,6 +34,17 @@ class Request:
     """How many further samples to hold back, as far as there are any."""
     needs_spare: bool = False
     """Whether to hold back up to a quarter of the input even if that leaves fewer than `samples`."""
+    tokens: int | None = None
+    """If given, the number of samples is whatever gives so many. `samples` of full length would."""
+    others: int = 0
+    """With `tokens`, the number of samples that are no text. Only running one would show its positions."""
+
+    def count_for(self, lengths: Iterable[int] = ()) -> int:
+        """How many samples to draw among some of these `lengths`, which are none or zero for what is no text."""
+        if self.tokens is None:
+            return self.samples
+        mean = statistics.fmean(list(lengths) or [0])
+        return min(math.ceil(self.tokens / mean), _MOST_SHORT_SAMPLES * self.samples) if mean else self.others
 
     def draw(self, items: Sequence[Item], count: int | None = None) -> list[Item]:
         """`count` of `items`, by default `samples`, from across all of them and in their order."""
@@ -37,9 +53,9 @@ class Request:
             return [items[i * len(items) // count] for i in range(count)]
         return [items[i] for i in sorted(random.Random(self.seed).sample(range(len(items)), count))]
 
-    def draw_apart(self, items: Sequence[Item]) -> tuple[list[Item], list[Item]]:
+    def draw_apart(self, items: Sequence[Item], lengths: Iterable[int] = ()) -> tuple[list[Item], list[Item]]:
         """What `draw` gives, and other items to hold back."""
-        taken = self.draw(range(len(items)))
+        taken = self.draw(range(len(items)), self.count_for(lengths))
         rest = sorted(set(range(len(items))) - set(taken))
         spare = self.draw(rest, self.spare) if self.spare else []
         if self.needs_spare and (short := min(self.spare, len(items) // 4) - len(spare)) > 0:

@@ -55,7 +55,7 @@ def tensor_dataset(named: Dataset, path: Path, request: Request, reader: Reader)
         )
     if not everything:
         raise InputError(f"The attention mask of {path} hides every sample.")
-    drawn, spare = request.draw_apart(everything)
+    drawn, spare = request.draw_apart(everything, (each.tokens for each in everything))
     if longest := max(len(sample.inputs.get("input_ids", ())) for sample in drawn):
         reader.seq_len(longest)
     dropped = sum(sample.tokens for sample in everything) - sum(sample.tokens for sample in drawn)

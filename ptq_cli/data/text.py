@@ -68,7 +68,7 @@ def text_dataset(named: Dataset, files: Iterable[Path], suffix: str, request: Re
         raise count.none_usable()
     if is_running:
         windows = [window for window in windows if len(window.tokens) == room] or windows
-    drawn, spare = request.draw_apart(windows)
+    drawn, spare = request.draw_apart(windows, (len(each.tokens) + seq_len - room for each in windows))
     samples, held_back = ([_sample(each, before, after, reader) for each in some] for some in (drawn, spare))
     unknown = [window.label for window in drawn if window.label is not None and reader.class_of(window.label) is None]
     if unknown and request.seed is None and not reader.is_language_model:

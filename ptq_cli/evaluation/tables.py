@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ptq_cli.kernel.products import float_product
 from ptq_cli.models.streamed import StreamedModel
 
 # Constant, since the last bits of a product can depend on how it is divided.
@@ -56,7 +57,8 @@ class Table(nn.Parameter):
         stored, step = self._stored(), max(1, _VALUES_AT_ONCE // self.shape[1])
         outputs = inputs.new_empty((*inputs.shape[:-1], len(stored)))
         for start in range(0, len(stored), step):
-            outputs[..., start : start + step] = nn.functional.linear(inputs, stored[start : start + step].float())
+            rows = outputs.view(-1, len(stored))[:, start : start + step]
+            rows.copy_(float_product(inputs.reshape(len(rows), -1), stored[start : start + step].float().T))
         return outputs if bias is None else outputs.add_(bias)
 
 

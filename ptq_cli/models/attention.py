@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from ptq_cli.base.devices import deterministic
+from ptq_cli.base.devices import deterministic, has_amx
 
 _QUERIES_AT_ONCE = 128
 # A backward pass keeps every score.
@@ -26,7 +26,7 @@ def quick_attention(
     """A context for a model's own code, which does nothing where torch is as quick, and repeats its bits."""
     if device != "cpu":
         return _DeterministicAttention() if torch.is_grad_enabled() and not is_writing else deterministic("warn")
-    is_emulated = dtype == torch.bfloat16 and not getattr(torch.cpu, "_is_amx_tile_supported", bool)()
+    is_emulated = dtype == torch.bfloat16 and not has_amx()
     return _TiledAttention() if is_writing or is_emulated else contextlib.nullcontext()
 
 

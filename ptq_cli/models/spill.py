@@ -8,8 +8,9 @@ import sys
 import tempfile
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -40,32 +41,47 @@ class Spill:
         """Spills the large tensors in `arguments`, and those that `bring_back` returned to a GPU."""
         returned = [tensor for reference, _ in self._moved if (tensor := reference()) is not None]
         self._moved = []
-        for tensor in (*returned, *tensors_in(arguments)):
-            # An expanded tensor is larger than its storage, and copying it would cost memory.
-            is_small = not _WORTH_SPILLING <= tensor.nbytes <= tensor.untyped_storage().nbytes()
-            if is_small or tensor in self._shared or tensor.data_ptr() in self._maps.values():
+        for views in _by_storage((*returned, *tensors_in(arguments))):
+            storage, device = views[0].untyped_storage(), views[0].device
+            # A small part of a larger tensor would free nothing.
+            is_small = not _WORTH_SPILLING <= storage.nbytes() <= 2 * sum(each.nbytes for each in views)
+            if is_small or any(each in self._shared for each in views) or storage.data_ptr() in self._maps.values():
                 continue
-            if not tensor.is_cpu:
-                self._moved.append((weakref.ref(tensor), tensor.device))
-            tensor.data = self._mapped(tensor)
+            self._moved += [(weakref.ref(each), device) for each in views if not each.is_cpu]
+            _move(views, self._mapped)
         if hasattr(mmap, "MADV_DONTNEED"):
             for mapping in list(self._maps):
                 mapping.madvise(mmap.MADV_DONTNEED)
 
     def bring_back(self) -> None:
         """Returns spilled tensors to their GPU. On a CPU, the pages of a mapped file come back by themselves."""
-        for reference, device in self._moved:
-            if (tensor := reference()) is not None:
-                tensor.data = tensor.data.to(device)
+        moved = {tensor: device for reference, device in self._moved if (tensor := reference()) is not None}
+        for views in _by_storage(each for each in moved if each.is_cpu):
+            _move(views, partial(Tensor.to, device=moved[views[0]]))
 
     def _mapped(self, tensor: Tensor) -> Tensor:
         with _spilling(), tempfile.TemporaryFile() as file:
-            file.write(_bytes_of(tensor.cpu().contiguous()))
+            file.write(_bytes_of(tensor.cpu()))
             file.flush()
             mapping = mmap.mmap(file.fileno(), tensor.nbytes)
-        mapped = torch.frombuffer(mapping, dtype=tensor.dtype).view(tensor.shape)
+        mapped = torch.frombuffer(mapping, dtype=tensor.dtype)
         self._maps[mapping] = mapped.data_ptr()
         return mapped
+
+
+def _by_storage(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    groups: dict[object, dict[Tensor, None]] = {}
+    for tensor in tensors:
+        groups.setdefault((tensor.device, tensor.untyped_storage().data_ptr(), tensor.dtype), {})[tensor] = None
+    return [list(each) for each in groups.values()]
+
+
+def _move(views: list[Tensor], copy: Callable[[Tensor], Tensor]) -> None:
+    """Points views of one storage at a `copy` of it. They keep their strides, on which a result's last bits depend."""
+    first = views[0].detach()
+    moved = copy(first.as_strided([first.untyped_storage().nbytes() // first.itemsize], [1], 0))
+    for view in views:
+        view.data = moved.as_strided(view.shape, view.stride(), view.storage_offset())
 
 
 @dataclass

@@ -24,6 +24,7 @@ from ptq_cli.models.attention import quick_attention
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.experts import separate_experts
 from ptq_cli.models.graph import module_of
+from ptq_cli.models.products import IntegerLinears, integer_products_for, narrow_to_int8
 from ptq_cli.models.spill import Spill
 from ptq_cli.models.uploads import Uploads
 
@@ -102,6 +103,7 @@ class StreamedModel:
         self._pinned: list[nn.Module] = []
         self._tables: list[Tensor] = []
         self._spill = Spill(())
+        self._linears: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
 
     def prepare(self, device: str, dtype: torch.dtype, needed: Sequence[str] = (), inputs: Iterable[str] = ()) -> None:
         """Loads all but the blocks. A head is left out if the base model takes `inputs` and has all `needed` paths."""
@@ -141,8 +143,23 @@ class StreamedModel:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """A context for calling any part of the model."""
-        with blaming("The model's forward pass"), quick_attention(self.device, self.dtype):
+        with blaming("The model's forward pass"), quick_attention(self.device, self.dtype), self._linears:
             yield
+
+    def multiply_in_integers(self) -> None:
+        """Trades the last digits of a prepared float32 model's linear layers for speed, where a CPU gains by it."""
+        if products := integer_products_for(self.device, self.dtype):
+            self._linears = IntegerLinears(products)
+
+    def whole(self) -> nn.Module:
+        """The prepared model with all of its blocks loaded, and in 8 bits where `integer_products_for` has any."""
+        products = integer_products_for(self.device, self.dtype)
+        for part in (*self.blocks, self.model):
+            if part in self.blocks and self.is_streamed(part):
+                self._load(list(part.modules()))
+            if products:
+                narrow_to_int8(part, products)
+        return self.model
 
     def release_pages(self) -> None:
         self._spill.put_away([table for table in self._tables if table.is_cpu])
@@ -174,7 +191,9 @@ class StreamedModel:
         """The source's tensors that holding a block reads, without any stack of experts."""
         modules = block.modules() if self.is_streamed(block) else ()
         names = (self.source_of(each, key) for each in modules for key, _ in each.named_parameters(recurse=False))
-        return list(dict.fromkeys(name for name in names if name and name in self.weights.shapes))
+        return list(
+            dict.fromkeys(name for name in names if name and name in self.weights.shapes and name not in self.stand_ins)
+        )
 
     def module(self, path: str) -> nn.Module | None:
         try:

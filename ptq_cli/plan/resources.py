@@ -28,6 +28,7 @@ _HESSIAN_COPIES, _LAYER_COPIES, _TUNING_COPIES = 3, 10, 10
 _BATCH_TOKENS, _BATCH_COPIES, _LOGIT_COPIES = 1024, 6, 4
 _GRAPH_COPIES, _PER_FACTOR = 2, 40
 _JUDGED_POSITIONS = 256
+_PER_STORED_STATE = 1.125
 _TABLES = ("embedding", "head", *TOKEN_TABLES)
 # Only a run that is this far short is refused, since an estimate may be too high.
 _SURELY_SHORT = 0.6
@@ -128,8 +129,9 @@ def end_loss_disk_bytes(plan: Plan, tokens: int, itemsize: int) -> int:
     if not (layers := plan.end_loss_layers):
         return 0
     blocks = len({block_of(layer.name) for layer in plan.layers})
-    hessians = sum(rows * min(rows, MOST_COUPLED_ROWS) + tokens for rows in _costed_heights(layers))
-    return (blocks + 2) * tokens * hidden_width(plan) * itemsize + _FLOAT32 * hessians
+    hessians = sum(2 * rows * min(rows, MOST_COUPLED_ROWS) + _FLOAT32 * tokens for rows in _costed_heights(layers))
+    per_channel = blocks * _PER_STORED_STATE + 2 * itemsize
+    return int(tokens * hidden_width(plan) * per_channel) + hessians
 
 
 def _costed_heights(layers: list[Layer]) -> Iterable[int]:

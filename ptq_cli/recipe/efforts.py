@@ -1,6 +1,6 @@
 """What `effort` stands for."""
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ptq_cli.base.errors import InputError
 
@@ -9,14 +9,32 @@ Effort = Literal["fast", "normal", "best"]
 _WITH_DATA: dict[Effort, dict[str, Any]] = {
     "fast": {
         "method": "realign",
-        "calibration": {"samples": 32, "self_written": 0},
+        "calibration": {"self_written": 0},
         "rounding": {"end_loss": False, "refinements": 1},
     },
     "normal": {"method": "realign"},
     "best": {"method": "distill"},
 }
+
+
+class Counts(NamedTuple):
+    """How much data is drawn where the recipe has no `samples`."""
+
+    tokens_per_column: int
+    """Of the model's widest input. Self-written tokens count."""
+    tokens: tuple[int, int]
+    """The fewest and the most that are drawn."""
+    other_samples: int
+    """Of data that is no text."""
+
+
+DEFAULT_COUNTS: dict[Effort, Counts] = {
+    "fast": Counts(4, (12_288, 32_768), 32),
+    "normal": Counts(7, (12_288, 131_072), 128),
+    "best": Counts(28, (49_152, 262_144), 128),
+}
 EFFORT_KEYS = {"calibration": ("samples", "self_written"), "rounding": ("end_loss", "refinements")}
-"""All that any effort sets, beside the method."""
+"""All that any effort decides, beside the method."""
 
 
 def effort_keys(effort: Effort, has_data: bool) -> dict[str, Any]:

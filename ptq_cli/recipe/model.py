@@ -80,8 +80,10 @@ class CalibrationKeys(Section):
         None, description="A path, relative to the recipe; a Hugging Face dataset id; or self."
     )
     column: str | None = Field(None, description="The column of a table that holds the text or the messages.")
-    samples: PositiveInt = 128
-    seq_len: int | None = Field(None, ge=2, description="The default is 1024, or the model's limit.")
+    samples: PositiveInt | None = Field(None, description="The default follows the model's widest input.")
+    seq_len: int | None = Field(
+        None, ge=2, description="The default is 1024 or the model's limit, and 512 where few tokens are the default."
+    )
     batch_size: PositiveInt | None = None
     seed: int = Field(0, ge=0, lt=1 << 63)
     self_written: float = Field(

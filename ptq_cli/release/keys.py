@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from ptq_cli.base.devices import has_amx
 from ptq_cli.base.files import sha256
 from ptq_cli.base.version import __version__
 from ptq_cli.checkpoint.checkpoint import Checkpoint
@@ -33,7 +34,8 @@ def arithmetic_key(worker: Worker) -> str:
     import torch
 
     device = worker.backend.device
-    processor = [worker.backend.name, worker.threads] if device == "cpu" else torch.cuda.get_device_name(device)
+    cpu = [worker.backend.name, worker.threads, torch.cpu._is_vnni_supported(), has_amx()]
+    processor = cpu if device == "cpu" else torch.cuda.get_device_name(device)
     return digest([__version__, torch.__version__, version("transformers"), processor])
 
 

@@ -22,6 +22,7 @@ from ptq_cli.base.progress import Progress
 from ptq_cli.base.user_code import blaming
 from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from ptq_cli.models.rounded_storage import store_hidden_state
 from ptq_cli.models.spill import Scratch, Stored, return_freed_memory, tensors_in
 from ptq_cli.models.streamed import StreamedModel
 from ptq_cli.replay.replay import Pass, Replay
@@ -152,7 +153,10 @@ class BackwardReplay(Replay):
         visit, (given, structure) = self._visits[-1], tree_flatten((args, kwargs))
         tensors = {index: each for index, each in enumerate(given) if isinstance(each, Tensor)}
         origins = {index: get_gradient_edge(each) for index, each in tensors.items() if each.requires_grad}
-        arguments = [self._store(each, visit.scratch) if isinstance(each, Tensor) else each for each in given]
+        arguments = [
+            self._store(each, visit.scratch, is_hidden_state=index == 0) if isinstance(each, Tensor) else each
+            for index, each in enumerate(given)
+        ]
         versions = {id(each): each._version for each in tensors.values()}
         visit.calls.append(call := _Call(self.batch, module, arguments, structure, origins, _Gradients(visit.scratch)))
         self._is_inside = True
@@ -167,11 +171,12 @@ class BackwardReplay(Replay):
                 outputs[index] = _Cut.apply(self._anchor, [each], call.gradients, index)
         return tree_unflatten(outputs, structure)
 
-    def _store(self, tensor: Tensor, scratch: Scratch) -> Stored:
+    def _store(self, tensor: Tensor, scratch: Scratch, *, is_hidden_state: bool) -> Stored:
         """Every block is given the same masks and positions, which are stored once."""
         version, stored = self._stored.get(tensor, (None, None))
         if version != tensor._version:
-            self._stored[tensor] = tensor._version, (stored := scratch.store(tensor))
+            stored = store_hidden_state(scratch, tensor) if is_hidden_state else scratch.store(tensor)
+            self._stored[tensor] = tensor._version, stored
         assert isinstance(stored, Stored)
         return stored
 

@@ -7,6 +7,7 @@ memory. When all have paused, that block is loaded and they go on. A stream is o
 import contextlib
 import copy
 import operator
+import traceback
 import weakref
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -86,6 +87,11 @@ class Pass:
         assert self._coroutine.parent is not None
         self._coroutine.parent.switch(call)
 
+    def put_away(self) -> None:
+        """Spills all that the paused code holds in its variables."""
+        variables = [dict(frame.f_locals) for frame, _ in traceback.walk_stack(self._coroutine.gr_frame)]
+        self.spill.put_away([each for each in tensors_in(variables) if not isinstance(each, nn.Parameter)])
+
     def abandon(self) -> None:
         if self._coroutine:
             self._coroutine.throw()
@@ -150,7 +156,7 @@ class Replay:
         models = [stream.model for stream in self.streams]
         own = {tensor for model in models for tensor in (*model.parameters(), *model.buffers()) if not tensor.is_meta}
         self._passes = [[Pass(stream, batch, Spill(own)) for stream in self.streams] for batch in self._batches]
-        progress.start(label, len(self.streams[0].blocks) * len(self._batches))
+        progress.start(label, len(self.streams[0].blocks))
         with torch.set_grad_enabled(with_gradients), contextlib.ExitStack() as stack:
             for stream in self.streams:
                 for block in stream.blocks:
@@ -219,7 +225,7 @@ class Replay:
             for passes in self._passes:
                 if ready := [each for each in passes if each.call and each.call.block is each.stream.resident]:
                     yield from self._advance(passes, ready)
-                    progress.advance(1)
+        progress.advance(1)
 
     def _advance(self, passes: list[Pass], ready: list[Pass]) -> Iterator[Outputs]:
         """Steps those of one batch's `passes` that are `ready`, and yields the outputs once all have ended."""

@@ -22,7 +22,7 @@ class Stop(Call):
 
 
 class Walk:
-    """One batch's way through a block: by its real pass, or by a side pass that restarts unless `is_kept`."""
+    """One batch's way through a block: by its real pass or a side pass, which waits on disk unless `is_kept`."""
 
     def __init__(self, replay: Replay, real: Pass, is_due: Callable[[str], bool], *, is_real: bool, is_kept: bool):
         self.batch = real.batch
@@ -35,6 +35,7 @@ class Walk:
         while not self._has_ended:
             self._pass = self._pass or self._real.aside()
             if isinstance(call := self._pass.call, Stop) and self._is_due(call.layer):
+                self._pass.spill.bring_back()
                 return call
             del call
             self._replay.step(self._pass)
@@ -42,9 +43,11 @@ class Walk:
         return None
 
     def rest(self) -> None:
-        """Frees the side pass between two stages, unless it is kept and has further to go."""
-        if not self._is_kept or self._has_ended:
+        """Frees what it can between two stages."""
+        if self._has_ended:
             self.close()
+        elif self._pass and not self._is_kept:
+            self._pass.put_away()
 
     def close(self) -> None:
         if self._pass and self._pass is not self._real:

@@ -6,10 +6,14 @@ What belongs to their inputs, such as a Hessian, then has a first axis with an e
 import torch
 from torch import Tensor
 
+from ptq_cli.kernel.products import float_product
+
 
 def times(factors: Tensor, values: Tensor) -> Tensor:
     """Each of `factors` [matrices, k, columns] times its own rows of `values`, as [k, rows]."""
-    return factors @ values if factors.ndim == 2 else side_by_side(factors @ by_matrix(values, len(factors)))
+    if factors.ndim == 2:
+        return float_product(factors, values)
+    return side_by_side(float_product(factors, by_matrix(values, len(factors))))
 
 
 def for_rows(per_column: Tensor, rows: int) -> Tensor:

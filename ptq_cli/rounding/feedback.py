@@ -122,7 +122,8 @@ def _cholesky(matrix: Tensor) -> bool:
     failure = torch.zeros((), dtype=torch.int32, device=matrix.device)
     for panel in panels(len(matrix), _CHOLESKY_PANEL if matrix.is_cpu else len(matrix)):
         done, rest, later = slice(panel.start), slice(panel.start, None), slice(panel.stop, None)
-        matrix[rest, panel].addmm_(matrix[rest, done], matrix[panel, done].T, alpha=-1)
+        if panel.start:
+            matrix[rest, panel].T.sub_(times(matrix[panel, done], matrix[rest, done].T))
         corner = matrix[panel, panel]
         torch.linalg.cholesky_ex(corner, out=(corner, failure))
         if failure:

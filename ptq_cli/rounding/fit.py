@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.formats.elements import ElementFormat, IntFormat
+from ptq_cli.rounding.batches import times
 from ptq_cli.rounding.feedback import FactoredHessian
 from ptq_cli.rounding.methods import RoundingKeys
 
@@ -47,7 +48,9 @@ class NormalEquations:
         """X'D for just those rows, in memory of its own, with the same Hessian."""
         if (term := self.cross_term) is None:
             return self
-        return NormalEquations(self.hessian, term @ weight[rows].T if self.is_of_inputs else term[:, rows].clone())
+        return NormalEquations(
+            self.hessian, times(term, weight[rows].T) if self.is_of_inputs else term[:, rows].clone()
+        )
 
 
 @dataclass(frozen=True)
@@ -115,8 +118,8 @@ def _solution(factored: FactoredHessian, parts: list[NormalEquations], weight: T
     if not parts[0].is_of_inputs:
         return factored.inverse_times(total)
     if len(weight) > len(total):
-        return factored.inverse_times(total) @ weight.T
-    return factored.inverse_times(total @ weight.T)
+        return times(factored.inverse_times(total), weight.T)
+    return factored.inverse_times(times(total, weight.T))
 
 
 def _shrink(correction: Tensor, limits: Tensor) -> Tensor:
@@ -146,7 +149,7 @@ def _held_back_step(
     change = factored.inverse_times(cross_term / (1 - share))
     # This converges on the solution without the held-back samples, which would flatter a fit that has seen them.
     for _ in range(_ITERATIONS):
-        change = factored.inverse_times(cross_term + held_back.hessian @ change + damping * share * change)
+        change = factored.inverse_times(cross_term + times(held_back.hessian, change) + damping * share * change)
     return round(float(_step_and_cost(change, held_back, limits)[0]), 2)
 
 
@@ -154,7 +157,7 @@ def _step_and_cost(change: Tensor, held_back: NormalEquations, limits: Tensor) -
     """The best factor for a `change`, and what the `held_back` samples' squared error then gains or loses."""
     _shrink(change, limits)
     assert held_back.cross_term is not None
-    curvature, slope = (held_back.hessian @ change * change).sum(), (terms := held_back.cross_term * change).sum()
+    curvature, slope = (times(held_back.hessian, change) * change).sum(), (terms := held_back.cross_term * change).sum()
     # Terms of random sign would add up to about their norm.
     step = (slope / curvature).nan_to_num(0, 0, 0).clamp(0, _MOST_STEP) * (slope > _BEYOND_CHANCE * terms.norm())
     return step, step * (step * curvature - 2 * slope)
@@ -187,7 +190,7 @@ def _choose_damping(
     for damping in dampings[world.shard(len(dampings))]:
         if factored := FactoredHessian.of(main.hessian.clone(), damping * unit):
             errors = factored.carry(made_up)
-            rounding = total = (held_back.hessian @ errors * errors).sum() * noise / _NOISE_ROWS
+            rounding = total = (times(held_back.hessian, errors) * errors).sum() * noise / _NOISE_ROWS
             if corrects and main.cross_term is not None:
                 total = total + _step_and_cost(factored.inverse_times(main.cross_term), held_back, limits)[1]
             costs[damping] = torch.stack([total, rounding]).tolist()

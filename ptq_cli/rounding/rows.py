@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ptq_cli.formats.quantized import joined
+from ptq_cli.kernel.products import float_product
 from ptq_cli.rounding.batches import by_matrix, side_by_side
 from ptq_cli.rounding.feedback import FactoredHessian, Rounded, panels
 
@@ -31,7 +32,7 @@ def solve_rows_in_turn(
     errors, parts, counts = ordered.new_empty(ordered.shape), [], []
     turns = list(panels(height, -(-height // blocks)))
     for rows in turns:
-        carried = errors[:, :, : rows.start] @ feedback[:, rows, : rows.start].mT
+        carried = float_product(errors[:, :, : rows.start], feedback[:, rows, : rows.start].mT)
         shift = torch.linalg.solve_triangular(feedback[:, rows, rows].mT, carried, upper=True, left=False)
         part, minmax_fallbacks = solve(side_by_side(ordered[:, :, rows] + shift).contiguous())
         errors[:, :, rows] = ordered[:, :, rows] - by_matrix(part.restored(), count)

@@ -1,7 +1,6 @@
 """Text that the model writes, mixed with the user's."""
 
 import errno
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,8 +11,6 @@ from support import TOKENS, save, tiny_model
 
 import ptq_cli
 from ptq_cli.calibration import generate
-from ptq_cli.calibration.data import CalibrationData
-from ptq_cli.checkpoint.checkpoint import open_checkpoint
 from ptq_cli.data.reader import Reader
 from ptq_cli.models.key_value_cache import AppendInPlace
 
@@ -93,14 +90,6 @@ def test_running_out_of_memory_while_writing_drops_no_text(monkeypatch, cache, t
     monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", mock.Mock(side_effect=error))
     with pytest.raises(ptq_cli.MachineError, match="The machine failed"):
         quantized(tiny(**ONE_BLOCK), method="mse", calibration=text)
-
-
-def test_the_hosts_copy_counts_when_a_gpu_writes(tiny):
-    model = tiny_model(**ONE_BLOCK)
-    writing = generate.SelfGeneratedSamples(Reader(model, tiny(), False), 1, 8, 0, torch.float32)
-    on_a_gpu = SimpleNamespace(device="cuda:0", model_bytes=writing.model_bytes, nbytes=writing.nbytes)
-    data = SimpleNamespace(writing=on_a_gpu, plan=SimpleNamespace(source=open_checkpoint(tiny(**ONE_BLOCK))))
-    assert CalibrationData.writing_host_bytes.fget(data) == sum(each.nbytes for each in model.parameters())
 
 
 def test_a_large_model_writes_only_when_asked(monkeypatch, tiny, planned, text):

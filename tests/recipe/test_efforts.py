@@ -6,9 +6,9 @@ from ptq_cli.recipe.merge import resolve, with_flags
 DATA = {"data": "self"}
 
 
-def test_more_effort_means_more_samples_and_steps():
+def test_more_effort_means_more_steps():
     fast, normal, best = (resolve(Recipe(effort=each, calibration=DATA)) for each in ("fast", "normal", "best"))
-    assert fast.calibration.samples < normal.calibration.samples == best.calibration.samples
+    assert (fast.calibration.self_written, normal.calibration.self_written) == (0, 0.5)
     assert [each.rounding.uses_end_loss for each in (fast, normal, best)] == [False, True, True]
     assert [each.method for each in (fast, normal, best)] == ["realign", "realign", "distill"]
     assert normal.given() == resolve(Recipe(calibration=DATA)).given() | {"effort": "normal"}

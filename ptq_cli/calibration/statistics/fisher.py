@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_numpy
 from ptq_cli.calibration.sensitivity import UNREACHED, Sensitivity
-from ptq_cli.calibration.statistics.sums import ProductSum
+from ptq_cli.calibration.statistics.sums import ProductSum, Terms
 from ptq_cli.calibration.statistics.tables import TableStatistics
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.models.graph import expert_place
@@ -37,7 +37,7 @@ class FisherSums:
         if self._input_of[name] == name and inputs.shape[1] == _channels(self._layers[name]):
             # A few huge tokens would otherwise own the Hessian.
             directions = nn.functional.normalize(inputs, dim=-1)
-            self._hessian(name).add(directions, directions)
+            self._hessian(name).add(Terms.of(directions))
         squares, gradient_squares = inputs.square(), gradients.square()
         if len(squares) != len(gradient_squares):  # a convolution with a stride
             squares, gradient_squares = squares.mean(dim=0, keepdim=True), gradient_squares.sum(dim=0, keepdim=True)

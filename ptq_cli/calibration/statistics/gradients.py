@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ptq_cli.calibration.statistics.sums import ProductSum
+from ptq_cli.calibration.statistics.sums import ProductSum, Terms
 from ptq_cli.distributed.process_group import ProcessGroup
+from ptq_cli.models.rounded_storage import store_hessian
 from ptq_cli.models.spill import Scratch, Stored
 from ptq_cli.rounding.slabs import output_tiles
 
@@ -51,9 +52,9 @@ class GradientMoments:
         norms = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=torch.float32)
         self._squared_norms[batch_number] = self._scratch.store(norms.square())
         self._norm_sums += torch.stack([norms.sum(), norms.square().sum()])
-        scaled = rows * norms.clamp(min=1e-30).rsqrt().to(rows.dtype)
+        factors = norms.clamp(min=1e-30).rsqrt()
         for tile, total in zip(self._tiles, self._sums, strict=True):
-            total.add(scaled[:, tile], scaled[:, tile])
+            total.add(Terms.of(rows[:, tile], factors))
 
     def costs(self, world: ProcessGroup) -> OutputCosts | str:
         """The costs from all workers' batches, or why there are none. All workers must call it."""
@@ -69,5 +70,5 @@ class GradientMoments:
             hessian = total.total().mul_(self._tiles[-1].stop / norms)  # the mean diagonal is now 1
             hessian.diagonal().mul_(1 + _DAMPING + _DAMPING_PER_CHANNEL_AND_POSITION * len(hessian) / positions)
             hessian.diagonal().add_(_FLOOR)
-            hessians.append(self._scratch.store(hessian))
+            hessians.append(store_hessian(self._scratch, hessian))
         return OutputCosts(hessians, self._squared_norms)

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from ptq_cli.calibration.statistics.gradients import token_weights
-from ptq_cli.calibration.statistics.sums import ProductSum
+from ptq_cli.calibration.statistics.sums import ProductSum, Terms
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
+from ptq_cli.kernel.products import float_product
 from ptq_cli.rounding.fit import NormalEquations
 
-_Sum = Literal["hessian", "input_error", "cross_term"]
-"""X'X; X'(X0 - X), for the original model's inputs X0; and X'D, for the amount D by which the outputs miss."""
+_Sum = Literal["hessian", "input_error", "cross_term", "target"]
+"""X'X; X'(X0 - X), for the original model's inputs X0; X'D, for the amount D by which the outputs miss; and X'T, for
+the outputs T that are wanted."""
 
 
 class Moments:
@@ -22,7 +24,7 @@ class Moments:
     """
 
     def __init__(self, weight: Tensor, dtype: torch.dtype = torch.float32) -> None:
-        """Inputs are rounded to `dtype`, as are each batch's cross terms. The Hessian's products stay in float32."""
+        """The factors of products may be rounded to `dtype`."""
         self._weight, self._dtype = weight, dtype
         self._sums: dict[_Sum, ProductSum] = {}
 
@@ -48,13 +50,12 @@ class Moments:
         self, inputs: Tensor, residual: Tensor, wanted: Tensor | None, costs: Tensor | None = None
     ) -> None:
         """Adds a batch in which the layer's output, without its bias, plus `residual` is to come to `wanted`."""
-        found = residual + self._outputs(inputs)
-        wanted = found if wanted is None else wanted
+        wanted = residual + self._outputs(inputs) if wanted is None else wanted
         # The next norm divides by this, and a few huge tokens would otherwise own the Hessian.
-        power = wanted.square().mean(dim=1, keepdim=True)
+        power = torch.linalg.vector_norm(wanted, dim=1, keepdim=True).square_() / wanted.shape[1]
         power = power.clamp(min=max(float(power.median()) / 100, 1e-30))
         factors = power.rsqrt() if costs is None else (token_weights(costs * power) / power).sqrt()
-        self._add(inputs, factors, cross_term=wanted - found)
+        self._add(inputs, factors, target=wanted - residual)
 
     def _outputs(self, inputs: Tensor) -> Tensor:
         return inputs.to(self._dtype) @ self._narrow_weight.T
@@ -64,13 +65,9 @@ class Moments:
         return self._weight.to(self._dtype)
 
     def _add(self, inputs: Tensor, factors: Tensor | None, **errors: Tensor) -> None:
-        def weighed(values: Tensor) -> Tensor:
-            return (values if factors is None else values * factors).to(self._dtype)
-
-        inputs = weighed(inputs)
-        self._sum("hessian").add(inputs, inputs)
+        self._sum("hessian").add(terms := Terms.of(inputs, factors, self._dtype))
         for name, values in errors.items():
-            self._sum(cast(_Sum, name)).add(inputs, weighed(values))
+            self._sum(cast(_Sum, name)).add(terms, terms.alike(values))
 
     def statistics(self, world: ProcessGroup = SINGLE_PROCESS) -> NormalEquations | None:
         """The sums over all workers' batches, or None if there were none. It frees them, so call it only once."""
@@ -83,9 +80,11 @@ class Moments:
             return self._sums.pop(name).total()
 
         # The largest goes last, when the others have shrunk.
-        input_error, cross_term = taken("input_error"), taken("cross_term")
+        input_error, cross_term, target = taken("input_error"), taken("cross_term"), taken("target")
         if (hessian := taken("hessian")) is None:
             return None
+        if target is not None:  # X'D = X'T - X'XW', so no position's output has to be computed
+            cross_term = target.sub_(float_product(hessian, self._weight.T))
         return NormalEquations(hessian, cross_term if input_error is None else input_error, input_error is not None)
 
     def _sum(self, name: _Sum) -> ProductSum:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ptq_cli.base.arrays import to_numpy
-from ptq_cli.calibration.statistics.sums import ProductSum
+from ptq_cli.calibration.statistics.sums import ProductSum, Terms
 from ptq_cli.kernel import _native
 
 
@@ -136,7 +136,7 @@ class Hessian:
     def update(self, values: Tensor) -> None:
         rows = values.flatten(0, 1)
         self._sum = self._sum or ProductSum(rows.shape[1], rows.shape[1], rows.device, is_symmetric=True)
-        self._sum.add(rows, rows)
+        self._sum.add(Terms.of(rows))
         self.count += len(rows)
 
     def merge(self, later: "Hessian") -> None:

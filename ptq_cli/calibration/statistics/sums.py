@@ -1,24 +1,52 @@
 """Sums of matrix products that do not depend on the order of their terms.
 
 Rounding with feedback is chaotic: a last bit of a Hessian flips a code, and every later layer is then rounded afresh.
-So each batch's product is taken in float32 or bf16, and added in float64, whose 29 spare bits all but always hold the
+So each batch's product is rounded to float32, and added in float64, whose 29 spare bits all but always hold the
 sum exactly, however the batches are divided among workers.
 """
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import product
 
 import torch
 from torch import Tensor
 
-from ptq_cli.base.devices import narrow_products
+from ptq_cli.base.devices import has_amx, narrow_products
+from ptq_cli.kernel.products import LEAST_SIDE, IntegerProducts, Packed, integer_products
 from ptq_cli.rounding.feedback import panels
 
 # The sides of tiles: the most for any, and for those on the diagonal, of which half is wasted.
 _TILES_ON_CPU, _TILES_ON_GPU = (1536, 192), (8192, 1536)
 
 _Tile = tuple[slice, slice]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """One side of a product: rows for positions, each times its factor, in the type that is fastest to multiply."""
+
+    values: Tensor | Packed
+    factors: Tensor | None
+    dtype: torch.dtype
+    products: IntegerProducts | None
+
+    @classmethod
+    def of(cls, rows: Tensor, factors: Tensor | None = None, dtype: torch.dtype | None = None) -> "Terms":
+        """`factors` are float32, [positions, 1]. The terms need be no finer than `dtype`, by default that of `rows`."""
+        dtype = dtype or rows.dtype
+        suits = rows.is_cpu and rows.shape[1] >= LEAST_SIDE and not (dtype == torch.bfloat16 and has_amx())
+        return cls(rows, factors, dtype, integer_products() if suits else None).alike(rows)
+
+    def alike(self, rows: Tensor) -> "Terms":
+        """The other side, for the same positions."""
+        if self.products:
+            values: Tensor | Packed = self.products.pack(rows.float().T, self.factors)
+        else:
+            # Products that were rounded to bf16 would make a Hessian indefinite. Its factors lose nothing by narrowing.
+            values = (rows if self.factors is None else rows * self.factors).to(self.dtype).float()
+        return Terms(values, self.factors, self.dtype, self.products)
 
 
 class ProductSum:
@@ -34,15 +62,16 @@ class ProductSum:
         self.packed = torch.zeros(sum(self._sizes), dtype=torch.float64, device=device)
         """The tiles, end to end. Two sums of one shape merge by adding these."""
 
-    def add(self, left: Tensor, right: Tensor) -> None:
-        """Adds left' right. A symmetric sum takes the same matrix twice."""
-        # Products that were rounded to bf16 would make a Hessian indefinite. Its factors lose nothing by narrowing.
-        is_widened = self._is_symmetric and left.dtype == torch.bfloat16
-        if is_widened:
-            left = right = left.float()
-        with narrow_products(left.device) if is_widened else contextlib.nullcontext():
+    def add(self, left: Terms, right: Terms | None = None) -> None:
+        """Adds left' right, or to a symmetric sum left' left."""
+        first, second = left.values, (right or left).values
+        with narrow_products(self.packed.device) if left.dtype == torch.bfloat16 else contextlib.nullcontext():
             for rows, columns, values in self._views():
-                values.add_(left[:, rows].T @ right[:, columns])
+                if isinstance(first, Tensor) and isinstance(second, Tensor):
+                    values.add_(first[:, rows].T @ second[:, columns])
+                else:
+                    assert left.products and isinstance(first, Packed) and isinstance(second, Packed)
+                    left.products.add_window(values, first, second, rows.start, columns.start)
 
     def total(self) -> Tensor:
         """The sum, as a new float32 matrix."""

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ptq_cli.calibration.statistics.sums import ProductSum
+from ptq_cli.calibration.statistics.sums import ProductSum, Terms
 from ptq_cli.distributed.process_group import ProcessGroup
 from ptq_cli.models.streamed import StreamedModel
 from ptq_cli.plan.plan import Layer
@@ -73,7 +73,7 @@ class TableMoments:
         """A few positions would own the sum, so each counts by its norm and not its square. The trace stays."""
         norms = rows.norm(dim=1, keepdim=True)
         rows = rows * (norms.square().sum() / (norms.sum() * norms).clamp(min=1e-30)).sqrt().where(norms > 0, 0)
-        self._sum.add(rows, rows)
+        self._sum.add(Terms.of(rows))
         self._positions += len(rows)
 
 

@@ -1,0 +1,110 @@
+"""What only a model of some width does: integer products, an 8-bit writer, and storage in few bits."""
+
+import pickle
+
+import pytest
+import torch
+from support import TOKENS, load_in_transformers, mean_kl, randn, relative_error, save, tiny_model, words
+
+import ptq_cli
+from ptq_cli.kernel.products import IntegerProducts, product_bodies
+from ptq_cli.models.products import Int8Weight, IntegerLinears, narrow_to_int8
+from ptq_cli.models.rounded_storage import store_hessian, store_hidden_state
+from ptq_cli.models.spill import Scratch
+
+PRODUCTS = IntegerProducts(product_bodies()[0])
+WIDE = {"hidden_size": 256, "intermediate_size": 320, "head_dim": 64}
+
+
+@pytest.fixture
+def multiplying(monkeypatch):
+    """Sets the products that calibration takes, whichever this processor would choose."""
+
+    def choose(products):
+        for module in ("models.products", "calibration.statistics.sums"):
+            monkeypatch.setattr(f"ptq_cli.{module}.integer_products", lambda: products)
+
+    return choose
+
+
+@pytest.mark.parametrize(("family", "settings"), [("llama", WIDE), ("gpt2", {"n_embd": 256})])
+def test_a_model_gives_its_outputs_and_gradients_in_integers(family, settings):
+    model = tiny_model(family, **settings).eval().requires_grad_(False)
+    embedded = randn(2, 40, 256).requires_grad_()
+
+    def run():
+        logits = model(inputs_embeds=embedded, use_cache=False).logits
+        return logits.detach(), *torch.autograd.grad(logits, embedded, randn(*logits.shape))
+
+    with IntegerLinears(PRODUCTS):
+        found = run()
+    assert all(1e-5 < relative_error(ours, theirs) < 3e-3 for ours, theirs in zip(found, run(), strict=True))
+
+
+def test_a_weight_that_changes_is_rounded_again():
+    layer, inputs = torch.nn.Linear(200, 200).requires_grad_(False), randn(3, 200)
+    with IntegerLinears(PRODUCTS):
+        for change in (
+            lambda: None,
+            lambda: layer.weight.mul_(2),
+            lambda: setattr(layer.weight, "data", randn(200, 200)),
+        ):
+            change()
+            assert relative_error(layer(inputs), inputs @ layer.weight.T + layer.bias) < 1e-3
+
+
+def test_an_8_bit_copy_predicts_as_the_model_does_and_its_weights_can_still_be_read():
+    model = tiny_model(**WIDE).eval().requires_grad_(False)
+    layer, expected = model.model.layers[0].mlp.up_proj, model(TOKENS).logits
+    weight = layer.weight.data
+    narrow_to_int8(model, PRODUCTS)
+    assert isinstance(layer.weight, Int8Weight) and layer.weight.packed.codes.nbytes == weight.numel()
+    assert 1e-4 < relative_error(model(TOKENS).logits, expected) < 0.03
+    assert layer.weight.shape == weight.shape and relative_error(layer.weight.T * 1, weight.T) < 0.01
+
+
+def test_integers_lose_nothing_and_spilling_changes_no_byte(tiny, tmp_path, multiplying, cache):
+    source = tiny(**WIDE)
+    (text := tmp_path / "text.txt").write_text(words(3000))
+    recipe = ptq_cli.Recipe(scheme="w3a16", calibration={"data": str(text), "samples": 16, "seq_len": 48})
+    for name, products, memory in (("floats", None, None), ("integers", PRODUCTS, None), ("spilled", PRODUCTS, 0)):
+        multiplying(products)
+        ptq_cli.quantize(source, tmp_path / name, recipe, activation_memory=memory, device="cpu")
+    written = {each.name: (each / "model.safetensors").read_bytes() for each in tmp_path.glob("*s") if each.is_dir()}
+    assert written["floats"] != written["integers"] == (tmp_path / "spilled" / "model.safetensors").read_bytes()
+    original, tokens = (
+        load_in_transformers(source),
+        torch.randint(4, 90, (16, 48), generator=torch.Generator().manual_seed(1)),
+    )
+    in_floats, in_integers = (
+        mean_kl(original, ptq_cli.load(tmp_path / each), tokens) for each in ("floats", "integers")
+    )
+    assert in_integers < 1.1 * in_floats
+
+
+def test_hidden_states_and_hessians_wait_in_few_bits_and_can_be_saved():
+    states, hessian = randn(2, 5, 256) * torch.logspace(-20, 20, 5)[:, None], (rows := randn(300, 256)).T @ rows
+    scratch = Scratch()
+    stored = store_hidden_state(scratch, states), store_hessian(scratch, hessian)
+    assert scratch.file.tell() < 0.29 * states.nbytes + 0.51 * hessian.nbytes
+    found, corner = (each.load() for each in pickle.loads(pickle.dumps(stored)))
+    assert ((found - states).abs().amax(dim=2) <= states.abs().amax(dim=2) / 250).all()
+    assert relative_error(corner, hessian) < 1e-3 and torch.equal(corner, corner.T)
+
+
+@pytest.mark.parametrize(
+    ("widest", "length", "keys", "samples"),
+    [
+        (128, 32, {}, 128),
+        (1024, 32, {}, 256),
+        (1024, 16, {}, 512),
+        (1024, 32, {"effort": "best", "method": "realign"}, 1024),
+        (8192, 32, {"effort": "fast"}, 1024),
+        (1024, 32, {"calibration": {"samples": 7}}, 7),
+    ],
+)
+def test_the_default_tokens_follow_the_widest_input(tiny, tmp_path, widest, length, keys, samples):
+    data = save(tmp_path / "tokens.safetensors", {"input_ids": torch.ones(1100, length, dtype=torch.long)})
+    recipe = ptq_cli.Recipe(**keys | {"calibration": keys.get("calibration", {}) | {"data": str(data)}})
+    plan = ptq_cli.quantize(tiny(intermediate_size=widest), tmp_path / "out", recipe, dry_run=True, device="cpu")
+    assert (plan["calibration"]["samples"], plan["calibration"]["tokens_used"]) == (samples, samples * length)
