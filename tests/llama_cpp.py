@@ -13,6 +13,9 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
+
+import ptq_cli
 
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-perplexity") and os.environ.get("CI") != "true",
@@ -98,3 +101,10 @@ def distance(gguf_file, model, text, length=64, windows=4, first_token=None):
     ours = model(tokens).logits[:, length // 2 : -1].float().log_softmax(-1)
     gain = (ours - theirs).gather(-1, tokens[:, length // 2 + 1 :, None]).mean()
     return float((ours.exp() * (ours - theirs)).sum(-1).mean()), float(gain.exp())
+
+
+def measured(file, folder, text):
+    """`distance`, from the release in `folder`."""
+    tokens = AutoTokenizer.from_pretrained(folder)("a").input_ids
+    model = ptq_cli.load(folder, dtype=torch.float32)
+    return distance(file, model, text, first_token=1 if tokens[0] == 1 else None)

@@ -95,9 +95,12 @@ _UNUSUAL = {
 
 def tiny_model(family="llama", dtype=torch.float32, **settings):
     name, defaults = _UNUSUAL.get(family, (None, _DECODER))
+    if "vision_config" in settings and not name:
+        name, defaults = "AutoModelForImageTextToText", {}
     config = transformers.AutoConfig.for_model(family, **defaults | settings)
     torch.manual_seed(0)
-    model = getattr(transformers, name)(config) if name else transformers.AutoModelForCausalLM.from_config(config)
+    builder = getattr(transformers, name or "AutoModelForCausalLM")
+    model = getattr(builder, "from_config", builder)(config)
     return model.to(dtype).eval()
 
 

@@ -29,6 +29,8 @@ class Option:
 def options_for(plan: Plan, requested: Recipe, budget: BudgetKeys) -> tuple[list[list[Option]], list[Layer]]:
     """Each set's menu of options, smallest first, and the layers whose scheme a rule of the recipe has settled."""
     candidates, settled = list(_candidates(plan, requested, budget)), picked_by(requested.rules, plan.graph)
+    uncalibrated = (each for each in plan.layers if each.role.kind == "uncalibrated")
+    settled |= {each.name for each in uncalibrated if plan.target.scheme_without_data(plan, each.name, each.scheme)}
     menus = []
     for names in plan.target.sets_of_one_scheme(plan):
         layers = [plan.by_name[name] for name in names]

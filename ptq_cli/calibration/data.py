@@ -12,6 +12,7 @@ from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import format_size
 from ptq_cli.calibration.drawing import FEWEST_HELD_BACK, draw_samples
 from ptq_cli.calibration.generate import SELF, SelfGeneratedSamples
+from ptq_cli.data.captions import with_captions
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import POSITIONS_IN_AN_IMAGE, TOKENS_PER_BATCH, Batch, Dataset, Request, Sample, sha256_of
 from ptq_cli.distributed.process_group import ProcessGroup
@@ -62,6 +63,7 @@ class CalibrationData:
     reader: Reader
     arithmetic: str
     """The key of what the last bits of running the model depend on."""
+    device: str
     batch_factor: int = 1
     """How many times the usual size the batches for fitting are."""
 
@@ -77,7 +79,7 @@ class CalibrationData:
         if missing := [each.name for each in plan.layers if each.is_static and not stream.module(each.role.module)]:
             raise unobserved_error(missing, "are no modules of their own in the model, so no hook sees their input")
         request, given = draw_samples(plan, reader)
-        data = cls(plan, code, request, dtype, given, None, reader, arithmetic_key(worker))
+        data = cls(plan, code, request, dtype, given, None, reader, arithmetic_key(worker), device)
         if given and request.spare and request.needs_spare and not given.held_back:
             raise InputError(f"{given.name} is too small to hold samples back for the gates. Give more, or --data.")
         if given is None:
@@ -190,7 +192,7 @@ class CalibrationData:
             written = self._written(progress)
             dataset = Dataset(SELF, written, None, written[0].tokens)
             return Samples(dataset, CalibrationRecord(**record | dataset.describe()))
-        dataset = given
+        dataset = replace(given, samples=with_captions(given.samples, self.reader, self.device, progress))
         if self.writing:
             try:
                 written = self._written(progress)
@@ -199,7 +201,7 @@ class CalibrationData:
                 dataset = replace(dataset, notes=[*dataset.notes, f"{_NOT_MIXED}: {error}"])
             else:
                 record["self_written"]["samples_sha256"] = sha256_of(written)
-                dataset = replace(dataset, samples=given.samples + written)
+                dataset = replace(dataset, samples=dataset.samples + written)
         return Samples(dataset, CalibrationRecord(**record))
 
     def for_judging(self, progress: Progress) -> tuple[Dataset, Basis]:
@@ -216,10 +218,9 @@ class CalibrationData:
                 self.given.held_back or self.request.draw(self.given.samples, self.request.spare),
             )
         if not self.request.needs_spare:
-            tokens = sum(each.tokens for each in samples)
-            samples = self.request.draw(
-                samples, max(len(samples) * self.judged_tokens // max(tokens, 1), FEWEST_HELD_BACK)
-            )
+            count = len(samples) * self.judged_tokens // max(sum(each.tokens for each in samples), 1)
+            seen, samples = [x for x in samples if x.pictures], self.request.draw(samples, max(count, FEWEST_HELD_BACK))
+            samples += [] if any(each.pictures for each in samples) else seen[:1]
         is_held_back = self.given is None or self.given.held_back
         return Dataset(name, samples, None), "held-back samples" if is_held_back else "calibration samples"
 
@@ -234,12 +235,16 @@ class CalibrationData:
 
     def shared_samples(self, worker: Worker) -> Samples:
         """`samples` for every worker, of whom only the leader writes."""
-        if not self.writing:
+        if not (self.writing or self._lacks_captions):
             return self.samples(worker.progress)
         own = self.samples(worker.progress) if worker.world.is_leader else None
         samples = worker.world.first_given(own)
         assert samples is not None
         return samples
+
+    @property
+    def _lacks_captions(self) -> bool:
+        return self.given is not None and any(x.pictures and x.pictures.lacks_caption for x in self.given.samples)
 
     def _written(self, progress: Progress) -> list[Sample]:
         source, writing = self.plan.source, self.writing

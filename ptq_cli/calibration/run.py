@@ -169,7 +169,7 @@ class Calibration:
     ) -> dict[str, InputStats]:
         """The statistics of each layer that no block has solved, with the reason if it was meant to be."""
         live = {name: observed for name, observed in recorder.inputs.items() if observed.is_live}
-        remaining = [layer for layer in self._plan.layers if layer.name not in self._solved]
+        remaining = [layer for layer in self._plan.calibrated_layers if layer.name not in self._solved]
         starved = {name for name in with_module if is_starved(name, live.get(name))}
         others = [layer for layer in remaining if layer.name not in starved]
         if unseen := [layer.name for layer in others if layer.is_static and layer.name not in live]:

@@ -108,7 +108,9 @@ def run_teacher(
         outputs, gradient = (kl_probe if is_kl else error_probe)(
             output, torch.Generator().manual_seed(replay.batch.number)
         )
-        fisher.count(outputs.shape[:-1].numel())
+        if (counted := replay.batch.predicts_text) is not None:
+            gradient.mul_(counted.to(gradient.device)[..., None])
+        fisher.count(outputs.shape[:-1].numel() if counted is None else int(counted.sum()))
         return outputs, gradient
 
     observers, ends = _together(costs.observers, fisher.observers), _together(costs.ends, fisher.ends)

@@ -16,6 +16,7 @@ from ptq_cli.base import limits
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.files import reading
 from ptq_cli.checkpoint import hub
+from ptq_cli.checkpoint.file_names import without_shard
 from ptq_cli.checkpoint.header import PICKLE_ADVICE, StoredTensor, read_header
 from ptq_cli.checkpoint.stamps import Stamp
 
@@ -143,7 +144,7 @@ def is_gguf(path: str | os.PathLike[str]) -> bool:
 
 
 def manifest_beside(file: Path) -> Path:
-    return file.with_name(f"{file.name}.{MANIFEST}")
+    return file.with_name(f"{without_shard(file).name}.{MANIFEST}")
 
 
 def config_dtype(config: dict[str, Any] | None) -> str | None:

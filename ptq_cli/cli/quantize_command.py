@@ -108,7 +108,9 @@ def quantize(
         int | None, Option(min=1, max=1024, metavar="N", help="Processes on this machine, such as one for each GPU.")
     ] = None,
     max_memory: Annotated[str | None, Option(metavar="SIZE", help="Keep each process under this.")] = None,
-    max_shard_size: Annotated[str, Option(metavar="SIZE", help="The size of the weight files.")] = "5GB",
+    max_shard_size: Annotated[
+        str | None, Option(metavar="SIZE", help="The size of the weight files. Default: 5GB, and one GGUF file.")
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and write no model.")] = False,
     force: options.Force = False,
     junit: options.Junit = None,
@@ -140,8 +142,9 @@ def quantize(
         process_group_for(None if dry_run else workers, context.obj) as world,
         reporting(world.is_leader) as progress,
     ):
-        activations, memory = (None if size is None else parse_size(size) for size in (activation_memory, max_memory))
-        delivery = Delivery(parse_size(max_shard_size), card, base_model, name, include or (), force, dry_run)
+        sizes = activation_memory, max_memory, max_shard_size
+        activations, memory, shards = (None if size is None else parse_size(size) for size in sizes)
+        delivery = Delivery(shards, card, base_model, name, include or (), force, dry_run)
         worker = Worker.of(world, workers or 1, device, threads, activations, memory, progress)
         document = quantize_as(worker, source, output, recipe, ModelCode.of(model_factory, trust_remote_code), delivery)
     if not world.is_leader:

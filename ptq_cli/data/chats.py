@@ -11,7 +11,7 @@ CALLS = ("tool_calls", "function_call")
 
 _SPEAKERS = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 _PART_KEYS = {"type", "text", "image", "audio", "video"}
-_MEDIA = re.compile("image|audio|video|file")
+_OTHER_MEDIA = "audio|video|file"
 
 
 class UnusableRowError(ValueError):
@@ -73,11 +73,19 @@ def _message(turn: Message) -> Message:
     turn |= {key: unquoted(turn[key]) for key in CALLS if key in turn}
     if turn.get("content", []) == [] and not any(map(turn.get, CALLS)):
         raise UnusableRowError("has a message with neither content nor a tool call")
-    if is_parts(turn.get("content")) and any(map(_is_media, turn["content"])):
-        raise UnusableRowError("has a message with a part that is not text, such as an image")
+    if is_parts(turn.get("content")) and any(_is_media(each, _OTHER_MEDIA) for each in turn["content"]):
+        raise UnusableRowError("has a message with a part that is neither text nor a picture")
     return turn
 
 
-def _is_media(part: object) -> bool:
+def is_picture(part: object) -> bool:
+    return _is_media(part, "image")
+
+
+def has_picture(message: Message) -> bool:
+    return is_parts(message.get("content")) and any(map(is_picture, message["content"]))
+
+
+def _is_media(part: object, kinds: str) -> bool:
     names = [part.get("type"), *(key for key, each in part.items() if each)] if isinstance(part, dict) else []
-    return any(_MEDIA.search(str(each)) for each in names)
+    return any(re.search(kinds, str(each)) for each in names)

@@ -1,14 +1,15 @@
 """From a table's rows to documents: texts and chats. Every row is used, or counted with a reason."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.text import folded
-from ptq_cli.data.chats import Message, UnusableRowError, is_chat, messages_in, objects_in, unquoted
+from ptq_cli.data.chats import Message, UnusableRowError, has_picture, is_chat, messages_in, objects_in, unquoted
+from ptq_cli.data.pictures import ASK_FOR_A_CAPTION, COLUMNS, Picture, with_pictures
 from ptq_cli.data.tables import Row, read_rows
 
 _CHATS = ("messages", "conversations", "conversation")
@@ -33,6 +34,7 @@ class Document:
     """Whether the chat is a prompt and its reply, which a model without a chat template reads as one text."""
     second: str | None = None
     """The other text of a pair."""
+    pictures: tuple[Picture, ...] = ()
 
 
 @dataclass
@@ -82,18 +84,21 @@ class RowCount:
         return InputError(f"No row can be used. {' '.join(self.sentences()[:2])}")
 
 
-def read_documents(files: Iterable[Path], column: str | None, count: RowCount) -> Iterator[Document]:
+def read_documents(files: Iterable[Path], column: str | None, count: RowCount, sees: bool) -> Iterator[Document]:
     """Yields a document for each usable row. Raises InputError at the end if no row had a column to read."""
-    wanted = (folded(column),) if column else (*_WHOLE, *_PROMPTS, *_REPLIES)
+    wanted = (folded(column),) if column else (*_WHOLE, *_PROMPTS, *_REPLIES, *["caption"] * sees)
     names: dict[str, None] = {}
     for path in files:
-        for row in read_rows(path, wanted, (*_CONTEXTS, *LABELS, *_OPTIONS, "system")):
+        for row in read_rows(path, wanted, (*_CONTEXTS, *LABELS, *_OPTIONS, "system", *COLUMNS * sees)):
             count.read += 1
             names |= dict.fromkeys(row) if len(names) < _MOST_COLUMNS else {}
             keys = _folded_names(tuple(row), count.name, column)
             rest = {key: row[own] for key, own in keys.items() if not is_empty(row[own])}
             try:
-                document = _document(rest, column and folded(column), count.read)
+                shown = next((rest.pop(each) for each in COLUMNS * sees if each in rest), None)
+                is_captioned = shown is not None and "caption" in rest and rest.keys().isdisjoint(wanted[:-1])
+                document = _document(rest, folded(column) if column else "caption" * is_captioned, count.read)
+                document = _with_pictures(document, shown, path, sees)
             except UnusableRowError as reason:
                 count.skip(count.read, str(reason))
                 continue
@@ -104,6 +109,17 @@ def read_documents(files: Iterable[Path], column: str | None, count: RowCount) -
     if not any(folded(each) in wanted for each in names) and count.read == sum(count.skipped.values()):
         lacking, columns = f"column {column!r}" if column else "text column", listing(map(repr, names), 12)
         raise InputError(f"{count.name} has no {lacking}. Its columns are {columns}; name one with --column.")
+
+
+def _with_pictures(document: Document, column: object, table: Path, sees: bool) -> Document:
+    content = document.content
+    if column is None and (isinstance(content, str) or not any(map(has_picture, content))):
+        return document
+    if not sees:
+        raise UnusableRowError("has a picture, which this model cannot see")
+    chat = [ASK_FOR_A_CAPTION, *_turns(content, "assistant")] if isinstance(content, str) else content
+    messages, pictures = with_pictures(chat, column, table, document.row)
+    return replace(document, content=messages, pictures=pictures)
 
 
 @lru_cache(64)

@@ -1,10 +1,11 @@
 """A folder of images. A class may be given by each image's folder, or by its file name."""
 
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.data.files import named_by_files
@@ -27,7 +28,7 @@ def image_dataset(folder: Path, paths: list[Path], request: Request, reader: Rea
     name, contents = named_by_files(folder, paths)
     samples, series = [], []
     for path, label in zip([*drawn, *spare], [*labels, *[None] * len(spare)], strict=True):
-        image, has_frames = _read(path, "L" if getattr(reader.config, "num_channels", 3) == 1 else "RGB")
+        image, has_frames = read_image(path, str(path), "L" if getattr(reader.config, "num_channels", 3) == 1 else "RGB")
         inputs = {key: tensor[0] for key, tensor in reader.image_processor(image, return_tensors="pt").items()}
         samples.append(Sample(inputs, None if label is None else torch.tensor(label)))
         series += [path.name] * has_frames
@@ -35,22 +36,23 @@ def image_dataset(folder: Path, paths: list[Path], request: Request, reader: Rea
     return Dataset(name, samples[: len(drawn)], contents, notes=notes, held_back=samples[len(drawn) :])
 
 
-def _read(path: Path, mode: str) -> tuple[Image.Image, bool]:
+def read_image(source: Path | IO[bytes], name: str, mode: str = "RGB") -> tuple[Image.Image, bool]:
     """The image in that mode, and whether the file has further frames."""
     try:
-        with Image.open(path) as file:
-            return _in_bytes(ImageOps.exif_transpose(file), path).convert(mode), getattr(file, "is_animated", False)
+        with Image.open(source) as file:
+            return _in_bytes(ImageOps.exif_transpose(file), name).convert(mode), getattr(file, "is_animated", False)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{path} is not a readable image ({error}). Remove or replace it.") from None
+        cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
+        raise InputError(f"{name} is not a readable image ({cause}). Remove or replace it.") from None
 
 
-def _in_bytes(image: Image.Image, path: Path) -> Image.Image:
+def _in_bytes(image: Image.Image, name: str) -> Image.Image:
     if (white := _WHITE.get(image.mode.partition(";")[0])) is None:
         return image
     values = np.asarray(image, np.float32)
     if not 0 <= values.min() <= values.max() <= white:
         raise InputError(
-            f"{path} has values from {values.min():g} to {values.max():g}, so ptq cannot tell which is white. "
+            f"{name} has values from {values.min():g} to {values.max():g}, so ptq cannot tell which is white. "
             "Save it with 8 or 16 bits, or give a file of tensors."
         )
     return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))

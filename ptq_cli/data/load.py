@@ -9,10 +9,11 @@ from pathlib import Path
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.files import reading, sha256
 from ptq_cli.checkpoint.hub import is_dataset_id
-from ptq_cli.data.files import files_in, format_of, with_suffixes
+from ptq_cli.data.files import files_in, format_of, named_by_files, with_suffixes
 from ptq_cli.data.hub import find_split
 from ptq_cli.data.images import IMAGE_SUFFIXES, image_dataset
 from ptq_cli.data.pairs import pair_dataset, paired_columns
+from ptq_cli.data.pictures import uncaptioned_dataset
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request
 from ptq_cli.data.splits import choose_split, shards_among, splits_by_name
@@ -63,7 +64,10 @@ def _of_folder(folder: Path, request: Request, reader: Reader) -> Dataset:
                 f"{folder} holds no audio. Give a folder of WAV, FLAC, MP3 or Ogg files, or a file of tensors."
             )
         dataset = audio_dataset(folder, used, request, reader)
-    elif (used := with_suffixes(paths, IMAGE_SUFFIXES)) and (reader.has_processor or not shards):
+    elif (used := with_suffixes(paths, IMAGE_SUFFIXES)) and reader.sees and not with_suffixes(paths, TABLE_SUFFIXES):
+        name, contents = named_by_files(folder, used)
+        dataset = uncaptioned_dataset(Dataset(name, [], contents), used, request, reader)
+    elif used and not reader.sees and (reader.has_processor or not shards):
         dataset = image_dataset(folder, used, request, reader)
     elif shards and reader.main_input == "input_ids":
         split, names, _ = choose_split(splits_by_name(shards), "", request.seed is None, str(folder))
@@ -71,6 +75,7 @@ def _of_folder(folder: Path, request: Request, reader: Reader) -> Dataset:
         contents = hashlib.sha256("".join(map(sha256, used)).encode()).hexdigest()
         named = Dataset(folder.resolve().name, [], contents, split=split or None)
         dataset = _of_files(named, used[0], used, request, reader)
+        used += with_suffixes(paths, IMAGE_SUFFIXES) if any(each.pictures for each in dataset.samples) else []
     else:
         kinds = "images, tables or text files" if reader.main_input == "input_ids" else "images"
         raise InputError(f"{folder} holds no {kinds}. Give a folder of those, or one file of text or tensors.")

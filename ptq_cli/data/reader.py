@@ -1,7 +1,7 @@
 """What a model needs in order to read data: its tokenizer or other processor, its limits and its classes."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch import nn
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.user_code import blaming
 from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.data.samples import Sample
 from ptq_cli.models.architecture import from_folder, quietly, text_config, whole_model
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.streamed import weights_of
@@ -29,6 +30,8 @@ class Reader:
     trusts_remote: bool
     source: Checkpoint | None = None
     """The checkpoint of a `model` that is streamed."""
+    captioned: dict[str, Sample] = field(default_factory=dict)
+    """The samples whose pictures it has captioned, by their hashes before that."""
 
     @property
     def config(self) -> Any:
@@ -70,6 +73,21 @@ class Reader:
     @property
     def reads_audio(self) -> bool:
         return self.main_input in ("input_features", "input_values")
+
+    @property
+    def picture_tokens(self) -> tuple[int, ...]:
+        """The ids that hold a picture's place in a text."""
+        found = (getattr(self.config, key, None) for key in ("image_token_id", "image_token_index"))
+        return tuple({each for each in found if isinstance(each, int)})
+
+    @property
+    def sees(self) -> bool:
+        """Whether it is a chat model that reads pictures."""
+        return self.is_causal and self.has_processor and bool(self.picture_tokens)
+
+    @cached_property
+    def processor(self) -> Any:
+        return from_folder(transformers.AutoProcessor, "processor", self.folder, self.trusts_remote)
 
     @cached_property
     def feature_extractor(self) -> Any:

@@ -5,7 +5,7 @@ import inspect
 import math
 import random
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ _OTHERS_PER_BATCH = 4
 POSITIONS_IN_AN_IMAGE = 256
 # In the place of one of full length. Each shape is a batch, which costs time however short it is.
 _MOST_SHORT_SAMPLES = 32
+_FRAMING_TOKENS = 2
 TOKEN_KEYS = ("input_ids", "decoder_input_ids")
 
 
@@ -64,11 +65,28 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Pictures:
+    """Those of one sample, as their files. Their pixels can take 50 MB each, so they are made anew for each pass."""
+
+    files: tuple[bytes, ...]
+    encode: Callable[[tuple[bytes, ...]], dict[str, Tensor]]
+    by_token: tuple[str, ...]
+    """The keys of `encode`'s result that have a value for each token."""
+    token_ids: tuple[int, ...]
+    """Those that hold a picture's place."""
+    lacks_caption: bool = False
+
+    def inputs(self) -> dict[str, Tensor]:
+        return {key: each for key, each in self.encode(self.files).items() if key not in self.by_token}
+
+
+@dataclass(frozen=True)
 class Sample:
     """`inputs` are the model's keyword arguments, with no batch axis. `label` is a class, or a decoder's targets."""
 
     inputs: dict[str, Tensor]
     label: Tensor | None = None
+    pictures: Pictures | None = None
 
     @property
     def tokens(self) -> int:
@@ -82,10 +100,22 @@ class Batch:
     size: int
     number: int = 0
     use: str = "fit"
+    pictures: Pictures | None = None
+
+    @property
+    def predicts_text(self) -> Tensor | None:
+        """With pictures, the positions after the first of them whose logits are for a token of text."""
+        if self.pictures is None:
+            return None
+        is_picture = torch.isin(self.inputs["input_ids"], torch.tensor(self.pictures.token_ids))
+        # Tokens that only frame a picture or its tiles are no text either.
+        is_near = nn.functional.max_pool1d(is_picture.float(), 2 * _FRAMING_TOKENS + 1, 1, _FRAMING_TOKENS) > 0
+        return ~is_near & (is_picture.cumsum(dim=1) > 0)
 
     def run(self, model: nn.Module, device: str, dtype: torch.dtype) -> Any:
         # Copies, since a model may change its input in place.
-        inputs = {k: t.to(device, dtype if t.is_floating_point() else None, copy=True) for k, t in self.inputs.items()}
+        given = self.inputs | (self.pictures.inputs() if self.pictures else {})
+        inputs = {k: t.to(device, dtype if t.is_floating_point() else None, copy=True) for k, t in given.items()}
         parameters = inspect.signature(model.forward).parameters
         if len(inputs) == 1 and not inputs.keys() <= parameters.keys():
             return model(*inputs.values())
@@ -112,6 +142,7 @@ class Dataset:
 
     def describe(self) -> dict[str, Any]:
         rows = {"rows": self.rows, "rows_skipped": self.rows_skipped} if self.rows else {}
+        pictures = sum(len(each.pictures.files) for each in self.samples if each.pictures)
         return {
             "data": self.name,
             "data_sha256": self.data_sha256,
@@ -121,6 +152,7 @@ class Dataset:
             "tokens_used": sum(sample.tokens for sample in self.samples),
             "tokens_dropped": self.tokens_dropped,
             **rows,
+            **({"pictures": pictures} if pictures else {}),
             **({"split": self.split} if self.split else {}),
         }
 
@@ -132,9 +164,13 @@ class Dataset:
         Without a `size`, the batches of a use are larger than usual by its entry in `factors`.
         """
         shapes: dict[tuple[str, object], list[Sample]] = {}
-        for sample, use in zip(self.samples, uses or ["fit"] * len(self.samples), strict=True):
-            shapes.setdefault((use, tuple((key, t.shape) for key, t in sample.inputs.items())), []).append(sample)
+        # Those with pictures go first, since the first batch decides which block is next, and a tower has to be.
         batches: list[Batch] = []
+        for sample, use in zip(self.samples, uses or ["fit"] * len(self.samples), strict=True):
+            if sample.pictures:
+                batches.append(_stack([sample], len(batches), use))
+            else:
+                shapes.setdefault((use, tuple((key, t.shape) for key, t in sample.inputs.items())), []).append(sample)
         for (use, _), alike in shapes.items():
             factor, tokens = (factors or {}).get(use, 1), alike[0].tokens
             step = size or (max(1, factor * TOKENS_PER_BATCH // tokens) if tokens else factor * _OTHERS_PER_BATCH)
@@ -149,10 +185,13 @@ def sha256_of(samples: list[Sample]) -> str:
         for key, tensor in sample.inputs.items():
             digest.update(f"{key}{list(tensor.shape)}".encode())
             digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        for file in sample.pictures.files if sample.pictures else ():
+            digest.update(file)
     return digest.hexdigest()
 
 
 def _stack(samples: list[Sample], number: int, use: str) -> Batch:
     inputs = {key: torch.stack([sample.inputs[key] for sample in samples]) for key in samples[0].inputs}
     labels = [sample.label for sample in samples if sample.label is not None]
-    return Batch(inputs, torch.stack(labels) if len(labels) == len(samples) else None, len(samples), number, use)
+    stacked = torch.stack(labels) if len(labels) == len(samples) else None
+    return Batch(inputs, stacked, len(samples), number, use, samples[0].pictures)

@@ -66,6 +66,7 @@ def select(pieces: Iterable[Piece], request: Request, seq_len: int, is_endless: 
         document = piece.document
         text = document.content if isinstance(document.content, str) else str((document.content, document.options))
         size = len(text) + len(document.second or "") + _OBJECT_CHARACTERS
+        size += sum(len(each.source) for each in document.pictures if isinstance(each.source, bytes))
         # Multiples of the golden ratio are as evenly spread as any sequence can be, wherever it ends.
         priority, total = piece.number * _GOLDEN_RATIO % 1 if request.seed is None else chance.random(), total + size
         if priority > lowest:

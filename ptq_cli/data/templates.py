@@ -12,7 +12,7 @@ from itertools import product
 from typing import Any
 
 from ptq_cli.base.errors import is_device_failure, message_of
-from ptq_cli.data.chats import CALLS, Message, UnusableRowError, is_parts, text_of, unquoted
+from ptq_cli.data.chats import CALLS, Message, UnusableRowError, has_picture, is_parts, text_of, unquoted
 from ptq_cli.data.reader import Reader
 
 Form = Callable[[Message], Message]
@@ -131,7 +131,7 @@ def _as_it_is(message: Message) -> Message:
 
 
 def _as_text(message: Message) -> Message:
-    return message | {"content": text_of(message.get("content", ""))}
+    return _as_parts(message) if has_picture(message) else message | {"content": text_of(message.get("content", ""))}
 
 
 def _as_parts(message: Message) -> Message:

@@ -12,6 +12,7 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.data.chats import UnusableRowError, text_of
 from ptq_cli.data.documents import Document, RowCount, read_documents
 from ptq_cli.data.files import read_text
+from ptq_cli.data.pictures import picture_sample
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request, Sample
 from ptq_cli.data.selection import Piece, cut, piece_size, pieces_of, select
@@ -30,6 +31,14 @@ class _Window:
     label: object
 
 
+@dataclass(frozen=True, slots=True)
+class _Illustrated:
+    """A chat with pictures. It is not split, and its tokens are known only once the processor has seen them."""
+
+    text: str
+    document: Document
+
+
 def text_dataset(named: Dataset, files: Iterable[Path], suffix: str, request: Request, reader: Reader) -> Dataset:
     """`named` with samples drawn from the `files`, which are plain text or tables, as their `suffix` says."""
     seq_len, count, tokenizer = reader.seq_len(request.seq_len), RowCount(named.name), reader.tokenizer
@@ -43,7 +52,7 @@ def text_dataset(named: Dataset, files: Iterable[Path], suffix: str, request: Re
         lines = (line for path in files for line in read_text(path, by_line=True))
         pieces = pieces_of((Document(line.rstrip("\n")) for line in lines if not line.isspace()), size)
     else:
-        pieces = pieces_of(read_documents(files, request.column, count), size)
+        pieces = pieces_of(read_documents(files, request.column, count, reader.sees), size)
     kept, share = select(pieces, request, seq_len, is_endless=named.is_from_hub)
     if share < 1:
         whole = f"the start of {named.name}" if named.is_from_hub else named.name
@@ -55,8 +64,9 @@ def text_dataset(named: Dataset, files: Iterable[Path], suffix: str, request: Re
     if room < 1:
         raise InputError(f"A sequence length of {seq_len} leaves no room beside the special tokens. Raise --seq-len.")
     windows: list[_Window] = []
-    total = 0
-    for document, tokens in _tokenized(_as_texts(kept, reader, count), tokenizer):
+    total, chats = 0, ((_rendered(x.document, reader, count), x.document) for x in kept if x.document.pictures)
+    illustrated = [_Illustrated(text, document) for text, document in chats if text]
+    for document, tokens in _tokenized(_as_texts([x for x in kept if not x.document.pictures], reader, count), tokenizer):
         total += len(tokens)
         # A label belongs to the whole document, so a classifier reads only its start.
         end = min(len(tokens), room) if document.label is not None and not reader.is_language_model else len(tokens)
@@ -64,12 +74,24 @@ def text_dataset(named: Dataset, files: Iterable[Path], suffix: str, request: Re
         # Unlike a tokenizer, a processor adds its special tokens to a chat that does not start with one.
         is_chat = is_chat and (not reader.processor_template or tokens[:1].tolist() == [tokenizer.bos_token_id])
         windows += [_Window(tokens[start : start + room], is_chat, document.label) for start in range(0, end, room)]
-    if count.skipped and not windows:
+    if count.skipped and not (windows or illustrated):
         raise count.none_usable()
     if is_running:
         windows = [window for window in windows if len(window.tokens) == room] or windows
-    drawn, spare = request.draw_apart(windows, (len(each.tokens) + seq_len - room for each in windows))
-    samples, held_back = ([_sample(each, before, after, reader) for each in some] for some in (drawn, spare))
+
+    def sample(each: _Window | _Illustrated) -> Sample:
+        if isinstance(each, _Window):
+            return _sample(each, before, after, reader)
+        return picture_sample(each.text, each.document.pictures, seq_len, reader)
+
+    lengths = [len(each.tokens) + seq_len - room for each in windows]
+    lengths += [sample(each).tokens for each in illustrated[:1]] * len(illustrated)
+    chosen, spare = request.draw_apart([*illustrated, *windows], lengths)
+    for some, others in ((chosen, spare), (spare, chosen)):  # however few the rows with pictures are
+        if some and illustrated and not any(isinstance(each, _Illustrated) for each in some):
+            some[0] = next((each for each in illustrated if all(each is not other for other in others)), some[0])
+    samples, held_back = (list(map(sample, some)) for some in (chosen, spare))
+    drawn = [each for each in chosen if isinstance(each, _Window)]
     unknown = [window.label for window in drawn if window.label is not None and reader.class_of(window.label) is None]
     if unknown and request.seed is None and not reader.is_language_model:
         notes.append(f"Accuracy leaves out {len(unknown)} samples whose label, such as {unknown[0]!r}, is no class.")

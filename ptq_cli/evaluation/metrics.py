@@ -63,7 +63,8 @@ class Comparison:
             if len(targets := following[start : (start := start + len(p))]) < len(p):
                 raise InputError("The model gives logits for more positions than the data has tokens.")
             scores.append(_scores(p, q, targets))
-        self.samples += [each[:, :-1] for each in np.hsplit(np.hstack(scores), len(tokens))]
+        kept = slice(None) if batch.predicts_text is None else batch.predicts_text[0, :-1].numpy()
+        self.samples += [each[:, :-1][:, kept] for each in np.hsplit(np.hstack(scores), len(tokens))]
 
     def add(self, batch: Batch, outputs: list[Any]) -> None:
         original, quantized = map(main_output, outputs)

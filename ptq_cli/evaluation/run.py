@@ -1,7 +1,7 @@
 """Running a release and its source, side by side, one block at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -13,6 +13,7 @@ from ptq_cli.base.devices import (
 )
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress
+from ptq_cli.data.captions import with_captions
 from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import TOKEN_KEYS, Dataset
 from ptq_cli.evaluation.candidates import Candidate
@@ -49,6 +50,7 @@ class Runner:
         dataset = read(reader := Reader(original.model, source.folder, self.code.trusts_remote, source))
         comparison, embeddings = Comparison(reader), EmbeddingChanges(reader)
         with torch_threads(self.threads), device_failures():
+            dataset = replace(dataset, samples=with_captions(dataset.samples, reader, self.device, self.progress))
             self._prepare(original, quantized, candidate, dataset)
             quantizers = candidate.finish(quantized)
             watchers: list[RoutingChanges | LayerErrors] = [RoutingChanges(original, quantized)]

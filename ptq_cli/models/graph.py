@@ -12,13 +12,15 @@ from ptq_cli.checkpoint.stacks import is_stack
 Kind = Literal[
     "linear", "transposed linear", "convolution", "transposed convolution", "fused experts", "embedding",
     "head", "router", "norm", "bias", "integer", "dtype", "empty", "shared", "converted", "unused", "tower",
-    "other", "token embedding", "token head",
+    "other", "token embedding", "token head", "uncalibrated",
 ]  # fmt: skip
 
 TOKEN_TABLES: tuple[Kind, ...] = ("token embedding", "token head")
 """What an embedding and a head become in a plan that quantizes them. A tied pair counts as a head."""
 OUTPUT_AXES: dict[Kind, int] = {"linear": 0, "transposed linear": 1, "convolution": 0, "transposed convolution": 1}
-OUTPUT_AXES |= dict.fromkeys(TOKEN_TABLES, 0)
+APART: tuple[Kind, ...] = (*TOKEN_TABLES, "uncalibrated")
+"""The layers that no block's calibration sees. The last are rounded without data, as draft layers are."""
+OUTPUT_AXES |= dict.fromkeys(APART, 0)
 REASONS: dict[Kind, str] = {
     "embedding": "embedding",
     "head": "output head",

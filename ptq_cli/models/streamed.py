@@ -18,6 +18,7 @@ from ptq_cli.base.arrays import to_numpy, to_torch
 from ptq_cli.base.errors import InputError, require_fit
 from ptq_cli.base.user_code import blaming
 from ptq_cli.checkpoint.checkpoint import Checkpoint, Stack
+from ptq_cli.checkpoint.columns import Runs, columns_of, runs_of
 from ptq_cli.checkpoint.header import read_finite
 from ptq_cli.models.architecture import empty_model, is_optional, key_renamer, whole_model
 from ptq_cli.models.attention import quick_attention
@@ -38,6 +39,8 @@ class Weights:
     shapes: Mapping[str, Sequence[int]]
     read: Callable[[str], Tensor]
     stacks: Mapping[str, Stack] = field(default_factory=dict)
+    moved: Mapping[str, Runs] = field(default_factory=dict)
+    """The matrices that are read with their columns in another order, which their inputs then have to take too."""
 
     def joined(self, name: str) -> Tensor:
         """Reads a tensor. A stack of experts is put together from its parts."""
@@ -60,7 +63,12 @@ def weights_of(checkpoint: Checkpoint) -> Weights:
     def read(name: str) -> Tensor:
         return to_torch(read_finite(checkpoint.tensors[name]))
 
-    return Weights({name: tensor.shape for name, tensor in checkpoint.tensors.items()}, read, checkpoint.stacks)
+    moved = {name: runs for name, tensor in checkpoint.tensors.items() if (runs := runs_of(tensor))}
+    return Weights({name: tensor.shape for name, tensor in checkpoint.tensors.items()}, read, checkpoint.stacks, moved)
+
+
+def _with_inputs_moved(columns: Tensor, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return args[0].index_select(-1, columns), *args[1:]
 
 
 class StreamedModel:
@@ -113,6 +121,9 @@ class StreamedModel:
             for name, key in self._separate(self.model).items():
                 weight = nn.Parameter(self._placed(self.weights.read(name)), requires_grad=False)
                 self.model.get_submodule(module_of(key)).weight = weight
+        for key, name in ((key, name) for key, name in self.sources.items() if name in self.weights.moved):
+            columns = torch.tensor(columns_of(self.weights.moved[name], self._shapes[name][1]), device=device)
+            self.model.get_submodule(module_of(key)).register_forward_pre_hook(partial(_with_inputs_moved, columns))
         # Some models take no `use_cache` argument, and a cache would grow each time that a block is run aside.
         for config in (getattr(module, "config", None) for module in self.model.modules()):
             if isinstance(config, PreTrainedConfig) and getattr(config, "use_cache", False):

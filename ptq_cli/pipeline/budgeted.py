@@ -114,5 +114,5 @@ def _measured(draft: Job) -> tuple[Job, Mapping[str, Sensitivity]]:
     with torch_threads(worker.threads), device_failures(), np.errstate(all="ignore"):
         batches = data.own_batches(data.shared_samples(worker).dataset, worker.world)
         source, costed = EditedCheckpoint(plan.source.tensors), plan.costed_layers if is_shared else []
-        teacher = run_teacher(data, source, batches, worker, costs_of=costed, sensitivities_of=plan.layers)
+        teacher = run_teacher(data, source, batches, worker, costs_of=costed, sensitivities_of=plan.calibrated_layers)
     return replace(draft, teacher=teacher if is_shared else None), teacher.sensitivities

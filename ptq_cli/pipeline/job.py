@@ -34,13 +34,18 @@ _GPU_AT_ONCE = 3
 class Delivery:
     """The arguments of `quantize` that say what is written, and change no tensor."""
 
-    shard_bytes: int = DEFAULT_SHARD_BYTES
+    max_shard_size: int | None = None
+    """Without it, a folder's shards have the usual size, and a file is not split."""
     card: bool = False
     base_model: str | None = None
     name: str | None = None
     include: Sequence[str] = ()
     force: bool = False
     dry_run: bool = False
+
+    @property
+    def shard_bytes(self) -> int:
+        return DEFAULT_SHARD_BYTES if self.max_shard_size is None else self.max_shard_size
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from ptq_cli.base.sizes import format_duration, format_size
 from ptq_cli.budget.search import SizeSearch
 from ptq_cli.checkpoint.checkpoint import MANIFEST
 from ptq_cli.checkpoint.companions import CARD
-from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES
 from ptq_cli.distributed.process_group import SINGLE_PROCESS
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.code import Factory, ModelCode
@@ -50,7 +49,7 @@ def quantize(
     trust_remote_code: bool = False,
     device: str = "auto",
     threads: int | None = None,
-    max_shard_size: int = DEFAULT_SHARD_BYTES,
+    max_shard_size: int | None = None,
     activation_memory: int | None = None,
     max_memory: int | None = None,
     card: bool = False,
@@ -156,7 +155,8 @@ def _concluded(
     plan, release = job.plan, staging.new
     if isinstance(staging, FileStaging):
         release = staging.file
-        manifest = target_of(job.output).write_file(plan, staging.new, release, job.worker.progress)
+        most = job.request.delivery.max_shard_size
+        manifest = target_of(job.output).write_file(plan, staging.new, release, most, job.worker.progress)
     elif card:
         (release / CARD).unlink(missing_ok=True)  # the source's must not ship, even if the new one fails
         manifest = _with_card_recorded(release, manifest)

@@ -7,6 +7,7 @@ from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, config_dtype
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import ModuleGraph, module_of
+from ptq_cli.plan.drafts import notes_on_uncalibrated, settings_without_data, without_static_drafts
 from ptq_cli.plan.fused import work_units
 from ptq_cli.plan.groups import with_group_sizes
 from ptq_cli.plan.plan import Draft, Layer, Plan
@@ -47,7 +48,9 @@ def _proposed(source: Checkpoint, requested: Recipe, code: ModelCode, target: Ru
     plan = survey(source, recipe, code, target)
     plan = target.view(with_transforms(replace(plan, notes=notes + sizing + plan.notes)))
     settings, kept = select(plan.graph, recipe)
+    settings |= settings_without_data(plan, settings)
     plan = replace(plan, kept=kept).with_layers(_layer(plan, name, each) for name, each in settings.items())
+    plan = without_static_drafts(plan)
     plan = target.suit(with_group_sizes(target.narrow(plan)))
     for layer in plan.layers:
         layer.settings.check()
@@ -60,6 +63,7 @@ def _finished(plan: Plan) -> Plan:
     for layer in plan.layers:
         if taken := (layer.slots().keys() & plan.source.tensors.keys()) - {layer.name}:
             raise InputError(f"Quantizing {layer.name} would overwrite {listing(taken)}. Keep it with --ignore.")
+    plan = plan.noting(*notes_on_uncalibrated(plan))
     return replace(plan, recipe=_spelt_out(plan.recipe), units=work_units(plan.layers))
 
 

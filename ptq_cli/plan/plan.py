@@ -12,7 +12,7 @@ from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.formats.layout import Slot, WeightLayout, weight_layout
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.formats.static import KV_CACHE, input_stem, static_slots
-from ptq_cli.models.graph import OUTPUT_AXES, TOKEN_TABLES, ModuleGraph, Role, module_of
+from ptq_cli.models.graph import APART, OUTPUT_AXES, TOKEN_TABLES, ModuleGraph, Role, module_of
 from ptq_cli.plan.tables import equal_ties
 from ptq_cli.recipe.model import Recipe, Transform
 from ptq_cli.recipe.settings import LayerSettings
@@ -161,7 +161,11 @@ class Plan:
 
     @property
     def block_layers(self) -> list[Layer]:
-        return [each for each in self.layers if each.role.kind not in TOKEN_TABLES]
+        return [each for each in self.layers if each.role.kind not in APART]
+
+    @property
+    def calibrated_layers(self) -> list[Layer]:
+        return [each for each in self.layers if each.role.kind != "uncalibrated"]
 
     @cached_property
     def by_name(self) -> dict[str, Layer]:

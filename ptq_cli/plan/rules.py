@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ptq_cli.base.errors import InputError
+from ptq_cli.formats.schemes import Scheme
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import ModuleGraph, is_expert
 from ptq_cli.plan.fused import fused_sets
@@ -49,6 +50,13 @@ class Rules:
     def view(self, plan: Plan) -> Plan:
         """A plan without layers, with the tensors and roles that the target has."""
         return replace(plan, graph=with_head_quantized(plan.source, plan.graph)) if plan.recipe.quantize_head else plan
+
+    def scheme_without_data(self, plan: Plan, name: str, asked: Scheme) -> str | None:
+        """A safe scheme for a layer that calibration cannot run, or None if it has to follow the other experts."""
+        if is_expert(name):
+            return None
+        is_safe = asked.element.bits == 8 and not (asked.activations and asked.activations.needs_calibration)
+        return asked.name if is_safe else "w8a16"
 
     def narrow(self, plan: Plan) -> Plan:
         """The plan less the layers that have to stay in float, before group sizes are chosen."""

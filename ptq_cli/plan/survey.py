@@ -6,11 +6,12 @@ from dataclasses import replace
 from ptq_cli.base.errors import InputError
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.dequantize import dequantized
-from ptq_cli.checkpoint.stacks import unstacked
+from ptq_cli.checkpoint.stacks import is_stack, unstacked
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.families import FAMILIES, fits_table, known_graph
 from ptq_cli.models.graph import OUTPUT_AXES, ModuleGraph, Role, expert_place, guess_graph, module_of
 from ptq_cli.models.modules import sentence_modules
+from ptq_cli.plan.drafts import draft_tensors, with_draft_layers
 from ptq_cli.plan.fit import checked_against_config
 from ptq_cli.plan.plan import Plan
 from ptq_cli.plan.rules import Rules
@@ -36,12 +37,13 @@ def survey(source: Checkpoint, recipe: Recipe, code: ModelCode, target: Rules) -
     if graph.basis == "meta device" and not code.trusts_remote:
         _refuse_unequal_experts(source, graph.roles)
     plan = checked_against_config(Plan(source, recipe, target, graph, notes=[*source.notes, *notes]), code)
-    return _with_experts_apart(plan if recipe.quantize_vision else _with_towers_kept(plan))
+    return with_draft_layers(_with_experts_apart(plan if recipe.quantize_vision else _with_towers_kept(plan)))
 
 
 def _with_experts_apart(plan: Plan) -> Plan:
     source, graph, recipe = plan.source, plan.graph, plan.recipe
     stacks = {name for name, role in graph.roles.items() if role.kind == "fused experts"}
+    stacks |= {name for name in draft_tensors(source) if is_stack(source.tensors[name])}
     if not plan.target.splits_flat_stacks:
         stacks = {name for name in stacks if len(source.tensors[name].shape) == 3}
     split = unstacked(source, stacks)

@@ -7,15 +7,16 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from ptq_cli.base.errors import CheckError, InputError, MachineError
 from ptq_cli.base.files import reading, sync
 from ptq_cli.base.locks import try_lock
-from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST, Checkpoint, is_gguf, manifest_beside
+from ptq_cli.checkpoint.checkpoint import CONFIG, MANIFEST, Checkpoint, is_gguf, manifest_beside, read_json_object
 from ptq_cli.checkpoint.companions import CARD
+from ptq_cli.checkpoint.file_names import first_file, projector_beside, shards_beside, without_shard
 from ptq_cli.distributed.process_group import ProcessGroup
 
 CARD_MARK = ", quantized with ptq "
@@ -105,16 +106,32 @@ class FileStaging(Staging):
         return self.folder / "file" / self.place.name
 
     def publish(self) -> None:
-        """Puts the file in place with its manifest and card, and removes those of the file before."""
+        """Puts the file in place with all that goes with it, and removes what went with the file before."""
         manifest, card = manifest_beside(self.place), card_beside(self.place)
-        for stale in [manifest] + [card] * is_ptq_card(card):
+        new = sorted(self.file.parent.iterdir(), key=lambda path: (path.name != manifest.name, path.name == card.name))
+        _check_not_anothers(self.place, [self.place.with_name(path.name) for path in new])
+        for stale in [*_recorded_files(self.place), manifest] + [card] * is_ptq_card(card):
             if os.path.lexists(stale) and not self.file.with_name(stale.name).exists():
                 stale.unlink()
-        # In this order, the same command can replace whatever a crash leaves.
-        for path in filter(os.path.exists, (manifest_beside(self.file), self.file, card_beside(self.file))):
+        # With the manifest first, the same command can replace whatever a crash leaves.
+        for path in new:
             sync(path)
             path.replace(self.place.with_name(path.name))
         sync(self.place.parent)
+
+
+def _recorded_files(file: Path) -> list[Path]:
+    """The file itself, its shards and its mmproj, as far as the manifest beside it lists them."""
+    names: Container[str] = ()
+    with contextlib.suppress(InputError):
+        names = listed if isinstance(listed := read_json_object(manifest_beside(file)).get("files"), dict) else ()
+    return [path for path in (file, projector_beside(file), *shards_beside(file)) if path.name in names]
+
+
+def _check_not_anothers(file: Path, paths: Iterable[Path]) -> None:
+    """Raises InputError if one of `paths` is a shard or an mmproj that ptq did not write for `file`."""
+    for path in {projector_beside(file), *shards_beside(file)}.intersection(paths).difference(_recorded_files(file)):
+        check_absent(path)
 
 
 def card_beside(file: Path) -> Path:
@@ -137,10 +154,13 @@ def check_card_beside(file: Path, writes_card: bool, way_out: str) -> None:
 def check_destination(output: Path, source: Checkpoint, force: bool) -> None:
     """Raises InputError unless `output` is absent, empty, or a release that `force` may replace."""
     if is_gguf(output):
+        if without_shard(output) != output:
+            raise InputError(f"{output} is named like a shard. Give {without_shard(output)}, and --max-shard-size.")
         if not os.path.isfile(manifest_beside(output)):  # noqa: PTH113 - Path.is_file raises on a name that is too long
             check_absent(output)
-        elif os.path.lexists(output) and not force:
-            raise InputError(f"{output} already exists. Choose another name, or use `ptq quantize --force`.")
+        elif os.path.lexists(first := first_file(output)) and not force:
+            raise InputError(f"{first} already exists. Choose another name, or use `ptq quantize --force`.")
+        _check_not_anothers(output, [projector_beside(output), *shards_beside(output)])
         return
     if any(not part.strip() for part in output.parts) or "\0" in str(output):
         raise InputError(f"{str(output)!r} is not a usable folder name.")

@@ -70,7 +70,7 @@ class SelfWrittenRecord(Record):
 
 
 class CalibrationRecord(GrownRecord):
-    later_keys = ("self_written", "rows", "rows_skipped", "split")
+    later_keys = ("self_written", "rows", "rows_skipped", "split", "pictures")
 
     data: str = Field(description="The name of the file, folder or dataset, or self.")
     data_sha256: str | None = Field(description="Of the file, or of a folder's file names and sizes.")
@@ -84,6 +84,7 @@ class CalibrationRecord(GrownRecord):
     rows: NonNegativeInt | None = Field(None, description="Of a table, those that were read.")
     rows_skipped: dict[str, int] | None = Field(None, description="How many of them were of no use, by the reason.")
     split: str | None = Field(None, description="Of a Hugging Face dataset.")
+    pictures: PositiveInt | None = Field(None, description="In the samples.")
 
 
 class QualityRecord(GrownRecord):
@@ -138,7 +139,7 @@ class Summary(Record):
 class Storage(GrownRecord):
     """How a quantized tensor is laid out."""
 
-    later_keys = ("inputs_span_batch",)
+    later_keys = ("inputs_span_batch", "column_runs")
 
     element: str = Field(pattern=f"^({'|'.join(ELEMENTS)})$")
     narrow: bool = False
@@ -154,9 +155,12 @@ class Storage(GrownRecord):
     zero_points: ZeroPoints
     asymmetric_inputs: bool = False
     inputs_span_batch: bool = Field(False, description="Their dynamic scale is for a whole batch, not each token.")
+    column_runs: tuple[NonNegativeInt, ...] | None = Field(
+        None, min_length=1, description="If columns are stored in another order: that of their runs of equal length."
+    )
 
     @classmethod
-    def of(cls, layout: WeightLayout, output_axis: int) -> Self:
+    def of(cls, layout: WeightLayout, output_axis: int, column_runs: tuple[int, ...] | None = None) -> Self:
         scheme = layout.scheme
         return cls(
             element=scheme.element.name,
@@ -171,6 +175,7 @@ class Storage(GrownRecord):
             zero_points=scheme.zero_points,
             asymmetric_inputs=bool(scheme.activations and scheme.activations.asymmetric),
             inputs_span_batch=bool(scheme.activations and scheme.activations.spans_batch),
+            column_runs=column_runs,
         )
 
     def layout(self, scheme_name: str, shape: tuple[int, int]) -> WeightLayout:

@@ -14,6 +14,7 @@ from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import sha256
 from ptq_cli.base.validation import explain
 from ptq_cli.checkpoint.checkpoint import MANIFEST, Checkpoint, locate, read_checkpoint, read_json_object
+from ptq_cli.checkpoint.columns import columns_of
 from ptq_cli.checkpoint.dequantize import dequantized
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.checkpoint.stacks import unstacked_as
@@ -77,6 +78,8 @@ class Release:
             values = self.kept(name, record).read()
             return widen(values) if record.narrowed_to else values
         matrix = self.quantized(name, record).dequantize(dtype or record.dtype)
+        if runs := record.storage.column_runs:
+            matrix = matrix.take(columns_of(runs, matrix.shape[1]).argsort(), axis=1)
         return from_matrix(matrix, tuple(record.shape), record.storage.output_axis)
 
     @property
@@ -117,7 +120,8 @@ def layout_of(record: QuantizedRecord) -> WeightLayout:
         raise InputError(f"The manifest is damaged: {record.module} cannot be {record.dtype} {record.shape}.")
     outputs = record.shape[record.storage.output_axis]
     layout = record.storage.layout(record.scheme, (outputs, math.prod(record.shape) // outputs))
-    if not layout.can_be_stored:
+    runs = record.storage.column_runs or (0,)
+    if not layout.can_be_stored or sorted(runs) != list(range(len(runs))) or layout.shape[1] % len(runs):
         raise InputError(f"The manifest is damaged: no layout stores {record.module} as it says.")
     return layout
 

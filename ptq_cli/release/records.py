@@ -11,6 +11,7 @@ from ptq_cli.adapters.views import Merged
 from ptq_cli.base.arrays import Array, to_numpy
 from ptq_cli.base.errors import CheckError, InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint, natural_order
+from ptq_cli.checkpoint.columns import in_own_order, runs_of
 from ptq_cli.checkpoint.dequantize import Decoded
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.checkpoint.stacks import ExpertMatrix
@@ -54,7 +55,7 @@ def planned_entry(layer: Layer) -> Document:
         "scheme": layer.scheme.name,
         "strategy": layer.settings.strategy.name,
         "rounding": {"kind": layer.settings.rounding.kind},
-        "storage": Storage.of(layer.layout, layer.output_axis).model_dump(mode="json"),
+        "storage": Storage.of(layer.layout, layer.output_axis, runs_of(layer.tensor)).model_dump(mode="json"),
         "bits_per_weight": figure(layer.layout.bits / layer.tensor.size),
     }
 
@@ -67,7 +68,7 @@ def written_layer(quantized: QuantizedLayer, errors: SquaredErrors) -> WrittenLa
     worst = np.argsort(channels, kind="stable")[:_WORST_CHANNELS]
     record = QuantizedRecord(
         **planned_entry(layer) | {"rounding": quantized.rounding},
-        dequantized_from=_stored_dtype(layer.tensor),
+        dequantized_from=stored_dtype(layer.tensor),
         **scale_figures(to_numpy(scales.values)),
         sqnr_db=figure(sqnr_db(signal, noise)),
         clipped=figure(errors.clipped / layer.tensor.size),
@@ -136,7 +137,7 @@ def kept_record(
         quantized=False,
         shape=list(tensor.shape),
         dtype=tensor.dtype,
-        dequantized_from=_stored_dtype(tensor),
+        dequantized_from=stored_dtype(tensor),
         narrowed_to=plan.narrowed_dtype(tied_to or name),
         reason=reason,
         tied_to=tied_to,
@@ -145,9 +146,9 @@ def kept_record(
     )
 
 
-def _stored_dtype(tensor: StoredTensor) -> str | None:
+def stored_dtype(tensor: StoredTensor) -> str | None:
     """The format in which the source holds a weight that is dequantized as it is read."""
-    tensor = tensor.stack if isinstance(tensor, ExpertMatrix) else tensor
+    tensor = tensor.stack if isinstance(tensor, ExpertMatrix) else in_own_order(tensor)
     tensor = tensor.base if isinstance(tensor, Merged) else tensor
     return tensor.source_format if isinstance(tensor, Decoded) else None
 

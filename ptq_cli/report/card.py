@@ -125,7 +125,7 @@ class Card:
             *(["## Use", *map(Use.markdown, uses)] if uses else []),
             *(["---", self.appendix] if self.appendix else []),
         ]
-        replace_file(card_beside(place) if place.is_file() else place / CARD, "\n\n".join(parts).encode() + b"\n")
+        replace_file(place / CARD if place.is_dir() else card_beside(place), "\n\n".join(parts).encode() + b"\n")
 
     def _metadata(self, form: HubFormat, relation: str) -> FrontMatter:
         metadata = self.metadata.without(*_NOT_INHERITED)

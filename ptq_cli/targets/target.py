@@ -70,7 +70,7 @@ class Target(Rules):
     def try_out(self, plan: Plan, code: ModelCode, samples: "list[Sample]") -> None:
         """Raises InputError, before the slow part, for what only running the model shows."""
 
-    def write_file(self, plan: Plan, folder: Path, file: Path, progress: Progress) -> Manifest:
+    def write_file(self, plan: Plan, folder: Path, file: Path, shard_bytes: int | None, progress: Progress) -> Manifest:
         """If it `writes_file`: that file and its manifest, from the `folder` that was written for `plan`."""
         raise NotImplementedError
 

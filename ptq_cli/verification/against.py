@@ -7,6 +7,7 @@ from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.progress import Progress
 from ptq_cli.calibration.transforms.hadamard import rotated
 from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.columns import columns_of
 from ptq_cli.checkpoint.dequantize import dequantized
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.checkpoint.header import StoredTensor
@@ -84,6 +85,8 @@ def source_checks(
             continue
         original = widen(as_matrix(edited.read(layer.name), layer.output_axis))
         restored = layer.quantized().dequantize("F32")
+        if isinstance(record, QuantizedRecord) and (runs := record.storage.column_runs):
+            restored = restored[:, columns_of(runs, restored.shape[1]).argsort()]
         axes = [axis for axis, rescaled in enumerate((by_columns, by_rows)) if is_unrecorded or layer.name in rescaled]
         found = measured[layer.name] = _sqnr(_fitted(original, restored, axes), restored)
         if isinstance(record, QuantizedRecord):

@@ -46,13 +46,19 @@ def test_microscaled_schemes_give_the_logits_of_our_weights(tiny, quantized, sch
     assert_same_model(quantized(tiny(dtype=torch.bfloat16), scheme=scheme), torch.bfloat16, tolerance=0)
 
 
-@pytest.mark.parametrize("scheme", ["w8a8", "fp8-dynamic", "fp8-block", "mxfp4", "mxfp8"])
+@pytest.mark.parametrize("scheme", ["w8a8", "fp8-dynamic", "fp8-block", "mxfp4", "mxfp8", "w4afp8", "mxfp4xfp8"])
 def test_schemes_with_activations_hold_our_weights(tiny, quantized, scheme):
     folder = quantized(tiny(dtype=torch.bfloat16), scheme=scheme)
     theirs = load_in_transformers(folder)
     assert logits(theirs).isfinite().all()
     for name, weight in ptq_cli.load(folder).state_dict().items():
         assert torch.equal(theirs.state_dict()[name], weight), name
+
+
+@pytest.mark.parametrize("scheme", ["w4afp8", "mxfp4xfp8"])
+def test_four_bits_with_fp8_activations_compute_as_we_do(tiny, quantized, scheme):
+    folder = quantized(tiny(dtype=torch.bfloat16), scheme=scheme)
+    assert_same_model(folder, torch.bfloat16, tolerance=0.02)
 
 
 def test_formats_can_be_mixed(tiny, quantized):

@@ -36,8 +36,10 @@ TEKKEN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
     r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+PICTURES = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.4, 0.5], "do_image_splitting": False}
 SPECIAL = ["<unk>", "<s>", "</s>"]
-USUAL = {"llama": "llama-bpe", "mistral": "pieces", "qwen2": "qwen2", "qwen3": "qwen2"}
+USUAL = {"llama": "llama-bpe", "mistral": "pieces", "qwen2": "qwen2", "qwen3": "qwen2", "mistral3": "tekken"}
+USUAL |= dict.fromkeys(("gemma4", "gemma4_text"), "gemma pieces")
 
 
 def trained(splitter, alphabet):
@@ -90,6 +92,7 @@ def pieces(kind):
 def real_tokenizer(kind):
     inner = pieces(kind) if kind.endswith("pieces") else byte_level(kind)
     inner.add_tokens([AddedToken("<think>", normalized=False)])
+    inner.add_special_tokens(["[IMG_BREAK]", "[IMG_END]"] * (kind == "tekken"))
     if kind in ("llama-bpe", "tekken") or kind.endswith("pieces"):
         inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
     special = dict(zip(("unk_token", "bos_token", "eos_token"), SPECIAL, strict=True))
@@ -117,6 +120,8 @@ def talker(tmp_path):
         model.to(dtype).save_pretrained(path)
         (path / "config.json").write_text(json.dumps(json.loads((path / "config.json").read_text()) | (config or {})))
         real_tokenizer(tokenizer or USUAL.get(family, "gpt-2")).save_pretrained(path)
+        if "vision_config" in settings or family == "gemma3":
+            (path / "preprocessor_config.json").write_text(json.dumps(PICTURES | {"do_normalize": family != "gemma4"}))
         return path
 
     return folder

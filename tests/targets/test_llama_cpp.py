@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import sentencepiece
 import torch
-from llama_cpp import distance, needs_llama_cpp, tensors_in, token_ids
+from llama_cpp import distance, measured, needs_llama_cpp, tensors_in, token_ids
 from support import SMOL, load_in_transformers
 from tokenizers import AddedToken, Tokenizer
 from transformers import AutoTokenizer
@@ -40,12 +40,6 @@ GEMMA3_ROPES = {
 GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
 FACTORS = {"short_factor": [1.0] * 16, "long_factor": [1.0 + n for n in range(16)]}
 LONG_ROPE = rope("longrope", **FACTORS) | {"original_max_position_embeddings": 32, "max_position_embeddings": 128}
-
-
-def measured(file, folder, text):
-    tokens = AutoTokenizer.from_pretrained(folder)("a").input_ids
-    model = ptq_cli.load(folder, dtype=torch.float32)
-    return distance(file, model, text, first_token=1 if tokens[0] == 1 else None)
 
 
 @pytest.mark.parametrize(
@@ -101,14 +95,6 @@ def test_each_family(talker, quantized, exported, texts, family, settings):
 def test_each_type(talker, quantized, exported, texts, keys):
     folder = quantized(talker(tie_word_embeddings=True), **keys)
     assert measured(exported(folder)[0], folder, texts["prose"])[0] < MOST_KL
-
-
-def test_gemma_3_with_a_vision_tower(talker, quantized, to_gguf, texts):
-    text = GEMMA | {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 6, "head_dim": 32}
-    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 520, "initializer_range": 0.1}
-    file, document = to_gguf(source := talker("gemma3", text_config=text), scheme="Q5_0")
-    assert any("language model alone" in note for note in document["notes"])
-    assert measured(file, quantized(source, scheme="Q5_0"), texts["prose"])[0] < MOST_KL
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)

@@ -35,7 +35,7 @@ class CompressedTensors(Target):
         if scheme.is_weight_only_integer:
             return scheme.block.rows == 1 and scheme.zero_points == "none"
         is_channel_fp8 = scheme.element == E4M3 and scheme.name != "fp8" and scheme.block.granularity == "channel"
-        return scheme.name.startswith("mxfp4") or is_channel_fp8
+        return scheme.name.startswith(("mxfp4", "w4afp8")) or is_channel_fp8
 
     def takes_apart(self, expert: str, graph: ModuleGraph) -> bool:
         """Whether it loads this matrix of a stack of experts by itself."""
@@ -107,7 +107,7 @@ class CompressedTensors(Target):
 def _inexpressible(layer: Weight) -> str | None:
     if layer.scheme.block_type:
         return f"the compressed-tensors layout has no {layer.scheme.label}"
-    if layer.role.kind not in ("linear", "token head"):
+    if layer.role.kind not in ("linear", "token head", "uncalibrated"):
         return f"the compressed-tensors layout has no {layer.role.kind} layers"
     if not layer.name.endswith(".weight"):
         return "the compressed-tensors layout holds only a module's `weight`"

@@ -9,6 +9,7 @@ import numpy as np
 
 from ptq_cli.base.errors import InputError, MachineError, listing
 from ptq_cli.base.progress import Progress
+from ptq_cli.checkpoint.file_names import first_file
 from ptq_cli.formats.encode import row_energy
 from ptq_cli.release.figures import figure, sqnr_db
 from ptq_cli.release.reader import NewerFormatError
@@ -25,7 +26,7 @@ _FLOAT_DB = 45.0  # what rounding to bf16 leaves, with a margin
 
 
 def file_findings(asked: Examination) -> Findings:
-    path, source, run, progress = asked.path, asked.source, asked.runs, asked.progress
+    path, source, run, progress = first_file(asked.path), asked.source, asked.runs, asked.progress
     if not path.is_file():
         raise InputError(f"{path} does not exist, or is no file.")
     if run and not shutil.which(_PROGRAM):
@@ -88,7 +89,7 @@ def _source_checks(release: GgufRelease, pair: GgufPair, progress: Progress) -> 
             continue
         sums: dict[str, np.ndarray] = {}
         for part, rows in pair.runs(tensor):
-            original = pair.original(part) + tensor.offset
+            original = pair.original(tensor, part) + tensor.offset
             errors = pair.found(tensor, rows) + tensor.offset - original
             sums[part.source] = sums.get(part.source, 0) + np.array([row_energy(x).sum() for x in (original, errors)])
         found = {source: figure(sqnr_db(*each)) for source, each in sums.items()}

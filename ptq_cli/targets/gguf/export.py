@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+import gguf
 from gguf import GGMLQuantizationType as Type
 
 from ptq_cli.base.dtypes import WEIGHT_DTYPES
@@ -13,6 +15,7 @@ from ptq_cli.base.errors import InputError, listing, require_fit
 from ptq_cli.base.files import file_size, sha256
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import Checkpoint, manifest_beside
+from ptq_cli.checkpoint.file_names import projector_beside
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.families import FAMILIES, fits_table
@@ -21,11 +24,11 @@ from ptq_cli.release.assemble import write_manifest
 from ptq_cli.release.config import plain_config
 from ptq_cli.release.destination import clear
 from ptq_cli.release.figures import figure
-from ptq_cli.release.manifest import FileRecord, GgufRecord, KeptRecord, Manifest
+from ptq_cli.release.manifest import FileRecord, GgufRecord, KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import Release
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.targets.gguf.carry import BLOCK, WHAT_WORKS, Drift, block_type
-from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, GgufLayout
+from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, FileTensor, GgufLayout
 from ptq_cli.targets.gguf.own_layout import own_layout
 from ptq_cli.targets.gguf.usage import with_usage
 from ptq_cli.targets.gguf.writer import Stored, write_gguf
@@ -45,7 +48,7 @@ def export(
         if types[tensor.name].name in WEIGHT_DTYPES and tensor.shape[1] % BLOCK == 0:
             types[tensor.name] = Type.Q8_0
     release.require_intact()
-    inexact = write_gguf(output, layout, stored, types, _label(release.manifest, stored), progress)
+    inexact = _write(release, layout, types, output, None, progress)
     notes = layout.notes + _drift_notes(inexact)
     if release.quantizes_activations:
         notes.append("A GGUF file holds the weights only. llama.cpp quantizes activations in its own way.")
@@ -63,18 +66,52 @@ def export(
     }
 
 
-def write_with_manifest(release: Release, layout: GgufLayout, path: Path, progress: Progress) -> Manifest:
+def _write(
+    release: Release,
+    layout: GgufLayout,
+    types: Mapping[str, Type],
+    path: Path,
+    shard_bytes: int | None,
+    progress: Progress,
+) -> dict[str, Drift]:
+    """Writes the file or its shards, and any mmproj."""
+    stored, records = _stored(release), release.manifest.stored
+    moved = [name for name, each in records.items() if isinstance(each, QuantizedRecord) and each.storage.column_runs]
+    if projector := layout.projector:
+        # It has only floats and Q8_0, so a tower's own codes are not carried over.
+        whole = replace(projector, tensors=[_as_floats(each) for each in projector.tensors])
+        is_quantized = release.manifest.recipe.get("quantize_vision")
+        dtypes = {name: each.dtype for name, each in records.items()}
+        kinds = projector.types({}, dtypes) | {
+            x.name: Type.Q8_0 for x in projector.tensors if is_quantized and x.takes_q8_0
+        }
+        label = max(projector.tensors, key=lambda each: each.size * each.takes_q8_0).name
+        write_gguf(projector_beside(path), whole, stored, kinds, kinds[label].name.replace("F32", "F16"), progress)
+    return write_gguf(path, layout, stored, types, _label(release.manifest, stored), progress, moved, shard_bytes)
+
+
+def _as_floats(tensor: FileTensor) -> FileTensor:
+    return tensor if tensor.arrange else replace(tensor, arrange=partial(tensor.picked, tensor.parts[0]))
+
+
+def write_with_manifest(
+    release: Release, layout: GgufLayout, path: Path, shard_bytes: int | None, progress: Progress
+) -> Manifest:
     """Writes a release that was planned for `layout`, and beside the file its manifest, which it returns."""
     stored, manifest = _stored(release), release.manifest
     path.parent.mkdir(exist_ok=True)
     clear(path.parent, but=[])
-    write_gguf(path, layout, stored, _types(release, layout, stored), _label(manifest, stored), progress)
+    _write(release, layout, _types(release, layout, stored), path, shard_bytes, progress)
+    files = {
+        each.name: FileRecord(sha256=sha256(each), bytes=file_size(each)) for each in sorted(path.parent.iterdir())
+    }
+    nbytes = sum(each.bytes for name, each in files.items() if name != projector_beside(path).name)
     sources = {each.name: list(dict.fromkeys(part.source for part in each.parts)) for each in layout.tensors}
     changes = {
         "layout": "gguf",
         "gguf": GgufRecord(architecture=layout.architecture, sources=sources),
-        "files": {path.name: FileRecord(sha256=sha256(path), bytes=file_size(path))},
-        "summary": manifest.summary.model_copy(update={"bytes": file_size(path)}),
+        "files": files,
+        "summary": manifest.summary.model_copy(update={"bytes": nbytes}),
     }
     manifest = manifest.model_copy(update=changes)
     write_manifest(manifest, manifest_beside(path))
@@ -120,7 +157,7 @@ def _stored(release: Release) -> Stored:
 
 
 def _types(release: Release, layout: GgufLayout, stored: Stored) -> dict[str, Type]:
-    layers = [each for name, each in stored.items() if isinstance(each, StoredLayer) and name in layout.sources]
+    layers = [each for name, each in stored.items() if isinstance(each, StoredLayer) and name in layout.layers]
     for layer in layers:
         if misfit := layer.misfits():
             raise InputError(f"{misfit[0]} Copy or quantize {release.checkpoint.folder} again.")
@@ -135,7 +172,14 @@ def _types(release: Release, layout: GgufLayout, stored: Stored) -> dict[str, Ty
             f"GGUF has no form for {listing(dict.fromkeys(each.scheme.label for each in refused))} "
             f"({listing((each.name for each in refused), 1)}). Quantize with {WHAT_WORKS}."
         )
-    dtypes = {name: each.dtype for name, each in stored.items() if isinstance(each, StoredTensor)}
+    for layer in (each for each in layers if each.name in layout.moved):
+        record, runs = release.manifest.stored[layer.name], layout.moved[layer.name]
+        is_moved = isinstance(record, QuantizedRecord) and record.storage.column_runs == runs
+        if not is_moved and layer.shape[1] // len(runs) % gguf.GGML_QUANT_SIZES[quantized[layer.name]][0]:
+            raise InputError(
+                f"GGUF has the columns of {layer.name} in another order. Quantize again with --target gguf."
+            )
+    dtypes = {name: each.dtype for name, each in release.manifest.stored.items()}
     for names in layout.sets_of_one_type():
         kinds = {quantized.get(name) or dtypes[name] for name in names}
         if len(kinds) > 1 or not (names[0] in quantized or kinds <= set(WEIGHT_DTYPES)):

@@ -1,7 +1,9 @@
 """A model's form in a GGUF file, whatever the types of its tensors, and writing a file of that form."""
 
 import contextlib
+import itertools
 import math
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -13,9 +15,18 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf.gguf_writer import GGUFValue
 
+from ptq_cli.checkpoint.columns import Runs, columns_of
 from ptq_cli.checkpoint.header import StoredTensor
+from ptq_cli.formats.layout import as_matrix
 
 EMBEDDINGS, HEAD = "token_embd.weight", "output.weight"
+PER_LAYER_EMBEDDINGS = "per_layer_token_embd.weight"
+ONLY_IN_FLOAT = re.compile(
+    r".*(ffn_gate_inp|ssm_conv1d|shortconv\.conv|time_mix_(first|[wvag]\d|decay|lerp)|altup|laurel|\.bias$"
+    r"|v\.patch_embd|v\.position_embd|mm\.input_projection).*"
+)
+"""llama.cpp looks rows up in these, or takes them only in float."""
+_Q8_0_BLOCK = 32
 _ALIGNMENT = gguf.GGUF_DEFAULT_ALIGNMENT
 
 
@@ -26,6 +37,7 @@ class Part:
     source: str
     rows: np.ndarray | None = None
     """None is all of them, in order."""
+    columns: Runs | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,6 +50,10 @@ class FileTensor:
     offset: float = 0.0
     """What is added to the source's values, as Gemma's norms add 1."""
     constant: tuple[Type, np.ndarray | StoredTensor] | None = None
+    arrange: Callable[[np.ndarray], np.ndarray] | None = None
+    """Picks and orders the values of its one part in any other way. Its source is then no layer, and stays in float."""
+    is_decay: bool = False
+    """Whether it holds minus the exponential of the source's values."""
 
     @property
     def size(self) -> int:
@@ -49,9 +65,32 @@ class FileTensor:
 
     def float_type(self, dtype: str) -> Type:
         """Its type if the source's `dtype` is kept. llama.cpp takes norms, biases and routers only as F32."""
-        if self.constant:
-            return self.constant[0]
-        return Type.F32 if len(self.shape) == 1 or "ffn_gate_inp" in self.name else Type[dtype]
+        is_exact = len(self.shape) == 1 or ONLY_IN_FLOAT.fullmatch(self.name)
+        if self.arrange and self.takes_q8_0:
+            return Type.Q8_0  # which loses little without a search
+        return self.constant[0] if self.constant else Type.F32 if is_exact else Type[dtype]
+
+    @property
+    def takes_q8_0(self) -> bool:
+        return len(self.shape) > 1 and self.shape[-1] % _Q8_0_BLOCK == 0 and not ONLY_IN_FLOAT.fullmatch(self.name)
+
+    @property
+    def can_be_a_layer(self) -> bool:
+        return not (self.arrange or ONLY_IN_FLOAT.fullmatch(self.name))
+
+    def picked(self, part: Part, values: np.ndarray, output_axis: int = 0) -> np.ndarray:
+        """What it holds of a `part`'s source, as [rows, columns], given that tensor's `values`."""
+        if self.arrange:
+            return self.arrange(values).reshape(-1, self.shape[-1] if self.shape[1:] else 1)
+        matrix = as_matrix(values, output_axis)[slice(None) if part.rows is None else part.rows]
+        return matrix[:, columns_of(part.columns, matrix.shape[1])] if part.columns else matrix
+
+    def of_source(self, values: np.ndarray) -> np.ndarray:
+        """The file's float32 values for the source's."""
+        return -np.exp(values) if self.is_decay else values + np.float32(self.offset) if self.offset else values
+
+    def in_source(self, values: np.ndarray) -> np.ndarray:
+        return np.asarray(np.log(-values) if self.is_decay else values - np.float32(self.offset))
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,10 +99,21 @@ class GgufLayout:
     metadata: Mapping[str, GGUFValue]
     tensors: list[FileTensor]
     notes: list[str] = field(default_factory=list)
+    projector: "GgufLayout | None" = None
+    """The file with the vision tower, which llama.cpp calls mmproj."""
 
     @cached_property
     def sources(self) -> set[str]:
         return {part.source for tensor in self.tensors for part in tensor.parts}
+
+    @cached_property
+    def layers(self) -> set[str]:
+        """The sources whose quantized blocks the file can hold."""
+        return {part.source for tensor in self.tensors if tensor.can_be_a_layer for part in tensor.parts}
+
+    @cached_property
+    def moved(self) -> dict[str, Runs]:
+        return {part.source: part.columns for tensor in self.tensors for part in tensor.parts if part.columns}
 
     def source_of(self, name: str) -> str | None:
         """The source tensor that the file has whole under `name`, if there is one."""
@@ -72,9 +122,8 @@ class GgufLayout:
     def types(self, quantized: Mapping[str, Type], dtypes: Mapping[str, str]) -> dict[str, Type]:
         """The type of each tensor, from the types of the source's `quantized` layers and the dtypes of the others."""
         firsts = {each: each.parts[0].source if each.parts else "" for each in self.tensors}
-        return {
-            each.name: quantized.get(name) or each.float_type(dtypes.get(name, "")) for each, name in firsts.items()
-        }
+        found = {each: quantized.get(name) if each.can_be_a_layer else None for each, name in firsts.items()}
+        return {each.name: found[each] or each.float_type(dtypes.get(name, "")) for each, name in firsts.items()}
 
     def sets_of_one_type(self) -> list[list[str]]:
         """The source's tensors, with those together that share a tensor of the file."""
@@ -86,6 +135,28 @@ class GgufLayout:
 
     def file_bytes(self, types: Mapping[str, Type]) -> int:
         return self._header_bytes + sum(_aligned(each.nbytes(types[each.name])) for each in self.tensors)
+
+    def shards(self, types: Mapping[str, Type], most_bytes: int | None) -> "list[GgufLayout]":
+        """Runs of its tensors, each within `most_bytes` unless one tensor is not. The first has the metadata."""
+        runs: list[list[FileTensor]] = [[]]
+        size = self._header_bytes
+        for tensor in self.tensors:
+            size += (nbytes := _aligned(tensor.nbytes(types[tensor.name])))
+            if most_bytes and size > most_bytes and runs[-1]:
+                runs.append([])
+                size = self._header_bytes + nbytes
+            runs[-1].append(tensor)
+
+        def shard(number: int, tensors: list[FileTensor]) -> GgufLayout:
+            keys, kinds = gguf.Keys.Split, gguf.GGUFValueType
+            place = {
+                keys.LLM_KV_SPLIT_NO: GGUFValue(number, kinds.UINT16),
+                keys.LLM_KV_SPLIT_COUNT: GGUFValue(len(runs), kinds.UINT16),
+                keys.LLM_KV_SPLIT_TENSORS_COUNT: GGUFValue(len(self.tensors), kinds.INT32),
+            }
+            return GgufLayout(self.architecture, place if number else {**self.metadata, **place}, tensors)
+
+        return list(itertools.starmap(shard, enumerate(runs))) if runs[1:] else [self]
 
     def write(
         self, path: Path, types: Mapping[str, Type], label: str, data: Callable[[FileTensor], Iterable[np.ndarray]]

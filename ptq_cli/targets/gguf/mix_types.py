@@ -10,7 +10,7 @@ from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, GgufLayout
 
 # For rows that are no multiple of 256. For the first two it has Q4_0, of the same size, which loses more.
 _FALLBACKS = {"Q2_K": "IQ4_NL", "Q3_K": "IQ4_NL", "IQ4_XS": "IQ4_NL", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0"}
-_VALUES = re.compile(r".*attn_(v|qkv|kv_b)\.weight")
+_VALUES = re.compile(r".*attn_(v|qkv)\.weight")
 _BLOCKS_OF_70B = 80
 
 

@@ -27,14 +27,14 @@ def plan_mix(
         raise InputError(f"{mix} already stands for a size. Give either it or a budget.")
     plain = {key: value for key, value in keys.items() if key not in ("rules", "ignore")}
     draft = make_draft(source, Recipe(**plain, scheme=target.draft_scheme), code, target)
-    kinds = mix_types(mix, layout_of(draft), draft.by_name, recipe.has_data)
+    kinds = mix_types(mix, layout_of(draft), {each.name for each in draft.calibrated_layers}, recipe.has_data)
     theirs = {name: with_type(draft.by_name[name], kind) for name, kind in kinds.items()}
-    size = target.file_bytes(draft.with_layers(theirs.values()))
-    sets = ([theirs[name] for name in names] for names in target.sets_of_one_scheme(draft))
+    size = target.file_bytes(draft.with_layers((draft.by_name | theirs).values()))
+    sets = ([theirs[name] for name in names] for names in target.sets_of_one_scheme(draft) if names[0] in theirs)
     rules = rules_for([Option({"scheme": layers[0].scheme.name}, layers) for layers in sets])
     ruled = Recipe(**keys | {"scheme": target.draft_scheme, "rules": [*rules, *keys.get("rules", ())]})
     plan = make_plan(source, ruled, code, draft.target)
-    if plan.by_name.keys() <= ruled_layers(recipe, plan.graph):
+    if theirs.keys() & plan.by_name.keys() <= ruled_layers(recipe, plan.graph):
         return plan
     # A budget cannot measure under a rule that leaves the type open.
     if budget or (recipe.has_data and all(rule.scheme for rule in recipe.rules)):

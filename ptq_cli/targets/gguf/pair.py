@@ -1,5 +1,6 @@
 """A GGUF file beside the checkpoint that it was made from: each one's tensors in the other's terms."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,12 +10,11 @@ from ptq_cli.base.dtypes import WEIGHT_DTYPES, widen
 from ptq_cli.base.errors import InputError, require_fit
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.header import StoredTensor
-from ptq_cli.formats.layout import as_matrix, from_matrix
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.graph import OUTPUT_AXES
 from ptq_cli.plan.survey import survey
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.targets.gguf.architectures import Model
+from ptq_cli.targets.gguf.families import model_of
 from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, FileTensor, Part
 from ptq_cli.targets.gguf.placement import place_tensors
 from ptq_cli.targets.gguf.planning import GgufRules, gguf_layout
@@ -30,7 +30,7 @@ class GgufPair:
         if template:
             placed = gguf_layout(plan, template).tensors
         else:
-            placed = place_tensors(Model(self.source), self.source.tensors, self._ties)
+            placed = place_tensors(model_of(self.source), self.source.tensors, self._ties)
         self.tensors = {each.name: self._trimmed(each) for each in placed if not each.name.startswith("rope_")}
         if HEAD in file.tensors and EMBEDDINGS in self.tensors:  # a tied head may be stored again, in another type
             self.tensors.setdefault(HEAD, replace(self.tensors[EMBEDDINGS], name=HEAD))
@@ -61,27 +61,26 @@ class GgufPair:
 
     def runs(self, tensor: FileTensor) -> Iterator[tuple[Part, slice]]:
         """Each part of a tensor, with the rows of the file that hold it."""
-        start = 0
+        start, rows = 0, math.prod(tensor.shape[:-1] or tensor.shape)
         for part in tensor.parts:
-            height = self.source.tensors[part.source].shape[self._axis(part.source)]
+            height = rows if tensor.arrange else self.source.tensors[part.source].shape[self._axis(part.source)]
             yield part, slice(start, start := start + (height if part.rows is None else len(part.rows)))
 
     def found(self, tensor: FileTensor, rows: slice) -> np.ndarray:
         """The file's values in those rows, less any offset, as [rows, columns]."""
         stored = self._file.tensors[tensor.name]
         values = stored.values().reshape(-1, 1)[rows] if len(tensor.shape) == 1 else stored.values(rows)
-        return np.asarray(values - np.float32(tensor.offset))
+        return tensor.in_source(values)
 
-    def original(self, part: Part) -> np.ndarray:
-        matrix = as_matrix(widen(self.source.tensors[part.source].read()), self._axis(part.source))
-        return matrix if part.rows is None else matrix[part.rows]
+    def original(self, tensor: FileTensor, part: Part) -> np.ndarray:
+        return tensor.picked(part, widen(self.source.tensors[part.source].read()), self._axis(part.source))
 
     def weight(self, name: str) -> np.ndarray:
         """A source tensor with the file's values. Whatever the file does not hold stays as it is in the source."""
         name = self._ties.get(name, name)
         if (tensor := self.source.tensors[name]).dtype not in WEIGHT_DTYPES or name not in self._places:
             return tensor.read()
-        return from_matrix(self._filled(name, self._places[name]), tensor.shape, self._axis(name))
+        return self._filled(name, self._places[name])
 
     def head(self) -> np.ndarray:
         ((part, rows),) = self.runs(self.tensors[HEAD])
@@ -100,10 +99,15 @@ class GgufPair:
             )
 
     def _filled(self, name: str, places: list[tuple[FileTensor, Part, slice]]) -> np.ndarray:
-        matrix = self.original(Part(name))
+        values, axis = widen(self.source.tensors[name].read()).copy(), self._axis(name)
         for tensor, part, rows in places:
-            matrix[slice(None) if part.rows is None else part.rows] = self.found(tensor, rows)
-        return matrix
+            if tensor.arrange or part.columns or values.ndim != 2:
+                values.flat[tensor.picked(part, np.arange(values.size).reshape(values.shape), axis)] = self.found(
+                    tensor, rows
+                )
+            else:
+                np.moveaxis(values, axis, 0)[slice(None) if part.rows is None else part.rows] = self.found(tensor, rows)
+        return values
 
     def _axis(self, name: str) -> int:
         return OUTPUT_AXES.get(self.graph.roles[name].kind, 0)

@@ -7,15 +7,17 @@ from pathlib import Path
 from gguf import GGMLQuantizationType as Type
 
 from ptq_cli.base.errors import InputError, listing
+from ptq_cli.checkpoint.columns import with_columns_moved
 from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType, nearest_type
 from ptq_cli.formats.mixes import gguf_name
-from ptq_cli.formats.schemes import gguf_scheme, scheme_key
-from ptq_cli.models.graph import OUTPUT_AXES, Kind, ModuleGraph
+from ptq_cli.formats.schemes import Scheme, gguf_scheme, scheme_key
+from ptq_cli.models.graph import OUTPUT_AXES, Kind, ModuleGraph, is_expert
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.plan.select import picked_by
 from ptq_cli.plan.tables import with_kinds
 from ptq_cli.recipe.model import Recipe
-from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, GgufLayout
+from ptq_cli.release.records import stored_dtype
+from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, PER_LAYER_EMBEDDINGS, GgufLayout
 from ptq_cli.targets.gguf.mix_types import mix_types
 from ptq_cli.targets.gguf.own_layout import own_layout
 from ptq_cli.targets.gguf.template import layout_of_template
@@ -57,8 +59,17 @@ class GgufRules(Target):
         layout = self.file_layout or gguf_layout(plan, recipe.gguf_template)
         return _with_tables(replace(plan, target=replace(self, file_layout=layout)), layout).noting(*layout.notes)
 
+    def scheme_without_data(self, plan: Plan, name: str, asked: Scheme) -> str | None:
+        if stored_dtype(plan.source.tensors[name]) == "MXFP4":
+            return "mxfp4a16"
+        least = (
+            "Q6_K" if name == layout_of(plan).source_of(PER_LAYER_EMBEDDINGS) else "Q4_K" if is_expert(name) else "Q8_0"
+        )
+        is_named = asked.block_type and asked.name != self.draft_scheme
+        return asked.name if is_named and asked.element.bits > BLOCK_TYPES[least].element.bits else scheme_key(least)
+
     def narrow(self, plan: Plan) -> Plan:
-        plan = _with_types(plan)
+        plan = _with_columns_moved(_with_types(plan))
         if not plan.layers:
             raise InputError(f"There is nothing to quantize: GGUF's types need rows that {_SMALLEST_BLOCK} divides.")
         labels = {layer.name: layer.scheme.label for layer in plan.layers}
@@ -91,9 +102,15 @@ def _with_tables(plan: Plan, layout: GgufLayout) -> Plan:
     absorbed = {copy: (source.tensors[copy], f"tied to {name}, and stored once") for copy, name in dropped.items()}
     tensors = {name: tensor for name, tensor in source.tensors.items() if name not in dropped}
     roles = {name: graph.roles[name] for name in tensors}
+    layers, ruled = [name for name, role in roles.items() if role.kind in OUTPUT_AXES], ruled_layers(plan.recipe, graph)
     kinds: dict[str, Kind] = {
-        n: "unused" for n, r in roles.items() if r.kind in OUTPUT_AXES and n not in layout.sources
+        name: "other" if name in layout.sources else "unused" for name in set(layers) - layout.layers
     }
+    kinds |= {
+        name: "tower" for name in layers if layout.projector and name in layout.projector.sources - layout.sources
+    }
+    passed = [name for name in layers if name in layout.layers - ruled and stored_dtype(tensors[name]) == "MXFP4"]
+    kinds |= dict.fromkeys(filter(None, (*passed, layout.source_of(PER_LAYER_EMBEDDINGS))), "uncalibrated")
     if embeddings := layout.source_of(EMBEDDINGS):
         kinds[embeddings] = "token embedding"
         kinds[layout.source_of(HEAD) or embeddings] = "token head"
@@ -101,10 +118,17 @@ def _with_tables(plan: Plan, layout: GgufLayout) -> Plan:
     return replace(plan, source=replace(source, tensors=tensors, absorbed=source.absorbed | absorbed), graph=graph)
 
 
+def _with_columns_moved(plan: Plan) -> Plan:
+    source = with_columns_moved(
+        plan.source, {n: runs for n, runs in layout_of(plan).moved.items() if n in plan.by_name}
+    )
+    return replace(plan, source=source).with_layers(replace(x, tensor=source.tensors[x.name]) for x in plan.layers)
+
+
 def _with_types(plan: Plan) -> Plan:
     """The plan with types that divide the rows, and more bits where llama.cpp gives them and no rule names one."""
     ruled, named = ruled_layers(plan.recipe, plan.graph), BLOCK_TYPES.get(gguf_name(str(plan.recipe.scheme)))
-    free = plan.by_name.keys() - ruled
+    free = {each.name for each in plan.calibrated_layers} - ruled
     theirs = mix_types(named.name, layout_of(plan), free, plan.recipe.has_data) if named else {}
     settled, kept, moved = [], {}, defaultdict(list)
     for layer in plan.layers:

@@ -18,15 +18,17 @@ from gguf import GGUFValueType as ValueType
 from gguf.gguf_writer import GGUFValue
 
 from ptq_cli.base import limits
-from ptq_cli.base.dtypes import DTYPES, WEIGHT_DTYPES, widen
-from ptq_cli.base.errors import InputError
+from ptq_cli.base.dtypes import DTYPES, widen
+from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.files import reading
+from ptq_cli.checkpoint.file_names import first_file, shard_of, without_shard
 from ptq_cli.checkpoint.header import StoredTensor
 from ptq_cli.checkpoint.stamps import Stamp
 
 # struct's letter for each type of value, by its number.
 _LETTERS = {ValueType(number): letter for number, letter in enumerate("BbHhIif?  Qqd") if letter != " "}
 _MOST_AXES = 4
+_SHARDS = gguf.Keys.Split.LLM_KV_SPLIT_COUNT
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,8 @@ class GgufFile:
     metadata: dict[str, GGUFValue]
     """Strings are bytes, since a token need not be UTF-8."""
     tensors: dict[str, GgufTensor]
+    shards: tuple[Path, ...]
+    """Its files, of which `path` is the first."""
 
     def text(self, key: str) -> str | None:
         value = self.metadata[key].value if key in self.metadata else None
@@ -80,20 +84,42 @@ class GgufFile:
 
     @property
     def nbytes(self) -> int:
-        return self.path.stat().st_size
+        return sum(each.stat().st_size for each in self.shards)
 
     @property
     def undecodable(self) -> list[str]:
         """The names of its types that the gguf package cannot decode."""
         return sorted({each.type.name for each in self.tensors.values() if not each.is_decodable})
 
-    @property
-    def is_float(self) -> bool:
-        return all(each.type.name in WEIGHT_DTYPES for each in self.tensors.values())
-
 
 def read_gguf(path: Path) -> GgufFile:
-    """The metadata and the places of the tensors. Raises InputError unless all of them lie within the file."""
+    """The metadata and the places of the tensors, from all shards. Raises InputError unless the files hold them all."""
+    file = _read_one(first_file(path))
+    if (count := file.metadata[_SHARDS].value if _SHARDS in file.metadata else 0) not in (0, 1):
+        if (
+            type(count) is not int
+            or not 0 < count <= limits.TENSORS
+            or (whole := without_shard(file.path)) == file.path
+        ):
+            raise InputError(f"{path} is one part of a split model, but is not named like NAME-00001-of-00002.gguf.")
+        paths = tuple(shard_of(whole, number + 1, count) for number in range(count))
+        if missing := [each.name for each in paths if not each.is_file()]:
+            raise InputError(f"{path} is one of {count} shards, and {listing(missing)} is missing. Download all.")
+        shards = list(map(_read_one, paths))
+        tensors = {name: each for shard in shards for name, each in shard.tensors.items()}
+        if (stated := shards[0].metadata.get(gguf.Keys.Split.LLM_KV_SPLIT_TENSORS_COUNT)) and stated.value != len(
+            tensors
+        ):
+            raise InputError(
+                f"The shards of {whole} hold {len(tensors)} of its {stated.value} tensors. Download them again."
+            )
+        file = GgufFile(paths[0], shards[0].metadata, tensors, paths)
+    if not file.tensors:
+        raise InputError(f"{path} holds no tensors.")
+    return file
+
+
+def _read_one(path: Path) -> GgufFile:
     stamp = Stamp.of(path)
     with reading(path), path.open("rb") as file:
         if file.read(4) != b"GGUF":
@@ -107,11 +133,7 @@ def read_gguf(path: Path) -> GgufFile:
                 raise InputError(f"{path} has a damaged header ({cause}). Download or write it again.") from error
     if size < (end := max((each.data.offset + each.data.nbytes for each in tensors.values()), default=0)):
         raise InputError(f"{path} is truncated: it has {size:,} bytes and needs {end:,}. Download or copy it again.")
-    if "split.count" in metadata and metadata["split.count"].value not in (0, 1):
-        raise InputError(f"{path} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
-    if not tensors:
-        raise InputError(f"{path} holds no tensors.")
-    return GgufFile(path, metadata, tensors)
+    return GgufFile(path, metadata, tensors, (path,))
 
 
 class _Header:

@@ -9,6 +9,7 @@ import numpy as np
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.files import sha256
 from ptq_cli.checkpoint.checkpoint import manifest_beside
+from ptq_cli.checkpoint.file_names import projector_beside
 from ptq_cli.formats.block_types import BLOCK_TYPES
 from ptq_cli.formats.quantized import products_of, row_slices
 from ptq_cli.formats.rows import SLICE
@@ -28,12 +29,22 @@ class GgufRelease:
         """A sentence if the manifest is not this file's. A renamed pair still matches."""
         if self.manifest is None:
             return None
-        records = list(self.manifest.files.values())
-        is_alike = len(records) == 1 and records[0].bytes == self.file.nbytes
-        is_alike &= self.manifest.gguf is not None and self.manifest.gguf.sources.keys() == self.file.tensors.keys()
-        if is_alike and (not hashes or sha256(self.file.path) == records[0].sha256):
-            return None
-        return f"{self.file.path} does not match the SHA-256 in {manifest_beside(self.file.path).name}."
+        beside, by_name = manifest_beside(self.file.path).name, self.manifest.files
+        records = [each for name, each in by_name.items() if name not in self._projectors]
+        is_alike = self.manifest.gguf is not None and self.manifest.gguf.sources.keys() == self.file.tensors.keys()
+        if not is_alike or len(records) != len(self.file.shards):
+            return f"{self.file.path} does not match the SHA-256 in {beside}."
+        # A model runs on text without its mmproj, so only one that is there is checked.
+        projectors = [(projector_beside(self.file.path), by_name[name]) for name in self._projectors]
+        for path, record in (*zip(self.file.shards, records, strict=True), *projectors):
+            if path.exists() and (path.stat().st_size != record.bytes or (hashes and sha256(path) != record.sha256)):
+                return f"{path} does not match the SHA-256 in {beside}."
+        return None
+
+    @property
+    def _projectors(self) -> list[str]:
+        names = list(self.manifest.files) if self.manifest else []
+        return [name for name in names if any(projector_beside(Path(other)).name == name for other in names)]
 
     def require_intact(self, hashes: bool = True) -> None:
         if mismatch := self.mismatch(hashes):

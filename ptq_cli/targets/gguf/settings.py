@@ -35,16 +35,25 @@ class Settings:
         rope |= stated.get("rope_parameters") or {}
         is_plain = rope.get("rope_type", rope.get("type", "default")) == "default" and not stated.get("rope_scaling")
         needed = {"rope_theta", "partial_rotary_factor"} if self["model_type"] == "gpt_neox" else {"rope_theta"}
-        if is_plain and needed <= rope.keys() and not str(self["model_type"]).startswith("gemma3"):
+        if is_plain and needed <= rope.keys() and not str(self["model_type"]).startswith(("gemma3", "qwen3_5")):
             return {"rope_type": "default"} | rope
         return dict(self._config.rope_parameters)
 
-    @cached_property
+    @property
+    def vision(self) -> Any:
+        return self.whole.vision_config
+
+    @property
     def _config(self) -> Any:
+        return self.whole.get_text_config()
+
+    @cached_property
+    def whole(self) -> Any:
+        """transformers' config of the whole model."""
         from ptq_cli.models.architecture import model_class, quietly
 
         try:
             with quietly():
-                return model_class(self._checkpoint, ModelCode())[1].get_text_config()
+                return model_class(self._checkpoint, ModelCode())[1]
         except InputError as error:
             raise InputError(f"Cannot use {self._checkpoint.folder / CONFIG}: {error}.") from error

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.file_names import first_file, projector_beside
 from ptq_cli.formats.mixes import is_mix
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.plan import Plan
@@ -45,13 +46,13 @@ class Gguf(GgufRules):
 
         return plan_mix(source, recipe, code, shard_bytes, self)
 
-    def write_file(self, plan: Plan, folder: Path, file: Path, progress: Progress) -> Manifest:
-        return write_with_manifest(open_release(folder), layout_of(plan), file, progress)
+    def write_file(self, plan: Plan, folder: Path, file: Path, shard_bytes: int | None, progress: Progress) -> Manifest:
+        return write_with_manifest(open_release(folder), layout_of(plan), file, shard_bytes, progress)
 
     def locate(self, path: AnyPath, runtime: Target | None, ways: int | None, template: str | None) -> Path:
         if runtime not in (None, self) or ways:
             raise InputError("A GGUF file is for llama.cpp. Remove --target and --tensor-parallel.")
-        return Path(path).expanduser()
+        return first_file(Path(path).expanduser())
 
     def findings(self, asked: Examination, runtime: Target | None) -> Findings:
         return file_findings(asked)
@@ -68,12 +69,14 @@ class Gguf(GgufRules):
         return gguf_candidate(path, source, code, template)
 
     def loading_lines(self, place: Path, name: str, trusts_remote: bool) -> list[str]:
-        return [f"llama-cli -m {shlex.quote(name)}"]
+        shown = Path(name).with_name(first_file(place).name)
+        sees = ["--mmproj", projector_beside(shown), "--image", "photo.jpg"] * projector_beside(place).exists()
+        return [shlex.join(map(str, ["llama-cli", "-m", shown, *sees]))]
 
     def uses(self, place: Path, name: str, trusts_remote: bool) -> Iterator[Use]:
         yield Use("llama.cpp", "sh", self.loading_lines(place, name, trusts_remote))
         lines = [f"echo {shlex.quote(f'FROM ./{name}')} > Modelfile", "ollama create model && ollama run model"]
-        yield Use("Ollama", "sh", lines)
+        yield from [Use("Ollama", "sh", lines)] if place.exists() else ()  # it reads no shards
 
 
 TARGET = Gguf()

@@ -6,7 +6,8 @@ tensors without knowing the family, and it finds a template of another model.
 
 import re
 from collections.abc import Container, Mapping
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from itertools import combinations, groupby
 from pathlib import Path
 
@@ -26,10 +27,6 @@ from ptq_cli.targets.gguf.reader import GgufFile, GgufTensor, read_gguf
 
 # The converter computes these, so the source does not hold their values.
 _COMPUTED = re.compile(r"rope_\w+\.weight|.*\.ssm_a")
-# llama.cpp looks rows up in these, or takes them only in float.
-_FLOAT_ONLY = re.compile(
-    r".*(ffn_gate_inp|ssm_conv1d|shortconv\.conv|time_mix_(first|[wvag]\d|decay|lerp)|altup|laurel).*"
-)
 _OWN_KEYS = re.compile(r"general\.(architecture|alignment|file_type|quantization_version)|split\..*")
 _WEB_ADDRESS = re.compile(rb"https?://[^/\s]+(/[^/\s]+)*/?")
 _MOST_PIECES = 3
@@ -38,7 +35,7 @@ _MOST_PIECES = 3
 def layout_of_template(path: Path, source: Checkpoint, graph: ModuleGraph, ties: Container[str]) -> GgufLayout:
     """The template's metadata and tensors, with the source's layers in place of theirs. `ties` only repeat others."""
     template = read_gguf(path)
-    if not template.is_float:
+    if any(each.is_quantized and each.type != Type.MXFP4 for each in template.tensors.values()):
         raise InputError(f"The template {path} is quantized. Convert the model with --outtype f16, bf16 or f32.")
     kinds = (*OUTPUT_AXES, "embedding", "head")
     roles = {name: role for name, role in graph.roles.items() if role.kind in kinds and name not in ties}
@@ -46,11 +43,16 @@ def layout_of_template(path: Path, source: Checkpoint, graph: ModuleGraph, ties:
     index, used = cache(lambda dtype: _RowIndex(source, axes, dtype)), set[str]()
     tensors = []
     for each in template.tensors.values():
-        parts = (
-            () if len(each.shape) < 2 or _FLOAT_ONLY.fullmatch(each.name) else index(each.type.name).find(each, used)
-        )
-        used.update(part.source for part in parts)
-        tensors.append(FileTensor(each.name, each.shape, parts, constant=(Type[each.type.name], each.data)))
+        tensor = FileTensor(each.name, each.shape, constant=(Type[each.type.name], each.data))
+        if len(each.shape) > 1 and tensor.can_be_a_layer:
+            tensor = index("F32" if each.is_quantized else each.type.name).placed(tensor, each, used)
+        used.update(part.source for part in tensor.parts)
+        tensors.append(tensor)
+    # Where a part of a source is transposed, that source is no layer, and its other parts are rounded alike.
+    arranged = {each.parts[0].source for each in tensors if each.arrange}
+    tensors = [
+        _arranged(x) if not x.arrange and len(x.parts) == 1 and x.parts[0].source in arranged else x for x in tensors
+    ]
     others = [template.tensors[each.name] for each in tensors if not (each.parts or _COMPUTED.fullmatch(each.name))]
     unmatched, copied = _match_in_any_order(others, source, source.tensors.keys() - used)
     layers = (name for name, role in roles.items() if role.kind in OUTPUT_AXES and not re.search("mtp|nextn", name))
@@ -63,6 +65,10 @@ def layout_of_template(path: Path, source: Checkpoint, graph: ModuleGraph, ties:
     is_phi3 = re.search("(?i)phi-?3", template.text("general.name") or "") is not None
     metadata["general.name"] = GGUFValue(safe_name(source.name, is_phi3), GGUFValueType.STRING)
     return GgufLayout(template.text("general.architecture") or "", metadata, tensors)
+
+
+def _arranged(tensor: FileTensor) -> FileTensor:
+    return replace(tensor, constant=None, arrange=partial(tensor.picked, tensor.parts[0]))
 
 
 def _has_path(key: str, value: object) -> bool:
@@ -84,19 +90,47 @@ class _RowIndex:
     """The hash of every row of the source's matrices, after rounding to `dtype`."""
 
     def __init__(self, source: Checkpoint, axes: Mapping[str, int], dtype: str) -> None:
-        with np.errstate(over="ignore"):
-            matrices = (
-                narrow(widen(as_matrix(source.tensors[name].read(), axis)), dtype) for name, axis in axes.items()
-            )
-            self._by_name = dict(zip(axes, map(_row_hashes, matrices), strict=True))
+        self._source, self._axes, self._dtype = source, axes, dtype
+        self._by_name = {name: _row_hashes(self._matrix(name)) for name in axes}
         self._names, hashes = list(axes), np.concatenate([np.zeros(0, np.int64), *self._by_name.values()])
         self._order = np.argsort(hashes, kind="stable")
         self._sorted = hashes[self._order]
         self._starts = np.cumsum([0, *map(len, self._by_name.values())])
 
-    def find(self, tensor: GgufTensor, used: Container[str]) -> tuple[Part, ...]:
-        """The source's rows that make up `tensor`, or none unless all are found."""
-        hashes = _row_hashes(tensor.data.read())
+    @np.errstate(over="ignore")
+    def _matrix(self, name: str) -> np.ndarray:
+        return widen(narrow(widen(as_matrix(self._source.tensors[name].read(), self._axes[name])), self._dtype))
+
+    def placed(self, tensor: FileTensor, stored: GgufTensor, used: Container[str]) -> FileTensor:
+        """`tensor` with the parts that give its `stored` values: as rows, as columns that moved, or transposed."""
+        values, (*outer, height, width) = stored.values(), tensor.shape
+        if parts := self._find(values, used) or self._with_moved_columns(values, used):
+            return replace(tensor, parts=parts)
+        if len(parts := self._find(values.reshape(-1, height, width).swapaxes(1, 2).reshape(-1, height), used)) != 1:
+            return tensor
+        axis = self._axes[parts[0].source]
+
+        def transposed(weight: np.ndarray) -> np.ndarray:
+            return tensor.picked(parts[0], weight, axis).reshape(*outer, width, height).swapaxes(-1, -2)
+
+        return replace(tensor, parts=parts, constant=None, arrange=transposed)
+
+    def _with_moved_columns(self, values: np.ndarray, used: Container[str]) -> tuple[Part, ...]:
+        alike = (n for n, axis in self._axes.items() if not axis and self._source.tensors[n].shape == values.shape)
+        for name in (name for name in alike if name not in used):
+            first = widen(narrow(widen(self._source.tensors[name].read(slice(0, 1))), self._dtype))
+            if not np.array_equal(np.sort(first[0]), np.sort(values[0])):
+                continue
+            ours, theirs = _row_hashes(self._matrix(name).T), _row_hashes(values.T)
+            order = ours.argsort(kind="stable")[theirs.argsort(kind="stable").argsort()]
+            if np.array_equal(ours[order], theirs):
+                length = int(np.gcd.reduce([len(order), *np.flatnonzero(np.diff(order) != 1) + 1]))
+                return (Part(name, None, tuple((order[::length] // length).tolist())),)
+        return ()
+
+    def _find(self, values: np.ndarray, used: Container[str]) -> tuple[Part, ...]:
+        """The source's rows that make up `values`, or none unless all are found."""
+        hashes = _row_hashes(values)
         first, last = (np.searchsorted(self._sorted, hashes, side) for side in ("left", "right"))
         if (first == last).any():
             return ()
@@ -118,7 +152,8 @@ class _RowIndex:
 
 
 def _row_hashes(matrix: np.ndarray) -> np.ndarray:
-    return np.fromiter((hash(row.tobytes()) for row in matrix), np.int64, len(matrix))
+    # Adding 0 makes -0 like it, as MXFP4's decoders differ there.
+    return np.fromiter((hash((row + 0).tobytes()) for row in matrix), np.int64, len(matrix))
 
 
 def _match_in_any_order(tensors: list[GgufTensor], source: Checkpoint, names: set[str]) -> tuple[list[str], set[str]]:

@@ -21,6 +21,8 @@ _BYTES = [f"<0x{byte:02X}>" for byte in range(256)]
 _NEVER_MERGED = -1e9
 
 _PIECE_STEPS = {"a space first", "spaces marked", "at spaces"}
+# llama.cpp prints no control token, and its parser of Gemma 4's replies has to see these.
+_PARSED = re.compile(r'<\|(channel|tool_call|tool_response)>|<(channel|tool_call|tool_response)\|>|<\|"\|>')
 _NOT_STRIPPED_IN_PHI3 = {"<unk>", "<s>", "<|endoftext|>"}
 
 
@@ -34,6 +36,7 @@ class GgufTokenizer:
         spec = json.loads(self._loaded.backend.to_str())
         self._splitter = self._pre_tokenizer_of(spec)
         self._has_prefix = adds_prefix_space(folder, "a space first" in _steps(spec))
+        self._is_gemma4 = str(settings["model_type"]).startswith("gemma4") and not (self._splitter or self._has_prefix)
         self._merges = [pair.split(" ") if isinstance(pair, str) else pair for pair in spec["model"]["merges"]]
         self._tokens, self._types = self._vocabulary(spec)
         self._ids, self._adds = self._special_ids()
@@ -47,13 +50,13 @@ class GgufTokenizer:
             self.notes.append(f"llama.cpp does not treat the spaces around {listing(spaced)} as the tokenizer does.")
 
     def add_to(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_tokenizer_model("gpt2" if self._splitter else "llama")
-        writer.add_tokenizer_pre(self._splitter or "default")
+        writer.add_tokenizer_model("gpt2" if self._splitter else "gemma4" if self._is_gemma4 else "llama")
+        writer.add_tokenizer_pre(self._splitter or ("gemma4" if self._is_gemma4 else "default"))
         writer.add_token_list(self._tokens)
         writer.add_token_types([int(kind) for kind in self._types])
-        if self._splitter:
+        if self._splitter or self._is_gemma4:
             writer.add_token_merges([" ".join(pair) for pair in self._merges])
-        else:
+        if not self._splitter:
             # llama.cpp merges the pair whose result scores highest, so a token's earliest merge gives its score.
             scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(self._merges)))}
             writer.add_token_scores([scores.get(token, _NEVER_MERGED) for token in self._tokens])
@@ -99,6 +102,7 @@ class GgufTokenizer:
         taken = {*spec["model"]["vocab"], *(added["content"] for added in spec["added_tokens"])}
         for added in spec["added_tokens"]:
             text, kind = added["content"], TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
+            kind = TokenType.USER_DEFINED if _PARSED.fullmatch(text) else kind
             if not self._splitter and kind == TokenType.USER_DEFINED and _SPACE in text:
                 # llama.cpp looks for such a token before it marks spaces. If another token has those spaces, that one
                 # is found first, as in transformers, and this one stays a plain piece.

@@ -1,15 +1,18 @@
 """Filling a GGUF layout with a model's tensors, as they are stored."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ptq_cli.base.dtypes import widen
+from ptq_cli.base.dtypes import DTYPES, narrow, widen
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress
+from ptq_cli.checkpoint.columns import Runs, columns_of
+from ptq_cli.checkpoint.file_names import shard_of
 from ptq_cli.checkpoint.header import StoredTensor, read_finite
 from ptq_cli.formats.quantized import row_slices
 from ptq_cli.release.stored import StoredLayer
@@ -24,30 +27,57 @@ _Q8_0_LARGEST = 127 * 65504
 
 
 def write_gguf(
-    path: Path, layout: GgufLayout, stored: Stored, types: Mapping[str, Type], label: str, progress: Progress
+    path: Path,
+    layout: GgufLayout,
+    stored: Stored,
+    types: Mapping[str, Type],
+    label: str,
+    progress: Progress,
+    moved: Container[str] = (),
+    shard_bytes: int | None = None,
 ) -> dict[str, Drift]:
-    """Writes the file, a few rows at a time. Returns what fp16 did to the scales of the layers that it changed."""
+    """Writes the file, a few rows at a time. Returns what fp16 did to the scales of the layers that it changed.
+
+    The layers in `moved` already have their columns in the file's order.
+    """
     drifts: dict[str, Drift] = {}
 
     def data(tensor: FileTensor) -> Iterator[np.ndarray]:
         if tensor.constant and not (tensor.parts and isinstance(stored[tensor.parts[0].source], StoredLayer)):
             yield from [each] if isinstance(each := tensor.constant[1], np.ndarray) else each.pieces()
+        elif not tensor.can_be_a_layer:
+            for part in tensor.parts:
+                yield _converted(
+                    tensor.picked(part, _floats(stored[part.source])), part.source, types[tensor.name], tensor
+                )
         else:
             for part in tensor.parts:
                 drifts[part.source] = drift = Drift()
                 pieces = _rows(stored[part.source], tensor, types[tensor.name], drift)
+                if part.columns and part.source not in moved:
+                    pieces = map(partial(_with_runs_moved, runs=part.columns), pieces)
                 yield from pieces if part.rows is None else [np.concatenate(list(pieces))[part.rows]]
         progress.advance(tensor.size)
 
     progress.start("Writing GGUF", sum(tensor.size for tensor in layout.tensors))
-    layout.write(path, types, label, data)
+    for number, shard in enumerate(shards := layout.shards(types, shard_bytes), start=1):
+        shard.write(shard_of(path, number, len(shards)), types, label, data)
     return {name: drift for name, drift in drifts.items() if drift.inexact}
+
+
+def _floats(stored: StoredLayer | StoredTensor) -> np.ndarray:
+    return widen(read_finite(stored)) if isinstance(stored, StoredTensor) else stored.quantized().dequantize("F32")
+
+
+def _with_runs_moved(rows: np.ndarray, runs: Runs) -> np.ndarray:
+    """It works on floats, and on the bytes of blocks if a run is whole blocks."""
+    return rows.take(columns_of(runs, rows.shape[1]), axis=1)
 
 
 def _rows(stored: StoredLayer | StoredTensor, tensor: FileTensor, kind: Type, drift: Drift) -> Iterator[np.ndarray]:
     slices = list(row_slices((stored.shape[0], tensor.shape[-1]), _SLICE))
     if isinstance(stored, StoredTensor):
-        yield from (_converted(read_finite(stored, rows), stored.name, kind, tensor.offset) for rows in slices)
+        yield from (_converted(read_finite(stored, rows), stored.name, kind, tensor) for rows in slices)
     elif stored.scheme.block_type:
         yield from map(stored.checkpoint.tensors[stored.name + stored.layout.code_suffix].read, slices)
     else:
@@ -59,9 +89,11 @@ def _rows(stored: StoredLayer | StoredTensor, tensor: FileTensor, kind: Type, dr
         )
 
 
-def _converted(values: np.ndarray, name: str, kind: Type, offset: float) -> np.ndarray:
+def _converted(values: np.ndarray, name: str, kind: Type, tensor: FileTensor) -> np.ndarray:
+    if kind == Type.F32:
+        return tensor.of_source(widen(values))
     if kind != Type.Q8_0:
-        return widen(values) + np.float32(offset) if kind == Type.F32 else values
+        return values if values.dtype == DTYPES[kind.name] else narrow(values, kind.name)
     if np.abs(values := widen(values)).max() > _Q8_0_LARGEST:
         raise InputError(f"{name} has values beyond the range of Q8_0. Use --embeddings float.")
     with np.errstate(all="ignore"):  # the reciprocal of a vanishing scale

@@ -26,6 +26,7 @@ from ptq_cli.targets.transformers.target import TARGET as TRANSFORMERS
 
 USUAL_BITS = (4, 8)
 _GROUP_SIZES = (32, 64, 128)
+_W4AFP8_EXPERT_TILE = 256
 
 
 class Server(CompressedTensors):
@@ -39,6 +40,11 @@ class Server(CompressedTensors):
                 return "weight-only integers need a scale per channel or group"
             if granularity == "group" and scheme.block.columns not in _GROUP_SIZES:
                 return f"its kernels take groups of {listing(_GROUP_SIZES)}, not {scheme.block.columns}"
+        elif scheme.name == "w4afp8":
+            if scheme.zero_points != "none" or scheme.block.label != "g128":
+                return "w4afp8 needs symmetric weights in groups of 128"
+            if is_expert(layer.name) and any(size % _W4AFP8_EXPERT_TILE for size in layer.shape):
+                return f"its kernel for experts in w4afp8 needs widths that {_W4AFP8_EXPERT_TILE} divides"
         elif scheme.element.config_type == "int":
             if scheme.zero_points != "none" or granularity not in ("tensor", "channel"):
                 return "8-bit activations need symmetric weights with a scale per tensor or channel"

@@ -24,6 +24,8 @@ class Sglang(Server):
         scheme = layer.scheme
         if layer.role.kind == "token head":
             return "it builds the head in float"
+        if scheme.name in ("w4afp8", "mxfp4xfp8"):
+            return f"ptq knows only vLLM's rules for {scheme.name}"
         if scheme.is_weight_only_integer and scheme.element.bits not in USUAL_BITS:
             return "weight-only integers must have 4 or 8 bits"
         if scheme.is_weight_only_integer and scheme.element.bits == 8 and scheme.zero_points != "none":

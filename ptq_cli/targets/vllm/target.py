@@ -70,6 +70,8 @@ def _is_ungrouped(layer: Weight) -> bool:
 
 def _hardware_note(layers: Sequence[Weight]) -> str | None:
     """Where vLLM has kernels for these layers' weight-only integers, if there are any."""
+    if any(layer.scheme.name == "w4afp8" for layer in layers):
+        return "vLLM runs w4afp8 only on NVIDIA's Hopper GPUs."
     integers = [layer for layer in layers if layer.scheme.is_weight_only_integer]
     widths = {layer.scheme.element.bits for layer in integers}
     if odd := sorted(widths - set(USUAL_BITS)):
