@@ -36,8 +36,9 @@ LANGUAGE_MODELS = {
     "Gemma 4 E2B": ("gemma4_text", GEMMA4_EDGE),
     "Gemma 4 MoE": ("gemma4_text", GEMMA4_MOE),
     "Ministral 3": ("ministral3", yarn(llama_4_scaling_beta=0.5, mscale=1.0, mscale_all_dim=1.0)),
-    "gpt-oss": ("gpt_oss", yarn(truncate=False) | {"sliding_window": 16}),
+    "gpt-oss": ("gpt_oss", {"sliding_window": 16, "head_dim": 64}),
     "DeepSeek-V3": ("deepseek_v3", LATENT | yarn(mscale=1.0, mscale_all_dim=1.0)),
+    "GLM-5": ("glm_moe_dsa", LATENT | {"index_n_heads": 2, "index_head_dim": 64}),
     "GLM-4.7-Flash": ("glm4_moe_lite", LATENT),
 }
 
@@ -49,12 +50,13 @@ _QWEN_TOKENS = {"image_token_id": 510, "video_token_id": 511, "vision_start_toke
 _GEMMA3 = TEXT | {"query_pre_attn_scalar": 32, "sliding_window": 16, "num_hidden_layers": 6}
 _GEMMA4_TOWER = _TOWER | {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
 _GEMMA4_TOWER |= {"patch_size": 8, "position_embedding_size": 32}
+_QWEN3_VL = TEXT | m_rope(6, 5, 5) | {"num_hidden_layers": 3}
 _STACKED = {"vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]}} | _QWEN_TOKENS
 
 MODELS_THAT_SEE = {
     "qwen3_5": {"text_config": QWEN3_5, "vision_config": _QWEN_TOWER} | _QWEN_TOKENS,
-    "qwen3_vl": {"text_config": TEXT | m_rope(6, 5, 5)} | _STACKED,
-    "qwen3_vl_moe": {"text_config": TEXT | m_rope(6, 5, 5) | EXPERTS} | _STACKED,
+    "qwen3_vl": {"text_config": _QWEN3_VL} | _STACKED,
+    "qwen3_vl_moe": {"text_config": _QWEN3_VL | EXPERTS} | _STACKED,
     "idefics3": {"text_config": TEXT | {"model_type": "llama"}, "vision_config": _VIT, "pad_token_id": 0},
     "mistral3": {"text_config": TEXT | {"model_type": "mistral"}, "vision_config": _VIT | {"head_dim": 32}},
     "gemma3": {"text_config": _GEMMA3, "vision_config": _VIT, "mm_tokens_per_image": 4},

@@ -99,7 +99,8 @@ def narrow_products(device: "torch.device") -> Iterator[None]:
     """Lets float32 products round their factors, to TF32 on a GPU and to bf16 on a CPU. Sums stay in float32."""
     import torch
 
-    products: Any = torch.backends.mkldnn.matmul if device.type == "cpu" else torch.backends.cuda.matmul
+    backend: Any = torch.backends.mkldnn if device.type == "cpu" else torch.backends.cuda
+    products = backend.matmul
     before = products.fp32_precision
     products.fp32_precision = "bf16" if device.type == "cpu" else "tf32"
     try:

@@ -128,7 +128,7 @@ class Allocator:
         notes = []
         if not measured:
             notes.append("Schemes were chosen by weight error alone. --calib measures what each layer costs.")
-        elif unreached := [each.name for each in self.draft.layers if not measured[each.name].rows.any()]:
+        elif unreached := [each.name for each in self.draft.calibrated_layers if not measured[each.name].rows.any()]:
             notes.append(f"The data did not reach {listing(unreached)}, so the budget took them for typical layers.")
         if size < _CLOSE_ENOUGH * self._limit:
             notes.append(f"The result takes only {self._worded(size)}: no larger choice both fits and loses less.")

@@ -66,7 +66,7 @@ class Measurements:
         return all(
             (each := self.layers.get(layer.name))
             and tuple(map(len, vars(each).values())) in ((0, 0, 0), (*layer.shape, layer.shape[1]))
-            for layer in plan.layers
+            for layer in plan.calibrated_layers
         )
 
 

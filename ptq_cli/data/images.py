@@ -28,7 +28,9 @@ def image_dataset(folder: Path, paths: list[Path], request: Request, reader: Rea
     name, contents = named_by_files(folder, paths)
     samples, series = [], []
     for path, label in zip([*drawn, *spare], [*labels, *[None] * len(spare)], strict=True):
-        image, has_frames = read_image(path, str(path), "L" if getattr(reader.config, "num_channels", 3) == 1 else "RGB")
+        image, has_frames = read_image(
+            path, str(path), "L" if getattr(reader.config, "num_channels", 3) == 1 else "RGB"
+        )
         inputs = {key: tensor[0] for key, tensor in reader.image_processor(image, return_tensors="pt").items()}
         samples.append(Sample(inputs, None if label is None else torch.tensor(label)))
         series += [path.name] * has_frames

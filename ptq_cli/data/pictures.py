@@ -71,7 +71,8 @@ def with_pictures(
         first = next((index for index, each in enumerate(messages) if each["role"] == "user"), 0)
         before = sum(part is PLACE for each in messages[:first] for part in _parts(each.get("content")))
         sources[before:before] = unplaced
-        messages[first] = messages[first] | {"content": [*[PLACE] * len(unplaced), *_parts(messages[first].get("content"))]}
+        parts = [*[PLACE] * len(unplaced), *_parts(messages[first].get("content"))]
+        messages[first] = messages[first] | {"content": parts}
     return messages, tuple(_picture(each, table, row) for each in sources)
 
 

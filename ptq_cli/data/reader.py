@@ -1,5 +1,6 @@
 """What a model needs in order to read data: its tokenizer or other processor, its limits and its classes."""
 
+import inspect
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -87,7 +88,18 @@ class Reader:
 
     @cached_property
     def processor(self) -> Any:
-        return from_folder(transformers.AutoProcessor, "processor", self.folder, self.trusts_remote)
+        kind = transformers.PROCESSOR_MAPPING.get(type(self.config), None)
+        if kind is None or "video_processor" not in kind.get_attributes():
+            return from_folder(transformers.AutoProcessor, "processor", self.folder, self.trusts_remote)
+        # Its part for video would need torchvision, so it is built without that, and without the check for it.
+        parts = {name: None if "video" in name else getattr(self, name) for name in kind.get_attributes()}
+        with blaming(f"Reading the processor in {self.folder}"), quietly():
+            stated, known = kind.get_processor_dict(self.folder)[0], inspect.signature(kind).parameters
+            processor = kind.__new__(kind)
+            processor.check_argument_for_proper_class = lambda *_: None
+            processor.__init__(**{key: each for key, each in stated.items() if key in known} | parts)
+        del processor.check_argument_for_proper_class
+        return processor
 
     @cached_property
     def feature_extractor(self) -> Any:

@@ -66,7 +66,9 @@ def text_dataset(named: Dataset, files: Iterable[Path], suffix: str, request: Re
     windows: list[_Window] = []
     total, chats = 0, ((_rendered(x.document, reader, count), x.document) for x in kept if x.document.pictures)
     illustrated = [_Illustrated(text, document) for text, document in chats if text]
-    for document, tokens in _tokenized(_as_texts([x for x in kept if not x.document.pictures], reader, count), tokenizer):
+    for document, tokens in _tokenized(
+        _as_texts([x for x in kept if not x.document.pictures], reader, count), tokenizer
+    ):
         total += len(tokens)
         # A label belongs to the whole document, so a classifier reads only its start.
         end = min(len(tokens), room) if document.label is not None and not reader.is_language_model else len(tokens)
@@ -86,7 +88,8 @@ def text_dataset(named: Dataset, files: Iterable[Path], suffix: str, request: Re
 
     lengths = [len(each.tokens) + seq_len - room for each in windows]
     lengths += [sample(each).tokens for each in illustrated[:1]] * len(illustrated)
-    chosen, spare = request.draw_apart([*illustrated, *windows], lengths)
+    everything: list[_Window | _Illustrated] = [*illustrated, *windows]
+    chosen, spare = request.draw_apart(everything, lengths)
     for some, others in ((chosen, spare), (spare, chosen)):  # however few the rows with pictures are
         if some and illustrated and not any(isinstance(each, _Illustrated) for each in some):
             some[0] = next((each for each in illustrated if all(each is not other for other in others)), some[0])

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -64,7 +64,7 @@ class Int8Weight(nn.Parameter):
 
     @classmethod
     def of(cls, weight: Tensor, products: IntegerProducts) -> "Int8Weight":
-        stand_in = cast(Int8Weight, cls(weight.new_zeros(()).expand(weight.shape), requires_grad=False))
+        stand_in = cls(weight.new_zeros(()).expand(weight.shape), requires_grad=False)
         stand_in.products, stand_in.packed = products, products.pack_int8(weight)
         return stand_in
 

@@ -84,8 +84,9 @@ def _importance(unit: Unit, stats: list[InputStats], source: EditedCheckpoint) -
         is_common = len(found) == len(unit) and all(np.array_equal(each, found[0]) for each in found)
         return found[0] if is_common else None, False
     layer, strategy = unit[0], unit[0].settings.strategy
+    gains = layer.scheme.block_type is not None and layer.scheme.element.bits < 8
     # The columns of a table of tokens follow no such rule.
-    if layer.scheme.block_type is None or strategy.name != "mse" or layer.role.kind in TOKEN_TABLES:
+    if not gains or strategy.name != "mse" or layer.role.kind in TOKEN_TABLES:
         return None, False
     slices = [source.read(layer.name)] if layer.output_axis else source.slices(layer.name)
     matrices = (as_matrix(each, layer.output_axis) for each in slices)

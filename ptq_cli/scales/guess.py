@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ptq_cli.base.dtypes import widen
 from ptq_cli.kernel import _native
 from ptq_cli.kernel.cpu import native_rows
 
@@ -17,6 +18,7 @@ _PER_SIZE, _PER_PEAK = 2.0, 1.4
 _MOST_SIZE = 1.2
 # Beyond this, float32 sums would lose the other columns' errors.
 _MOST_LOG_IMPORTANCE = 13.5
+_SAMPLED_COLUMNS, _LARGE_ROW = 32, 3
 
 
 @np.errstate(all="ignore")
@@ -25,12 +27,20 @@ def guessed_importance(slices: Iterable[np.ndarray], shape: tuple[int, int], nor
     rows, columns = shape
     sums, peaks = squares = np.zeros((2, columns), np.float32)
     for values in slices:
-        _native.add_column_squares(native_rows(values), squares)
+        _native.add_column_squares(native_rows(_ordinary_rows(values)), squares)
     size, peak = _beside_median(np.log(sums)), _beside_median(np.log(peaks / sums))
     # Random columns differ too, by about half of these.
     chance_size, chance_peak = 2 * (2 / rows) ** 0.5, 2 / np.log(max(rows, 2))
     logs = _PER_SIZE * (abs(size) - chance_size).clip(0, _MOST_SIZE) + _PER_PEAK * (peak - chance_peak).clip(0)
     return np.asarray(np.exp((logs * norm / 2).clip(0, _MOST_LOG_IMPORTANCE)), np.float32)
+
+
+def _ordinary_rows(values: np.ndarray) -> np.ndarray:
+    """A row that is large throughout would pass for a peak in many columns."""
+    sample = np.abs(widen(np.ascontiguousarray(values[:, :_SAMPLED_COLUMNS])))
+    levels = np.partition(sample, middle := sample.shape[1] // 2, axis=1)[:, middle]
+    is_large = levels > _LARGE_ROW * np.median(levels)
+    return values[~is_large] if is_large.any() else values
 
 
 def _beside_median(logs: np.ndarray) -> np.ndarray:

@@ -32,13 +32,20 @@ def seeing(tmp_path_factory):
         save_tokenizer(folder := tmp_path_factory.mktemp(family))
         tokenizer, settings = transformers.AutoTokenizer.from_pretrained(folder), MODELS_THAT_SEE[family]
         if family == "idefics3":
-            images = transformers.Idefics3ImageProcessorPil(max_image_size={"longest_edge": 64}, size={"longest_edge": 64})
+            images = transformers.Idefics3ImageProcessorPil(
+                max_image_size={"longest_edge": 64}, size={"longest_edge": 64}
+            )
             template = TEMPLATE.replace("PICTURE", "<image>")
             processor = transformers.Idefics3Processor(images, tokenizer, 16, chat_template=template)
             processor.save_pretrained(folder)
             ids = {"image_token_id": processor.image_token_id}
         else:
-            names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+            names = {
+                "image": "image_pad",
+                "video": "video_pad",
+                "vision_start": "vision_start",
+                "vision_end": "vision_end",
+            }
             tokenizer.add_tokens([f"<|{each}|>" for each in names.values()], special_tokens=True)
             ids = {f"{key}_token_id": tokenizer.convert_tokens_to_ids(f"<|{each}|>") for key, each in names.items()}
             tokenizer.chat_template = TEMPLATE.replace("PICTURE", "<|vision_start|><|image_pad|><|vision_end|>")
@@ -90,7 +97,10 @@ FORMS = {
     },
     "LLaVA": lambda path: {"image": f"pictures/{path.name}", "conversations": llava(f"<image>\n{QUESTION}")},
     "no placeholder": lambda path: {"image": str(path), "question": QUESTION, "answer": ANSWER},
-    "Parquet": lambda path: {"images": [{"bytes": path.read_bytes(), "path": "x"}], "messages": chat({"type": "image"})},
+    "Parquet": lambda path: {
+        "images": [{"bytes": path.read_bytes(), "path": "x"}],
+        "messages": chat({"type": "image"}),
+    },
 }
 
 

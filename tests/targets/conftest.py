@@ -147,6 +147,7 @@ def float_gguf():
         plan = survey(open_source(source), ptq_cli.Recipe(), ModelCode(), Rules())
         form, tensors = gguf_layout(plan, None), plan.source.tensors
         types = form.types({}, {name: tensor.dtype for name, tensor in tensors.items()})
+        types = {name: kind.F32 if kind == kind.Q8_0 else kind for name, kind in types.items()}
         write_gguf(path, form, tensors, types, "F16", Progress())
         return path
 

@@ -52,7 +52,7 @@ def embeddings(family, source, picture):
         token = transformers.AutoTokenizer.from_pretrained(source).convert_tokens_to_ids("[IMG_BREAK]")
         breaks = model.get_input_embeddings().weight[token].expand(len(rows), 1, -1)
         return torch.cat([rows, breaks], dim=1).flatten(0, 1)[:-1]
-    return model.get_image_features(pixels[None] if family == "idefics3" else pixels).pooler_output
+    return model.get_image_features(pixels[None] if family == "idefics3" else pixels).pooler_output[0]
 
 
 @pytest.mark.parametrize("family", MODELS_THAT_SEE)
@@ -63,21 +63,27 @@ def test_both_files(talker, to_gguf, quantized, embed_picture, texts, tmp_path, 
 
     source = talker(family, torch.float32, edit=enliven, **MODELS_THAT_SEE[family])
     file, document = to_gguf(source, scheme="Q5_0")
-    assert f"--mmproj {(mmproj := file.with_name(f'mmproj-{file.name}'))}" in document["load_with"][0]
+    mmproj = file.with_name(f"mmproj-{file.name}")
+    assert f"--mmproj {mmproj}" in document["load_with"][0]
     assert measured(file, quantized(source, scheme="Q5_0"), texts["prose"])[0] < 0.008
-    height, width, tokens = {"gemma4": (48, 72, 6), "gemma3": (64, 64, 0), "idefics3": (64, 64, 0)}.get(family, (32, 48, 6))
+    height, width, tokens = {"gemma4": (48, 72, 6), "gemma3": (64, 64, 0), "idefics3": (64, 64, 0)}.get(
+        family, (32, 48, 6)
+    )
     picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(height, width, 3), dtype=np.uint8))
     picture.save(png := tmp_path / "picture.png")
     done = subprocess.run([embed_picture, file, mmproj, png, str(tokens), tmp_path / "out"], capture_output=True)
     assert done.returncode == 0, done.stderr[-2000:].decode(errors="replace")
     found, expected = torch.tensor(np.fromfile(tmp_path / "out", np.float32)), embeddings(family, source, picture)
+    if family == "gemma4":  # build 9222 normalizes after the last projection, and transformers before it
+        found, expected = (torch.nn.functional.normalize(each.view(tokens, -1)).flatten() for each in (found, expected))
     assert relative_error(found, expected.flatten()) < 0.01
 
 
 def test_a_tower_takes_q8_0_when_asked_and_goes_with_its_file(talker, to_gguf, ptq):
     source = talker("idefics3", **MODELS_THAT_SEE["idefics3"])
     file, _ = to_gguf(source, scheme="Q4_0", quantize_vision=True)
-    assert tensors_in(mmproj := file.with_name(f"mmproj-{file.name}"))["v.blk.0.attn_q.weight"][0] == "Q8_0"
+    mmproj = file.with_name(f"mmproj-{file.name}")
+    assert tensors_in(mmproj)["v.blk.0.attn_q.weight"][0] == "Q8_0"
     mmproj.write_bytes(mmproj.read_bytes()[:-1] + b"x")
     assert mmproj.name in ptq("verify", file).err
     ptq_cli.quantize(talker(), file, force=True)

@@ -55,7 +55,7 @@ class FisherSums:
         ratios = {name: self._pivot_ratios(name, world) for name in names if self._input_of[name] == name}
         found = dict.fromkeys(names, UNREACHED)
         for name in (name for name in names if any(name in each for each in parts)):
-            rows, columns = map(sum, zip(*(each[name] for each in parts if name in each), strict=True))
+            rows, columns = map(np.add.reduce, zip(*(each[name] for each in parts if name in each), strict=True))
             own = ratios.get(self._input_of[name])
             found[name] = _of_layer(self._layers[name], rows / (2 * predictions), columns, own)
         return found
@@ -70,7 +70,7 @@ class FisherSums:
         world.all_reduce(self._hessian(name).packed)
         hessian = self._hessians.pop(name).total()
         factored = FactoredHessian.of(hessian.div_(hessian.diagonal().mean()), _DAMPING)
-        return factored and to_numpy(factored.pivots / hessian.diagonal())
+        return to_numpy(factored.pivots / hessian.diagonal()) if factored else None
 
 
 def table_sensitivity(table: TableStatistics, predictions: int) -> Sensitivity:

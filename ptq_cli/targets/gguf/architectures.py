@@ -157,7 +157,7 @@ class Model:
         for key, fixed in _FIXED_IN_ROPE.items():
             if rope.get(key) not in (None, fixed) and key not in architecture.free_in_rope:
                 yield f"rope with {key} {rope[key]}"
-        if kind not in ("default", "longrope") and not rope.get("factor"):
+        if kind not in ("default", "longrope", "proportional") and not rope.get("factor"):
             yield "scaled rope that states no factor"
         if not architecture.has_any_head_size and self.head_size * self.heads != settings["hidden_size"]:
             yield "heads that do not add up to the hidden size"

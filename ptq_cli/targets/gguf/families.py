@@ -263,9 +263,7 @@ _GPT_OSS = Architecture(
     biased=(*_QKV, "attn_output", "ffn_gate_inp"),
     has_window=True,
 )
-_DEEPSEEK = Architecture(
-    MODEL_ARCH.DEEPSEEK2, _deepseek, ropes=("default", "yarn"), biased=("exp_probs_b", "k_norm"), has_drafts=True
-)
+_DEEPSEEK = Architecture(MODEL_ARCH.DEEPSEEK2, _deepseek, ropes=("default", "yarn"), biased=("exp_probs_b", "k_norm"))
 
 # By the config's model type and class.
 ARCHITECTURES: dict[tuple[str, str | None], Architecture] = {
@@ -302,7 +300,7 @@ ARCHITECTURES: dict[tuple[str, str | None], Architecture] = {
     ("gpt_oss", "GptOssForCausalLM"): _GPT_OSS,
     ("deepseek_v3", "DeepseekV3ForCausalLM"): _DEEPSEEK,
     ("glm4_moe_lite", "Glm4MoeLiteForCausalLM"): _DEEPSEEK,
-    ("glm_moe_dsa", "GlmMoeDsaForCausalLM"): replace(_DEEPSEEK, arch=MODEL_ARCH.GLM_DSA),
+    ("glm_moe_dsa", "GlmMoeDsaForCausalLM"): replace(_DEEPSEEK, arch=MODEL_ARCH.GLM_DSA, has_drafts=True),
 }
 # Models that see, whose language model is of any listed family, with the model type of its default.
 _AROUND_A_FAMILY: dict[tuple[str, str | None], str] = {

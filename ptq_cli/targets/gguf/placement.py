@@ -68,7 +68,7 @@ def place_tensors(model: Model, tensors: Mapping[str, Slot], ties: Container[str
                     placed[f"{stem}.bias"] = _columns(f"{stem}.bias", source, shape, rows)
                 else:
                     experts.setdefault(f"{stem}.weight", []).append(Part(source, rows if projections[1:] else None))
-        elif name := names.get_name(plain, try_suffixes=_SUFFIXES):
+        elif name := _draft_end(plain) or names.get_name(plain, try_suffixes=_SUFFIXES):
             placed |= {each.name: each for each in _file_tensors(model, name, source, shape)}
         elif source not in ties:
             unplaced.append(source)
@@ -89,6 +89,14 @@ def _known_name(source: str, blocks: int) -> str:
     for pattern, known in _RENAMED.items():
         name = re.sub(pattern, known, name)
     return name
+
+
+def _draft_end(name: str) -> str | None:
+    """The gguf package has these names for only some of the architectures that load them."""
+    found = re.fullmatch(
+        r"model\.layers\.(\d+)\.(eh_proj|embed_tokens|[eh]norm|shared_head\.(head|norm))\.weight", name
+    )
+    return found and f"blk.{found[1]}.nextn.{found[2].replace('.', '_')}.weight"
 
 
 def _expert_rows(model: Model, projections: tuple[str, ...], height: int) -> dict[str, np.ndarray]:

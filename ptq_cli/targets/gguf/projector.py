@@ -27,7 +27,8 @@ _PROJECTORS = {
 }
 # To names that the gguf package knows, and for those that it does not, to the file's own.
 _RENAMED = {
-    r"^(model\.)?vision_tower\.encoder\.(?=layers\.\d+\.(?!layer_norm))": "vision_model.model.",
+    r"^(model\.)?vision_tower\.encoder\.(?=layers\.\d+\.(?!layer_norm|self_attn\.out_proj))": "vision_model.model.",
+    r"^(model\.)?multi_modal_projector\.linear_": "mm.",
     r"\.linear\.weight$": ".weight",
     r"\.(position_embedding_table)$": r".\1.weight",
     r"_weight$": ".weight",
