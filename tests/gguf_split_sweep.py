@@ -108,7 +108,7 @@ def written(tokenizer, folder, name=None):
     """A file with just the tokenizer as ptq writes it, or under llama.cpp's `name`, and the notes."""
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
-    ours = GgufTokenizer(folder, _Settings(vocab_size=tokenizer.get_vocab_size()))
+    ours = GgufTokenizer(folder, _Settings(model_type="llama", vocab_size=tokenizer.get_vocab_size()))
     with contextlib.closing(gguf.GGUFWriter(path := folder / "vocabulary.gguf", "llama")) as writer:
         ours.add_to(writer)
         if name:

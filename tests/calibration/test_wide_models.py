@@ -96,8 +96,8 @@ def test_hidden_states_and_hessians_wait_in_few_bits_and_can_be_saved():
     ("widest", "length", "keys", "samples"),
     [
         (128, 32, {}, 128),
-        (1024, 32, {}, 256),
-        (1024, 16, {}, 512),
+        (1024, 32, {}, 384),
+        (1024, 16, {}, 768),
         (1024, 32, {"effort": "best", "method": "realign"}, 1024),
         (8192, 32, {"effort": "fast"}, 1024),
         (1024, 32, {"calibration": {"samples": 7}}, 7),

@@ -119,7 +119,7 @@ def test_rows_that_cannot_be_used_are_counted_and_named(texts):
     assert (dataset.describe()["rows"], sorted(dataset.rows_skipped.values())) == (6, [1, 1, 2])
     notes = " ".join(dataset.notes)
     assert "row 2 has no text, and is left out. So too row 5." in notes
-    assert "row 3 has a message with a part that is not text" in notes and "row 4 does not suit" in notes
+    assert "row 3 has a picture, which this model cannot see" in notes and "row 4 does not suit" in notes
     with pytest.raises(InputError, match=r"No row can be used.* row 1 does not suit the chat template"):
         texts("b.jsonl", lines(rows[3]))
 

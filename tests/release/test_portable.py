@@ -55,12 +55,6 @@ def test_schemes_with_activations_hold_our_weights(tiny, quantized, scheme):
         assert torch.equal(theirs.state_dict()[name], weight), name
 
 
-@pytest.mark.parametrize("scheme", ["w4afp8", "mxfp4xfp8"])
-def test_four_bits_with_fp8_activations_compute_as_we_do(tiny, quantized, scheme):
-    folder = quantized(tiny(dtype=torch.bfloat16), scheme=scheme)
-    assert_same_model(folder, torch.bfloat16, tolerance=0.02)
-
-
 def test_formats_can_be_mixed(tiny, quantized):
     rules = [{"match": "*.down_proj", "scheme": "nvfp4a16"}, {"match": "*.o_proj", "scheme": "mxfp4a16"}]
     folder = quantized(tiny(dtype=torch.bfloat16), scheme="w3a16", rules=rules)

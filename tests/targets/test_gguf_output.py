@@ -229,4 +229,4 @@ def test_a_calibrated_mix_that_was_killed_resumes_to_the_same_bytes(talker, to_g
         ptq_cli.quantize(source, path, ptq_cli.Recipe(**keys), device="cpu")
     solved, limit = [], None
     ptq_cli.quantize(source, path, ptq_cli.Recipe(**keys), device="cpu")
-    assert len(solved) == 1 and path.read_bytes() == whole.read_bytes()
+    assert sum(bool(each.names) for each in solved) == 1 and path.read_bytes() == whole.read_bytes()

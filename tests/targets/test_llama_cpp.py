@@ -156,7 +156,7 @@ def test_verify_runs_a_file(ptq, talker, to_gguf):
 
 def test_the_measure_sees_rows_in_the_wrong_order(talker, quantized, exported, texts, monkeypatch):
     part = placement.Part
-    monkeypatch.setattr(placement, "Part", lambda source, _: part(source))
+    monkeypatch.setattr(placement, "Part", lambda source, *_: part(source))
     folder = quantized(talker())
     assert measured(exported(folder)[0], folder, texts["prose"])[0] > 20 * MOST_KL
 

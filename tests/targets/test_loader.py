@@ -10,6 +10,7 @@ from support import TOKENS, as_printed, edit_json, logits, randn, read_json, sav
 
 import ptq_cli
 from ptq_cli import CheckError, InputError
+from ptq_cli.base.files import sha256
 
 MIXED = "rules: [{match: 're:.*\\.0\\..*', scheme: w4a16}]"
 
@@ -120,6 +121,8 @@ def test_the_loader_check_takes_widths_that_fill_no_whole_word_and_prints_nothin
 def test_running_finds_a_model_that_loads_with_wrong_weights(tiny, quantized):
     folder = quantized(tiny("qwen3_moe", torch.bfloat16), scheme="nvfp4a16", target="vllm")
     edit_quantization(folder, quantization_status="compressed")  # which no longer stops transformers
+    config = {"sha256": sha256(folder / "config.json"), "bytes": (folder / "config.json").stat().st_size}
+    edit_json(manifest := folder / "ptq_manifest.json", files=read_json(manifest)["files"] | {"config.json": config})
     assert "run" in failures(folder, run=True)
 
 
