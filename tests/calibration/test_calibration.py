@@ -47,11 +47,11 @@ def test_the_ranges_are_those_that_hooks_see_in_the_whole_model(tmp_path, tiny, 
 @pytest.mark.parametrize(
     "keys",
     [
-        *({"scheme": name} for name in ("w8a8", "w8a8-static", "fp8", "fp8-dynamic", "fp8-block")),
+        *({"scheme": name} for name in ("w8a8", "w8a8-static", "fp8", "fp8-dynamic", "fp8-block", "w4afp8")),
         *({"scheme": name, "activations": {"asymmetric": True}} for name in ("w8a8", "w8a8-static")),
         {"scheme": "w8a16", "kv_cache": "fp8"},
         {"scheme": "fp8", "kv_cache": "fp8", "method": "smoothquant"},
-        *({"scheme": "w4afp8"}, {"scheme": "mxfp4xfp8"}, {"scheme": name} for name in ("nvfp4", "mxfp4", "mxfp8")),
+        *({"scheme": name} for name in ("nvfp4", "mxfp4", "mxfp8", "mxfp4xfp8")),
     ],
     ids=str,
 )
