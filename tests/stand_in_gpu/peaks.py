@@ -133,5 +133,9 @@ if __name__ == "__main__":
     for name, case in CASES.items():
         if all(word in name for word in sys.argv[1:]):
             with tempfile.TemporaryDirectory() as scratch:
-                estimate, steps = measured(Path(scratch), *case)
+                try:
+                    estimate, steps = measured(Path(scratch), *case)
+                except ptq_cli.MachineError:
+                    print(f"{name}: the plan refuses a card of {case[1]} GB", flush=True)
+                    continue
             print(f"{name}: {max(steps.values()):.1f} GB of {case[1]}, estimated as {estimate:.1f}", flush=True)
