@@ -14,6 +14,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from ptq_cli.targets.gguf.float_file import write_float
+
 Result = dict[str, float]
 
 MIXES = ["Q3_K_S", "Q3_K_M", "IQ4_XS", "Q4_K_M", "Q5_K_M"]
@@ -39,23 +41,6 @@ def made(path: Path, make: Callable[[Path], object]) -> Path:
         make(partial := path.with_stem(f"{path.stem}-partial"))
         partial.rename(path)
     return path
-
-
-def write_float(model: str, path: Path) -> None:
-    """What llama.cpp's converter would write, which is in no package."""
-    import ptq_cli
-    from ptq_cli.adapters.open import open_source
-    from ptq_cli.base.progress import Progress
-    from ptq_cli.models.code import ModelCode
-    from ptq_cli.plan.rules import Rules
-    from ptq_cli.plan.survey import survey
-    from ptq_cli.targets.gguf.planning import gguf_layout
-    from ptq_cli.targets.gguf.writer import write_gguf
-
-    plan = survey(open_source(model), ptq_cli.Recipe(), ModelCode(), Rules())
-    form, tensors = gguf_layout(plan, None), plan.source.tensors
-    types = form.types({}, {name: tensor.dtype for name, tensor in tensors.items()})
-    write_gguf(path, form, tensors, types, "F16", Progress())
 
 
 class Bench:

@@ -1,6 +1,6 @@
 """Quantizes a tiny model of a family, and holds the result in plain transformers against its float export.
 
-`python tests/sweep.py [FAMILY ...]` does so for every family, and prints the table of docs/runtimes.md.
+`python tests/sweep.py [FAMILY ...]` does so for every family, and writes docs/architectures.md.
 """
 
 import multiprocessing
@@ -129,9 +129,12 @@ def main(names):
         for family, (plain, calibrated), failure in pool.map(_in_child, names or sorted(families.CLASSES)):
             print(family, failure or [plain, calibrated], file=sys.stderr, flush=True)
             table[plain, "The same" if calibrated == plain else calibrated].append(family)
-    print("| With no flags | At 4 bits, with data | Count | Families |\n|---|---|---|---|")
+    page = Path(__file__).parents[1] / "docs" / "architectures.md"
+    lines = [page.read_text().partition("|")[0] + "| With no flags | At 4 bits, with data | Count | Families |"]
+    lines.append("|---|---|---|---|")
     for (plain, calibrated), members in sorted(table.items(), key=lambda row: -len(row[1])):
-        print(f"| {plain} | {calibrated} | {len(members)} | {', '.join(members)} |")
+        lines.append(f"| {plain} | {calibrated} | {len(members)} | {', '.join(members)} |")
+    (sys.stdout.write if names else page.write_text)("\n".join(lines) + "\n")
     return any("FAILED" in row for row in table)
 
 

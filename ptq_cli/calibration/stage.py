@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ptq_cli.base.arrays import to_torch
+from ptq_cli.calibration.statistics.losses import LossEstimate
 from ptq_cli.calibration.statistics.moments import Moments
 from ptq_cli.calibration.teacher import Teacher
 from ptq_cli.checkpoint.edited import EditedCheckpoint
@@ -73,6 +74,7 @@ class Stage:
         self._weight = torch.cat([matrix_of(modules[layer.name]) for layer in layers])
         dtype = modules[layers[0].name].get_parameter("weight").dtype
         self._main, self._held_back = Moments(self._weight, dtype), Moments(self._weight, dtype)
+        self._estimate = LossEstimate()
 
     def add(self, batch: Batch, stop: Stop, inputs: Tensor, original: Tensor | None, held_back_share: float) -> None:
         """Adds a batch: `inputs` after any activation quantization, and their `original` from `record_original`.
@@ -90,6 +92,9 @@ class Stage:
         is_paired = original is not None and original.shape == paired_shape
         originals = rows_of(original.to(rows.device), stop.module) if original is not None and is_paired else None
         costs = self._teacher.squared_norms(self.layers, batch)
+        by_layer = {layer.name: self._teacher.squared_norms([layer], batch) for layer in self.layers}
+        if len(known := {n: x for n, x in by_layer.items() if x is not None and len(x) == len(rows)}) == len(by_layer):
+            self._estimate.add(rows, known)
         for moments, part in self._parts(len(rows), held_back_share):
             own_originals = None if originals is None else originals[part]
             own_costs = costs[part] if costs is not None and len(costs) == len(rows) else None
@@ -160,7 +165,12 @@ class Stage:
                 name, own = layer.name, Rounded(rounded.scheme, levels.contiguous(), scales)
                 ideal = offsets(self._targets[name], own, hessian, self._couplings[name]) if with_offsets else None
                 end_loss = self._teacher.name if layer.cost_key in self._teacher.costs and fitted.factored else None
-                own_record = record.model_copy(update={"shrunk_rows": int(is_shrunk[name].sum()), "end_loss": end_loss})
+                figures: dict[str, object] = {"shrunk_rows": int(is_shrunk[name].sum()), "end_loss": end_loss}
+                if couplings := self._couplings[name]:
+                    figures["loss"] = self._estimate.loss(
+                        name, own.restored().sub_(self._targets[name]), couplings, self._world
+                    )
+                own_record = record.model_copy(update=figures)
                 failure = self._teacher.failures.get(layer.cost_key)
                 taken = "; ".join(filter(None, (fallback, fitted.fallback, failure))) or None
                 module, inputs, is_free = self._modules[name], self._stats[name], name not in self._fixed

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import ptq_cli
 from ptq_cli.cli import options, release_commands
+from ptq_cli.cli.grouped_help import GroupedHelp
 from ptq_cli.cli.quantize_command import quantize
 from ptq_cli.cli.terminal import print_json
 
@@ -31,7 +32,7 @@ def ptq(
     """
 
 
-app.command()(quantize)
+app.command(cls=GroupedHelp)(quantize)
 app.command()(release_commands.inspect)
 app.command("eval")(release_commands.evaluate)
 app.command()(release_commands.verify)

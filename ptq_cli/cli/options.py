@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 from ptq_cli.base.sizes import parse_size
 
 Release = Annotated[str, Argument(metavar="DIR", help="A folder that `ptq quantize` wrote.")]
-ReleaseOrGguf = Annotated[str, Argument(metavar="DIR", help="A folder that `ptq quantize` wrote, or any GGUF file.")]
+ReleaseOrGguf = Annotated[str, Argument(metavar="DIR", help="A folder or an export of ptq's, or any GGUF file.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else, on stdout.")]
 Debug = Annotated[bool, Option("--debug", help="Show the traceback of an error.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier result, with its manifest and card.")]
@@ -21,7 +21,7 @@ Threads = Annotated[int | None, Option(min=1, metavar="N", help="CPU threads. De
 Plugins = Annotated[
     list[Path] | None, Option(metavar="FILE.py", help="Run a file that registers strategies or losses. Repeatable.")
 ]
-Samples = Annotated[int | None, Option(min=1, metavar="N", help="How many samples to draw. Default: 128.")]
+Samples = Annotated[int | None, Option(min=1, metavar="N", help="How many. Default: all labelled rows, or 128.")]
 SeqLen = Annotated[int | None, Option(min=2, metavar="N", help="Tokens in one. Default: 1024, or the model's limit.")]
 Column = Annotated[str | None, Option(metavar="NAME", help="The column of a table that holds text or messages.")]
 ModelFactory = Annotated[str | None, Option(metavar="FILE.py:NAME", help="A function that builds your nn.Module.")]
@@ -35,7 +35,7 @@ TensorParallel = Annotated[int | None, Option(min=1, metavar="N", help="It has t
 GgufTemplate = Annotated[
     str | None, Option(metavar="FLOAT.gguf", help="llama.cpp's conversion of the source, for a family that ptq lacks.")
 ]
-MinSqnr = Annotated[float | None, Option(metavar="DB", help="Gate: for every quantized layer.")]
+MinSqnr = Annotated[float | None, Option(metavar="DB", help="Gate: every layer's weights over their error.")]
 MaxPerplexityIncrease = Annotated[str | None, Option(metavar="PERCENT", help="Gate: measured as KL is.")]
 MinCosine = Annotated[float | None, Option(metavar="X", help="Gate: between the two models' embeddings, on average.")]
 MinNeighbourAgreement = Annotated[
@@ -47,7 +47,8 @@ MinCoverage = Annotated[
 ]
 NoFallbacks = Annotated[bool | None, Option("--no-fallbacks", help="Gate: no layer took a fallback.")]
 GATES: tuple[str, ...] = ("min_sqnr", "max_kl", "max_perplexity_increase", "max_size", "min_coverage", "no_fallbacks")
-GATES += ("min_cosine", "min_neighbour_agreement")
+GATES += ("min_cosine", "min_neighbour_agreement", "max_score_drop")
+MaxScoreDrop = Annotated[str | None, Option(metavar="POINTS", help="Gate: of the task's measure, as 0.01 or 1%.")]
 Junit = Annotated[Path | None, Option(metavar="FILE", help="Write the checks as JUnit XML.")]
 Markdown = Annotated[Path | None, Option(metavar="FILE", help="Write them for a job summary or a model card.")]
 

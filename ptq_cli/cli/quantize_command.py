@@ -89,6 +89,7 @@ def quantize(
     max_perplexity_increase: options.MaxPerplexityIncrease = None,
     min_cosine: options.MinCosine = None,
     min_neighbour_agreement: options.MinNeighbourAgreement = None,
+    max_score_drop: options.MaxScoreDrop = None,
     max_size: options.MaxSize = None,
     min_coverage: options.MinCoverage = None,
     no_fallbacks: options.NoFallbacks = None,
@@ -111,6 +112,7 @@ def quantize(
     max_shard_size: Annotated[
         str | None, Option(metavar="SIZE", help="The size of the weight files. Default: 5GB, and one GGUF file.")
     ] = None,
+    export: Annotated[bool, Option("--export", help="With --target onnx or mlx, write that folder itself.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and write no model.")] = False,
     force: options.Force = False,
     junit: options.Junit = None,
@@ -144,7 +146,7 @@ def quantize(
     ):
         sizes = activation_memory, max_memory, max_shard_size
         activations, memory, shards = (None if size is None else parse_size(size) for size in sizes)
-        delivery = Delivery(shards, card, base_model, name, include or (), force, dry_run)
+        delivery = Delivery(shards, card, base_model, name, include or (), force, dry_run, export)
         worker = Worker.of(world, workers or 1, device, threads, activations, memory, progress)
         document = quantize_as(worker, source, output, recipe, ModelCode.of(model_factory, trust_remote_code), delivery)
     if not world.is_leader:

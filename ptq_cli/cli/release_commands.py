@@ -1,6 +1,7 @@
 """The commands that read a release: `inspect`, `eval`, `verify`, `diff` and `export`."""
 
 import math
+import os
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,9 +11,10 @@ from typer import Argument, Context, Option
 import ptq_cli
 from ptq_cli.cli import options
 from ptq_cli.cli.progress import reporting
-from ptq_cli.cli.terminal import print_json, print_lines, tell
+from ptq_cli.cli.terminal import console, print_json, print_lines, tell
 from ptq_cli.targets.exports import EXPORTS
 
+_BESIDE_THE_TABLE = 16
 _FORMATS = " ".join(f"{name}: {exporter.help}." for name, exporter in EXPORTS.items())
 
 
@@ -23,9 +25,9 @@ def inspect(
         str | None, Option(metavar="PATTERN", help="Only names that contain this, or match the glob or re:REGEX.")
     ] = None,
     sort: Annotated[
-        Literal["name", "sqnr", "clipped", "scale", "spread", "size"],
-        Option(help="Worst or largest first. Spread is max over median."),
-    ] = "name",
+        Literal["name", "loss", "sqnr", "clipped", "scale", "spread", "size"] | None,
+        Option(help="Worst or largest first. Spread is max over median. In a terminal, the default is the worst."),
+    ] = None,
     top: Annotated[int | None, Option(min=1, metavar="N", help="Only the first N rows.")] = None,
     activations: Annotated[bool, Option("--activations", help="Show input ranges and outlier channels.")] = False,
     experts: Annotated[bool, Option("--experts", help="Show each expert, and not one row for a layer's.")] = False,
@@ -46,7 +48,13 @@ def inspect(
     document = inspector.document(tensor, filter)
     if document.get("recipe") and not (html or csv or json or tensor):
         document = with_experts_opened(document) if experts or activations else with_experts_folded(document)
-    document = tables.arranged(document, sort, top)
+    count, room = len(document["tensors"]), max(console().height - _BESIDE_THE_TABLE, 5)
+    is_glance = console().is_terminal and count > room and not (sort or top or html or csv or json or tensor)
+    if is_glance and not (experts or activations):
+        is_ranked = any("loss_share" in each for each in document["tensors"].values())
+        sort, top = "loss" if is_ranked else "sqnr" if document.get("recipe") else "spread", room
+        tell("note", f"These are the worst {top} tensors, by {sort}. --sort name shows all.")
+    document = tables.arranged(document, sort := sort or "name", top)
     if html:
         from ptq_cli.report.page import html_page
 
@@ -73,6 +81,12 @@ def evaluate(
     samples: options.Samples = None,
     seq_len: options.SeqLen = None,
     column: options.Column = None,
+    target: Annotated[
+        str | None, Option(metavar="NAME", help="vllm runs a folder there, and ptq simulates a GGUF file.")
+    ] = None,
+    speed: Annotated[
+        bool, Option("--speed/--no-speed", help="Time both models in the runtime, if one runs it.")
+    ] = True,
     per_layer: Annotated[bool, Option("--per-layer", help="Show where error enters.")] = False,
     gguf_template: options.GgufTemplate = None,
     model_factory: options.ModelFactory = None,
@@ -83,10 +97,10 @@ def evaluate(
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Measure how far the outputs moved."""
+    """Measure what the result has lost, and how fast it runs."""
     from ptq_cli.cli.summaries import show_evaluation
 
-    keys = options.given(context, "samples", "seq_len", "column", "per_layer", "gguf_template")
+    keys = options.given(context, "samples", "seq_len", "column", "per_layer", "gguf_template", "target", "speed")
     keys |= options.model_arguments(context)
     with reporting() as progress:
         document = ptq_cli.evaluate(path, against, data, **keys, progress=progress)
@@ -98,7 +112,8 @@ def evaluate(
 def verify(
     context: Context,
     path: Annotated[
-        str, Argument(metavar="DIR", help="A release, a GGUF file, or another tool's compressed-tensors folder.")
+        str,
+        Argument(metavar="DIR", help="A release, an export, a GGUF file, or another tool's compressed-tensors folder."),
     ],
     against: Annotated[
         str | None, Option(metavar="SOURCE", help="Measure errors from the files, against this.")
@@ -112,6 +127,7 @@ def verify(
     max_perplexity_increase: options.MaxPerplexityIncrease = None,
     min_cosine: options.MinCosine = None,
     min_neighbour_agreement: options.MinNeighbourAgreement = None,
+    max_score_drop: options.MaxScoreDrop = None,
     max_size: options.MaxSize = None,
     min_coverage: options.MinCoverage = None,
     no_fallbacks: options.NoFallbacks = None,
@@ -210,6 +226,7 @@ def export(
     ] = None,
     include: options.Include = None,
     name: options.Name = None,
+    threads: options.Threads = None,
     json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
@@ -218,6 +235,8 @@ def export(
     from ptq_cli.pipeline.export import export as write_export
 
     given = options.given(context, "embeddings", "unsigned", "model_factory", "data", "trust_remote_code")
+    if threads:  # before torch or ONNX Runtime is imported
+        os.environ["OMP_NUM_THREADS"] = str(threads)
     with reporting() as progress:
         document = write_export(path, to, output.expanduser(), progress, include=include or (), name=name, **given)
     (print_json if json else summaries.show_export)(document)

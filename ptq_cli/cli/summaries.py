@@ -18,17 +18,16 @@ from ptq_cli.report.formats import (
     quality_lines,
     scheme_label,
     schemes_line,
+    score_line,
     totals_line,
 )
 from ptq_cli.targets.registry import target_named
-from ptq_cli.verification.verdict import verdict_by_kl
 
 _WORST_LAYERS, _SHOWN_CHARACTERS = 15, 600
 
 
 def show_result(document: Document) -> None:
     quantized = {name: record for name, record in document["tensors"].items() if record["quantized"]}
-    worst = sorted(quantized, key=lambda name: quantized[name]["sqnr_db"])[:3]
     schemes, verdict = schemes_line(document), [*quality_lines(document), *filter(None, [document["advice"]])]
     if command := document.get("measure_with"):
         verdict.append(f"Measure it on data of your own with: {command}")
@@ -48,12 +47,24 @@ def show_result(document: Document) -> None:
         *([f"  {data_line(document['calibration'])}"] if document["calibration"] else []),
         *(f"  {line}" for line in distillation_lines(document)),
         *(f"  {line}" for line in _shipping_lines(document)),
-        "Worst layers, by SQNR:",
-        *(f"  {quantized[name]['sqnr_db']:5.1f} dB  {name}" for name in worst),
+        *_worst_layers(quantized),
         *how_to_load,
-        f"See every layer with: ptq inspect {shlex.quote(document['output'])}",
+        *(
+            []
+            if "exported_to" in document
+            else [f"See every layer with: ptq inspect {shlex.quote(document['output'])}"]
+        ),
         *verdict,
     )
+
+
+def _worst_layers(quantized: Document) -> list[str]:
+    if shares := {name: each["loss_share"] for name, each in quantized.items() if "loss_share" in each}:
+        worst = sorted(shares, key=shares.__getitem__, reverse=True)[:3]
+        return ["Worst layers, by their share of the loss:", *(f"  {shares[name]:6.1%}  {name}" for name in worst)]
+    worst = sorted(quantized, key=lambda name: quantized[name]["sqnr_db"])[:3]
+    title = "Worst layers, by SQNR (the weights' power over their error's):"
+    return [title, *(f"  {quantized[name]['sqnr_db']:5.1f} dB  {name}" for name in worst)]
 
 
 def show_plan(document: Document) -> None:
@@ -88,7 +99,7 @@ def show_plan(document: Document) -> None:
         *([] if seconds is None else [f"It will take roughly {format_duration(seconds)} on this machine."]),
         *([f"Calibration needs about {format_size(spilled)} more disk, in TMPDIR."] if spilled else []),
         *([f"Distillation holds the whole model, in about {format_size(whole)} on each device."] if whole else []),
-        f"{len(document['units'])} work units; layers found by {document['layers_found_by']}. No model was written.",
+        "No model was written.",
     )
 
 
@@ -111,12 +122,15 @@ def _shortened(text: str) -> list[str]:
 def show_evaluation(document: Document) -> None:
     if "layers" in document:
         _show_layers(document)
-    lines = [data_line(document["data"])]
+    lines = [data_line(document["data"]), f"Ran in           {document['runtime']}"]
+    lines += [f"Task             {score_line(each)}" for each in document.get("scores", ())]
     if "kl" in document:
         spread = "" if document["kl_standard_error"] is None else f" +- {document['kl_standard_error']:.2g}"
         lines.append(f"KL               {document['kl']:.4g}{spread} (99th percentile {document['kl_p99']:.3g})")
         lines.append(f"Top-1 agreement  {document['top1_agreement']:.2%}")
-    for key, form in (("perplexity", ".3f"), ("accuracy", ".2%")):
+    if "general_kl" in document:
+        lines.append(f"KL, general text {document['general_kl']:.4g}")
+    for key, form in (("perplexity", ".3f"), *[("accuracy", ".2%")] * ("scores" not in document)):
         if key in document:
             lines.append(f"{key.capitalize():17}{document[key]:{form}} (original {document[f'original_{key}']:{form}})")
     if "routing_changed" in document:
@@ -133,9 +147,21 @@ def show_evaluation(document: Document) -> None:
         lines.append(f"Output SQNR      {_decibels(document)} dB, cosine {document['cosine']:.5f}")
     if unmeasured := document.get("unmeasured"):
         lines.append(f"Verdict          none: the data never ran through {len(unmeasured)} quantized layers")
-    elif "kl" in document:
-        lines.append(f"Verdict          {verdict_by_kl(document['kl'])}")
-    print_lines(*lines)
+    elif document["verdict"]:
+        lines.append(f"Verdict          {document['verdict']}")
+    print_lines(*lines, *_speed_lines(document.get("speed")))
+
+
+def _speed_lines(speed: Document | None) -> list[str]:
+    if not speed:
+        return []
+    key, unit = ("per_second", "samples") if "per_second" in speed["result"] else ("tokens_per_second", "tokens")
+    now, before = (speed[each][key] for each in ("result", "original"))
+    memory = (format_size(speed[each]["memory_bytes"]) for each in ("result", "original"))
+    return [
+        f"Speed            {now:.4g} {unit} a second, {now / before:.2f} times the original's {before:.4g}",
+        "Memory           {} (original {})".format(*memory),
+    ]
 
 
 def _show_layers(document: Document) -> None:
@@ -161,7 +187,9 @@ def show_export(document: Document) -> None:
     for line in _shipping_lines(document):
         print_lines(f"  {line}")
     for name, graph in document.get("graphs", {}).items():
-        print_lines(f"  {name} gives the release's outputs in ONNX Runtime, to {graph['sqnr_db']:.0f} dB")
+        print_lines(
+            f"  {name} gives the release's outputs in ONNX Runtime, within {10 ** (2 - graph['sqnr_db'] / 20):.2g}%"
+        )
 
 
 def show_catalogue(document: Document) -> None:

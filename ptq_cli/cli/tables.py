@@ -22,6 +22,7 @@ from ptq_cli.report.formats import (
     scheme_label,
     totals_line,
 )
+from ptq_cli.report.shares import widening_lines
 
 _BARS, _PLAIN_BARS = " ▁▂▃▄▅▆▇█", " .:-=+*#@"
 _NARROWEST_NAME = 14
@@ -30,7 +31,7 @@ _NARROWEST_NAME = 14
 def arranged(document: Document, sort: str, top: int | None) -> Document:
     """The document with its tensors in order, and cut to the first `top`."""
     stem = "scale" if document["kind"] == "quantized" else "peak"
-    if sort in ("sqnr", "clipped") and not document.get("recipe"):
+    if sort in ("loss", "sqnr", "clipped") and not document.get("recipe"):
         raise InputError(
             f"A checkpoint with no ptq manifest has no {sort} figure. Sort by name, scale, spread or size."
         )
@@ -39,6 +40,7 @@ def arranged(document: Document, sort: str, top: int | None) -> Document:
     orders: dict[str, Callable[[Document], float]] = {
         "name": lambda record: 0,
         "sqnr": lambda record: record["sqnr_db"],
+        "loss": lambda record: -record.get("loss_share", 0),
         "clipped": lambda record: -record["clipped"],
         "scale": lambda record: -record[f"{stem}_max"],
         "spread": lambda record: -record[f"{stem}_max"] / (record[f"{stem}_median"] or math.inf),
@@ -83,12 +85,18 @@ def show_tensors(document: Document) -> None:
     elif document["recipe"] is not None:
         columns["SQNR"] = [f"{record['sqnr_db']:.1f}" + ("!" if record["fallback"] else "") for record in records]
         columns["clip%"] = [f"{100 * record['clipped']:.2f}" for record in records]
-        legend += " SQNR is in dB." + (" --activations shows what calibration saw." if document["calibration"] else "")
+        legend += " SQNR is the weights' power over their error's, in dB: higher is better. clip% lie beyond the grid."
+        if any("loss_share" in record for record in records):
+            del columns["clip%"]
+            columns["loss%"] = [f"{100 * r['loss_share']:.1f}" if "loss_share" in r else "" for r in records]
+            legend = legend.replace("clip% lie beyond the grid", "loss% is the layer's share of what the model lost")
+        legend += " --activations shows what calibration saw." if document["calibration"] else ""
     if any("experts" in record for record in records):
         legend += " A row of experts has the SQNR of the worst; --experts opens it."
     print_table(lines + heading, columns)
     footer = [legend, *([] if is_float else [kept_line(document["tensors"]), *document["notes"]])]
     console().print("\n".join(printable(line) for line in footer if line), style="dim")
+    print_lines(*widening_lines(document))
 
 
 def show_channels(document: Document, sort: str, top: int | None) -> None:

@@ -1,5 +1,6 @@
 """A folder of audio files. A long recording is cut into windows."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,13 +11,15 @@ from torch import Tensor
 
 from ptq_cli.base.errors import InputError, listing, message_of
 from ptq_cli.base.user_code import blaming
-from ptq_cli.data.files import named_by_files
+from ptq_cli.data.files import named_by_files, read_text, with_suffixes
 from ptq_cli.data.reader import Reader
-from ptq_cli.data.samples import Dataset, Request, Sample
+from ptq_cli.data.samples import Dataset, Request, Sample, Truth
+from ptq_cli.data.tables import TABLE_SUFFIXES, read_rows
 from ptq_cli.models.architecture import quietly
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aiff", ".aif")
 _SECONDS, _LEAST_SECONDS = 30, 0.25
+_TRANSCRIPTS = ("transcription", "text", "sentence")
 _MOST_FRAMES = 1 << 36
 _MOST_TOKENS, _TRANSCRIBED_AT_ONCE = 128, 8
 
@@ -46,8 +49,22 @@ def audio_dataset(folder: Path, paths: list[Path], request: Request, reader: Rea
     drawn, spare = request.draw_apart([each for own in windows.values() for each in own])
     inputs = [_features(each, reader) for each in (*drawn, *spare)]
     samples = _transcribed(inputs, reader) if reader.is_encoder_decoder else list(map(Sample, inputs))
+    said = _transcripts(folder, paths)
+    for index, window in enumerate((*drawn, *spare)):
+        if window.path in said and len(windows[window.path]) == 1:
+            samples[index] = replace(samples[index], truth=Truth(transcript=said[window.path]))
     name, contents = named_by_files(folder, paths)
     return Dataset(name, samples[: len(drawn)], contents, notes=notes, held_back=samples[len(drawn) :])
+
+
+def _transcripts(folder: Path, paths: list[Path]) -> dict[Path, str]:
+    """From a .txt beside each recording, or a table called metadata, as in Hugging Face's audio folders."""
+    said = {path: "".join(read_text(file)) for path in paths if (file := path.with_suffix(".txt")).is_file()}
+    for table in with_suffixes(sorted(folder.rglob("metadata.*")), TABLE_SUFFIXES):
+        for row in read_rows(table, ("file_name", *_TRANSCRIPTS)):
+            if isinstance(text := next(filter(None, map(row.get, _TRANSCRIPTS)), None), str):
+                said[table.parent / str(row.get("file_name"))] = text
+    return said
 
 
 def _unreadable(path: Path, error: Exception) -> InputError:
@@ -83,8 +100,9 @@ def _transcribed(inputs: list[dict[str, Tensor]], reader: Reader) -> list[Sample
     # Whisper would otherwise leave those first tokens out of its result.
     whole = {"force_unique_generate_call": True} if reader.config.model_type == "whisper" else {}
     most = min(_MOST_TOKENS, getattr(reader.config, "max_target_positions", _MOST_TOKENS))
+    alone = (Dataset("", [Sample(each)], None).batches()[0] for each in inputs)  # which keeps their order
     ends, samples = torch.tensor(model.generation_config.eos_token_id or []), []
-    for batch in Dataset("", list(map(Sample, inputs)), None).batches(_TRANSCRIBED_AT_ONCE if whole else 1):
+    for batch in Dataset("", list(map(Sample, inputs)), None).batches(_TRANSCRIBED_AT_ONCE) if whole else alone:
         with quietly(), blaming("Transcribing the audio"), torch.no_grad():
             written = model.generate(**batch.inputs, max_length=most, do_sample=False, num_beams=1, **whole)
         for row, tokens in enumerate(written):

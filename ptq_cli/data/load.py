@@ -9,6 +9,7 @@ from pathlib import Path
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.files import reading, sha256
 from ptq_cli.checkpoint.hub import is_dataset_id
+from ptq_cli.data.duplicates import without_duplicates
 from ptq_cli.data.files import files_in, format_of, named_by_files, with_suffixes
 from ptq_cli.data.hub import find_split
 from ptq_cli.data.images import IMAGE_SUFFIXES, image_dataset
@@ -18,8 +19,21 @@ from ptq_cli.data.reader import Reader
 from ptq_cli.data.samples import Dataset, Request
 from ptq_cli.data.splits import choose_split, shards_among, splits_by_name
 from ptq_cli.data.tables import TABLE_SUFFIXES
+from ptq_cli.data.tagged import has_tagged_words, tagged_dataset
 from ptq_cli.data.tensors import TENSOR_SUFFIXES, tensor_dataset
 from ptq_cli.data.text import TEXT_SUFFIXES, text_dataset
+
+_SCORED, _ALL = 128, 1 << 30
+
+
+def scoring_dataset(data: str, samples: int | None, seq_len: int | None, column: str | None, reader: Reader) -> Dataset:
+    """Evenly spaced `samples`. By default those are all rows of labelled data, and 128 of any other."""
+    dataset = load_dataset(Request(data, samples or _SCORED, seq_len, None, column), reader)
+    if samples is None and any(each.is_labelled for each in dataset.samples):
+        if len(dataset.samples) >= _SCORED:
+            dataset = load_dataset(Request(data, _ALL, seq_len, None, column), reader)
+        return replace(dataset, notes=[each for each in dataset.notes if not each.endswith(" samples asked for.")])
+    return dataset
 
 
 def load_dataset(request: Request, reader: Reader) -> Dataset:
@@ -38,8 +52,8 @@ def load_dataset(request: Request, reader: Reader) -> Dataset:
     # A count that follows from tokens is only as exact as the samples' mean length.
     if len(dataset.samples) * (2 if request.tokens else 1) < wanted:
         note = f"{dataset.name} gave {len(dataset.samples)} of the {wanted} samples asked for."
-        return replace(dataset, notes=[*dataset.notes, note])
-    return dataset
+        dataset = replace(dataset, notes=[*dataset.notes, note])
+    return without_duplicates(dataset)
 
 
 def _load(request: Request, reader: Reader) -> Dataset:
@@ -64,6 +78,9 @@ def _of_folder(folder: Path, request: Request, reader: Reader) -> Dataset:
                 f"{folder} holds no audio. Give a folder of WAV, FLAC, MP3 or Ogg files, or a file of tensors."
             )
         dataset = audio_dataset(folder, used, request, reader)
+        used += [each for each in paths if each.stem == "metadata" or each.suffix == ".txt"] * any(
+            x.truth for x in dataset.samples
+        )
     elif (used := with_suffixes(paths, IMAGE_SUFFIXES)) and reader.sees and not with_suffixes(paths, TABLE_SUFFIXES):
         name, contents = named_by_files(folder, used)
         dataset = uncaptioned_dataset(Dataset(name, [], contents), used, request, reader)
@@ -92,6 +109,8 @@ def _of_files(named: Dataset, first: Path, files: Iterable[Path], request: Reque
         raise InputError(
             f"ptq cannot read {suffix} files such as {request.data}. It reads {known}, and images or audio in a folder."
         )
+    if suffix in TABLE_SUFFIXES and has_tagged_words(first, reader):
+        return tagged_dataset(named, files, request, reader)
     if suffix in TABLE_SUFFIXES and (columns := paired_columns(first, request.column, reader)):
         return pair_dataset(named, files, columns, request, reader)
     return text_dataset(named, files, suffix, request, reader)

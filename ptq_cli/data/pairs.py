@@ -1,5 +1,7 @@
 """Tables with two texts in a row: a query and a passage, two sentences, or a source and its target."""
 
+import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import product
@@ -10,7 +12,7 @@ import torch
 from ptq_cli.base.text import folded
 from ptq_cli.data.documents import LABELS, Document, RowCount, is_empty
 from ptq_cli.data.reader import Reader
-from ptq_cli.data.samples import Dataset, Request, Sample
+from ptq_cli.data.samples import Dataset, Request, Sample, Truth
 from ptq_cli.data.selection import Piece, piece_size, select
 from ptq_cli.data.tables import Row, read_rows
 from ptq_cli.models.usage import encoder_class
@@ -26,6 +28,7 @@ _SIDE_BY_SIDE = (
 )
 _IN_TURN = tuple(product((*_SOURCES, "document", "dialogue"), _TARGETS))
 _TRANSLATION = "translation"
+_GRADES = (*LABELS, "relevance", "score")
 
 Columns = tuple[str, str]
 
@@ -52,15 +55,34 @@ def pair_dataset(named: Dataset, files: Iterable[Path], columns: Columns, reques
         raise count.none_usable()
     documents = [piece.document for piece in kept]
     if encoder_class(reader.folder) == "SentenceTransformer":  # which reads each text by itself
-        documents = [Document(text, row=each.row) for each in documents for text in (each.content, each.second or "")]
+        whole = request.draw(documents, -(-request.samples // 2)) if request.seed is None else documents
+        request = replace(request, samples=2 * len(whole)) if request.seed is None else request
+        documents = [half for each in whole for half in _apart(each, columns[0] in _QUERIES[:3])]
     lengths = (_sample(each, seq_len, reader).tokens for each in request.draw(documents))
     chosen, others = request.draw_apart(documents, lengths)
     drawn, spare = ([_sample(each, seq_len, reader) for each in some] for some in (chosen, others))
     for row in {each.row for each, sample in zip(chosen, drawn, strict=True) if _is_cut(each, sample, seq_len, reader)}:
         count.use_partly(row, f"A sequence length of {seq_len} cuts off the end")
     notes = [*named.notes, *count.sentences()]
+    if request.seed is None and encoder_class(reader.folder) != "SentenceTransformer" and not reader.is_reranker:
+        notes += reader.notes_on_labels(each.label for each in chosen)
     named = replace(named, rows=count.read, rows_skipped=count.skipped, notes=notes, is_text=True)
     return replace(named, samples=drawn, held_back=spare, seq_len=seq_len)
+
+
+def _apart(pair: Document, is_retrieval: bool) -> Iterator[Document]:
+    """The two texts. The label of each is what retrieval needs to know of it."""
+    query, relevance = str(pair.content), _number(pair.label)
+    yield Document(query, Truth(query, is_query=True) if is_retrieval else None, pair.row)
+    yield Document(
+        pair.second or "", Truth(query, 1 if relevance is None else relevance) if is_retrieval else None, pair.row
+    )
+
+
+def _number(label: object) -> float | None:
+    with contextlib.suppress(TypeError, ValueError):
+        return value if math.isfinite(value := float(label)) else None  # type: ignore[arg-type]
+    return None
 
 
 def _flat(row: Row) -> Row:
@@ -75,15 +97,16 @@ def _languages(row: Row) -> list[str]:
 
 
 def _pieces(files: Iterable[Path], columns: Columns, size: int, count: RowCount) -> Iterator[Piece]:
-    for row in (_flat(row) for path in files for row in read_rows(path, columns, (*LABELS, _TRANSLATION))):
+    for row in (_flat(row) for path in files for row in read_rows(path, columns, (*_GRADES, _TRANSLATION))):
         count.read += 1
         if lacking := [name for name in columns if not isinstance(row.get(name), str) or not row[name].strip()]:
             count.skip(count.read, f"has no text in {lacking[0]!r}")
             continue
-        used = (*columns, *LABELS, _TRANSLATION, "")
+        used = (*columns, *_GRADES, _TRANSLATION, "")
         count.pass_over(name for name, each in row.items() if name not in used and not is_empty(each))
         first, second = (row[name][:size].encode(errors="replace").decode() for name in columns)
-        yield Piece(count.read, Document(first, row.get("label", row.get("labels")), count.read, second=second), False)
+        label = next((row[name] for name in _GRADES if name in row), None)
+        yield Piece(count.read, Document(first, label, count.read, second=second), False)
 
 
 def _is_cut(document: Document, sample: Sample, seq_len: int, reader: Reader) -> bool:
@@ -101,4 +124,9 @@ def _sample(document: Document, seq_len: int, reader: Reader) -> Sample:
     encoded = reader.tokenizer(document.content, document.second, **cut)
     has_types = getattr(reader.text_config, "type_vocab_size", 0) > 1
     inputs = {name: encoded[name] for name in ("input_ids", "token_type_ids")[: 1 + has_types] if name in encoded}
-    return Sample({name: torch.tensor(each) for name, each in inputs.items()}, reader.label_of(document.label))
+    tensors = {name: torch.tensor(each) for name, each in inputs.items()}
+    if reader.is_reranker:
+        return Sample(tensors, truth=Truth(str(document.content), _number(document.label)))
+    if isinstance(document.label, Truth):
+        return Sample(tensors, truth=document.label)
+    return Sample(tensors, reader.label_of(document.label))

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 import transformers
 from torch import nn
 
-from ptq_cli.base.errors import InputError
+from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.user_code import blaming
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.data.samples import Sample
@@ -52,6 +53,15 @@ class Reader:
         return self.is_language_model and not self.is_encoder_decoder
 
     @property
+    def is_tagger(self) -> bool:
+        return type(self.model).__name__.endswith("ForTokenClassification")
+
+    @property
+    def is_reranker(self) -> bool:
+        """Whether it gives a text, or a pair of them, one score."""
+        return type(self.model).__name__.endswith("ForSequenceClassification") and self.config.num_labels == 1
+
+    @property
     def decoder_start(self) -> int:
         return getattr(self.config, "decoder_start_token_id", None) or getattr(self.config, "pad_token_id", None) or 0
 
@@ -88,7 +98,7 @@ class Reader:
 
     @cached_property
     def processor(self) -> Any:
-        kind = transformers.PROCESSOR_MAPPING.get(type(self.config), None)
+        kind: Any = transformers.PROCESSOR_MAPPING.get(type(self.config), None)
         if kind is None or "video_processor" not in kind.get_attributes():
             return from_folder(transformers.AutoProcessor, "processor", self.folder, self.trusts_remote)
         # Its part for video would need torchvision, so it is built without that, and without the check for it.
@@ -104,6 +114,11 @@ class Reader:
     @cached_property
     def feature_extractor(self) -> Any:
         return from_folder(transformers.AutoFeatureExtractor, "feature extractor", self.folder, self.trusts_remote)
+
+    @cached_property
+    def transcriber(self) -> Any:
+        """The tokenizer of a speech model's outputs."""
+        return from_folder(transformers.AutoTokenizer, "tokenizer", self.folder, self.trusts_remote)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -161,6 +176,16 @@ class Reader:
         if wanted and limit and wanted > limit:
             raise InputError(f"A sequence length of {wanted} is beyond the model's {limit}. Lower --seq-len.")
         return wanted or min(_DEFAULT_SEQ_LEN, limit or _DEFAULT_SEQ_LEN)
+
+    def notes_on_labels(self, labels: Iterable[object]) -> list[str]:
+        unknown = [each for each in labels if each is not None and self.class_of(each) is None]
+        if not unknown or self.is_language_model:
+            return []
+        own = listing(map(repr, (getattr(self.config, "id2label", None) or {}).values()), 6)
+        named = f"such as {listing(dict.fromkeys(map(repr, unknown)))}, is no class"
+        return [
+            f"Accuracy leaves out {len(unknown)} samples whose label, {named}." + f" The model's are {own}." * bool(own)
+        ]
 
     def label_of(self, label: object) -> torch.Tensor:
         """A sample's label, which is -1 if it is no class."""

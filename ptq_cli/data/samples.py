@@ -81,12 +81,32 @@ class Pictures:
 
 
 @dataclass(frozen=True)
+class Truth:
+    """What a row says that its task's measure needs, beyond a class."""
+
+    query: str | None = None
+    """For ranking, the query that a pair belongs to. For retrieval, the one that a text is or answers."""
+    relevance: float | None = None
+    is_query: bool = False
+    completion: slice | None = None
+    """The tokens that a prompt has to be continued with."""
+    transcript: str | None = None
+    word_starts: tuple[int, ...] | None = None
+
+
+@dataclass(frozen=True)
 class Sample:
     """`inputs` are the model's keyword arguments, with no batch axis. `label` is a class, or a decoder's targets."""
 
     inputs: dict[str, Tensor]
     label: Tensor | None = None
     pictures: Pictures | None = None
+    truth: Truth | None = None
+
+    @property
+    def is_labelled(self) -> bool:
+        has_class = self.label is not None and self.label.ndim == 0 and self.label >= 0
+        return bool(has_class or self.truth)
 
     @property
     def tokens(self) -> int:
@@ -101,6 +121,7 @@ class Batch:
     number: int = 0
     use: str = "fit"
     pictures: Pictures | None = None
+    samples: Sequence[Sample] = ()
 
     @property
     def predicts_text(self) -> Tensor | None:
@@ -194,4 +215,4 @@ def _stack(samples: list[Sample], number: int, use: str) -> Batch:
     inputs = {key: torch.stack([sample.inputs[key] for sample in samples]) for key in samples[0].inputs}
     labels = [sample.label for sample in samples if sample.label is not None]
     stacked = torch.stack(labels) if len(labels) == len(samples) else None
-    return Batch(inputs, stacked, len(samples), number, use, samples[0].pictures)
+    return Batch(inputs, stacked, len(samples), number, use, samples[0].pictures, samples)

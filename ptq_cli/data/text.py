@@ -14,7 +14,7 @@ from ptq_cli.data.documents import Document, RowCount, read_documents
 from ptq_cli.data.files import read_text
 from ptq_cli.data.pictures import picture_sample
 from ptq_cli.data.reader import Reader
-from ptq_cli.data.samples import Dataset, Request, Sample
+from ptq_cli.data.samples import Dataset, Request, Sample, Truth
 from ptq_cli.data.selection import Piece, cut, piece_size, pieces_of, select
 from ptq_cli.data.templates import rendered
 
@@ -29,6 +29,7 @@ class _Window:
     tokens: np.ndarray
     is_chat: bool
     label: object
+    completion: slice | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +76,9 @@ def text_dataset(named: Dataset, files: Iterable[Path], suffix: str, request: Re
         is_chat = not (isinstance(document.content, str) or (document.is_exchange and not reader.chat_template))
         # Unlike a tokenizer, a processor adds its special tokens to a chat that does not start with one.
         is_chat = is_chat and (not reader.processor_template or tokens[:1].tolist() == [tokenizer.bos_token_id])
-        windows += [_Window(tokens[start : start + room], is_chat, document.label) for start in range(0, end, room)]
+        is_task = document.is_exchange and reader.is_causal and len(tokens) <= room
+        completion = _completion(document, tokens.tolist(), reader) if is_task and request.seed is None else None
+        windows += [_Window(tokens[at : at + room], is_chat, document.label, completion) for at in range(0, end, room)]
     if count.skipped and not (windows or illustrated):
         raise count.none_usable()
     if is_running:
@@ -95,9 +98,7 @@ def text_dataset(named: Dataset, files: Iterable[Path], suffix: str, request: Re
             some[0] = next((each for each in illustrated if all(each is not other for other in others)), some[0])
     samples, held_back = (list(map(sample, some)) for some in (chosen, spare))
     drawn = [each for each in chosen if isinstance(each, _Window)]
-    unknown = [window.label for window in drawn if window.label is not None and reader.class_of(window.label) is None]
-    if unknown and request.seed is None and not reader.is_language_model:
-        notes.append(f"Accuracy leaves out {len(unknown)} samples whose label, such as {unknown[0]!r}, is no class.")
+    notes += reader.notes_on_labels(each.label for each in drawn) if request.seed is None else []
     notes += count.sentences()
     dropped = total - sum(len(window.tokens) for window in drawn)
     named = replace(named, rows=count.read, rows_skipped=count.skipped, notes=notes, is_text=True)
@@ -158,6 +159,19 @@ def _batched(texts: Iterable[tuple[Document | None, str]]) -> Iterator[list[tupl
     yield from [batch] if batch else []
 
 
+def _completion(document: Document, tokens: list[int], reader: Reader) -> slice | None:
+    """Where the reply lies in an exchange's `tokens`, counted from their end, with the token that ends it."""
+    assert isinstance(document.content, list)
+    *prompt, tokenizer = *document.content[:-1], reader.tokenizer
+    text = "\n".join(text_of(each["content"]) for each in prompt) + "\n"
+    if reader.chat_template:
+        text = rendered(prompt, (document.options or {}) | {"add_generation_prompt": True}, reader).text
+    asked = tokenizer(text, add_special_tokens=False).input_ids
+    start = next((at for at, pair in enumerate(zip(asked, tokens, strict=False)) if len(set(pair)) > 1), len(asked))
+    stop = next((at + 1 for at in range(start, len(tokens)) if tokens[at] == tokenizer.eos_token_id), len(tokens))
+    return slice(start - len(tokens), stop - len(tokens) or None) if 0 < start < stop else None
+
+
 def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     """What the tokenizer puts before and after any text."""
     bare, wrapped = (tokenizer("a", add_special_tokens=flag).input_ids for flag in (False, True))
@@ -173,8 +187,11 @@ def _sample(window: _Window, before: list[int], after: list[int], reader: Reader
     if not (reader.is_encoder_decoder and reader.is_language_model):
         label = None if reader.is_language_model else reader.label_of(window.label)
         inputs = {"input_ids": torch.tensor(before + tokens + after)}
+        truth = Truth(completion=window.completion) if window.completion and not after else None
         needs_decoder = reader.is_encoder_decoder and reader.model is getattr(reader.model, "base_model", None)
-        return Sample(inputs | ({"decoder_input_ids": inputs["input_ids"]} if needs_decoder else {}), label)
+        return Sample(
+            inputs | ({"decoder_input_ids": inputs["input_ids"]} if needs_decoder else {}), label, truth=truth
+        )
     # The encoder reads the first half, and the decoder continues with the second.
     middle = (len(tokens) + 1) // 2
     targets = tokens[middle:] or tokens

@@ -8,6 +8,7 @@ from torch.utils.hooks import RemovableHandle
 from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.evaluation.runtime import Runtime
 from ptq_cli.models.streamed import StreamedModel, Weights
 from ptq_cli.release.manifest import KeptRecord, Manifest, QuantizedRecord
 from ptq_cli.release.reader import Release, as_planned
@@ -28,6 +29,19 @@ class Candidate:
     """Does to the prepared model what its weights alone do not, and returns any hooks."""
     is_unchanged: Callable[[str], bool] = lambda _: False
     """Whether a tensor is known to be the source's, bit for bit."""
+    runtime: Runtime | None = None
+    """What runs it in place of these weights, where it can."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Exported:
+    """An artifact that only its runtime can read."""
+
+    source: Checkpoint
+    runtime: Runtime
+    manifest: None = None
+    notes: tuple[str, ...] = ()
 
 
 def candidate_of(release: Release, source: Checkpoint) -> Candidate:

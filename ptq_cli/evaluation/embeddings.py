@@ -26,10 +26,12 @@ class EmbeddingChanges:
         except InputError as error:
             self._embedder, self.notes = None, [f"Only hidden states were compared, not embeddings. {error}"]
 
-    def add(self, outputs: list[Any]) -> None:
-        """Takes what the original and the quantized model returned for a batch."""
+    def add(self, outputs: list[Any]) -> Tensor | None:
+        """Takes what the original and the quantized model returned for a batch, and gives both embeddings."""
         if self._embedder and all(hasattr(each, "last_hidden_state") for each in outputs):
             self._pairs.append(torch.stack([self._embedder(main_output(each)).cpu() for each in outputs]))
+            return self._pairs[-1]
+        return None
 
     def figures(self) -> dict[str, Any]:
         if not self._pairs:

@@ -15,7 +15,7 @@ from ptq_cli.models.outputs import main_output
 from ptq_cli.models.streamed import StreamedModel
 from ptq_cli.replay.replay import current_pass
 
-_POSITIONS_AT_ONCE = 256
+POSITIONS_AT_ONCE = 256
 
 
 class DeferredLogits:
@@ -46,8 +46,8 @@ class DeferredLogits:
         """The logits of all of the batch's positions in turn, as [positions, tokens]. `output` is that of its pass."""
         returned = self._returned.pop(batch.number, {})
         if (states := self._states.pop(batch.number, None)) is None:
-            return iter(torch.split(main_output(output).flatten(0, -2), _POSITIONS_AT_ONCE))
-        return map(partial(self._logits, batch, returned), states.flatten(0, 1).split(_POSITIONS_AT_ONCE))
+            return iter(torch.split(main_output(output).flatten(0, -2), POSITIONS_AT_ONCE))
+        return map(partial(self._logits, batch, returned), states.flatten(0, 1).split(POSITIONS_AT_ONCE))
 
     def _logits(self, batch: Batch, returned: dict[nn.Module, Any], piece: Tensor) -> Tensor:
         stream = self._stream
@@ -76,3 +76,11 @@ class DeferredLogits:
 
 def _constant(value: Any, *_: Any, **__: Any) -> Any:
     return value
+
+
+def with_tail_of(original: Tensor, given: Tensor) -> Tensor:
+    """A runtime's logits. If it gives only the likeliest tokens', the others share the rest as the `original`'s do."""
+    if not (is_left_out := given == -torch.inf).any():
+        return given
+    rest = (1 - given.exp().sum(dim=1, keepdim=True)).clamp(min=1e-9).log()
+    return torch.where(is_left_out, rest + original.masked_fill(~is_left_out, -torch.inf).log_softmax(dim=1), given)

@@ -1,5 +1,6 @@
 """Schemes: what is stored for a layer, apart from how its scales and codes are chosen."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -154,5 +155,9 @@ def named_scheme(name: str, other_names: Iterable[str] = ()) -> Scheme:
     if key == "int4":
         raise InputError("There is no scheme 'int4'. Did you mean 'w4a16'?")
     if key not in SCHEMES:
-        raise InputError(f"There is no scheme {name!r}. {suggest(key, [*SCHEMES, *other_names])}")
+        # llama.cpp's names are offered as it spells them.
+        near, *names = (
+            x.upper().replace("-", "_") if re.match(r"i?q\d", x) else x for x in (key, *SCHEMES, *other_names)
+        )
+        raise InputError(f"There is no scheme {name!r}. {suggest(near, names)}")
     return SCHEMES[key]

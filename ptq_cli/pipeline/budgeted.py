@@ -33,7 +33,9 @@ class Budgeted:
         if file and file.resolve().is_relative_to(draft.output.resolve()):
             raise InputError(f"{file} is inside the output folder, which must stay empty. Keep it elsewhere.")
         found = worker.world.broadcast(_stored(draft, file) if worker.world.is_leader else None)
-        if found is None:
+        if found is None and draft.request.delivery.dry_run:
+            found = {}
+        elif found is None:
             draft, found = _measured(draft)
             if worker.world.is_leader:
                 _store(draft, file, found)
@@ -46,6 +48,9 @@ class Budgeted:
         allocator = self.allocator.at(bits_per_weight) if bits_per_weight else self.allocator
         chosen = world.broadcast(allocator.allocate(self.losses, self.sensitivities) if world.is_leader else None)
         assert chosen is not None
+        if draft.data and not self.sensitivities:
+            note = "The run will choose each layer's scheme by measuring it. This plan goes by the weights' error."
+            chosen = replace(chosen, notes=[note, *chosen.notes[1:]])
         return fit_job(draft.request, allocator.plan_of(chosen), draft.output, draft.worker, draft)
 
     def curve(self) -> tuple[np.ndarray, np.ndarray | None]:
@@ -77,7 +82,7 @@ def _stored(draft: Job, named: Path | None) -> Mapping[str, Sensitivity] | None:
 
 
 def _reused(draft: Job, path: Path, saved: Measurements) -> Mapping[str, Sensitivity]:
-    draft.worker.progress.warn(f"Reusing the sensitivities in {path}.")
+    draft.worker.progress.tell(f"Reusing the sensitivities in {path}.")
     return saved.layers
 
 
@@ -93,7 +98,7 @@ def _store(draft: Job, named: Path | None, layers: Mapping[str, Sensitivity]) ->
     path, progress = named or _cache_file(draft), draft.worker.progress
     try:
         Measurements(model_key(draft.plan.source, draft.request.code), draft.data.given_key, layers).save(path)
-        progress.warn(f"The sensitivities are kept in {path}, for other budgets.")
+        progress.tell(f"The sensitivities are kept in {path}, for other budgets.")
     except OSError as error:
         progress.warn(f"Cannot keep the sensitivities in {path}: {error.strerror}.")
 
@@ -104,7 +109,7 @@ def _measured(draft: Job) -> tuple[Job, Mapping[str, Sensitivity]]:
 
     plan, data, worker = draft.plan, draft.data, draft.worker
     assert data is not None
-    is_shared = data.is_language_model and not (plan.rotations or draft.request.delivery.dry_run)
+    is_shared = data.is_language_model and not plan.rotations
     # The result's size is not known yet.
     needs = replace(
         draft.resources, disk_bytes=0, temporary_disk_bytes=draft.resources.temporary_disk_bytes * is_shared

@@ -1,7 +1,7 @@
 """`ptq export`: a format's own files, then the model's other files and a card, all out of sight until whole."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,12 @@ from ptq_cli.base.progress import Progress, optional_step
 from ptq_cli.checkpoint.checkpoint import ADAPTER_CONFIG
 from ptq_cli.checkpoint.companions import CARD
 from ptq_cli.release.destination import clear, staged, staged_file
-from ptq_cli.release.reader import open_release
+from ptq_cli.release.reader import Release, open_release
 from ptq_cli.release.shipment import Shipment
 from ptq_cli.report.card import Card, checked_name
 from ptq_cli.targets.exports import EXPORTS
 from ptq_cli.targets.registry import target_named, target_of
+from ptq_cli.targets.target import Target
 
 
 def export(
@@ -58,9 +59,23 @@ def export(
             write_card(file, written["bytes"])
         return document | written
     with staged(output, release.checkpoint, force=False) as work, release.checkpoint.unchanged():
-        clear(folder := work.new, but=[])
-        written = write(release, folder, progress, **options)
-        taken = {path.relative_to(folder).as_posix() for path in folder.rglob("*")} | ({CARD} if card else set())
-        shipment.without(taken).copy_to(folder)
-        write_card(folder, written["bytes"])
+        written = write_folder(
+            release, target, work.new, shipment.without({CARD} if card else set()), progress, options
+        )
+        write_card(work.new, written["bytes"])
     return document | written | shipment.document()
+
+
+def write_folder(
+    release: Release,
+    target: Target,
+    folder: Path,
+    shipment: Shipment,
+    progress: Progress,
+    options: Mapping[str, object],
+) -> dict[str, Any]:
+    """Fills `folder` with the target's own files and the model's others."""
+    clear(folder, but=[])
+    written = target.exporter()(release, folder, progress, **options)
+    shipment.without({path.relative_to(folder).as_posix() for path in folder.rglob("*")}).copy_to(folder)
+    return written

@@ -42,6 +42,8 @@ class Delivery:
     include: Sequence[str] = ()
     force: bool = False
     dry_run: bool = False
+    exports: bool = False
+    """Whether the output is what `ptq export` would make of the release."""
 
     @property
     def shard_bytes(self) -> int:

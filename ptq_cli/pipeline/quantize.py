@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +15,15 @@ from ptq_cli.base.files import file_size, sha256
 from ptq_cli.base.progress import Progress, optional_step
 from ptq_cli.base.sizes import format_duration, format_size
 from ptq_cli.budget.search import SizeSearch
-from ptq_cli.checkpoint.checkpoint import MANIFEST
+from ptq_cli.checkpoint.checkpoint import MANIFEST, manifest_beside
 from ptq_cli.checkpoint.companions import CARD
 from ptq_cli.distributed.process_group import SINGLE_PROCESS
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.models.code import Factory, ModelCode
+from ptq_cli.pipeline.export import write_folder
 from ptq_cli.pipeline.job import Delivery, Job, Request
 from ptq_cli.pipeline.planning import completed, plan_job
-from ptq_cli.pipeline.quality import Figures, with_quality
+from ptq_cli.pipeline.quality import Figures, judged_by, with_quality
 from ptq_cli.pipeline.smallest import write_smallest
 from ptq_cli.pipeline.verify import gated_document
 from ptq_cli.pipeline.write import write_release
@@ -29,9 +31,11 @@ from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.assemble import write_manifest
 from ptq_cli.release.destination import FileStaging, Staging, check_card_beside, staged_together
 from ptq_cli.release.manifest import FileRecord, Manifest
+from ptq_cli.release.reader import open_release
 from ptq_cli.release.shipment import Shipment
 from ptq_cli.report.card import Card, checked_name, is_misleading
 from ptq_cli.report.documents import plan_document, release_document
+from ptq_cli.targets.exports import EXPORTS
 from ptq_cli.targets.registry import release_uses, target_named, target_of
 from ptq_cli.targets.target import AnyPath
 from ptq_cli.verification.gates import Examination
@@ -58,6 +62,7 @@ def quantize(
     include: Sequence[str] = (),
     force: bool = False,
     dry_run: bool = False,
+    export: bool = False,
     progress: Progress | None = None,
 ) -> dict[str, Any]:
     """Write a quantized copy of `source`, and return the document that `ptq quantize --json` prints.
@@ -68,12 +73,12 @@ def quantize(
     Sizes are in bytes. If the recipe's gates fail, it raises CheckError and writes no `output`.
     With `card` it writes a model card, which names `base_model` if the source is not on the Hub.
     `name` is what the card and a GGUF file call the model. Only the model's own files are copied, and those
-    that match a pattern in `include`.
+    that match a pattern in `include`. With `export`, the output is the ONNX or MLX folder of the recipe's target.
     """
     if not isinstance(recipe, Recipe):
         recipe = Recipe() if recipe is None else Recipe.load(recipe)
     worker = Worker.of(SINGLE_PROCESS, 1, device, threads, activation_memory, max_memory, progress or Progress())
-    delivery = Delivery(max_shard_size, card, base_model, name, include, force, dry_run)
+    delivery = Delivery(max_shard_size, card, base_model, name, include, force, dry_run, export)
     return quantize_as(worker, source, output, recipe, ModelCode.of(model_factory, trust_remote_code), delivery)
 
 
@@ -86,6 +91,8 @@ def quantize_as(
     is_file = (target_named(recipe.target) if output is None else target_of(output)).writes_file
     if delivery.include and is_file:
         raise InputError("--include adds files to a folder, and a GGUF file is one file. Remove it.")
+    if delivery.exports and not target_named(recipe.target).needs_export:
+        raise InputError("--export goes on to an ONNX or MLX folder. Give --target onnx or --target mlx too.")
     model_card = None
     if delivery.card or delivery.base_model or (not is_file and is_misleading(checkpoint)):
         model_card = Card.of(checkpoint, os.fspath(source), delivery.base_model, delivery.name, worker.progress)
@@ -125,13 +132,15 @@ def quantize_as(
         worker.progress.tell(f"This will take roughly {format_duration(seconds)}, and about {memory} of memory.")
 
     with staged_together(job.output, job.plan.source, delivery.force, worker.world) as staging, device_failures():
+        figures = None
         if search and not isinstance(planned, Job):
             job, manifest, figures = write_smallest(search, job, planned.job, staging)
-        elif manifest := write_release(job, staging):
+        elif (manifest := write_release(job, staging)) and not (is_file or delivery.exports):
             manifest, figures = with_quality(job, staging.new, manifest)
         if not manifest:
             return {}
-        manifest, gates = _concluded(job, source, staging, manifest, figures, model_card)
+        conclude = _exported if delivery.exports else _concluded
+        manifest, gates = conclude(job, source, staging, manifest, figures, model_card)
         check_card(job.output)  # it may have been written meanwhile
     document = {"output": str(job.output), "backend": job.worker.backend.name}
     document |= release_document(manifest, job.plan.source.config)
@@ -157,6 +166,9 @@ def _concluded(
         release = staging.file
         most = job.request.delivery.max_shard_size
         manifest = target_of(job.output).write_file(plan, staging.new, release, most, job.worker.progress)
+        if figures is None:  # or a search for the smallest size has judged it
+            manifest, figures = judged_by(job, release, manifest)
+            write_manifest(manifest, manifest_beside(release))
     elif card:
         (release / CARD).unlink(missing_ok=True)  # the source's must not ship, even if the new one fails
         manifest = _with_card_recorded(release, manifest)
@@ -168,6 +180,29 @@ def _concluded(
         with optional_step("The card", job.worker.progress):
             card.write(release, name, manifest, uses)
             manifest = _with_card_recorded(release, manifest) if release.is_dir() else manifest
+    return manifest, gates
+
+
+def _exported(
+    job: Job, source: AnyPath, staging: Staging, manifest: Manifest, _: Figures | None, card: Card | None
+) -> tuple[Manifest, dict[str, Any]]:
+    """`_concluded` for a run that goes on to its target's own folder, which is judged and takes the release's place."""
+    target, progress, release = target_named(job.plan.recipe.target), job.worker.progress, open_release(staging.new)
+    code, folder, keys = job.request.code, staging.folder / "export", job.plan.recipe.calibration
+    options: dict[str, object] = {"trust_remote_code": True} if code.trusts_remote else {}
+    options |= {"model_factory": code.factory, "data": keys and keys.data} if code.factory else {}
+    options = {key: each for key, each in options.items() if key in EXPORTS[target.name].options}
+    shipment = job.request.shipment.without({CARD} if card else set())
+    folder.mkdir(exist_ok=True)
+    nbytes = write_folder(release, target, folder, shipment, progress, options)["bytes"]
+    manifest = manifest.model_copy(update={"summary": manifest.summary.model_copy(update={"bytes": nbytes})})
+    manifest, figures = judged_by(job, folder, manifest)
+    gates = {"verification": _check_gates(job, source, staging.new, figures, nbytes)} if job.plan.recipe.gates else {}
+    if card:
+        uses = list(target.uses(folder, name := staging.place.name, code.trusts_remote))
+        card.write_exported(folder, name, manifest, target.hub_format, target.title, nbytes, uses)
+    shutil.rmtree(staging.new)
+    folder.rename(staging.new)
     return manifest, gates
 
 
@@ -188,7 +223,10 @@ def _next_steps(job: Job, source: AnyPath, manifest: Manifest) -> dict[str, Any]
     with optional_step("The advice on what to do next", job.worker.progress):
         steps["load_with"] = target_of(output).loading_lines(job.output, output, job.request.code.trusts_remote)
         steps["advice"] = advice(manifest) if quality.verdict in ("poor", "unusable") else None
-    if target_named(to := str(recipe.target)).needs_export:
+    if job.request.delivery.exports:
+        uses = target_named(recipe.target).uses(job.output, output, job.request.code.trusts_remote)
+        steps |= {"load_with": next(uses).lines, "exported_to": recipe.target}
+    elif target_named(to := str(recipe.target)).needs_export:
         factory = ["--model-factory", "FILE.py:NAME", "--data", "DATA"] if job.request.code.factory else []
         steps["export_with"] = shlex.join(["ptq", "export", output, "--to", to, "-o", f"{output}-{to}", *factory])
     if quality.basis in ("weights", "calibration samples"):
@@ -198,7 +236,9 @@ def _next_steps(job: Job, source: AnyPath, manifest: Manifest) -> dict[str, Any]
     return steps
 
 
-def _check_gates(job: Job, source: AnyPath, release: Path, figures: Figures | None) -> dict[str, Any]:
+def _check_gates(
+    job: Job, source: AnyPath, release: Path, figures: Figures | None, nbytes: int | None = None
+) -> dict[str, Any]:
     """Returns `verify`'s document for the staged `release`, or raises CheckError and leaves it there."""
     recipe, worker, target = job.plan.recipe, job.worker, target_named(job.plan.recipe.target)
     assert recipe.gates is not None
@@ -207,6 +247,7 @@ def _check_gates(job: Job, source: AnyPath, release: Path, figures: Figures | No
         release, original, job.request.code, recipe.gguf_template, False, 1, worker.threads, worker.progress
     )
     found = target_of(release).findings(asked, target if target.loads_folders else None)
+    found = replace(found, nbytes=nbytes) if nbytes and found.nbytes else found
     try:
         # The run has already told the notes of its figures.
         return gated_document(str(job.output), found, recipe.gates, lambda: (figures or {}) | {"notes": []})

@@ -10,7 +10,7 @@ from ptq_cli.base.errors import CheckError, InputError
 from ptq_cli.base.progress import Progress
 from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.recipe.model import GateKeys, Recipe
-from ptq_cli.targets.registry import runtime_named, target_of
+from ptq_cli.targets.registry import reader_of, runtime_named
 from ptq_cli.verification.gates import Examination, Findings, check_gate_data, given_gates, output_gates, weight_gates
 from ptq_cli.verification.result import concluded, judged, skipped
 from ptq_cli.verification.verdict import advice
@@ -39,7 +39,7 @@ def verify(
     """
     progress, threads = progress or Progress(), default_threads() if threads is None else threads
     limits = Recipe(gates=dict(gates or {}), tensor_parallel=tensor_parallel).gates or GateKeys()
-    runtime, reader = None if target is None else runtime_named(target), target_of(path)
+    runtime, reader = None if target is None else runtime_named(target), reader_of(path)
     if limits.needs_data and against is None:
         raise InputError("Gates on the outputs, such as --max-kl, compare with the source. Give --against SOURCE.")
     code, template = ModelCode.of(model_factory, trust_remote_code), os.fspath(gguf_template or "") or None
@@ -52,7 +52,12 @@ def verify(
     )
     if found.nbytes is not None and found.manifest is None:
         lacks_sqnr = limits.min_sqnr is not None and not found.sqnr
-        if limits.no_fallbacks or lacks_sqnr or (limits.needs_data and not reader.measures_any):
+        if (
+            limits.no_fallbacks
+            or lacks_sqnr
+            or (limits.min_coverage is not None and not found.quantized)
+            or (limits.needs_data and not reader.measures_any)
+        ):
             raise InputError(f"{place} has no ptq manifest. It takes {reader.gates_of_any}.")
 
     def measure() -> dict[str, Any]:

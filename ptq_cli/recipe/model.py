@@ -20,7 +20,7 @@ from ptq_cli.recipe.patterns import checked_pattern
 from ptq_cli.rounding.methods import RoundingKeys
 
 Target = Literal["auto", "transformers", "vllm", "sglang", "gguf", "onnx", "mlx", "ptq"]
-OUTPUT_GATES = ("max_kl", "max_perplexity_increase", "min_cosine", "min_neighbour_agreement")
+OUTPUT_GATES = ("max_kl", "max_perplexity_increase", "min_cosine", "min_neighbour_agreement", "max_score_drop")
 Pattern = Annotated[
     str,
     AfterValidator(checked_pattern),
@@ -145,6 +145,9 @@ class GateKeys(Section):
     min_neighbour_agreement: Annotated[float, Field(ge=0, le=1), BeforeValidator(_share, float | str)] | None = Field(
         None, description="The share of each embedding's nearest neighbours that stay so, such as 0.9 or 90%."
     )
+    max_score_drop: Annotated[float, Field(ge=0, le=1), BeforeValidator(_share, float | str)] | None = Field(
+        None, description="Of the task's main measure, such as accuracy: 0.01 or 1% is one point."
+    )
     max_size: Annotated[PositiveInt, BeforeValidator(_bytes, int | str)] | None = Field(
         None, description="Of the weight files."
     )
@@ -156,7 +159,7 @@ class GateKeys(Section):
         None, description="To measure on, in place of held-back samples; a path is relative to the recipe."
     )
     column: str | None = None
-    samples: PositiveInt = 128
+    samples: PositiveInt | None = Field(None, description="By default all labelled rows, or 128 of other data.")
     seq_len: int | None = Field(None, ge=2)
 
     @field_validator("min_sqnr", "max_size", "min_coverage", *OUTPUT_GATES)

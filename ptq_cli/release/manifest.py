@@ -87,10 +87,29 @@ class CalibrationRecord(GrownRecord):
     pictures: PositiveInt | None = Field(None, description="In the samples.")
 
 
+class ScoreRecord(Record):
+    """A task's own measure, from 0 to 1."""
+
+    name: str
+    rows: PositiveInt
+    original: float
+    result: float
+    interval: tuple[float, float] = Field(description="Of the result less the original, at 95%.")
+    drop: float = Field(description="By how much the result is worse.")
+
+
 class QualityRecord(GrownRecord):
     """How far the model moved. Without data, all but `weight_sqnr_db` are null."""
 
-    later_keys = ("embedding_cosine", "neighbour_agreement", "unmeasured_layers", "unmeasured_sqnr_db")
+    later_keys = (
+        "embedding_cosine",
+        "neighbour_agreement",
+        "unmeasured_layers",
+        "unmeasured_sqnr_db",
+        "general_kl",
+        "scores",
+        "runtime",
+    )
 
     verdict: Verdict
     basis: Basis
@@ -107,6 +126,9 @@ class QualityRecord(GrownRecord):
     neighbour_agreement: float | None = None
     unmeasured_layers: PositiveInt | None = Field(None, description="Quantized layers that the data never ran through.")
     unmeasured_sqnr_db: float | None = Field(None, description="Of their weights, by which the verdict also goes.")
+    general_kl: float | None = Field(None, description="On text of many kinds, which comes with ptq.")
+    scores: list[ScoreRecord] | None = None
+    runtime: str | None = Field(None, description="What ran the result.")
 
 
 class BudgetRecord(GrownRecord):
@@ -267,7 +289,7 @@ class TransformRecord(Record):
 
 
 class RoundingRecord(GrownRecord):
-    later_keys = ("shrunk_rows", "end_loss", "correction_step")
+    later_keys = ("shrunk_rows", "end_loss", "correction_step", "loss")
 
     kind: str = Field("nearest", description="As it was done, after any fallback.")
     damping: float | None = None
@@ -276,6 +298,7 @@ class RoundingRecord(GrownRecord):
     shrunk_rows: NonNegativeInt = Field(0, description="Rows whose correction was too large for them, and was shrunk.")
     end_loss: EndLossName | None = Field(None, description="What weighed its tokens and outputs; null if none did.")
     correction_step: float | None = Field(None, description="The factor that held-back samples gave the correction.")
+    loss: float | None = Field(None, description="What its rounding adds to the end loss, as its Hessians predict.")
 
 
 class TuningRecord(Record):

@@ -105,7 +105,8 @@ class Card:
     ) -> None:
         """Writes the card of a staged export, whose weights take `nbytes`, of the release that has `manifest`."""
         rows = {"Format": f"Exported to {title}"} | self._rows(manifest) | {"Size": format_size(nbytes)}
-        rows = {key.replace("Quality", "Quality before the export"): text for key, text in rows.items()}
+        if not (manifest.quality and title.casefold() in str(manifest.quality.runtime).casefold()):
+            rows = {key.replace("Quality", "Quality before the export"): text for key, text in rows.items()}
         self._write(export, name, manifest, form, rows, uses)
 
     def _write(
@@ -122,6 +123,7 @@ class Card:
             f"# {self.title or formats.escaped(name)}",
             f"This is {source}{CARD_MARK}{formats.escaped(manifest.ptq_version)}.",
             formats.table(("", ""), list(rows.items())),
+            *(["## Caveats", "\n".join(f"- {formats.escaped(x)}" for x in manifest.notes)] if manifest.notes else []),
             *(["## Use", *map(Use.markdown, uses)] if uses else []),
             *(["---", self.appendix] if self.appendix else []),
         ]

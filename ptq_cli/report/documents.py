@@ -13,6 +13,7 @@ from ptq_cli.plan.plan import Plan
 from ptq_cli.plan.resources import Resources
 from ptq_cli.release import records
 from ptq_cli.release.manifest import Manifest
+from ptq_cli.report.shares import with_loss_shares
 
 _TABLE = re.compile(r"(^|\.)(lm_head|embed_(tokens|in|out)|wte|word_embeddings|tok_embeddings)$")
 
@@ -44,8 +45,9 @@ def plan_document(
 
 def release_document(manifest: Manifest, config: dict[str, Any] | None) -> dict[str, Any]:
     left_out = {"format_version", "ptq_version", "source", "files", *(manifest.model_extra or ())}
-    document = {"architecture": architecture_of(config), **manifest.model_dump(mode="json", exclude=left_out)}
-    return _with_parts(document)
+    document = {"architecture": architecture_of(config), "source_name": manifest.source.name}
+    document |= manifest.model_dump(mode="json", exclude=left_out)
+    return with_loss_shares(_with_parts(document))
 
 
 def _with_parts(document: dict[str, Any]) -> dict[str, Any]:

@@ -66,12 +66,21 @@ def quality_line(quality: Document) -> str:
         found = f"KL {quality['kl']:.3g}, top-1 agreement {quality['top1_agreement']:.1%}"
     if quality["perplexity"] is not None:
         found += f", perplexity {quality['original_perplexity']:.4g} -> {quality['perplexity']:.4g}"
+    found = "".join(f"{score_line(each)}; " for each in (quality.get("scores") or ())[:1]) + found
     if count := quality.get("unmeasured_layers"):
         rest = f"{count} quantized layers, whose weights have a mean SQNR of {quality['unmeasured_sqnr_db']:.1f} dB"
         return f"probably {quality['verdict']}: {quality['data']} never ran through {rest}; without them, {found}"
     kind = {"given data": "samples", "calibration samples": "samples that calibration may have seen,"}
     samples = f"{quality['samples']} {kind.get(quality['basis'], quality['basis'])} of {quality['data']}"
-    return f"{quality['verdict']}: {found}, on {samples}"
+    general = "" if (kl := quality.get("general_kl")) is None else f"; KL {kl:.3g} on general text"
+    runtime = f"; run in {quality['runtime']}" if quality.get("runtime") else ""
+    return f"{quality['verdict']}: {found}, on {samples}{general}{runtime}"
+
+
+def score_line(score: Document) -> str:
+    low, high = (100 * each for each in score["interval"])
+    change = f"a change of {low:+.2f} to {high:+.2f} points at 95%, in {score['rows']:,} rows"
+    return f"{score['name']} {score['original']:.2%} -> {score['result']:.2%} ({change})"
 
 
 def quality_lines(document: Document) -> list[str]:
@@ -94,7 +103,7 @@ def budget_lines(document: Document) -> list[str]:
 def data_line(record: Document) -> str:
     if "samples" not in record:
         return f"Data: {record['data']}"
-    tokens = f"; {record['tokens_used']:,} tokens used, {record['tokens_dropped']:,} dropped"
+    tokens = f"; {record['tokens_used']:,} tokens used, {record['tokens_dropped']:,} not drawn"
     mixed = f"; plus {own['samples']} self-written" if (own := record.get("self_written")) else ""
     name = record["data"] + (f", split {record['split']}" if record.get("split") else "")
     rows = f"; {record['rows']:,} rows, {sum(record['rows_skipped'].values()):,} left out" if record.get("rows") else ""

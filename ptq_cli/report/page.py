@@ -12,7 +12,8 @@ import numpy as np
 from ptq_cli.base.sizes import format_size
 from ptq_cli.base.text import printable
 from ptq_cli.checkpoint.checkpoint import natural_order
-from ptq_cli.report.formats import Document, scheme_label
+from ptq_cli.report.formats import Document, quality_lines, scheme_label
+from ptq_cli.report.shares import widening_lines
 
 _SHADES = 8
 _BUCKETS, _STRIP_HEIGHT = 96, 30
@@ -58,7 +59,8 @@ def html_page(title: str, document: Document, channel_ranges: Callable[[str], np
         title=title,
         stem=stem,
         tiles=_tiles(document, records),
-        notes=document.get("notes", []),
+        notes=[*quality_lines(document), *document.get("notes", [])],
+        widening=widening_lines(document),
         error=_heat_maps(error, anchors),
         worst=[_row(name, records[name], stem, anchors) for name in worst[:_MOST_LISTED]],
         outlying=_heat_maps(outlying, anchors) if inputs else None,
@@ -81,6 +83,9 @@ def _times(logarithm: float) -> str:
 
 
 def _error(records: Document, stem: str) -> _Measure:
+    if any("loss_share" in record for record in records.values()):
+        shares = {name: math.log(max(each.get("loss_share", 0), 1e-5)) for name, each in records.items()}
+        return _Measure("share of the model's loss", shares, lambda share: f"{math.exp(share):.2%}")
     if all(record.get("sqnr_db") is not None for record in records.values()):
         errors = {name: -each["sqnr_db"] for name, each in records.items()}
         return _Measure("SQNR", errors, lambda error: f"{-error:.1f} dB")
@@ -95,8 +100,11 @@ def _tiles(document: Document, records: Document) -> dict[str, str]:
         return tiles | {"Weights": f"{summary['weights']:,}"}
     share = summary["quantized_weights"] / max(summary["quantized_weights"] + summary["kept_weights"], 1)
     quality = document.get("quality") or {}
+    gates = (document["recipe"] or {}).get("gates") or {}
     known = {
-        "Source": summary["source_bytes"] and format_size(summary["source_bytes"]),
+        "Source": summary["source_bytes"]
+        and f"{document.get('source_name', '')} {format_size(summary['source_bytes'])}".strip(),
+        "Gates": ", ".join(f"{key} {limit}" for key, limit in gates.items() if key.startswith(("min", "max", "no_"))),
         "Bits per weight": f"{summary['bits_per_weight']:.2f}",
         "Quantized": f"{share:.1%}",
         "SQNR": summary["sqnr_db"] and f"{summary['sqnr_db']:.1f} dB",
@@ -144,6 +152,7 @@ def _row(name: str, record: Document, stem: str, anchors: dict[str, str]) -> Doc
         "scheme": scheme_label(record) if record["quantized"] else record["dtype"],
         "sqnr": "" if record.get("sqnr_db") is None else f"{record['sqnr_db']:.1f}",
         "ends": [f"{record[f'{stem}_{end}']:.2e}" for end in ("min", "median", "max")],
+        "share": f"{record['loss_share']:.1%}" if "loss_share" in record else "",
         "fallback": record.get("fallback"),
     }
 

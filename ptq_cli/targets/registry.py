@@ -1,13 +1,14 @@
 """Finding a target. The one called NAME is the `TARGET` of NAME/target.py, which is imported at its first use."""
 
 import importlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from ptq_cli.base.errors import InputError, suggest
 from ptq_cli.base.text import folded
-from ptq_cli.checkpoint.checkpoint import is_gguf
+from ptq_cli.checkpoint.checkpoint import MANIFEST, is_gguf
 from ptq_cli.formats.mixes import MIXES, gguf_name
 from ptq_cli.formats.schemes import named_scheme
 from ptq_cli.recipe import model
@@ -37,6 +38,17 @@ def runtime_named(name: str) -> Target:
 def target_of(artifact: AnyPath) -> Target:
     """The target that reads what is at this path, or that would write it."""
     return target_named("gguf" if is_gguf(artifact) else "ptq")
+
+
+def reader_of(artifact: AnyPath) -> Target:
+    """The target that can measure what is at this path, which may also be an exported folder."""
+    folder = Path(artifact).expanduser()
+    if os.path.isdir(folder) and not (folder / MANIFEST).exists():  # noqa: PTH112 - Path.is_dir raises on a long name
+        exporters: list[Any] = [target_named(name) for name in ("mlx", "onnx")]
+        # A model's own folder may hold ONNX graphs beside its weights.
+        usable = exporters[:1] if any(folder.glob("*.safetensors")) else exporters
+        return next((each for each in usable if each.weight_files(folder)), target_of(artifact))
+    return target_of(artifact)
 
 
 def release_uses(release: Path, name: str, manifest: Manifest, trusts_remote: bool) -> Iterator[Use]:

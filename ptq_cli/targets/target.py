@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from ptq_cli.budget.allocate import Allocator
     from ptq_cli.data.samples import Sample
     from ptq_cli.evaluation.candidates import Candidate
+    from ptq_cli.evaluation.runtime import Runtime
 
 AnyPath = str | os.PathLike[str]
 
@@ -112,7 +113,15 @@ class Target(Rules):
     def compared(self, path: AnyPath) -> Compared:
         return compared_release(path)
 
-    def candidate(self, path: str, source: Checkpoint, code: ModelCode, template: str | None) -> "Candidate":
+    def runtime(self, path: Path, threads: int) -> "Runtime | None":
+        """Its own program with the artifact at `path`, or None where ptq's simulation is to run that."""
+        return None
+
+    absent_note: str | None = None
+    """What to say if it has a program of its own, and `runtime` found none."""
+
+    def candidate(self, path: str, source: Checkpoint, code: ModelCode, template: str | None) -> "Candidate | None":
+        """The artifact's weights for ptq's simulation, or None if only its runtime can read them."""
         from ptq_cli.evaluation.candidates import candidate_of
 
         if template:

@@ -64,19 +64,20 @@ def check_gate_data(gates: GateKeys, source: Checkpoint, code: ModelCode, holds_
     if gates.data is None and not holds_back:
         named = " and ".join(name for name in given_gates(gates) if name in OUTPUT_GATES)
         raise InputError(f"Gates on the outputs need data to measure on: {named}. Give --data, or `data` in gates.")
-    from ptq_cli.data.load import load_dataset
+    from ptq_cli.data.load import scoring_dataset
     from ptq_cli.data.reader import Reader
-    from ptq_cli.data.samples import Request
     from ptq_cli.models.pooling import Embedder
     from ptq_cli.models.streamed import StreamedModel, weights_of
 
     reader = Reader(StreamedModel(source, code, weights_of(source)).model, source.folder, code.trusts_remote, source)
+    if gates.max_kl is not None and reader.is_reranker:
+        raise InputError(f"{source.name} gives scores, which have no KL. Gate its ranking with max_score_drop.")
     if gates.max_perplexity_increase is not None and not reader.is_language_model:
         raise InputError(f"{source.name} is no language model, so it has no perplexity. Use max_kl or min_sqnr.")
     if (gates.min_cosine, gates.min_neighbour_agreement) != (None, None) and not Embedder.of(source.folder):
         raise InputError(f"{source.name} has no pooling of sentence-transformers, so no embeddings. Use another gate.")
     if gates.data is not None:
-        load_dataset(Request(gates.data, gates.samples, gates.seq_len, None, gates.column), reader)
+        scoring_dataset(gates.data, gates.samples, gates.seq_len, gates.column, reader)
 
 
 def weight_gates(gates: GateKeys, found: Findings) -> Iterator[Check]:
@@ -125,8 +126,17 @@ def output_gates(gates: GateKeys, figures: dict[str, Any], sqnr: dict[str, float
 def _limits_on_outputs(gates: GateKeys, figures: dict[str, Any], sqnr: dict[str, float]) -> Iterator[Check]:
     if (limit := gates.max_kl) is not None:
         if (kl := figures.get("kl")) is None:
-            raise InputError("The model's outputs are not logits, so it has no KL. Use min_sqnr.")
-        yield gated("max_kl", kl, limit, kl <= limit, f"KL is {kl:.4g}, and the limit is {limit:g}.", _by_sqnr(sqnr))
+            raise InputError("The model's outputs are not logits, so it has no KL. Use max_score_drop or min_cosine.")
+        message = f"KL is {kl:.4g}, and the limit is {limit:g}. It ran in {figures['runtime']}."
+        yield gated("max_kl", kl, limit, kl <= limit, message, _by_sqnr(sqnr))
+    if (limit := gates.max_score_drop) is not None:
+        if not figures.get("scores"):
+            cause = next((each for each in figures["notes"] if "task's own" in each), "Give --data with labels.")
+            raise InputError(f"max_score_drop has no measure of the task to go by. {cause}")
+        main = figures["scores"][0]
+        message = f"{main['name']} goes from {main['original']:.2%} to {main['result']:.2%}"
+        message = f"The {message}, and may lose {100 * limit:g} points. It ran in {figures['runtime']}."
+        yield gated("max_score_drop", main["drop"], limit, main["drop"] <= limit, message, _by_sqnr(sqnr))
     if (limit := gates.max_perplexity_increase) is not None:
         before, after = figures.get("original_perplexity"), figures.get("perplexity")
         if before is None or after is None:

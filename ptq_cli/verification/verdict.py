@@ -12,10 +12,11 @@ VERDICTS: tuple[Verdict, ...] = get_args(Verdict)
 
 # Where each verdict after the first begins.
 _KL_BANDS = (0.01, 0.05, 0.2, 0.7)
+_DROP_BANDS = (0.005, 0.02, 0.06, 0.15)
 _WEIGHT_BANDS_DB = (35.0, 28.0, 21.0, 15.0)
 _OUTPUT_BANDS_DB = (30.0, 20.0, 14.0, 7.0)
 _FIGURES: tuple[str, ...] = ("kl", "kl_standard_error", "top1_agreement", "perplexity", "original_perplexity")
-_FIGURES += ("embedding_cosine", "neighbour_agreement")
+_FIGURES += ("embedding_cosine", "neighbour_agreement", "general_kl", "scores", "runtime")
 UNMEASURED_ADVICE = (
     "Try keeping those layers in float, by --ignore or without --quantize-vision, or data that reaches them."
 )
@@ -33,10 +34,7 @@ def judge(manifest: Manifest, figures: dict[str, Any] | None = None, basis: Basi
     weights = _mean_sqnr(list(layers.values()))
     if figures is None or figures.get("kl", figures.get("sqnr_db")) is None:
         return QualityRecord(verdict=_by_decibels(weights, _WEIGHT_BANDS_DB), basis="weights", weight_sqnr_db=weights)
-    kl, outputs = figures.get("kl"), figures.get("sqnr_db")
-    # Unit vectors are 2 - 2 cos apart, squared.
-    decibels = sqnr_db(1, max(2 - 2 * figures["embedding_cosine"], 0)) if "embedding_cosine" in figures else outputs
-    verdict = _by_decibels(float(decibels or 0), _OUTPUT_BANDS_DB) if kl is None else verdict_by_kl(kl)
+    verdict, outputs = _measured_verdict(figures), figures.get("sqnr_db")
     found = {key: figures.get(key) for key in _FIGURES}
     if unmeasured := [layers[name] for name in figures["unmeasured"]]:
         found |= {"unmeasured_layers": len(unmeasured), "unmeasured_sqnr_db": (theirs := _mean_sqnr(unmeasured))}
@@ -50,6 +48,23 @@ def judge(manifest: Manifest, figures: dict[str, Any] | None = None, basis: Basi
         output_sqnr_db=outputs,
         **found,
     )
+
+
+def verdict_of(figures: dict[str, Any]) -> Verdict | None:
+    """That of `ptq eval`'s figures, or None if the data missed some quantized layers."""
+    is_unknown = figures["unmeasured"] or figures.get("kl", figures.get("sqnr_db")) is None
+    return None if is_unknown else _measured_verdict(figures)
+
+
+def _measured_verdict(figures: dict[str, Any]) -> Verdict:
+    """The worst of those by the user's data, by general text and by the task's measure."""
+    found = [verdict_by_kl(figures[key]) for key in ("kl", "general_kl") if key in figures]
+    if "embedding_cosine" in figures:  # unit vectors are 2 - 2 cos apart, squared
+        found.append(_by_decibels(float(sqnr_db(1, max(2 - 2 * figures["embedding_cosine"], 0))), _OUTPUT_BANDS_DB))
+    elif not found:
+        found.append(_by_decibels(figures["sqnr_db"], _OUTPUT_BANDS_DB))
+    found += [VERDICTS[bisect_right(_DROP_BANDS, each["drop"])] for each in figures.get("scores", [])[:1]]
+    return max(found, key=VERDICTS.index)
 
 
 def _mean_sqnr(layers: list[QuantizedRecord]) -> float:

@@ -27,7 +27,7 @@ SHRINK = 16
 LENGTHS = """data.samples.TOKENS_PER_BATCH calibration.statistics.sums._TILES_ON_GPU rounding.slabs._ROWS_ON_GPU
     rounding.slabs.MOST_COUPLED_ROWS rounding.feedback._COPIED_ROWS rounding.fit._TRIAL_COLUMNS rounding.fit._TRIAL_ROWS
     rounding.fit._NOISE_ROWS plan.gpu.MOST_COUPLED_ROWS
-    plan.resources.MOST_COUPLED_ROWS plan.resources._JUDGED_POSITIONS evaluation.logits._POSITIONS_AT_ONCE
+    plan.resources.MOST_COUPLED_ROWS plan.resources._JUDGED_POSITIONS evaluation.logits.POSITIONS_AT_ONCE
     calibration.data._TOKENS_FOR_A_VERDICT calibration.teacher._TOKENS_FOR_SENSITIVITIES"""
 AREAS = """formats.quantized.GPU_SLICE release.results.SLICE rounding.slabs._BATCH_ON_GPU models.outputs._VALUES_ON_GPU
     models.spill._WORTH_SPILLING calibration.tables._SOLVED_AT_ONCE calibration.data._GPU_BYTES_PER_BATCH

@@ -17,13 +17,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 from transformers.tokenization_utils_base import generate_merges
 
 import ptq_cli
-from ptq_cli.adapters.open import open_source
-from ptq_cli.base.progress import Progress
-from ptq_cli.models.code import ModelCode
-from ptq_cli.plan.rules import Rules
-from ptq_cli.plan.survey import survey
-from ptq_cli.targets.gguf.planning import gguf_layout
-from ptq_cli.targets.gguf.writer import write_gguf
+from ptq_cli.targets.gguf.float_file import write_float
 
 with contextlib.redirect_stdout(io.StringIO()):
     import this
@@ -143,12 +137,7 @@ def to_gguf(tmp_path):
 def float_gguf():
     def file(source):
         """The checkpoint as it is, like llama.cpp's converter."""
-        path = source.with_suffix(".gguf")
-        plan = survey(open_source(source), ptq_cli.Recipe(), ModelCode(), Rules())
-        form, tensors = gguf_layout(plan, None), plan.source.tensors
-        types = form.types({}, {name: tensor.dtype for name, tensor in tensors.items()})
-        types = {name: kind.F32 if kind == kind.Q8_0 else kind for name, kind in types.items()}
-        write_gguf(path, form, tensors, types, "F16", Progress())
+        write_float(source, path := source.with_suffix(".gguf"))
         return path
 
     return file

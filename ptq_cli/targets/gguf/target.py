@@ -1,6 +1,7 @@
 """How a GGUF file is written, read back and run."""
 
 import shlex
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,6 +29,7 @@ from ptq_cli.verification.gates import Examination, Findings
 if TYPE_CHECKING:
     from ptq_cli.budget.allocate import Allocator
     from ptq_cli.evaluation.candidates import Candidate
+    from ptq_cli.evaluation.runtime import Runtime
 
 
 class Gguf(GgufRules):
@@ -67,6 +69,16 @@ class Gguf(GgufRules):
         from ptq_cli.targets.gguf.candidate import gguf_candidate
 
         return gguf_candidate(path, source, code, template)
+
+    absent_note = (
+        "llama.cpp is not installed, so ptq's simulation of the file's weights ran. "
+        "To install it, run: conda install -c conda-forge llama.cpp"
+    )
+
+    def runtime(self, path: Path, threads: int) -> "Runtime | None":
+        from ptq_cli.targets.gguf.runtime import PROGRAM, LlamaCpp
+
+        return LlamaCpp(first_file(path).absolute(), threads) if shutil.which(PROGRAM) else None
 
     def loading_lines(self, place: Path, name: str, trusts_remote: bool) -> list[str]:
         shown = Path(name).with_name(first_file(place).name)

@@ -1,12 +1,16 @@
 """What an ONNX or MLX model can hold. A release for one is in ptq's layout, until `ptq export` writes it."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from ptq_cli.base.errors import InputError
+from ptq_cli.base.errors import CheckError, InputError
+from ptq_cli.base.files import file_size
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.plan import Layer, Plan, Weight
-from ptq_cli.targets.target import Target
+from ptq_cli.targets.target import AnyPath, Target
+from ptq_cli.verification.gates import Examination, Findings
+from ptq_cli.verification.result import judged, skipped
 
 
 class GroupedIntegers(Target):
@@ -47,6 +51,33 @@ class GroupedIntegers(Target):
     def accept(self, plan: Plan, code: ModelCode) -> Plan:
         self.require(plan.source, plan.layers, plan.recipe.kv_cache is not None)
         return plan
+
+    # An exported folder, which has no manifest.
+
+    measures_any = True
+    gates_of_any = "--max-size and the gates on outputs"
+
+    def weight_files(self, folder: Path) -> list[Path]:
+        """None unless the folder is in this target's format."""
+        raise NotImplementedError
+
+    def locate(self, path: AnyPath, runtime: Target | None, ways: int | None, template: str | None) -> Path:
+        if runtime or ways or template:
+            raise InputError(f"This folder is for {self.title}. Remove --target, --tensor-parallel and any template.")
+        return Path(path).expanduser()
+
+    def findings(self, asked: Examination, runtime: Target | None) -> Findings:
+        files, program = self.weight_files(asked.path), self.runtime(asked.path, asked.threads)
+        assert program is not None
+        try:
+            program.load()
+        except CheckError as error:
+            return Findings([judged("files", [str(error)], "")])
+        checks = [judged("files", [], f"{program.title} loads it."), skipped("hashes", "An export has no manifest.")]
+        return Findings(checks, nbytes=sum(map(file_size, files)))
+
+    def candidate(self, path: str, source: Checkpoint, code: ModelCode, template: str | None) -> None:
+        return None
 
     def prefers(self, draft: Plan, layer: Layer) -> bool:
         return layer.scheme.element.bits in self.widths and layer.scheme.block.columns == self.stored_group(layer)

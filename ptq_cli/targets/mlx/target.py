@@ -3,9 +3,10 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ptq_cli.base.errors import InputError
-from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.checkpoint import CONFIG, Checkpoint, read_json_object
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.models.graph import expert_place
 from ptq_cli.plan.plan import Plan, Weight
@@ -13,6 +14,9 @@ from ptq_cli.report.card import HubFormat, Use
 from ptq_cli.targets.integers.target import GroupedIntegers
 from ptq_cli.targets.mlx.config import SPLIT_BY_MLX, model_objections
 from ptq_cli.targets.steps import kept_if_minor
+
+if TYPE_CHECKING:
+    from ptq_cli.evaluation.runtime import Runtime
 
 
 class Mlx(GroupedIntegers):
@@ -49,6 +53,18 @@ class Mlx(GroupedIntegers):
         )
         convolutions = [layer for layer in plan.layers if "convolution" in layer.role.kind]
         return kept_if_minor(plan, convolutions, "mlx-lm loads convolutions only in float")
+
+    def weight_files(self, folder: Path) -> list[Path]:
+        is_ours = (folder / CONFIG).is_file() and "quantization" in read_json_object(folder / CONFIG)
+        return sorted(folder.glob("*.safetensors")) if is_ours else []
+
+    def runtime(self, path: Path, threads: int) -> "Runtime":
+        from ptq_cli.evaluation.runtime import require_package
+
+        require_package("mlx_lm", "mlx-lm", "pip install mlx-lm")
+        from ptq_cli.targets.mlx.runtime import MlxLm
+
+        return MlxLm(path, threads)
 
     def uses(self, place: Path, name: str, trusts_remote: bool) -> Iterator[Use]:
         yield Use("mlx-lm", "sh", [f"mlx_lm.generate --model {shlex.quote(name)} --prompt Hello"])

@@ -69,6 +69,15 @@ def export(
     return {"bytes": sum(each.stat().st_size for each in (output / "onnx").iterdir()), "graphs": files}
 
 
+def write_float_graphs(model: nn.Module, folder: Path, output: Path) -> None:
+    """The graphs of the float model whose files are in `folder`, to compare speeds with."""
+    (output / "onnx").mkdir()
+    for graph in _graphs(Reader(_with_plain_attention(model), folder, False), folder, []):
+        with torch.no_grad():
+            outputs = list(graph.run(model, graph.checked))
+        write_graph(model, graph, OnnxWeights(), outputs, output / "onnx" / graph.file)
+
+
 def require_traceable(source: Checkpoint, code: ModelCode, samples: list[Sample]) -> None:
     """Traces the model without its weights, and raises InputError if that fails. One from a factory needs `samples`."""
     try:

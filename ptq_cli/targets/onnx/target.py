@@ -17,6 +17,7 @@ from ptq_cli.targets.steps import with_whole_zero_points
 
 if TYPE_CHECKING:
     from ptq_cli.data.samples import Sample
+    from ptq_cli.evaluation.runtime import Runtime
 
 _PACKAGES = ("onnx", "onnxruntime", "onnxscript")
 
@@ -61,6 +62,15 @@ class Onnx(GroupedIntegers):
     def exporter(self) -> Callable[..., Document]:
         _require_packages()
         return super().exporter()
+
+    def weight_files(self, folder: Path) -> list[Path]:
+        return sorted(folder.glob("onnx/*.onnx*"))
+
+    def runtime(self, path: Path, threads: int) -> "Runtime":
+        _require_packages()
+        from ptq_cli.targets.onnx.runtime import OnnxRuntime
+
+        return OnnxRuntime(path, threads)
 
     def uses(self, place: Path, name: str, trusts_remote: bool) -> Iterator[Use]:
         if encoder := encoder_class(place):

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
 from ptq_cli.base.errors import listing
 from ptq_cli.formats.schemes import Scheme
@@ -13,6 +14,9 @@ from ptq_cli.plan.plan import Layer, Plan, Weight
 from ptq_cli.plan.select import picked_by
 from ptq_cli.targets.compressed.names import VLLM
 from ptq_cli.targets.serving.target import USUAL_BITS, Server
+
+if TYPE_CHECKING:
+    from ptq_cli.evaluation.runtime import Runtime
 
 
 class Vllm(Server):
@@ -44,6 +48,13 @@ class Vllm(Server):
     def accept(self, plan: Plan, code: ModelCode) -> Plan:
         plan = super().accept(plan, code)
         return plan.noting(note) if plan.recipe.target == self.name and (note := _hardware_note(plan.layers)) else plan
+
+    def runtime(self, path: Path, threads: int) -> "Runtime":
+        from ptq_cli.evaluation.runtime import require_package
+        from ptq_cli.targets.vllm.runtime import VllmEngine
+
+        require_package("vllm", "vLLM", "pip install vllm")
+        return VllmEngine(path, threads)
 
     def prefers(self, draft: Plan, layer: Layer) -> bool:
         return not (_is_ungrouped(layer) and is_expert(layer.name) and not draft.recipe.granularity)
