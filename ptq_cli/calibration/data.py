@@ -31,6 +31,7 @@ TUNING_USES = ("tune", "check")
 _HOLD_BACK_EVERY = 8
 _MOST_FOR_CHECKING = 12
 # A verdict needs less certainty than a gate does.
+_PICTURES_FOR_A_VERDICT = 8
 _TOKENS_FOR_A_VERDICT, _SHARE_FOR_A_VERDICT = (2048, 8192), 0.125
 # The usual batch leaves a large GPU waiting for Python, and for its Hessians to be read and written.
 _GPU_BYTES_PER_BATCH, _MOST_BATCHES_IN_ONE = 10_000_000_000, 8
@@ -219,6 +220,7 @@ class CalibrationData:
             )
         if not self.request.needs_spare:
             count = len(samples) * self.judged_tokens // max(sum(each.tokens for each in samples), 1)
+            count = min(count, _PICTURES_FOR_A_VERDICT) if all(each.pictures for each in samples) else count
             seen, samples = [x for x in samples if x.pictures], self.request.draw(samples, max(count, FEWEST_HELD_BACK))
             samples += [] if any(each.pictures for each in samples) else seen[:1]
         is_held_back = self.given is None or self.given.held_back

@@ -14,7 +14,7 @@ from ptq_cli.models.architecture import quietly
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.streamed import StreamedModel, compute_dtype, weights_of
 
-_CAPTION_TOKENS = 64
+_CAPTION_TOKENS = 48
 
 
 def with_captions(samples: list[Sample], reader: Reader, device: str, progress: Progress) -> list[Sample]:
@@ -23,7 +23,8 @@ def with_captions(samples: list[Sample], reader: Reader, device: str, progress: 
     if due := {key: samples[index] for index, key in lacking.items() if key not in reader.captioned}:
         assert reader.source is not None
         stream = StreamedModel(reader.source, ModelCode(trusts_remote=reader.trusts_remote), weights_of(reader.source))
-        stream.prepare(device, compute_dtype(reader.source, device))
+        # One token at a time, a CPU is far slower in bf16.
+        stream.prepare(device, torch.float32 if device == "cpu" else compute_dtype(reader.source, device))
         model = stream.whole()
         progress.start("Writing captions", len(due))
         for key, sample in due.items():

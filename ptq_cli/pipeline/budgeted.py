@@ -33,7 +33,7 @@ class Budgeted:
         if file and file.resolve().is_relative_to(draft.output.resolve()):
             raise InputError(f"{file} is inside the output folder, which must stay empty. Keep it elsewhere.")
         found = worker.world.broadcast(_stored(draft, file) if worker.world.is_leader else None)
-        if found is None and draft.request.delivery.dry_run:
+        if found is None and draft.request.delivery.dry_run and not file:
             found = {}
         elif found is None:
             draft, found = _measured(draft)
@@ -109,7 +109,7 @@ def _measured(draft: Job) -> tuple[Job, Mapping[str, Sensitivity]]:
 
     plan, data, worker = draft.plan, draft.data, draft.worker
     assert data is not None
-    is_shared = data.is_language_model and not plan.rotations
+    is_shared = data.is_language_model and not (plan.rotations or draft.request.delivery.dry_run)
     # The result's size is not known yet.
     needs = replace(
         draft.resources, disk_bytes=0, temporary_disk_bytes=draft.resources.temporary_disk_bytes * is_shared

@@ -3,8 +3,7 @@
 import json
 import re
 
-from ptq_cli.formats.block_types import BLOCK_TYPES
-from ptq_cli.formats.mixes import gguf_name
+from ptq_cli.formats.schemes import SCHEMES
 from ptq_cli.release.figures import figure
 from ptq_cli.report.formats import Document
 
@@ -19,9 +18,9 @@ def with_loss_shares(document: Document) -> Document:
         return document
     shares = {name: figure(each / sum(losses.values())) for name, each in losses.items()}
     worst = sorted(shares, key=shares.__getitem__, reverse=True)[: max(round(_WIDENED * len(shares)), 1)]
-    is_gguf = gguf_name(tensors[worst[0]]["scheme"]) in BLOCK_TYPES
+    is_in_blocks = (scheme := SCHEMES.get(tensors[worst[0]]["scheme"])) and scheme.block_type
     names = "|".join(re.escape(name.removesuffix(".weight")) for name in sorted(worst))
-    rule = {"match": f"re:{names}", "scheme": "Q8_0" if is_gguf else "w8a16"}
+    rule = {"match": f"re:{names}", "scheme": "Q8_0" if is_in_blocks else "w8a16"}
     can_widen = any(tensors[name]["bits_per_weight"] < 8 for name in worst)
     widening = {"layers": len(worst), "loss_share": figure(sum(map(shares.__getitem__, worst))), "rule": rule}
     marked = {name: each | {"loss_share": shares[name]} if name in shares else each for name, each in tensors.items()}

@@ -97,8 +97,12 @@ def test_sensitivity_predicts_the_divergence_that_noise_causes(tmp_path, lopside
         assert predicted == pytest.approx(divergence(original, noisy, tokens), rel=0.25)
 
 
-def test_measurements_serve_other_budgets_and_no_other_data(tiny, planned, calibration, cache, monkeypatch):
+def test_measurements_serve_other_budgets_and_no_other_data(tiny, planned, quantized, calibration, cache, monkeypatch):
     planned = functools.partial(planned, granularity="channel")  # which leaves few options to try
+    quantized = functools.partial(quantized, tiny(), granularity="channel", budget={"bits_per_weight": 4})
+    unmeasured = planned(tiny(), budget={"bits_per_weight": 4}, calibration=calibration)
+    assert "by measuring" in unmeasured["notes"][0] and not list(cache.glob("*"))
+    quantized(calibration=calibration)
     first = planned(tiny(), budget={"bits_per_weight": 4}, calibration=calibration)
     (saved,) = cache.iterdir()
     with monkeypatch.context() as patch:
@@ -112,8 +116,9 @@ def test_measurements_serve_other_budgets_and_no_other_data(tiny, planned, calib
     with pytest.raises(ptq_cli.InputError, match="other data"):
         planned(tiny(), budget={"bits_per_weight": 4, "sensitivity": str(saved)}, calibration=other)
     saved.write_bytes(saved.read_bytes()[:-9])
+    quantized(calibration=calibration)
     assert planned(tiny(), budget={"bits_per_weight": 4}, calibration=calibration) == first
-    planned(tiny(), budget={"bits_per_weight": 4}, calibration=other)
+    quantized(calibration=other)
     assert len(list(cache.iterdir())) == 2
 
 

@@ -14,7 +14,7 @@ TOKENS = torch.randint(4, 96, (3, 30), generator=torch.Generator().manual_seed(0
 
 @pytest.fixture
 def tokens(tmp_path, monkeypatch):
-    monkeypatch.setattr(logits, "_POSITIONS_AT_ONCE", 7)
+    monkeypatch.setattr(logits, "POSITIONS_AT_ONCE", 7)
     monkeypatch.setattr(tables, "_VALUES_AT_ONCE", 5000)
     return save(tmp_path / "tokens.safetensors", {"input_ids": TOKENS})
 

@@ -62,11 +62,9 @@ def test_the_page_maps_every_layer_and_asks_for_nothing(ptq, tiny, quantized, ca
     )
     ptq("inspect", folder, "--html", "page.html")
     page = Page(text := Path("page.html").read_text("utf-8"))
-    assert sum(title.endswith(" dB") for title in page.values("title")) == len(page.values("d")) == 14
+    assert sum(title.endswith("%") for title in page.values("title")) == len(page.values("d")) == 14
     assert len(page.values("title")) == 28  # and as many for the activations
-    assert re.findall(r'class="s7"><a [^>]*title="([^:]*):[^"]* dB"', text) == [
-        "model.layers.1.self_attn.o_proj.weight"
-    ]
+    assert re.findall(r'class="s7"><a [^>]*title="([^:]*):[^"]*%"', text) == ["model.layers.1.self_attn.o_proj.weight"]
     assert {link.removeprefix("#") for link in page.values("href")} == {"data:,", *page.values("id")}
     assert not page.values("src")
     assert not re.search(r"url\(|@import|https?:", text)

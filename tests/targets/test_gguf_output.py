@@ -160,7 +160,7 @@ def test_a_failed_gate_leaves_no_file(ptq, talker, tmp_path):
         ({"scheme": "Q6_K", "asymmetric": True}, "no offsets"),
         ({"scheme": "Q4_K", "target": "vllm"}, "vllm does not load GGUF"),
         ({"scheme": "Q4_K_M", "budget": {"fit": "1GB"}}, "already stands for a size"),
-        ({"scheme": "Q4_K_X"}, "q4-k-s"),
+        ({"scheme": "Q4_K_X"}, "Q4_K_S"),
         ({"rules": [{"match": "*", "scheme": "Q4_K_M"}]}, "Name one type, such as Q4_K"),
         ({"ignore": ["*.experts.0.w1"]}, "as one tensor, of one type"),
         ({"budget": {"fit": 1000}}, "below the smallest size"),

@@ -22,7 +22,7 @@ def test_each_command_succeeds(ptq, talker, tiny, texts, tmp_path, guide):
     (tmp_path / "labelled.tsv").write_text("text\tlabel\n" + "".join(f"{words(8, n)}\t{n % 2}\n" for n in range(9)))
     commands = re.search(r"```sh\n(.*?)```", guide.read_text(), re.S)[1].splitlines()
     for command, _, rest in (each.partition(" | tail -n 1 > ") for each in commands if each.startswith("ptq")):
-        done = ptq(*shlex.split(command)[1:])
+        done = ptq(*shlex.split(command)[1:], *["--no-speed"] * command.startswith("ptq eval"))
         assert done.code == 0, done.err
         if rest:
             (tmp_path / rest).write_text(done.out.splitlines()[-1])

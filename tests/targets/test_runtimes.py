@@ -26,7 +26,7 @@ def test_a_gguf_file_gives_llama_perplexitys_kl(talker, to_gguf, float_gguf, tex
     count = len(tokenizer(text).input_ids) // 64
     flags = ["-c", 64, "-b", 64, "--chunks", count, "-t", 1, "--kl-divergence-base", tmp_path / "base"]
     llama_cpp.run("llama-perplexity", float_gguf(source), text, *flags)
-    runs = (llama_cpp.run("llama-perplexity", file, text, "--kl-divergence", *flags) for _ in range(5))
+    runs = (llama_cpp.run("llama-perplexity", file, text, "--kl-divergence", *flags) for _ in range(40))
     theirs = next(filter(None, (re.search(r"Mean +KLD: +(\S+)", each.stdout + each.stderr) for each in runs)))
     document = ptq("eval", file, "--against", source, "--data", data, "--seq-len", 64, "--json").json
     assert document["runtime"].startswith("llama.cpp") and document["kl"] == pytest.approx(float(theirs[1]), 0.02)

@@ -30,6 +30,7 @@ PROGRAM = "llama-perplexity"
 _FEWEST_TOKENS, _FEWEST_SCORED = 32, 128
 # Its file of log-probabilities keeps those within this of the highest, in 16 bits.
 _RANGE, _HIGHEST_CODE = 16, 65535
+_TRIES = 40
 _BYTES_AT_ONCE = 1 << 31
 _FIGURES = {
     "kl": r"Mean +KLD: +(\S+)",
@@ -133,8 +134,8 @@ class _Perplexity(Scorer):
                 self._file.seek(0)
                 shutil.copyfileobj(self._file, file)
             flags = ["-c", length, "-b", length, "-t", runtime.threads, "--no-warmup", "--kl-divergence-base", base]
-            # Its log may lose the last lines at exit.
-            logs = (_output_of(PROGRAM, "-m", runtime.path, "--kl-divergence", *flags) for _ in range(5))
+            # Its log loses the last lines if it exits at once, as it does with a tiny model.
+            logs = (_output_of(PROGRAM, "-m", runtime.path, "--kl-divergence", *flags) for _ in range(_TRIES))
             if (log := next((each for each in logs if "Same top p:" in each), None)) is None:
                 raise MachineError(f"{PROGRAM} printed no figures. --target ptq measures without it.")
         found = {
