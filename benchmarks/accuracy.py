@@ -24,7 +24,6 @@ OURS = {
     "gptq": {"method": "gptq", "scheme": "w4a16"},
     "awq": {"method": "awq", "scheme": "w4a16"},
     "realign": {"method": "realign", "scheme": "w4a16"},
-    "tune": {"method": "tune", "scheme": "w4a16"},
     "fast": {"effort": "fast", "scheme": "w4a16"},
     "best": {"effort": "best", "scheme": "w4a16"},
     "best-w3": {"effort": "best", "scheme": "w3a16"},

@@ -53,5 +53,6 @@ file(GLOB presets CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/../configs/*.yaml")
 install(FILES ${presets} DESTINATION ptq_cli/configs)
 
 # NVRTC compiles the CUDA bodies on the user's machine, from these.
-install(FILES cuda/quantize_error.cu cuda/sweep.cu lanes/cuda.h body.h inline.h rounding.h rules.h sweep_job.h
+install(FILES cuda/quantize_error.cu cuda/search_vectors.cu cuda/sweep.cu lanes/cuda.h
+  body.h inline.h rounding.h rules.h sweep_job.h vector_job.h vector_rules.h
   DESTINATION ptq_cli/cuda_sources)

@@ -49,12 +49,14 @@ struct Job {
 enum class Probe { kMultiplyAdd, kMixed, kSquareRoot };
 
 struct Sweep;
+struct VectorSearch;
 struct RowLoops;
 
 struct Body {
   const char* name;
   void (*sum_segments)(const Job& job, size_t first, size_t last);
   void (*sweep_rows)(const Sweep& job, size_t first, size_t last);
+  void (*search_vectors)(const VectorSearch& job, size_t first, size_t last);
   // Runs independent vector operations and returns how many, times the lanes of each.
   double (*probe)(Probe kind, size_t rounds);
   const RowLoops* row_loops;

@@ -8,7 +8,9 @@
 #include "quantize_error.h"
 #include "rows.h"
 #include "sweep.h"
+#include "team.h"
 #include "term_rows.h"
+#include "vector_job.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -64,6 +66,22 @@ void sweep(const std::string& body, const Input& values, const Input& anchors, c
                        feedback.shape(0), {lowest, highest, mantissa_bits, min_exponent}};
   nb::gil_scoped_release unlocked;
   ptq::sweep(ptq::find_body(body), job, threads);
+}
+
+void search_vectors(const std::string& body, const Inputs& values, const Inputs& scales,
+                    const nb::ndarray<const float, nb::ndim<4>, nb::c_contig, nb::device::cpu>& couplings,
+                    const nb::ndarray<float, nb::ndim<3>, nb::c_contig, nb::device::cpu>& levels, const Output& chosen,
+                    const Output& costs, const Input& vectors, const Input& tails, const Matrix<const int>& links,
+                    int books, int entries, int length, int tail_count, int signs, size_t threads) {
+  constexpr size_t kRowsPerTask = 16;
+  const ptq::Codebook codebook{vectors.data(), tails.data(), links.data(), books, entries, length, tail_count, signs};
+  const ptq::VectorSearch job{values.data(),   scales.data(),   couplings.data(),   levels.data(),
+                              chosen.data(),   costs.data(),    values.shape(0),    values.shape(1),
+                              scales.shape(1), values.shape(2), couplings.shape(0), codebook};
+  nb::gil_scoped_release unlocked;
+  const auto search = ptq::find_body(body).search_vectors;
+  ptq::share_among_team(job.groups * job.rows, kRowsPerTask, threads,
+                        [&](size_t first, size_t last) { search(job, first, last); });
 }
 
 ptq::StoredRows stored_rows(const Weights& values) {
@@ -134,6 +152,7 @@ NB_MODULE(_native, module) {
   module.def("sweep", &sweep, "body"_a, "values"_a, "anchors"_a, "scales"_a, "zero_points"_a.none(), "feedback"_a,
              "levels"_a.noconvert(), "errors"_a.noconvert(), "misses"_a.noconvert(), "lowest"_a, "highest"_a,
              "mantissa_bits"_a, "min_exponent"_a, "threads"_a);
+  module.def("search_vectors", &search_vectors);
   module.def("quantize_rows", &quantize_rows, "body"_a, "values"_a, "importance"_a.none(), "scales"_a.noconvert(),
              "codes"_a.noconvert(), "sums"_a.noconvert(), "lowest"_a, "highest"_a, "code_offset"_a, "is_signed"_a,
              "dropped_bits"_a, "smallest_scale"_a, "least_start"_a, "most_start"_a, "rounds"_a, "norm"_a, "threads"_a);

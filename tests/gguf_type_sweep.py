@@ -19,10 +19,11 @@ from ml_dtypes import bfloat16
 
 import ptq_cli
 from ptq_cli.formats.block_types import BLOCK_TYPES
+from ptq_cli.formats.elements import CODEBOOKS
 from ptq_cli.release.reader import open_release
 from ptq_cli.targets.gguf.carry import Drift, carried_rows
 
-TYPES = [*BLOCK_TYPES, "MXFP4"]
+TYPES = [*(name for name in BLOCK_TYPES if name not in CODEBOOKS), "MXFP4"]
 # What has the magnitude, among weights of 0.02.
 PLACES = {"all": np.s_[:], "row": np.s_[3], "weight": np.s_[3, 70]}
 CASES = list(itertools.product(TYPES, PLACES, [10.0**power for power in range(-8, 9)]))

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -31,11 +32,23 @@ def run(program, model, text, *flags):
     return done
 
 
-def quantize(source, mix):
+def quantize(source, mix, *flags):
     """llama-quantize's own file."""
     path = source.with_stem(f"{source.stem}-{mix}")
-    subprocess.run(["llama-quantize", source, path, mix, "1"], check=True, capture_output=True, timeout=300)
+    subprocess.run(["llama-quantize", *flags, source, path, mix, "1"], check=True, capture_output=True, timeout=300)
     return path
+
+
+def importance_matrix(model, text, name="imatrix.gguf", *flags):
+    flags = ["-c", 64, "-b", 64, "--chunks", 4, "-t", 1, "--no-ppl", "--process-output", *flags]
+    run("llama-imatrix", model, text, *flags, "-o", path := model.with_name(name))
+    return path
+
+
+def planned_types(source, mix, *flags):
+    """Those that llama-quantize would give the tensors, or None if it lacks a matrix. A real run takes seconds."""
+    done = subprocess.run(["llama-quantize", "--dry-run", *flags, source, mix], capture_output=True, text=True)
+    return None if "will require an imatrix" in done.stderr else re.findall(r"\] +(\S+) .*-> .*\((\w+)\)", done.stderr)
 
 
 def tensors_in(file):

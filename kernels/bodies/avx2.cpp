@@ -7,6 +7,7 @@
 #include "probe.h"
 #include "rows_loops.h"
 #include "sweep_loops.h"
+#include "vector_loops.h"
 
-const ptq::Body ptq::kAvx2Body = {"avx2", sum_segments, sweep_rows, probe, &kRowLoops};
+const ptq::Body ptq::kAvx2Body = {"avx2", sum_segments, sweep_rows, search_vectors, probe, &kRowLoops};
 #endif

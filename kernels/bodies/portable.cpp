@@ -8,5 +8,6 @@
 #include "probe.h"
 #include "rows_loops.h"
 #include "sweep_loops.h"
+#include "vector_loops.h"
 
-const ptq::Body ptq::kPortableBody = {"portable", sum_segments, sweep_rows, probe, &kRowLoops};
+const ptq::Body ptq::kPortableBody = {"portable", sum_segments, sweep_rows, search_vectors, probe, &kRowLoops};

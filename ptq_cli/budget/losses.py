@@ -17,6 +17,7 @@ from ptq_cli.kernel.backend import Backend
 from ptq_cli.models.graph import is_expert
 from ptq_cli.plan.plan import Layer
 from ptq_cli.scales.choose import choose_scales
+from ptq_cli.scales.codebooks import nearest_vectors
 
 _SAMPLED_ROWS, _SAMPLED_EXPERT_ROWS = 64, 4
 _MOST_OVER_MEDIAN = 20
@@ -70,8 +71,11 @@ def _errors(
     importance = backend.place((floored / floored.mean()).astype(np.float32)) if is_measured else None
     errors = []
     for variant in variants:
-        scales, _ = choose_scales(backend.place(sample), variant.settings, variant.scale_dtype, backend, importance)
-        quantized, _ = round_to_nearest(sample, scales, variant.scheme, LIMITS["F32"].largest)
+        if kind := variant.scheme.codebook_type:
+            scales, levels = nearest_vectors(sample, importance, kind, backend)
+        else:
+            scales, levels = choose_scales(sample, variant.settings, variant.scale_dtype, backend, importance)[0], None
+        quantized, _ = round_to_nearest(sample, scales, variant.scheme, LIMITS["F32"].largest, levels)
         errors.append((np.square(quantized.dequantize("F32") - sample, dtype=np.float64) @ columns).mean())
     return np.array(errors) / (energy or 1), energy * float(rows.sum()) if is_measured else None
 

@@ -93,7 +93,7 @@ class CalibrationData:
         count = len(given.samples) if given else request.samples
         if data._spare_share and not {FITTING_USES[0], *TUNING_USES} <= set(data._uses(count)):
             raise InputError(
-                f"{count} samples are too few to divide among rounding, tuning and checking. Give more, or use realign."
+                f"{count} samples are too few to divide among rounding, distilling and checking. Give more."
             )
         factor = min(*worker.world.all_gather(gpu_memory(device) // _GPU_BYTES_PER_BATCH), _MOST_BATCHES_IN_ONE)
         return replace(data, batch_factor=max(factor, 1))
@@ -146,7 +146,7 @@ class CalibrationData:
     @property
     def replayed_tokens(self) -> int:
         """Those that go through the model block by block, which distillation's own samples do not."""
-        return self.tokens if self.plan.recipe.tuning else round(self.tokens * (1 - self._spare_share))
+        return round(self.tokens * (1 - self._spare_share))
 
     @property
     def judged_tokens(self) -> int:
@@ -156,11 +156,11 @@ class CalibrationData:
 
     @property
     def _spare_share(self) -> float:
-        """The share of the samples that is kept from rounding, for the steps after it."""
+        """The share of the samples that is kept from rounding, for distillation."""
         recipe, count = self.plan.recipe, len(self.given.samples) if self.given else self.request.samples
-        for_rounding = self.request.samples / (1 + (recipe.distillation.fresh if recipe.distillation else 0))
-        fresh = max(1 - for_rounding / count, _LEAST_FOR_DISTILLING)
-        return max(recipe.tuning.share if recipe.tuning else 0, fresh if recipe.distillation else 0)
+        if recipe.distillation is None:
+            return 0
+        return max(1 - self.request.samples / (1 + recipe.distillation.fresh) / count, _LEAST_FOR_DISTILLING)
 
     def describe(self) -> dict[str, Any]:
         """As much of the manifest's record as is known before any text is written."""
@@ -184,7 +184,7 @@ class CalibrationData:
     def batching(self) -> list[object]:
         """All that decides which samples share a batch."""
         size = (self.plan.recipe.calibration or CalibrationKeys()).batch_size
-        return [size, self.batch_factor, self._spare_share, self.plan.is_sequential, bool(self.plan.recipe.tuning)]
+        return [size, self.batch_factor, self._spare_share, self.plan.is_sequential]
 
     def samples(self, progress: Progress) -> Samples:
         """The given samples, then those that the model writes, which takes a while."""
@@ -272,16 +272,14 @@ class CalibrationData:
         return dataset.batches(keys.batch_size, self._uses(len(dataset.samples)), factors)
 
     def own_batches(self, dataset: Dataset, world: ProcessGroup) -> list[Batch]:
-        """This worker's batches: a contiguous run of those for fitting, so observers merge in order, and for tuning."""
-        batches, replayed = self.batches(dataset), (FITTING_USES, TUNING_USES if self.plan.recipe.tuning else ())
-        by_use = [[batch for batch in batches if batch.use in uses] for uses in replayed]
-        own = (batch for alike in by_use for batch in alike[world.shard(len(alike))])
-        return sorted(own, key=lambda batch: batch.number)
+        """This worker's batches: a contiguous run of those for fitting, so that observers merge in order."""
+        fitting = [batch for batch in self.batches(dataset) if batch.use in FITTING_USES]
+        return fitting[world.shard(len(fitting))]
 
 
 def needs_float32(plan: Plan) -> bool:
-    """Probing for folds, and tuning, look at smaller differences than a narrower type can show."""
-    return bool(plan.rescalings or plan.recipe.tuning)
+    """Probing for folds looks at smaller differences than a narrower type can show."""
+    return bool(plan.rescalings)
 
 
 def unobserved_error(names: list[str], cause: str) -> InputError:

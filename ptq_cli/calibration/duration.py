@@ -22,7 +22,6 @@ _SHARES_OF_RATE = 0.7, 0.35
 _BETWEEN_PRODUCTS = 300
 # Writing text multiplies few rows at a time.
 _WRITING_PASSES = 3
-_TUNED_TOKENS = 1024
 _SIDES = {"cpu": 768, "cuda": 4096}
 
 
@@ -70,7 +69,6 @@ def operations(data: CalibrationData) -> tuple[float, float]:
         outputs = per_token((each, each.shape[0] * min(each.shape[0], MOST_COUPLED_ROWS)) for each in solved)
         total += tokens * (3 * forward + 2 * head + outputs)
     total += _WRITING_PASSES * (forward + head) * (data.writing.tokens if data.writing else 0)
-    total += 3 * forward * _TUNED_TOKENS * (recipe.tuning.steps if recipe.tuning else 0)
     total += 4 * (forward + head) * (data.tokens - tokens) * (recipe.distillation.epochs if recipe.distillation else 0)
     return total, sum(map(_solving, solved))
 

@@ -13,7 +13,6 @@ from ptq_cli.base.devices import torch_threads
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.calibration.data import TUNING_USES, CalibrationData, needs_float32, unobserved_error
 from ptq_cli.calibration.sequential import BlockSolver
-from ptq_cli.calibration.stage import Solution
 from ptq_cli.calibration.stage_solver import StageSolver
 from ptq_cli.calibration.statistics.inputs import input_stats, is_starved, observers_of, starved_stats
 from ptq_cli.calibration.statistics.outputs import OutputRanges
@@ -22,7 +21,6 @@ from ptq_cli.calibration.statistics.recorder import InputRecorder
 from ptq_cli.calibration.tables import quantize_embedding_or_head
 from ptq_cli.calibration.teacher import Teacher, run_teacher
 from ptq_cli.calibration.transforms.rescale import rescalings_of
-from ptq_cli.calibration.tune import tune_block
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.formats.static import KV_CACHE, store_static
@@ -54,7 +52,6 @@ class Calibration:
         self._unscaled = source
         self._source = source.with_edits(edit for each in self._rescalings for edit in each.edits)
         self._solved = {name for block in resumed for name in block.names}
-        self._tuning = {block.path: block.tuning for block in resumed if block.tuning}
         self._visited = {block.path for block in resumed}
 
     def run(self, worker: Worker, teacher: Teacher | None = None) -> Generator[SolvedBlock, None, Calibrated]:
@@ -105,10 +102,10 @@ class Calibration:
         everyones = self._data.batches(dataset) if plan.recipe.distillation else []
         spare = [batch for batch in everyones if batch.use in TUNING_USES]
         cache, ranges = _cache_scales(plan, recorder), outputs.of_all_workers(world)
-        return Calibrated(record, self._source, inputs, transforms, self._tuning, *cache, ranges, notes, spare)
+        return Calibrated(record, self._source, inputs, transforms, *cache, ranges, notes, spare)
 
     def _streams(self, worker: Worker, inputs: Iterable[str]) -> list[StreamedModel]:
-        """The model that is being quantized, and where a layer or tuning aims at it, the original."""
+        """The model that is being quantized, and where a layer aims at it, the original."""
         plan, paths = self._plan, [layer.role.module for layer in self._plan.block_layers]
         stream = StreamedModel(plan.source, self._data.code, replace(weights_of(plan.source), read=self._float_weight))
         if stream.is_whole:
@@ -147,22 +144,16 @@ class Calibration:
         return applied
 
     def _solve(self, replay: Replay, solver: BlockSolver, block: nn.Module, rescalings: list[Rescaling]) -> SolvedBlock:
-        path, keys, tuning = replay.streams[0].path(block), self._plan.recipe.tuning, None
-        stages: Iterable[list[Solution]] = solver.solve(block, self._source)
-        if keys and (solutions := [each for stage in stages for each in stage]):
-            solutions, tuning = tune_block(replay, solutions, keys, solver.stages.teacher.blocks.get(path))
-            self._tuning |= {path: tuning} if tuning else {}
-            stages = [solutions]
         names: list[str] = []
         layers: list[QuantizedLayer] = []
-        for stage in stages:
+        for stage in solver.solve(block, self._source):
             names += [each.layer.name for each in stage]
             own = replay.world.partition(stage, lambda each: each.layer.tensor.size)
             layers += [each.encoded(solver.stages.backend, each.layer.name in self._source.edits) for each in own]
             del own
             stage.clear()  # the float matrices go before the next stage is solved
         self._solved.update(names)
-        return SolvedBlock(path, names, layers, rescalings, tuning)
+        return SolvedBlock(replay.streams[0].path(block), names, layers, rescalings)
 
     def _remaining_inputs(
         self, recorder: InputRecorder, with_module: Iterable[str], left_out: dict[str, str]

@@ -27,7 +27,7 @@ from ptq_cli.models.graph import is_expert
 from ptq_cli.models.matrices import is_one_product
 from ptq_cli.plan.plan import Layer
 from ptq_cli.release.results import InputStats
-from ptq_cli.release.simulate import quantize_input, quantize_input_straight_through
+from ptq_cli.release.simulate import quantize_input
 from ptq_cli.release.values import Read, written_input_scale
 from ptq_cli.replay.replay import Replay, current_pass
 from ptq_cli.replay.taps import channel_axis, hooked, tap_input
@@ -68,10 +68,7 @@ class BlockSolver:
         return hooked(itertools.chain(layers, mixtures))
 
     def solve(self, block: nn.Module, source: EditedCheckpoint) -> Iterator[list[Solution]]:
-        """Yields the block's layers stage by stage, each already in the model.
-
-        Where tuning follows, the real passes stay before the block, whose weights will change.
-        """
+        """Yields the block's layers stage by stage, each already in the model."""
         inside, replay, stages = set(block.modules()), self._replay, self.stages
         modules = {name: module for name, module in self._modules.items() if module in inside}
         waiting = replay.waiting(self._stream, FITTING_USES)
@@ -95,20 +92,16 @@ class BlockSolver:
             paths = {name: self._layers[name].role.module for name in firsts}
             watched = stream.modules_of(paths | {path + end: path for path in mixtures for end in ("", OUTPUT)})
             originals = record_original(replay, FITTING_USES, watched, self._residuals)
-            if not stages.will_tune:
-                stream.release()
+            stream.release()
 
         walks = []
         self._recorder.ignored |= due
-        with hooked(tap_residuals(block, self._residuals)), contextlib.ExitStack() as closing:
+        with hooked(tap_residuals(block, self._residuals)):
             for each in waiting:
                 assert each.call is not None
-                # A block whose parts the model calls one by one cannot be run on a copy.
-                is_real = each.call.module is not block or not stages.will_tune
                 # Each expert reads all batches again.
                 is_kept = replay.reserve(int(dataflow.growth * each.call.nbytes)) or bool(experts)
-                walks.append(Walk(replay, each, stages.due.__contains__, is_real=is_real, is_kept=is_kept))
-                closing.callback(walks[-1].close)
+                walks.append(Walk(replay, each, stages.due.__contains__, is_kept=is_kept))
             while stages.due and (name := _next_layer(walks, replay.world, not experts.isdisjoint(stages.due))):
                 if mixture := next((each for each in self._mixtures.values() if each.first_due == name), None):
                     yield from mixture.solve(walks, originals, self._residuals, self._held_back_shares(walks), source)
@@ -175,7 +168,7 @@ class BlockSolver:
         if name not in self.stages.solved or (scheme := self._layers[name].scheme.activations) is None:
             return inputs
         static, axis = self.stages.solved[name].static_scale, channel_axis(self._modules[name])
-        return quantize_input_straight_through(scheme, static, axis, inputs)
+        return quantize_input(scheme, static, axis, inputs)
 
 
 def _next_layer(walks: list[Walk], world: ProcessGroup, has_experts: bool) -> str | None:

@@ -24,7 +24,6 @@ from ptq_cli.release.results import InputStats, QuantizedLayer
 from ptq_cli.replay.walk import Stop
 from ptq_cli.rounding.feedback import Rounded
 from ptq_cli.rounding.fit import Fit, fit
-from ptq_cli.rounding.refine import offsets
 from ptq_cli.rounding.slabs import Problem
 from ptq_cli.rounding.solve import placed
 from ptq_cli.scales.choose import split_scales
@@ -32,7 +31,7 @@ from ptq_cli.scales.choose import split_scales
 
 @dataclass(frozen=True)
 class Solution:
-    """A rounded layer while its float matrices are still at hand, as tuning needs them."""
+    """A rounded layer and the weight that it came from."""
 
     layer: Layer
     module: nn.Module
@@ -42,9 +41,6 @@ class Solution:
     inputs: InputStats
     record: RoundingRecord
     fallback: str | None
-    has_own_scales: bool
-    offsets: Tensor | None
-    """Where tuning follows, how far from its level each weight would best lie."""
 
     def install(self) -> None:
         """Makes the module compute with the rounded weight."""
@@ -129,7 +125,7 @@ class Stage:
 
         A layer with `fixed` scales is a unit of its own.
         """
-        self._units, self._fixed, self._stats, self._fitted = units, fixed, stats, self._fit()
+        self._units, self._stats, self._fitted = units, stats, self._fit()
         columns, correction = stats[self.layers[0].name].importance, self._fitted.correction
         importance = None if columns is None else to_torch(columns).to(self._weight.device)
         target = self._weight if correction is None else correction.add_(self._weight.T).T
@@ -146,7 +142,7 @@ class Stage:
 
         return list(map(problem, units))
 
-    def solutions(self, solved: Iterator[tuple[Rounded, str | None]], with_offsets: bool) -> Iterator[Solution]:
+    def solutions(self, solved: Iterator[tuple[Rounded, str | None]]) -> Iterator[Solution]:
         """The layers, given what `solve_together` made of the posed problems. Takes as many results as it posed."""
         fitted, weights = self._fitted, self._by_layer(self._weight)
         record = RoundingRecord(
@@ -157,13 +153,11 @@ class Stage:
             residual=self._has_residual and fitted.correction is not None,
         )
         is_shrunk = self._by_layer(torch.zeros(len(self._weight)) if fitted.is_shrunk is None else fitted.is_shrunk)
-        hessian = fitted.factored.hessian if fitted.factored else None
         for unit, (rounded, fallback) in zip(self._units, solved, strict=False):
             heights = [layer.shape[0] for layer in unit]
             parts = rounded.levels.split(heights, dim=1), split_scales(rounded.scales, heights, rounded.scheme)
             for layer, levels, scales in zip(unit, *parts, strict=True):
                 name, own = layer.name, Rounded(rounded.scheme, levels.contiguous(), scales)
-                ideal = offsets(self._targets[name], own, hessian, self._couplings[name]) if with_offsets else None
                 end_loss = self._teacher.name if layer.cost_key in self._teacher.costs and fitted.factored else None
                 figures: dict[str, object] = {"shrunk_rows": int(is_shrunk[name].sum()), "end_loss": end_loss}
                 if couplings := self._couplings[name]:
@@ -173,8 +167,8 @@ class Stage:
                 own_record = record.model_copy(update=figures)
                 failure = self._teacher.failures.get(layer.cost_key)
                 taken = "; ".join(filter(None, (fallback, fitted.fallback, failure))) or None
-                module, inputs, is_free = self._modules[name], self._stats[name], name not in self._fixed
-                yield Solution(layer, module, weights[name], own, inputs, own_record, taken, is_free, ideal)
+                module, inputs = self._modules[name], self._stats[name]
+                yield Solution(layer, module, weights[name], own, inputs, own_record, taken)
 
     def _by_layer(self, rows: Tensor) -> dict[str, Tensor]:
         parts = rows.split([layer.shape[0] for layer in self.layers])
@@ -185,5 +179,5 @@ class Stage:
         del self._main, self._held_back
         if not parts:
             return Fit()
-        held_back, element = parts[1] if len(parts) > 1 else None, self.layers[0].scheme.element
-        return fit(self._weight, parts[0], held_back, self._keys, self._world, element)
+        held_back = parts[1] if len(parts) > 1 else None
+        return fit(self._weight, parts[0], held_back, self._keys, self._world, self.layers[0].scheme)

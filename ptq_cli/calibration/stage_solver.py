@@ -35,7 +35,7 @@ class StageSolver:
         self, plan: Plan, modules: Mapping[str, nn.Module], teacher: Teacher, backend: Backend, world: ProcessGroup
     ) -> None:
         self.layers, self.modules, self.teacher = plan.by_name, modules, teacher
-        self.backend, self.world, self.will_tune = backend, world, plan.recipe.tuning is not None
+        self.backend, self.world = backend, world
         self._units = {layer.name: unit for unit in plan.units for layer in unit}
         self._shared_scales: dict[str, Scales] = {}
         self.solved: dict[str, InputStats] = {}
@@ -50,7 +50,7 @@ class StageSolver:
         def needs(layer: Layer) -> object:
             module, settings = self.modules[layer.name], layer.settings
             reading = layer.shape[1] if "linear" in layer.role.kind else module
-            solving = settings.rounding, layer.scheme.element.run_length
+            solving = settings.rounding, layer.scheme.run_length
             return solving, layer.scheme.activations, settings.activations, layer.scale_dtype, reading
 
         layers = [self.layers[other] for other in siblings if other in self.due]
@@ -63,7 +63,7 @@ class StageSolver:
         """Rounds the stages together. Each is fitted as it comes, so that only one holds its sums."""
         posed = [(stage, self._pose(stage, stats, source)) for stage, stats in observed]
         solved = iter(solve_together([each for _, problems in posed for each in problems], self.world))
-        solutions = [each for stage, _ in posed for each in stage.solutions(solved, self.will_tune)]
+        solutions = [each for stage, _ in posed for each in stage.solutions(solved)]
         for solution in solutions:
             solution.install()
             self.mark_solved(solution.layer.name, solution.inputs)

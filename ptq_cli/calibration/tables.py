@@ -35,7 +35,7 @@ def quantize_embedding_or_head(
     found = (
         None
         if isinstance(moments, str)
-        else moments.factored(None if keys.damping == "auto" else keys.damping, layer.scheme.element.run_length)
+        else moments.factored(None if keys.damping == "auto" else keys.damping, layer.scheme.run_length)
     )
     factored, damping = found or (None, None)
     importance = factored.hessian.diagonal().clone() if factored else None
@@ -70,7 +70,7 @@ def quantize_embedding_or_head(
     )
     levels = LazyRows(layer.shape, backend.device, partial(_levels, layer, torch.cat(codes), scales, backend))
     return SolvedBlock(
-        layer.name, [layer.name], [with_codes(unpacked, weight, levels)] if worker.world.is_leader else [], [], None
+        layer.name, [layer.name], [with_codes(unpacked, weight, levels)] if worker.world.is_leader else [], []
     )
 
 

@@ -46,8 +46,6 @@ class Teacher:
     """By `Layer.cost_key`."""
     failures: Mapping[str, str] = field(default_factory=dict)
     """The fallback to record for each layer that has no costs, though it was meant to."""
-    blocks: Mapping[str, OutputCosts] = field(default_factory=dict)
-    """Where tuning follows, the costs of each block's output, by its path."""
     tables: Mapping[str, TableStatistics | str] = field(default_factory=dict)
     """The moments of the embeddings and the head, or why there are none."""
     last_projections: Container[str] = ()
@@ -98,7 +96,7 @@ def run_teacher(
     step = -(-data.replayed_tokens // _TOKENS_FOR_SENSITIVITIES)
     sampled = [each for each in batches if each.number % step == 0]
     replay = BackwardReplay(stream, batches if costs_of else sampled, worker.activation_bytes, world)
-    costs = _Costs(replay, costs_of, stream.blocks if costs_of and data.plan.recipe.tuning else [], worker)
+    costs = _Costs(replay, costs_of, worker)
     fisher = _Sensitivities(replay, sensitivities_of, {each.number for each in sampled})
 
     def output_gradient(output: Any) -> tuple[Tensor, Tensor]:
@@ -121,30 +119,22 @@ def run_teacher(
 
 
 class _Costs:
-    """Gathers the output Hessians of `layers` and of whole `blocks`, and the moments of the embeddings and the head."""
+    """Gathers the output Hessians of `layers`, and the moments of the embeddings and the head."""
 
-    def __init__(
-        self, replay: BackwardReplay, layers: Sequence[Layer], blocks: list[nn.Module], worker: Worker
-    ) -> None:
+    def __init__(self, replay: BackwardReplay, layers: Sequence[Layer], worker: Worker) -> None:
         self._replay, self._stream = replay, replay.streams[0]
         in_blocks, tables = _apart_from_tables(layers)
         self._modules, self._heights, self._last_projections = _costed_modules(self._stream, in_blocks)
-        self._tuned = [each for each in blocks if each not in self._heights]
         self._scratch = Scratch(Allowance(int(_COSTS_BESIDE_ACTIVATIONS * worker.activation_bytes)))
         self._moments: dict[nn.Module, GradientMoments] = {}
         self._found: dict[str, OutputCosts | str] = {}
-        self._blocks: dict[str, OutputCosts] = {}
         self._tables, self.ends = table_observers(self._stream, tables)
-        self.observers = {module: partial(self._observe, module) for module in (*self._heights, *self._tuned)}
+        self.observers = {module: partial(self._observe, module) for module in self._heights}
 
     def conclude(self, block: nn.Module) -> None:
         failure, world, inside = self._replay.failure, self._replay.world, set(block.modules())
         for name in (name for name, module in self._modules.items() if module in inside):
             self._found[name] = failure or self._moments_of(self._modules[name]).costs(world)
-        if block in self._tuned and not failure and (height := world.first_given(self._heights.get(block))):
-            self._heights[block] = height
-            if isinstance(own := self._moments_of(block).costs(world), OutputCosts):
-                self._blocks[self._stream.path(block)] = own
         self._moments.clear()
 
     def total(self, loss: EndLossName) -> Teacher:
@@ -153,7 +143,7 @@ class _Costs:
         costs = {name: each for name, each in found.items() if isinstance(each, OutputCosts)}
         failures = {name: f"no end loss: {each.rstrip('.')}" for name, each in found.items() if isinstance(each, str)}
         tables = {name: failure or each.total(self._replay.world) for name, each in self._tables.items()}
-        return Teacher(loss, costs, failures, self._blocks, tables, self._last_projections)
+        return Teacher(loss, costs, failures, tables, self._last_projections)
 
     def _moments_of(self, module: nn.Module) -> GradientMoments:
         if module not in self._moments:
@@ -161,7 +151,7 @@ class _Costs:
         return self._moments[module]
 
     def _observe(self, module: nn.Module, inputs: Tensor, gradients: Tensor) -> None:
-        if gradients.shape[-1] == self._heights.setdefault(module, gradients.shape[-1]):
+        if gradients.shape[-1] == self._heights[module]:
             self._moments_of(module).add(self._replay.batch.number, gradients)
 
 

@@ -29,3 +29,9 @@ def first_file(file: Path) -> Path:
 
 def projector_beside(file: Path) -> Path:
     return file.with_name(f"mmproj-{without_shard(file).name}")
+
+
+def is_importance_matrix(data: str) -> bool:
+    """Whether `--calib` names llama.cpp's importance matrix, in GGUF or in the older form."""
+    name = Path(data).name.lower()
+    return name.endswith((".gguf", ".gguf_file", ".imatrix")) or (name.endswith(".dat") and "imatrix" in name)

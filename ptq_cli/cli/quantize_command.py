@@ -25,7 +25,8 @@ def quantize(
         str | None, Option(metavar="LEVEL", help="fast, normal or best: picks a method and sample counts.")
     ] = None,
     scheme: Annotated[
-        str | None, Option(metavar="NAME", help="Such as w4a16 or Q4_K_M; see `ptq methods`. Default: w8a16.")
+        str | None,
+        Option(metavar="NAME", help="Such as w4a16 or Q4_K_M, a list with commas, or ladder. Default: w8a16."),
     ] = None,
     bits: Annotated[int | None, Option(min=2, max=8, metavar="N", help="The scheme wNa16.")] = None,
     max_kl: Annotated[
@@ -66,7 +67,11 @@ def quantize(
     tensor_parallel: options.TensorParallel = None,
     data: Annotated[
         str | None,
-        Option("--calib", metavar="DATA|self", help="Text, a table, images, audio, tensors or a dataset id."),
+        Option(
+            "--calib",
+            metavar="DATA|self",
+            help="Text, a table, images, audio, tensors, a dataset id or an importance matrix.",
+        ),
     ] = None,
     samples: Annotated[
         int | None, Option(min=1, metavar="N", help="How many samples to draw. The default follows the model's width.")
@@ -158,7 +163,7 @@ def quantize(
             raise ptq_cli.MachineError(f"{document['output']} is written, and passed its checks. {error}") from None
     for note in (*document["notes"], *document.get("verification", {}).get("notes", ())):
         tell("note", note)
-    (print_json if json else summaries.show_plan if dry_run else summaries.show_result)(document)
+    (print_json if json else summaries.show_quantized)(document)
 
 
 def _recipe(context: Context) -> "ptq_cli.Recipe":

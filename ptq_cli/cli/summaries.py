@@ -26,6 +26,33 @@ from ptq_cli.targets.registry import target_named
 _WORST_LAYERS, _SHOWN_CHARACTERS = 15, 600
 
 
+def show_quantized(document: Document) -> None:
+    if "sizes" in document:
+        _show_ladder(document)
+    elif "floats" in document:
+        what = f"{document['output']}: {format_size(document['summary']['bytes'])} of {document['floats'].upper()}"
+        lines = [f"Wrote {what}", "Run it with:", *(f"  {line}" for line in document["load_with"])]
+        print_lines(*[f"Plan for {what}", "No model was written."] if document["dry_run"] else lines)
+    else:
+        (show_plan if document.get("dry_run") else show_result)(document)
+
+
+def _show_ladder(document: Document) -> None:
+    if "verification" in document:
+        show_checks(document["verification"])
+    print_lines(f"Plan for {document['output']}" if document["dry_run"] else f"{document['output']} holds:")
+    for size in sorted(document["sizes"].values(), key=lambda each: each["bytes"]):
+        quality, seconds = size.get("quality"), size.get("estimated_seconds")
+        about = f", roughly {format_duration(seconds)} on its own" if seconds else ""
+        if quality:
+            about = f", {'probably ' * (quality['basis'] == 'weights')}{quality['verdict']}"
+            about += "" if quality["kl"] is None else f", KL {quality['kl']:.3g}"
+        print_lines(f"  {size['name']}: {format_size(size['bytes'])}{about}")
+    print_lines(
+        *["No model was written."] if document["dry_run"] else ["To add a size, run it again with that scheme."]
+    )
+
+
 def show_result(document: Document) -> None:
     quantized = {name: record for name, record in document["tensors"].items() if record["quantized"]}
     schemes, verdict = schemes_line(document), [*quality_lines(document), *filter(None, [document["advice"]])]

@@ -19,14 +19,14 @@ from ptq_cli.base.progress import Progress
 from ptq_cli.data.captions import with_captions
 from ptq_cli.data.load import load_dataset
 from ptq_cli.data.reader import Reader
-from ptq_cli.data.samples import TOKEN_KEYS, Batch, Dataset, Request
+from ptq_cli.data.samples import TOKEN_KEYS, Batch, Dataset, Request, sha256_of
 from ptq_cli.evaluation.candidates import Candidate, Exported
 from ptq_cli.evaluation.layers import LayerErrors
 from ptq_cli.evaluation.logits import POSITIONS_AT_ONCE, DeferredLogits, with_tail_of
 from ptq_cli.evaluation.outcome import Outcome
 from ptq_cli.evaluation.reach import Reach
 from ptq_cli.evaluation.routing import RoutingChanges
-from ptq_cli.evaluation.runtime import SIMULATION, Runtime
+from ptq_cli.evaluation.runtime import SIMULATION, Runtime, Scorer
 from ptq_cli.evaluation.tables import tables_of
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.outputs import main_output
@@ -48,6 +48,8 @@ class Runner:
     threads: int
     activation_bytes: int
     progress: Progress
+    references: dict[str, Scorer] | None = None
+    """Where several artifacts of one model are measured, the scorers that already have the original's logits."""
 
     def compare(
         self, candidate: Candidate | Exported, read: Callable[[Reader], Dataset], per_layer: bool = False
@@ -81,6 +83,11 @@ class Runner:
 
     def _in_runtime(self, runtime: Runtime, original: StreamedModel, data: Dataset, outcome: Outcome) -> dict[str, Any]:
         data = scorer.windows(data) if (scorer := runtime.scorer()) else data
+        key = runtime.title + sha256_of(data.samples)
+        if self.references and (earlier := self.references.get(key)) and (figures := earlier.figures_of(runtime)):
+            return figures
+        if scorer and self.references is not None:
+            self.references[key] = scorer
         original.stand_ins = tables_of(original, self.device, _likely_ids(data))
         original.prepare(self.device, torch.float32)
         deferred = DeferredLogits(original) if outcome.predicts_inputs(data) else None

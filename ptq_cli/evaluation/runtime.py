@@ -73,6 +73,10 @@ class Scorer:
     def figures(self) -> dict[str, Any]:
         raise NotImplementedError
 
+    def figures_of(self, other: Runtime) -> dict[str, Any] | None:
+        """Those of another artifact of the same model, if it still has all of the original's logits."""
+        return None
+
 
 def require_package(module: str, title: str, install: str) -> None:
     if importlib.util.find_spec(module) is None:

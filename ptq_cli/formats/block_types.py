@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ptq_cli.base.dtypes import LIMITS
-from ptq_cli.formats.elements import IQ4, ElementFormat, IntFormat
+from ptq_cli.formats.codebook_blocks import LAYOUTS, SIZE, CodebookBlock
+from ptq_cli.formats.elements import CODEBOOKS, IQ4, CodebookFormat, ElementFormat, IntFormat
 
 Field = Literal["factors", "multipliers", "codes"]
 
@@ -122,6 +123,34 @@ class BlockType:
         return 0x80 if self.element.bits == 8 else 0
 
 
+@dataclass(frozen=True)
+class CodebookType(BlockType):
+    """A type whose runs of weights are vectors of a codebook. Its multipliers are odd."""
+
+    element: CodebookFormat
+
+    @classmethod
+    def named(cls, name: str, group: int, most_multiplier: int) -> "CodebookType":
+        return cls(name, CODEBOOKS[name], SIZE, group, (), False, (1, most_multiplier))
+
+    @cached_property
+    def nbytes(self) -> int:
+        return len(LAYOUTS[self.name]) // 8
+
+    def pack(self, codes: np.ndarray, terms: np.ndarray) -> np.ndarray:
+        return self._block.pack(codes.reshape(-1, SIZE), terms.reshape(-1, 1 + self.groups)).reshape(len(codes), -1)
+
+    def codes_in(self, rows: np.ndarray) -> np.ndarray:
+        return self._block.codes_in(rows.reshape(-1, self.nbytes)).reshape(len(rows), -1)
+
+    def terms_in(self, rows: np.ndarray) -> np.ndarray:
+        return self._block.terms_in(rows.reshape(-1, self.nbytes)).reshape(len(rows), -1, 1, 1 + self.groups)
+
+    @cached_property
+    def _block(self) -> CodebookBlock:
+        return CodebookBlock(self.element, self.group, tuple(LAYOUTS[self.name]))
+
+
 def _shifted(bits: np.ndarray, places: int) -> np.ndarray:
     """NumPy has vector loops for products and quotients of bytes, but not for shifts on every processor."""
     return np.asarray(bits * np.uint8(1 << places) if places >= 0 else bits // np.uint8(1 << -places))
@@ -177,7 +206,14 @@ _IQ4_XS = _in_turn(
 BLOCK_TYPES = {
     each.name: each
     for each in (
+        CodebookType.named("IQ1_S", 32, 15),
+        CodebookType.named("IQ1_M", 16, 15),
+        CodebookType.named("IQ2_XXS", 32, 31),
+        CodebookType.named("IQ2_XS", 16, 31),
+        CodebookType.named("IQ2_S", 16, 31),
         BlockType("Q2_K", IntFormat(2), 256, 16, _Q2_K, True, (0, 15)),
+        CodebookType.named("IQ3_XXS", 32, 31),
+        CodebookType.named("IQ3_S", 32, 31),
         BlockType("Q3_K", IntFormat(3), 256, 16, _Q3_K, False, (-32, 31)),
         BlockType("IQ4_XS", IQ4, 256, 32, _IQ4_XS, False, (-32, 31)),
         BlockType("Q4_K", IntFormat(4), 256, 32, _Q4_K, True, (0, 63)),

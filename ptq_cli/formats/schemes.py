@@ -7,7 +7,7 @@ from typing import Literal
 
 from ptq_cli.base.arrays import Array
 from ptq_cli.base.errors import InputError, suggest
-from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType
+from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType, CodebookType
 from ptq_cli.formats.elements import E2M1, E4M3, E5M2, ElementFormat, IntFormat
 from ptq_cli.formats.scale_formats import E8m0Scales, FloatScales, Fp8Scales, ScaleFormat
 
@@ -96,6 +96,16 @@ class Scheme:
         return self.block_type is not None and not self.block_type.has_plain_scales
 
     @property
+    def codebook_type(self) -> CodebookType | None:
+        """Its GGUF type, if that rounds runs of weights together."""
+        return self.block_type if isinstance(self.block_type, CodebookType) else None
+
+    @property
+    def run_length(self) -> int:
+        """The adjacent columns that error feedback has to take together."""
+        return self.codebook_type.group if self.codebook_type else 1
+
+    @property
     def shares_scale(self) -> bool:
         """Whether some scale spans the tensor, and so must be equal across a fused set."""
         return self.block == TENSOR or self.scale_format.has_global_scale
@@ -113,7 +123,7 @@ def scheme_key(name: str) -> str:
 
 def gguf_scheme(kind: BlockType) -> Scheme:
     zero_points: ZeroPoints = "real" if kind.has_offsets else "none"
-    is_signed = not (kind.has_offsets or kind.element.narrow)
+    is_signed = not (kind.has_offsets or kind.element.narrow or isinstance(kind, CodebookType))
     block = Block(1, kind.group)
     return Scheme(scheme_key(kind.name), kind.element, block, FLOAT_SCALES, zero_points, None, is_signed, kind)
 

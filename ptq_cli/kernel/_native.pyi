@@ -40,6 +40,7 @@ def sweep(
     min_exponent: int,
     threads: int,
 ) -> None: ...
+def search_vectors(body: str, /, *arguments: object) -> None: ...
 def quantize_rows(
     body: str,
     values: NDArray[np.float32] | NDArray[np.uint16],

@@ -2,12 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
 from ptq_cli.base.arrays import Array, namespace, to_torch
-from ptq_cli.formats.elements import ElementFormat
+from ptq_cli.formats.elements import Codebook, ElementFormat
+from ptq_cli.formats.elements.codebook import Signs
+
+_WIDEST_GROUP, _MOST_TAILS, _MOST_VECTORS = 32, 256, 4096
 
 
 class ErrorInputs(NamedTuple):
@@ -37,8 +40,30 @@ class Swept(NamedTuple):
     misses: Array
 
 
+class VectorInputs(NamedTuple):
+    """The tensors of `Backend.search_vectors`, in the order of the native bodies."""
+
+    values: Array
+    scales: Array
+    couplings: Array
+
+
+class Found(NamedTuple):
+    """What `Backend.search_vectors` gives, in the order of the native bodies."""
+
+    levels: Array
+    scales: Array
+    costs: Array
+
+
+def codebook_fields(codebook: Codebook) -> tuple[int, ...]:
+    """The numbers of `Codebook` in kernels/vector_job.h."""
+    entries = len(codebook.vectors) // codebook.books
+    return codebook.books, entries, codebook.length, len(codebook.tails), get_args(Signs).index(codebook.signs)
+
+
 class Backend(ABC):
-    """Its two kernels raise ValueError for arguments that do not fit, before a body sees them."""
+    """Its kernels raise ValueError for arguments that do not fit, before a body sees them."""
 
     name: str
     device: str
@@ -106,6 +131,35 @@ class Backend(ABC):
             raise ValueError(f"feedback has {len(feedback)} matrices, which do not divide {values.shape[1]} rows.")
         return self._sweep(inputs, element)
 
+    def search_vectors(self, values: Array, scales: Array, couplings: Array, codebook: Codebook) -> Found:
+        """Rounds each group of each row to a codebook's vectors, under the best of its candidate `scales`.
+
+        With C the group's couplings, each run r of columns in turn takes the vector q_r that costs least:
+
+            x_r = values_r + C[r, earlier] (values_earlier - s q_earlier)
+            cost_r = (x_r - s q_r)' C[r, r] (x_r - s q_r)
+
+        Signs that the vectors lack are those of x. For an even count, the one with the least |x_j| C[j, j] is turned.
+        `values` is [groups, width, rows], `scales` [groups, candidates, rows] and positive, and `couplings`
+        [matrices, groups, width, width], for matrices side by side. The scales and costs found are [groups, rows].
+        """
+        self._check_tensors(
+            inputs := VectorInputs(values, scales, couplings), {"values": 3, "scales": 3, "couplings": 4}
+        )
+        groups, width, rows = values.shape
+        _check_shapes((groups, scales.shape[1], rows), scales=scales)
+        _check_shapes((len(couplings), groups, width, width), couplings=couplings)
+        if not all((*values.shape, *scales.shape, len(couplings))) or rows % len(couplings):
+            raise ValueError(f"No tensor may be empty, and the {len(couplings)} matrices must divide {rows} rows.")
+        if width % 8 or width > _WIDEST_GROUP:
+            raise ValueError(f"A group must be a multiple of 8 columns, up to {_WIDEST_GROUP}, and not {width}.")
+        if codebook.length not in (4, 8) or len(codebook.tails) > _MOST_TAILS or len(codebook.vectors) > _MOST_VECTORS:
+            raise ValueError(f"The kernels cannot search a codebook of {list(codebook.vectors.shape)}.")
+        return self._search_vectors(inputs, codebook)
+
+    @abstractmethod
+    def _search_vectors(self, inputs: VectorInputs, codebook: Codebook) -> Found: ...
+
     @abstractmethod
     def _quantize_error(self, inputs: ErrorInputs, element: ElementFormat, norm: float, unit: float) -> Array: ...
 
@@ -114,15 +168,17 @@ class Backend(ABC):
 
     def _check(self, inputs: ErrorInputs | SweepInputs, element: ElementFormat) -> None:
         element.kernel_fields()  # the torch body refuses too, so that a format works on every device or on none
-        for name, tensor in inputs._asdict().items():
-            rank = 3 if name == "feedback" else 2
-            if tensor is not None and (tensor.dtype != namespace(tensor).float32 or tensor.ndim != rank):
-                raise ValueError(f"{name} must be a float32 matrix, not {tensor.dtype} {list(tensor.shape)}.")
-            if tensor is not None and str(tensor.device) != self.device:
-                raise ValueError(f"{name} must be on {self.device}, not on {tensor.device}.")
+        self._check_tensors(inputs, {"feedback": 3})
         if inputs.zero_points is not None and not element.evenly_spaced:
             raise ValueError(f"zero_points need an integer element, not {element.name}.")
         _check_shapes(inputs.scales.shape, zero_points=inputs.zero_points)
+
+    def _check_tensors(self, inputs: ErrorInputs | SweepInputs | VectorInputs, ranks: dict[str, int]) -> None:
+        for name, tensor in inputs._asdict().items():
+            if tensor is not None and (tensor.dtype != namespace(tensor).float32 or tensor.ndim != ranks.get(name, 2)):
+                raise ValueError(f"{name} must be a float32 matrix, not {tensor.dtype} {list(tensor.shape)}.")
+            if tensor is not None and str(tensor.device) != self.device:
+                raise ValueError(f"{name} must be on {self.device}, not on {tensor.device}.")
 
 
 def _check_shapes(shape: tuple[int, ...], **tensors: Array | None) -> None:

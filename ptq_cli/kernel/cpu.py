@@ -8,9 +8,9 @@ import numpy as np
 
 from ptq_cli.base.arrays import Array, like, to_numpy
 from ptq_cli.base.dtypes import BFLOAT16, widen
-from ptq_cli.formats.elements import ElementFormat
+from ptq_cli.formats.elements import Codebook, ElementFormat
 from ptq_cli.kernel import _native
-from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs, Swept
+from ptq_cli.kernel.backend import Backend, ErrorInputs, Found, SweepInputs, Swept, VectorInputs, codebook_fields
 from ptq_cli.kernel.selfcheck import mismatch
 
 _PORTABLE = "portable"
@@ -65,6 +65,14 @@ class CpuBackend(Backend):
             levels, errors, misses = swept[:, panel]
             _native.sweep(self.name, *given, levels, errors, misses, *element.kernel_fields(), self.threads)
         return Swept(*(like(each, inputs.values) for each in swept))
+
+    def _search_vectors(self, inputs: VectorInputs, codebook: Codebook) -> Found:
+        shape, tables = inputs.values.shape, (codebook.vectors, codebook.tails, codebook.links)
+        found = np.empty(shape, np.float32), *np.empty((2, shape[0], shape[2]), np.float32)
+        _native.search_vectors(
+            self.name, *map(_dense, inputs), *found, *tables, *codebook_fields(codebook), self.threads
+        )
+        return Found(*(like(each, inputs.values) for each in found))
 
 
 def best_cpu_backend(threads: int, warn: Callable[[str], None]) -> CpuBackend:

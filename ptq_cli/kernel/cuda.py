@@ -11,10 +11,10 @@ import torch
 
 from ptq_cli.base.arrays import Array
 from ptq_cli.base.errors import MachineError
-from ptq_cli.formats.elements import ElementFormat
+from ptq_cli.formats.elements import Codebook, ElementFormat
 from ptq_cli.kernel import nvrtc
-from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs, Swept
-from ptq_cli.kernel.nvrtc import BUNDLE, KERNELS, SEGMENT, SWEEP_ROWS, SWEEP_THREADS, THREADS, checked
+from ptq_cli.kernel.backend import Backend, ErrorInputs, Found, SweepInputs, Swept, VectorInputs, codebook_fields
+from ptq_cli.kernel.nvrtc import BUNDLE, KERNELS, SEGMENT, SWEEP_ROWS, SWEEP_THREADS, THREADS, VECTOR_THREADS, checked
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.kernel.selfcheck import mismatch
 
@@ -44,6 +44,17 @@ class _Sweep(ctypes.Structure):
         *((name, c_void_p) for name in (*SweepInputs._fields, *Swept._fields)),
         *((name, c_size_t) for name in ("columns", "rows", "matrices")),
         *_ELEMENT,
+    )
+
+
+class _VectorSearch(ctypes.Structure):
+    """`VectorSearch` in kernels/vector_job.h, with its codebook flattened."""
+
+    _fields_ = (
+        *((name, c_void_p) for name in (*VectorInputs._fields, "levels", "chosen", "costs")),
+        *((name, c_size_t) for name in ("groups", "width", "candidates", "rows", "matrices")),
+        *((name, c_void_p) for name in ("vectors", "tails", "links")),
+        *((name, c_int) for name in ("books", "entries", "length", "tail_count", "signs")),
     )
 
 
@@ -108,6 +119,18 @@ class CudaBackend(Backend):
             self._launch("sweep", job, matrices * -(-rows // (matrices * SWEEP_ROWS)), SWEEP_THREADS)
         return swept
 
+    def _search_vectors(self, inputs: VectorInputs, codebook: Codebook) -> Found:
+        (groups, width, rows), empty = inputs.values.shape, inputs.values.new_empty
+        found = Found(empty((groups, width, rows)), empty((groups, rows)), empty((groups, rows)))
+        tensors = [*(each.contiguous() for each in inputs), *found]
+        job = _VectorSearch(
+            *(each.data_ptr() for each in tensors),
+            *(groups, width, inputs.scales.shape[1], rows, len(inputs.couplings)),
+            *(_vectors_on(inputs.values.device, codebook).data_ptr(), None, None, *codebook_fields(codebook)),
+        )
+        self._launch("search_vectors", job, groups * rows, VECTOR_THREADS)
+        return found
+
     def _launch(self, kernel: str, argument: ctypes.Structure, blocks: int, threads: int) -> None:
         parameters = (c_void_p * 1)(ctypes.addressof(argument))
         with self._current():
@@ -123,6 +146,11 @@ class CudaBackend(Backend):
             yield
         finally:
             self._driver.cuCtxPopCurrent()
+
+
+@functools.cache
+def _vectors_on(device: torch.device, codebook: Codebook) -> torch.Tensor:
+    return torch.tensor(codebook.vectors, device=device)
 
 
 def _tiling(blocks: int, width: int, candidates: int) -> tuple[int, int]:

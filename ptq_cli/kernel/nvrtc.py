@@ -9,16 +9,18 @@ from ptq_cli.base.cache import cache_folder
 from ptq_cli.base.errors import MachineError
 from ptq_cli.base.files import replace_file
 
-KERNELS = ("quantize_error", "sweep")
+KERNELS = ("quantize_error", "sweep", "search_vectors")
 THREADS, SEGMENT, BUNDLE = 256, 4096, 4
 # With so few rows in a block, 1,024 rows give nearly each of an H100's 132 multiprocessors one.
 SWEEP_THREADS, SWEEP_ROWS = 256, 8
+VECTOR_THREADS = 64
 _SIZES = {"THREADS": THREADS, "SEGMENT": SEGMENT, "BUNDLE": BUNDLE}
-_SIZES |= {"SWEEP_THREADS": SWEEP_THREADS, "SWEEP_ROWS": SWEEP_ROWS}
+_SIZES |= {"SWEEP_THREADS": SWEEP_THREADS, "SWEEP_ROWS": SWEEP_ROWS, "VECTOR_THREADS": VECTOR_THREADS}
 DEFINES = tuple(f"-DPTQ_{name}={size}" for name, size in _SIZES.items())
 
 _BODIES = tuple(f"cuda/{kernel}.cu" for kernel in KERNELS)
-_HEADERS = (*_BODIES, "lanes/cuda.h", "body.h", "inline.h", "rounding.h", "rules.h", "sweep_job.h")
+_HEADERS: tuple[str, ...] = (*_BODIES, "lanes/cuda.h", "body.h", "inline.h", "rounding.h", "rules.h", "sweep_job.h")
+_HEADERS += ("vector_job.h", "vector_rules.h")
 _MAIN = "".join(f'#include "{body}"\n' for body in _BODIES).encode()
 
 

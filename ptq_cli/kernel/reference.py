@@ -1,12 +1,15 @@
 """The definition of the kernels, in plain torch operations."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from ptq_cli.base.arrays import Array
-from ptq_cli.formats.elements import ElementFormat
-from ptq_cli.kernel.backend import Backend, ErrorInputs, SweepInputs, Swept
+from ptq_cli.formats.elements import Codebook, ElementFormat
+from ptq_cli.formats.elements.codebook import Signs
+from ptq_cli.kernel.backend import Backend, ErrorInputs, Found, SweepInputs, Swept, VectorInputs
 
 
 @dataclass(frozen=True)
@@ -42,3 +45,39 @@ class TorchBackend(Backend):
             levels[column] = element.multiples(value, scale, zero_point)
             errors[column], misses[column] = anchors[column] - levels[column] * scale, value - levels[column] * scale
         return Swept(levels, errors, misses)
+
+    @torch.no_grad()
+    def _search_vectors(self, inputs: VectorInputs, codebook: Codebook) -> Found:
+        values, scales = inputs.values.mT, inputs.scales.unbind(dim=1)
+        couplings = inputs.couplings.repeat_interleave(values.shape[1] // len(inputs.couplings), dim=0).transpose(0, 1)
+        books, tried = self.place(codebook.vectors).chunk(codebook.books), []
+        for scale, book in itertools.product(scales, books):
+            levels, cost = _round_groups(values / scale[..., None], couplings, book, codebook.signs)
+            tried.append((levels, scale, cost * scale * scale))
+        levels, chosen, costs = map(torch.stack, zip(*tried, strict=True))
+        least, picks = costs.min(dim=0, keepdim=True)
+        return Found(levels.take_along_dim(picks[..., None], 0)[0].mT, chosen.gather(0, picks)[0], least[0])
+
+
+def _round_groups(values: Tensor, couplings: Tensor, book: Tensor, sign_rule: Signs) -> tuple[Tensor, Tensor]:
+    """The levels of `values` [groups, rows, width], which are in units of their scale, and each group's cost."""
+    levels, total, length = torch.empty_like(values), torch.zeros_like(values[..., 0]), book.shape[1]
+    for start in range(0, values.shape[-1], length):
+        run, first = slice(start, start + length), start - start % 8
+        reached = values[..., start : first + 8].clone()
+        reached[..., :length] += (couplings[..., run, :start] @ (values - levels)[..., :start, None])[..., 0]
+        is_negative = reached.signbit() & (sign_rule != "in vectors")
+        if sign_rule == "even":
+            is_odd = (is_negative.sum(dim=-1) + levels[..., first:start].signbit().sum(dim=-1)) % 2 == 1
+            cheapest = (reached * couplings.diagonal(dim1=-2, dim2=-1)[..., start : first + 8]).abs().argmin(dim=-1)
+            is_negative ^= is_odd[..., None] & (
+                torch.arange(reached.shape[-1], device=book.device) == cheapest[..., None]
+            )
+        entries = torch.where(is_negative[..., None, :length], -book, book)
+        errors = reached[..., None, :length] - entries
+        costs = (errors @ couplings[..., run, run] * errors).sum(dim=-1)
+        # Costs are compared by their first 20 bits, and the first entry wins a tie.
+        picks = (costs.view(torch.int32) >> 12).argmin(dim=-1, keepdim=True)
+        levels[..., run] = entries.take_along_dim(picks[..., None], -2)[..., 0, :]
+        total += costs.gather(-1, picks)[..., 0]
+    return levels, total

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ptq_cli.base.arrays import to_numpy
-from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IQ4, IntFormat
+from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IQ4, Codebook, IntFormat
 from ptq_cli.kernel.backend import Backend
 
 # One norm for each way of taking the power.
@@ -29,7 +29,7 @@ def mismatch(backend: Backend, oracle: Backend) -> str | None:
     )
     # One comparison for all cases, since comparing takes longer than running them.
     if not _wrong(np.hstack(found), np.hstack(expected)).any():
-        return _sweep_mismatch(backend, oracle)
+        return _sweep_mismatch(backend, oracle) or _vector_mismatch(backend, oracle)
     case, got, wanted = next(row for row in zip(cases, found, expected, strict=True) if _wrong(*row[1:]).any())
     wrong = _wrong(got, wanted)
     extras = "".join(f", {key.replace('_', ' ')}" for key in ("zero_points", "importance") if case[key] is not None)
@@ -53,6 +53,25 @@ def _sweep_mismatch(backend: Backend, oracle: Backend) -> str | None:
         found, expected = (list(map(to_numpy, each.sweep(**_placed(case, each)))) for each in (backend, oracle))
         if not np.array_equal(found, expected):
             return f"{backend.name} and {oracle.name} sweep a panel of {element.name} to different codes."
+    return None
+
+
+def _vector_mismatch(backend: Backend, oracle: Backend) -> str | None:
+    numbers = np.random.default_rng(0).integers(-9, 10, (2, 16, 22)).astype(np.float32)
+    # As above, every sum is exact.
+    couplings = (2 * np.eye(16) + np.eye(16, k=1) / 2 + np.eye(16, k=-1) / 2) * np.reshape(
+        [1, 1, 0.5, 0.25], (2, 2, 1, 1)
+    )
+    case: dict[str, Any] = {
+        "values": numbers + 0.5,
+        "scales": 2 ** (numbers[:, :2] % 3),
+        "couplings": couplings.astype(np.float32),
+    }
+    for length in (4, 8):
+        case["codebook"] = Codebook.of(1 + numbers.reshape(2, -1, length) % 3, "even")
+        found, expected = (map(to_numpy, each.search_vectors(**_placed(case, each))) for each in (backend, oracle))
+        if not all(map(np.array_equal, found, expected)):
+            return f"{backend.name} and {oracle.name} round a group to different vectors of {length}."
     return None
 
 

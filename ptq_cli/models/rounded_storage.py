@@ -22,7 +22,7 @@ class _HiddenState(Stored):
 
 
 @dataclass(frozen=True)
-class _Hessian(Stored):
+class StoredHessian(Stored):
     correlations: Stored
     roots: Stored
 
@@ -50,4 +50,4 @@ def store_hessian(scratch: Scratch, hessian: Tensor) -> Stored:
     if len(hessian) < _LEAST_WIDTH:
         return scratch.store(hessian)
     roots = hessian.diagonal().sqrt()
-    return _Hessian(scratch.store((hessian / (roots[:, None] * roots)).half()), scratch.store(roots))
+    return StoredHessian(scratch.store((hessian / (roots[:, None] * roots)).half()), scratch.store(roots))

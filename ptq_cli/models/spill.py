@@ -11,6 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import IO
 
 import torch
 from torch import Tensor
@@ -113,12 +114,12 @@ class Stored(ABC):
 
 
 class Scratch:
-    """A temporary file of tensors. It is deleted when nothing refers to it or to any of them."""
+    """A file of tensors, by default a temporary one. It is closed when nothing refers to it or to any of them."""
 
-    def __init__(self, on_gpu: Allowance | None = None) -> None:
+    def __init__(self, on_gpu: Allowance | None = None, file: IO[bytes] | None = None) -> None:
         """A GPU's tensors stay there as far as `on_gpu` allows. On a CPU, the page cache does the same."""
         with _spilling():
-            self.file, self._on_gpu = tempfile.TemporaryFile(), on_gpu  # noqa: SIM115
+            self.file, self._on_gpu = file or tempfile.TemporaryFile(), on_gpu  # noqa: SIM115
         weakref.finalize(self, self.file.close)
 
     def store(self, tensor: Tensor) -> Stored:
@@ -128,7 +129,7 @@ class Scratch:
             start = self.file.seek(0, os.SEEK_END)
             self.file.write(_bytes_of(tensor.detach().cpu().contiguous()))
             self.file.flush()
-        return _Written(self, start, tensor.shape, tensor.dtype, tensor.device)
+        return Written(self, start, tensor.shape, tensor.dtype, tensor.device)
 
 
 @dataclass(frozen=True)
@@ -140,7 +141,7 @@ class _Kept(Stored):
 
 
 @dataclass(frozen=True)
-class _Written(Stored):
+class Written(Stored):
     scratch: Scratch
     start: int
     shape: torch.Size
@@ -150,7 +151,7 @@ class _Written(Stored):
     def load(self) -> Tensor:
         tensor = torch.empty(self.shape, dtype=self.dtype)
         self.scratch.file.seek(self.start)
-        self.scratch.file.readinto(_bytes_of(tensor))
+        self.scratch.file.readinto(_bytes_of(tensor))  # type: ignore[attr-defined]
         return tensor.to(self.device)
 
 

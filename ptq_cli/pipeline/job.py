@@ -1,11 +1,13 @@
 """A plan with its data, fitted to the memory and disk of this machine."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ptq_cli.base.errors import InputError
+from ptq_cli.base.files import sha256
 from ptq_cli.checkpoint.checkpoint import Checkpoint
 from ptq_cli.checkpoint.early_hashes import kept_hash
 from ptq_cli.checkpoint.shards import DEFAULT_SHARD_BYTES
@@ -15,6 +17,7 @@ from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.gpu import GpuMemory
 from ptq_cli.plan.plan import Plan
 from ptq_cli.plan.resources import Resources, Workload
+from ptq_cli.recipe.model import Recipe
 from ptq_cli.release import resume
 from ptq_cli.release.destination import Staging
 from ptq_cli.release.shipment import Shipment
@@ -49,6 +52,23 @@ class Delivery:
     def shard_bytes(self) -> int:
         return DEFAULT_SHARD_BYTES if self.max_shard_size is None else self.max_shard_size
 
+    def check(self, recipe: Recipe, is_file: bool) -> None:
+        if self.include and is_file:
+            raise InputError("--include adds files to a folder, and a GGUF file is one file. Remove it.")
+        if self.exports and not target_named(recipe.target).needs_export:
+            raise InputError("--export goes on to an ONNX or MLX folder. Give --target onnx or --target mlx too.")
+        if self.shard_bytes < 1:
+            raise InputError("The number of threads and the shard size must be at least 1.")
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What one size of a ladder leaves for the next."""
+
+    teachers: "dict[str, Teacher]" = field(default_factory=dict)
+    references: dict[str, Any] = field(default_factory=dict)
+    """What the original predicts on the samples of the verdict."""
+
 
 @dataclass(frozen=True)
 class Request:
@@ -60,6 +80,7 @@ class Request:
     code: ModelCode
     shipment: Shipment
     delivery: Delivery
+    shared: Shared | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +102,7 @@ class Job:
     def identity(self, versions: object) -> dict[str, str]:
         """A digest of each input that a tensor depends on, given what tells each of the source's files apart."""
         source, data = self.plan.source, [self.samples, self.data and self.data.key]
+        data += [sha256(Path(matrix).expanduser())] if (matrix := self.plan.recipe.importance_matrix) else []
         with source.unchanged():  # or the journal would file old work under the new hashes
             inputs = resume.identity(self.plan, self.request.code, versions, data, self.request.delivery.shard_bytes)
         return inputs | {"the kind of device": self.worker.backend.device.partition(":")[0]}

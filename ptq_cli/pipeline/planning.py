@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.sizes import format_size
+from ptq_cli.checkpoint.file_names import is_importance_matrix
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.pipeline.job import Job, Request, fit_job
 from ptq_cli.plan.make import make_plan
@@ -51,7 +52,21 @@ def completed(recipe: Recipe, output: str | os.PathLike[str] | None) -> Recipe:
     if recipe.budget and (limit := recipe.budget.max_kl):
         gates = recipe.given().get("gates", {})
         recipe = Recipe(**recipe.given() | {"gates": gates | {"max_kl": min(limit, gates.get("max_kl", limit))}})
-    return with_implied_target(recipe, output)
+    recipe = with_implied_target(recipe, output)
+    if recipe.importance_matrix and not target_named(recipe.target).writes_file:
+        raise InputError("An importance matrix is for a GGUF file. Give a scheme such as Q4_K_M, or --calib with text.")
+    return recipe
+
+
+def with_matrix_apart(recipe: Recipe) -> Recipe:
+    """The recipe with calibration data that is llama.cpp's importance matrix moved to the key for one."""
+    keys = recipe.given()
+    if is_importance_matrix(data := keys.get("calibration", {}).get("data") or ""):
+        del keys["calibration"]
+        recipe = Recipe(**keys | {"importance_matrix": data})
+    if recipe.importance_matrix and (recipe.has_data or recipe.transforms):
+        raise InputError("An importance matrix goes with neither calibration data nor transforms. Remove one of them.")
+    return recipe
 
 
 def _label(recipe: Recipe) -> str:

@@ -47,7 +47,8 @@ def _measured(job: Job, gates: GateKeys, artifact: Path) -> tuple[Figures, Basis
     candidate = open_candidate(
         artifact, job.request.source, code, None if artifact.is_dir() else template, None, worker.threads
     )
-    runner = Runner(code, worker.backend.device, worker.threads, worker.activation_bytes, worker.progress)
+    references = job.request.shared.references if job.request.shared else None
+    runner = Runner(code, worker.backend.device, worker.threads, worker.activation_bytes, worker.progress, references)
     if gates.data is None:
         assert job.data is not None
         dataset, basis = job.data.for_judging(worker.progress)

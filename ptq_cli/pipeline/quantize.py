@@ -5,6 +5,7 @@ import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,12 @@ from ptq_cli.checkpoint.checkpoint import MANIFEST, manifest_beside
 from ptq_cli.checkpoint.companions import CARD
 from ptq_cli.distributed.process_group import SINGLE_PROCESS
 from ptq_cli.distributed.worker import Worker
+from ptq_cli.formats.mixes import FLOATS
 from ptq_cli.models.code import Factory, ModelCode
 from ptq_cli.pipeline.export import write_folder
+from ptq_cli.pipeline.floats import write_floats
 from ptq_cli.pipeline.job import Delivery, Job, Request
-from ptq_cli.pipeline.planning import completed, plan_job
+from ptq_cli.pipeline.planning import completed, plan_job, with_matrix_apart
 from ptq_cli.pipeline.quality import Figures, judged_by, with_quality
 from ptq_cli.pipeline.smallest import write_smallest
 from ptq_cli.pipeline.verify import gated_document
@@ -70,6 +73,7 @@ def quantize(
     `source` is a .safetensors file, a shard index, a model folder or a Hugging Face id. `recipe` is a
     Recipe, a YAML file or a preset's name. `model_factory` is a function that builds the module, or
     "file.py:name". An `output` that ends in .gguf is a GGUF file, with its manifest beside it.
+    If the recipe's scheme is a list, or "ladder", `output` is a folder for all those sizes.
     Sizes are in bytes. If the recipe's gates fail, it raises CheckError and writes no `output`.
     With `card` it writes a model card, which names `base_model` if the source is not on the Hub.
     `name` is what the card and a GGUF file call the model. Only the model's own files are copied, and those
@@ -86,13 +90,28 @@ def quantize_as(
     worker: Worker, source: AnyPath, output: AnyPath | None, recipe: Recipe, code: ModelCode, delivery: Delivery
 ) -> dict[str, Any]:
     """`quantize`, as one of any number of workers. All must call it, and only the leader gets the document."""
-    checkpoint, recipe = open_source(source), completed(recipe, output)
+    checkpoint, recipe = open_source(source), with_matrix_apart(recipe)
     checkpoint = replace(checkpoint, name=checked_name(delivery.name) or checkpoint.name)
-    is_file = (target_named(recipe.target) if output is None else target_of(output)).writes_file
-    if delivery.include and is_file:
-        raise InputError("--include adds files to a folder, and a GGUF file is one file. Remove it.")
-    if delivery.exports and not target_named(recipe.target).needs_export:
-        raise InputError("--export goes on to an ONNX or MLX folder. Give --target onnx or --target mlx too.")
+    place = None if output is None else Path(output).expanduser()
+    request = Request(checkpoint, place, code, Shipment.of(checkpoint, delivery.include), delivery)
+    if recipe.lists_schemes:
+        from ptq_cli.pipeline.ladder import write_ladder
+
+        return write_ladder(request, os.fspath(source), recipe, worker, partial(_quantize_one, worker, source))
+    return _quantize_one(worker, source, request, recipe)
+
+
+def _quantize_one(worker: Worker, source: AnyPath, request: Request, recipe: Recipe) -> dict[str, Any]:
+    checkpoint, place, delivery, recipe = (
+        request.source,
+        request.output,
+        request.delivery,
+        completed(recipe, request.output),
+    )
+    is_file = (target_named(recipe.target) if place is None else target_of(place)).writes_file
+    delivery.check(recipe, is_file)
+    if recipe.scheme in FLOATS:
+        return write_floats(request, recipe, worker.progress) if worker.world.is_leader else {}
     model_card = None
     if delivery.card or delivery.base_model or (not is_file and is_misleading(checkpoint)):
         model_card = Card.of(checkpoint, os.fspath(source), delivery.base_model, delivery.name, worker.progress)
@@ -101,14 +120,10 @@ def quantize_as(
         if is_file and not delivery.force and worker.world.is_leader:
             check_card_beside(file, model_card is not None, "use --force")
 
-    if delivery.shard_bytes < 1:
-        raise InputError("The number of threads and the shard size must be at least 1.")
     if recipe.searches_size and not (recipe.has_data or (recipe.gates and recipe.gates.data)):
         raise InputError("--max-kl needs data to measure on. Give --calib DATA, or --calib self for a language model.")
-    place = None if output is None else Path(output).expanduser()
     if place:
         check_card(place)
-    request = Request(checkpoint, place, code, Shipment.of(checkpoint, delivery.include), delivery)
     planned, search = plan_job(request, recipe, worker), None
     if not isinstance(planned, Job) and recipe.searches_size:
         search = SizeSearch(recipe.gates.max_kl or 0 if recipe.gates else 0, *planned.curve())

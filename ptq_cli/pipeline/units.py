@@ -5,11 +5,12 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_c
 
 import numpy as np
 
+from ptq_cli.base.arrays import Array, to_numpy
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.checkpoint.header import require_finite
 from ptq_cli.formats.layout import as_matrix
-from ptq_cli.formats.quantized import Scales, row_slices
-from ptq_cli.formats.rows import LazyRows
+from ptq_cli.formats.quantized import Scales, row_slices, slice_size
+from ptq_cli.formats.rows import SLICE, LazyRows
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.choose import on_threads
 from ptq_cli.models.graph import TOKEN_TABLES
@@ -17,6 +18,7 @@ from ptq_cli.pipeline.job import Job
 from ptq_cli.plan.plan import Layer, Unit
 from ptq_cli.release.results import CodeSlice, InputStats, QuantizedLayer, QuantizedUnit, code_slices, nearest_slice
 from ptq_cli.scales.choose import choose_together
+from ptq_cli.scales.codebooks import nearest_vectors
 from ptq_cli.scales.guess import guessed_importance
 from ptq_cli.scales.one_pass import OnePass
 
@@ -66,6 +68,10 @@ def quantize_unit(
             return (QuantizedLayer(first, scales, _in_one_pass(first, one_pass, scales), stats[0], False),)
     weights = [source.matrix(layer.name, layer.output_axis, backend) for layer in unit]
     placed = None if importance is None else backend.place(importance)
+    if first.scheme.codebook_type:
+        scales = Scales(np.empty(first.scheme.block.count(first.shape), np.float32))
+        slices = _as_vectors(first, weights[0], placed, scales, backend)
+        return (QuantizedLayer(first, scales, slices, stats[0], first.name in source.edits),)
     chosen, fallback = choose_together(weights, first.settings, first.scale_dtype, backend, placed, is_guess)
     layers = []
     for layer, weight, own, each in zip(unit, weights, chosen, stats, strict=True):
@@ -91,6 +97,18 @@ def _importance(unit: Unit, stats: list[InputStats], source: EditedCheckpoint) -
     slices = [source.read(layer.name)] if layer.output_axis else source.slices(layer.name)
     matrices = (as_matrix(each, layer.output_axis) for each in slices)
     return guessed_importance(matrices, layer.shape, strategy.options["norm"]), True
+
+
+def _as_vectors(
+    layer: Layer, weight: Array, importance: Array | None, scales: Scales, backend: Backend
+) -> Iterator[CodeSlice]:
+    """Fills in the `scales` of each run of rows, and yields its codes."""
+    assert layer.scheme.codebook_type is not None
+    for rows in row_slices(layer.shape, max(SLICE, slice_size(weight))):
+        with np.errstate(all="ignore"):
+            own, levels = nearest_vectors(values := weight[rows], importance, layer.scheme.codebook_type, backend)
+        scales.values[rows] = to_numpy(own.values)
+        yield nearest_slice(layer, values, own, levels)
 
 
 def _in_one_pass(layer: Layer, one_pass: OnePass, scales: Scales) -> Iterator[CodeSlice]:

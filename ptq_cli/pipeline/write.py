@@ -1,7 +1,7 @@
 """Running a job's stages through one writing loop."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,8 +12,9 @@ from ptq_cli.pipeline.units import quantize_units
 from ptq_cli.release.destination import Staging
 from ptq_cli.release.hashes import Hasher
 from ptq_cli.release.manifest import Manifest
-from ptq_cli.release.results import KeptTensor, QuantizedUnit, Result
+from ptq_cli.release.results import InputStats, KeptTensor, QuantizedUnit, Result
 from ptq_cli.release.writer import ReleaseWriter
+from ptq_cli.scales.importance import floored_importance
 
 
 def write_release(job: Job, staging: Staging) -> Manifest | None:
@@ -46,12 +47,13 @@ def write_release(job: Job, staging: Staging) -> Manifest | None:
 def _stages(job: Job, staging: Staging, writer: ReleaseWriter, pool: ThreadPoolExecutor) -> Iterator[Result]:
     """Yields this worker's results that are not yet written: solved blocks, then the rest in the files' order."""
     plan, world = job.plan, job.worker.world
-    source, inputs = rotated(plan.source, plan.rotations), None
+    source, inputs = rotated(plan.source, plan.rotations), _given_inputs(job)
     if job.data:
         from ptq_cli.calibration.run import Calibration
+        from ptq_cli.pipeline.sharing import shared_teacher
 
         calibration = Calibration(plan, job.data, source, writer.resumed_blocks, writer.read)
-        calibrated = yield from calibration.run(job.worker, job.teacher)
+        calibrated = yield from calibration.run(job.worker, shared_teacher(job, source))
         yield calibrated
         source, inputs = calibrated.source, calibrated.inputs
         if plan.recipe.distillation:
@@ -66,9 +68,14 @@ def _stages(job: Job, staging: Staging, writer: ReleaseWriter, pool: ThreadPoolE
     kept: list[KeptTensor | QuantizedUnit] = [
         KeptTensor(name, source) for name in sorted(names, key=lambda name: source.tensors[name].place)
     ]
-    units = quantize_units(job, source, inputs or {}, set(writer.written), pool)
+    units = quantize_units(job, source, inputs, set(writer.written), pool)
 
     def place(result: KeptTensor | QuantizedUnit) -> tuple[Path, int]:
         return (source.tensors[result.name] if isinstance(result, KeptTensor) else result[0].layer.tensor).place
 
     yield from heapq.merge(kept, units, key=place)
+
+
+def _given_inputs(job: Job) -> Mapping[str, InputStats]:
+    given = job.plan.target.given_importance()
+    return {name: InputStats(importance=floored_importance(squares)) for name, squares in given.items()}

@@ -32,8 +32,8 @@ _SLACK = 1.1
 _BUDGET_TAKES = 4 / 3
 # For each weight of a slice, each scale in it, and each scale of the layer.
 _PER_SLICED_WEIGHT, _PER_SEARCHED_SCALE, _PER_SCALE = 48, 700, 24
-# Float32 copies of a Hessian, of a layer, of experts that are rounded in one call, of a tuned block and of an input.
-_HESSIAN_COPIES, _LAYER_COPIES, _BATCHED_COPIES, _TUNING_COPIES, _INPUT_COPIES = 3, 6, 8, 10, 4
+# Float32 copies of a Hessian, of a layer, of experts that are rounded in one call and of an input.
+_HESSIAN_COPIES, _LAYER_COPIES, _BATCHED_COPIES, _INPUT_COPIES = 3, 6, 8, 4
 # Hidden states for each token: of those that wait before experts whatever the budget, and of those within it.
 _STATES_BEFORE_EXPERTS, _STATES_IN_BUDGET = 7.5, 12
 _PROBE_BYTES = 400_000_000
@@ -162,9 +162,7 @@ def _calibration_bytes(plan: Plan, load: Workload, batch_tokens: int) -> int:
         return 0
     model, originals = _Model.of(plan.source, load.itemsize, load.device), int(plan.needs_original)
     solved = [layer for layer in plan.block_layers if layer.uses_hessian]
-    solver = max(map(_solver_bytes, solved), default=0) + _TUNING_COPIES * _FLOAT32 * model.block * bool(
-        plan.recipe.tuning
-    )
+    solver = max(map(_solver_bytes, solved), default=0)
     if experts := [layer for layer in solved if is_expert(layer.name)]:
         batched, waiting = _experts_bytes(experts, load, hidden_width(plan))
         solver = max(solver, batched) + waiting

@@ -104,5 +104,5 @@ def _spelt_out(recipe: Recipe) -> Recipe:
     """The recipe with its strategy's defaults filled in, so that the manifest's copy outlives a change in them."""
     given = (recipe.scales or ScaleKeys()).given()
     scales = {key: given[key] for key in given if key in ScaleKeys.model_fields} | settings_for(recipe).strategy.options
-    steps = recipe.model_dump(include={"tuning", "distillation"}, exclude_none=True)
+    steps = recipe.model_dump(include={"distillation"}, exclude_none=True)
     return Recipe(**recipe.given() | {"scales": scales} | steps)

@@ -179,7 +179,7 @@ class Plan:
     @property
     def needs_original(self) -> bool:
         """Whether calibration also runs the original model, for the quantized one to aim at."""
-        return self.recipe.tuning is not None or any(each.settings.rounding.method.corrects for each in self.layers)
+        return any(each.settings.rounding.method.corrects for each in self.layers)
 
     @property
     def end_loss_layers(self) -> list[Layer]:
@@ -194,7 +194,7 @@ class Plan:
     @property
     def is_sequential(self) -> bool:
         """Whether layers are rounded during calibration, each on what the quantized ones before it give."""
-        return self.recipe.tuning is not None or any(each.uses_hessian for each in self.layers)
+        return any(each.uses_hessian for each in self.layers)
 
     @property
     def cache_dtype(self) -> str:

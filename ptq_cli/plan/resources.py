@@ -24,7 +24,7 @@ LIBRARY_BYTES = _PROGRAM + _TORCH + _TRANSFORMERS
 _PER_TENSOR = 12_000
 _FLOAT32 = 4
 _PER_SLICED_WEIGHT, _PER_WHOLE_WEIGHT, _PER_SCALE = 6, 20, 24
-_HESSIAN_COPIES, _LAYER_COPIES, _TUNING_COPIES = 3, 10, 10
+_HESSIAN_COPIES, _LAYER_COPIES = 3, 10
 _BATCH_TOKENS, _BATCH_COPIES, _LOGIT_COPIES = 1024, 6, 4
 _GRAPH_COPIES, _PER_FACTOR = 2, 40
 _JUDGED_POSITIONS = 256
@@ -206,11 +206,11 @@ def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
             blocks[block_of(name)] += tensor.size
     outside, block = blocks.pop("", 0) * load.itemsize, max(blocks.values(), default=0) * load.itemsize
     solved = [layer for layer in plan.block_layers if layer.uses_hessian]
-    streams = 1 + (plan.recipe.tuning is not None or any(each.settings.rounding.method.corrects for each in solved))
+    streams = 1 + any(each.settings.rounding.method.corrects for each in solved)
     solver = _FLOAT32 * max(
         (_HESSIAN_COPIES * each.shape[1] ** 2 + _LAYER_COPIES * each.tensor.size for each in solved), default=0
     )
-    held = max(streams * block, block * (1 + _TUNING_COPIES * (plan.recipe.tuning is not None)) + solver)
+    held = max(streams * block, block + solver)
     hidden, widest = hidden_width(plan), max(layer.shape[1] for layer in plan.layers)
     inside = (3 * hidden + widest) * plan.is_sequential
     activations = load.tokens * load.itemsize * (2 * streams * hidden + inside + 4 * hidden * (streams - 1))

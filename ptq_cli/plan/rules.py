@@ -1,8 +1,10 @@
 """What the planner and the budgets ask of a target. The answers here are those of ptq's own layout, which takes all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from ptq_cli.base.errors import InputError
 from ptq_cli.formats.schemes import Scheme
@@ -50,6 +52,10 @@ class Rules:
     def view(self, plan: Plan) -> Plan:
         """A plan without layers, with the tensors and roles that the target has."""
         return replace(plan, graph=with_head_quantized(plan.source, plan.graph)) if plan.recipe.quantize_head else plan
+
+    def given_importance(self) -> Mapping[str, np.ndarray]:
+        """That of each layer's columns, if the recipe names a file of the target's in place of data."""
+        return {}
 
     def scheme_without_data(self, plan: Plan, name: str, asked: Scheme) -> str | None:
         """A safe scheme for a layer that calibration cannot run, or None if it has to follow the other experts."""

@@ -23,7 +23,6 @@ def with_transforms(plan: Plan) -> Plan:
 def check_steps(recipe: Recipe, layers: list[Layer]) -> None:
     rescalings = [_RESCALINGS[step.kind] for step in recipe.transforms if step.kind in _RESCALINGS]
     feedback = [f"Rounding by {layer.settings.rounding.kind}" for layer in layers if layer.uses_hessian]
-    feedback += ["Tuning"] if recipe.tuning else []
     if rescalings and not any("linear" in layer.role.kind for layer in layers):
         raise InputError(f"{rescalings[0]} acts on linear layers, and none is quantized here. Use another method.")
     if rescalings and feedback and any(layer.settings.share for layer in layers):

@@ -3,8 +3,7 @@
 from typing import Any
 
 from ptq_cli.base.errors import InputError
-from ptq_cli.formats.mixes import MIXES
-from ptq_cli.formats.schemes import named_scheme
+from ptq_cli.formats.schemes import SCHEMES
 from ptq_cli.recipe.efforts import EFFORT_KEYS, effort_keys
 from ptq_cli.recipe.files import method_keys, shipped_name
 from ptq_cli.recipe.model import Recipe, Rule, ScaleKeys
@@ -13,7 +12,7 @@ Keys = dict[str, Any]
 
 _DEFAULTS = {"method": "mse", "scheme": "w8a16", "target": "auto"}
 _BLOCK_KEYS = ("granularity", "group_size", "tile_size")
-_WHOLE_MODEL_STEPS = {"transforms", "tuning", "distillation"}
+_WHOLE_MODEL_STEPS = {"transforms", "distillation"}
 _BUDGET_SIZES = {"bits_per_weight", "fit", "max_kl"}
 
 
@@ -68,7 +67,9 @@ def overruled_method(resolved: Recipe) -> str | None:
 def _override(base: Keys, over: Keys) -> Keys:
     """Drops the inherited keys that only made sense beside a key that `over` replaces."""
     stale: set[str] = set()
-    if "scheme" in over and (over["scheme"] in MIXES or not named_scheme(over["scheme"]).is_weight_only_integer):
+    if "scheme" in over and not any(
+        name in SCHEMES and SCHEMES[name].is_weight_only_integer for name in over["scheme"].split(",")
+    ):
         stale = {*_BLOCK_KEYS, "asymmetric"} if over["scheme"] != base.get("scheme") else set()
     if any(key in over for key in _BLOCK_KEYS):
         size = {"group": "group_size", "tile": "tile_size"}.get(over.get("granularity", ""))
@@ -79,7 +80,7 @@ def _override(base: Keys, over: Keys) -> Keys:
         if over["scales"].get("strategy", inherited.get("strategy")) != inherited.get("strategy"):
             inherited = {key: value for key, value in inherited.items() if key in ScaleKeys.model_fields}
         merged["scales"] = inherited | over["scales"]
-    for section in ("activations", "calibration", "rounding", "tuning", "distillation", "gates", "budget"):
+    for section in ("activations", "calibration", "rounding", "distillation", "gates", "budget"):
         if section in base and section in over:
             merged[section] = base[section] | over[section]
     return merged

@@ -1,6 +1,7 @@
 """The keys of a recipe. Every one is optional."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -11,7 +12,7 @@ from ptq_cli.base.sizes import parse_size
 from ptq_cli.base.text import folded
 from ptq_cli.base.validation import Section, explain
 from ptq_cli.checkpoint.hub import is_dataset_id
-from ptq_cli.formats.mixes import MIXES
+from ptq_cli.formats.mixes import FLOATS, LADDER, MIXES
 from ptq_cli.formats.scale_formats import Direction, RecipeName
 from ptq_cli.formats.schemes import Granularity, named_scheme, scheme_key
 from ptq_cli.recipe.efforts import Effort
@@ -45,14 +46,6 @@ class ScaleKeys(Section):
     domain: Literal["linear", "log"] | None = Field(None, description="With log, both act on its base-2 logarithm.")
     zero_point: Literal["integer", "real"] | None = Field(None, description="For asymmetric schemes.")
     share: str | None = Field(None, description="Layers with the same label share one per-tensor scale.")
-
-
-class TuningKeys(Section):
-    """Gradient descent on each block, after rounding."""
-
-    steps: int = Field(50, ge=1, le=1_000_000, description="For each block, with one batch in each.")
-    learning_rate: float = Field(1.0, gt=0, description="A multiple of the built-in rates.")
-    share: float = Field(0.33, gt=0, lt=1, description="Of the samples, which rounding then does not see.")
 
 
 class DistillationKeys(Section):
@@ -126,11 +119,20 @@ def _scheme_name(name: str) -> str:
     return _scheme_or_mix_name(name)
 
 
-def _scheme_or_mix_name(name: str) -> str:
+def _scheme_or_mix_name(name: str, others: Sequence[str] = ()) -> str:
     try:
-        return key if (key := scheme_key(name)) in MIXES else named_scheme(name, MIXES).name
+        key, known = scheme_key(name), [*MIXES, *others]
+        return key if key in known else named_scheme(name, known).name
     except InputError as error:
         raise ValueError(error) from None
+
+
+def _joined(names: object) -> object:
+    return ",".join(names) if isinstance(names, list) and all(isinstance(each, str) for each in names) else names
+
+
+def _scheme_names(names: str) -> str:
+    return ",".join(dict.fromkeys(_scheme_or_mix_name(name, (*FLOATS, LADDER)) for name in names.split(",")))
 
 
 class GateKeys(Section):
@@ -228,8 +230,8 @@ class RecipeKeys(LayerKeys):
 
     model_config = ConfigDict(title="Recipe")
 
-    scheme: Annotated[str, AfterValidator(_scheme_or_mix_name)] | None = Field(
-        None, description="A scheme or a GGUF mix from `ptq methods`."
+    scheme: Annotated[str, BeforeValidator(_joined, str | list[str]), AfterValidator(_scheme_names)] | None = Field(
+        None, description="A scheme or a GGUF mix from `ptq methods`, a list of them, or ladder."
     )
     effort: Effort | None = Field(None, description="Picks a method and sample counts; other keys override it.")
     target: Target | None = Field(None, description="The runtime that has to load the result.")
@@ -237,7 +239,6 @@ class RecipeKeys(LayerKeys):
     budget: BudgetKeys | None = None
     calibration: CalibrationKeys | None = None
     transforms: list[Transform] = Field([], description="Steps before rounding, in order.")
-    tuning: TuningKeys | None = None
     distillation: DistillationKeys | None = None
     kv_cache: Literal["fp8"] | None = Field(None, description="Store scales for a quantized attention cache.")
     quantize_vision: bool = Field(False, description="Take a language model's vision and audio towers too.")
@@ -246,9 +247,19 @@ class RecipeKeys(LayerKeys):
     gguf_template: str | None = Field(
         None, description="llama.cpp's float GGUF of the same model; a path is relative to the recipe."
     )
+    importance_matrix: str | None = Field(
+        None, description="llama.cpp's, in place of calibration data; a path is relative to the recipe."
+    )
     ignore: list[Pattern] = Field([], description="Layers to keep in float.")
     rules: list[Rule] = Field([], description="Other settings for some layers.")
     gates: GateKeys | None = None
+
+
+def _migrated(keys: dict[str, Any]) -> dict[str, Any]:
+    """A stored recipe in today's keys. Those of ptq 0.1.0 may ask for tuning, whose place realign has taken."""
+    if keys.pop("tuning", None) is not None and isinstance(rounding := keys.get("rounding") or {}, dict):
+        keys["rounding"] = rounding | {"kind": "realign"}
+    return keys | {"method": "realign"} if folded(str(keys.get("method"))) == "tune" else keys
 
 
 class Recipe(RecipeKeys):
@@ -256,13 +267,21 @@ class Recipe(RecipeKeys):
 
     def __init__(self, /, **keys: Any) -> None:
         try:
-            super().__init__(**keys)
+            super().__init__(**_migrated(keys))
         except ValidationError as error:
             raise explain(error, RecipeKeys) from None
 
     @property
     def has_data(self) -> bool:
         return self.calibration is not None and self.calibration.data is not None
+
+    @property
+    def has_importance(self) -> bool:
+        return self.has_data or self.importance_matrix is not None
+
+    @property
+    def lists_schemes(self) -> bool:
+        return self.scheme is not None and ("," in self.scheme or self.scheme == LADDER)
 
     @property
     def searches_size(self) -> bool:
@@ -279,6 +298,7 @@ class Recipe(RecipeKeys):
                     section["data"] = str(path)
         if file := keys.get("budget", {}).get("sensitivity"):
             keys["budget"]["sensitivity"] = str(Path(source).parent / os.path.expanduser(file))  # noqa: PTH111
-        if file := keys.get("gguf_template"):
-            keys["gguf_template"] = str(Path(source).parent / os.path.expanduser(file))  # noqa: PTH111
+        for key in ("gguf_template", "importance_matrix"):
+            if file := keys.get(key):
+                keys[key] = str(Path(source).parent / os.path.expanduser(file))  # noqa: PTH111
         return cls(**keys)

@@ -26,6 +26,11 @@ class LayerSettings(WeightSettings):
     """The recipe leaves the group size to the plan."""
 
     def check(self) -> None:
+        if self.scheme.codebook_type and (self.strategy.name != "mse" or self.shaping.is_affine):
+            raise InputError(
+                f"{self.scheme.label} chooses each scale together with its vectors, so it needs the strategy 'mse', "
+                "with no rescale or shift."
+            )
         if need := self.strategy.unmet_need(self.scheme, self.shaping):
             raise InputError(f"The strategy {self.strategy.name!r} does not suit {self.scheme.label}: it needs {need}.")
 

@@ -47,9 +47,7 @@ def manifest_of(
         TransformRecord(kind="hadamard", space=each.space, layers=[name for name, _, _ in each.places])
         for each in plan.rotations
     ]
-    notes = (
-        [*calibrated.notes, *_thin_data_notes(plan, quantized), *_divergence_notes(calibrated)] if calibrated else []
-    )
+    notes = [*calibrated.notes, *_thin_data_notes(plan, quantized)] if calibrated else []
     if distillation and distillation.stopped:
         notes.append(f"Distillation stopped at step {distillation.steps}, and kept its best. {distillation.stopped}.")
     return {
@@ -60,7 +58,6 @@ def manifest_of(
         "budget": plan.budget,
         "calibration": calibration,
         "transforms": [*rotations, *(calibrated.transforms if calibrated else ())],
-        "tuning": calibrated.tuning if calibrated else {},
         "distillation": distillation,
         "kv_cache": calibrated.kv_cache if calibrated else {},
         "output_ranges": calibrated.output_ranges if calibrated else {},
@@ -80,8 +77,7 @@ def portable_recipe(plan: Plan, calibration: CalibrationRecord | None) -> dict[s
     recipe = plan.recipe.given()
     if plan.recipe.gates and (data := plan.recipe.gates.data) and Path(data).exists():
         recipe["gates"]["data"] = Path(data).name
-    if template := plan.recipe.gguf_template:
-        recipe["gguf_template"] = Path(template).name
+    recipe |= {key: Path(recipe[key]).name for key in ("gguf_template", "importance_matrix") if recipe.get(key)}
     if calibration is None or plan.recipe.calibration is None:
         return recipe
     used = {"data": calibration.data, "seq_len": calibration.seq_len}
@@ -108,12 +104,6 @@ def _thin_data_notes(plan: Plan, quantized: dict[str, QuantizedRecord]) -> list[
         f"{solved[worst]:,} positions, where {_POSITIONS_PER_COLUMN * widths[worst]:,} or more are advised. "
         "Raise --samples or --seq-len."
     ]
-
-
-def _divergence_notes(calibrated: Calibrated) -> list[str]:
-    if not (diverged := [name or "the model" for name, record in calibrated.tuning.items() if record.diverged]):
-        return []
-    return [f"Tuning diverged in {listing(diverged)}, where the best state was kept. Lower tuning.learning_rate."]
 
 
 def _expert_tokens(quantized: dict[str, QuantizedRecord]) -> dict[str, list[int]]:

@@ -189,7 +189,7 @@ def check_destination(output: Path, source: Checkpoint, force: bool) -> None:
 def staged(output: Path, source: Checkpoint, force: bool) -> Iterator[Staging]:
     """Yields a locked Staging, whose `new` becomes `output` on success. On failure, work worth resuming stays."""
     check_destination(output, source, force)
-    with _locked(output) as work:
+    with locked(output) as work:
         had_work, began, stays = work.journal.exists(), time.monotonic(), False
         try:
             work.undo_swap()
@@ -241,6 +241,11 @@ def _token_in(folder: Path) -> str | None:
         return None
 
 
+def is_vacant(folder: Path) -> bool:
+    """Whether it is absent, or holds nothing but unfinished work."""
+    return not os.path.lexists(folder) or (folder.is_dir() and all(path.name == _WORK for path in folder.iterdir()))
+
+
 def check_absent(output: Path) -> None:
     if not output.name.strip() or "\0" in str(output):
         raise InputError(f"{str(output)!r} is not a usable file name.")
@@ -257,7 +262,7 @@ def staged_file(output: Path, with_card: bool = False) -> Iterator[Path]:
         check_card_beside(output, with_card, "delete it")
 
     check()
-    with _locked(output) as work:
+    with locked(output) as work:
         own = FileStaging(work.place, work.folder / "export")
         try:
             shutil.rmtree(own.folder, ignore_errors=True)
@@ -272,7 +277,7 @@ def staged_file(output: Path, with_card: bool = False) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _locked(output: Path) -> Iterator[Staging]:
+def locked(output: Path) -> Iterator[Staging]:
     missing: list[Path] = []
     try:
         work = Staging.towards(output)

@@ -384,7 +384,9 @@ class Manifest(GrownRecord):
     source: SourceRecord
     calibration: CalibrationRecord | None
     transforms: list[TransformRecord] = []
-    tuning: dict[str, TuningRecord] = Field({}, description="By the block's module.")
+    tuning: dict[str, TuningRecord] = Field(
+        {}, description="By the block's module, in releases of ptq 0.1.0's method tune."
+    )
     distillation: DistillationRecord | None = None
     kv_cache: dict[str, CacheRecord] = Field({}, description="By the attention module's name in the source.")
     output_ranges: dict[str, tuple[float, float]] = Field(

@@ -21,7 +21,7 @@ from ptq_cli.formats.quantized import Scales
 from ptq_cli.plan.plan import Layer, Plan, Weight
 from ptq_cli.release.figures import figure, scale_figures, sqnr_db
 from ptq_cli.release.manifest import BiasGrid, ChannelError, KeptRecord, QuantizedRecord, Storage, Summary, SwampedRows
-from ptq_cli.release.results import QuantizedLayer, code_slices
+from ptq_cli.release.results import QuantizedLayer, code_slices, nearest_errors_of
 from ptq_cli.scales.grid import Shaping
 
 Document = dict[str, Any]
@@ -87,7 +87,7 @@ def with_codes(quantized: QuantizedLayer, weight: Array, levels: Array) -> Quant
     codes = list(code_slices(layer, weight, scales, levels))
     errors = SquaredErrors.joined([each for _, each in codes])
     if is_ruined(layer, errors) or swamped_rows(layer, scales, errors):
-        nearest = SquaredErrors.joined([each for _, each in code_slices(layer, weight, scales)])
+        nearest = nearest_errors_of(layer, weight, scales)
         refuse_ruin(layer, errors, nearest)
     return replace(quantized, codes=codes, nearest_errors=nearest)
 

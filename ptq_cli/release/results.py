@@ -20,7 +20,6 @@ from ptq_cli.release.manifest import (
     InputRecord,
     RoundingRecord,
     TransformRecord,
-    TuningRecord,
 )
 
 if TYPE_CHECKING:
@@ -81,7 +80,6 @@ class SolvedBlock:
     names: Sequence[str]
     own_layers: Sequence[QuantizedLayer]
     rescalings: Sequence[Rescaling]
-    tuning: TuningRecord | None
 
 
 @dataclass(frozen=True)
@@ -101,7 +99,6 @@ class Calibrated:
     inputs: Mapping[str, InputStats]
     """The input statistics of each layer that no block has solved."""
     transforms: Sequence[TransformRecord]
-    tuning: Mapping[str, TuningRecord]
     kv_cache: Mapping[str, CacheRecord]
     kv_scales: Mapping[str, np.ndarray]
     """The KV cache's scales as they are stored, by their names in the release."""
@@ -127,11 +124,20 @@ Result = QuantizedUnit | SolvedBlock | KeptTensor | Calibrated | Distilled
 
 def code_slices(layer: Layer, weight: Array, scales: Scales, levels: Array | None = None) -> Iterator[CodeSlice]:
     """Yields packed codes and their errors for each run of rows: of `levels`, or else of rounding to nearest."""
+    for rows, own in _runs_of_rows(layer, weight, scales):
+        yield nearest_slice(layer, weight[rows], own, None if levels is None else levels[rows])
+
+
+def nearest_errors_of(layer: Layer, weight: Array, scales: Scales) -> SquaredErrors:
+    """The errors of rounding each weight to its nearest level."""
+    runs, limit = _runs_of_rows(layer, weight, scales), layer.largest_weight
+    return SquaredErrors.joined([round_to_nearest(weight[rows], own, layer.scheme, limit)[1] for rows, own in runs])
+
+
+def _runs_of_rows(layer: Layer, weight: Array, scales: Scales) -> Iterator[tuple[slice, Scales]]:
     height = layer.scheme.block.rows
     for rows in row_slices(layer.shape, max(SLICE, slice_size(weight)), height or 1):
-        own = scales.take(slice(rows.start // height, -(-rows.stop // height))) if height else scales
-        chosen = None if levels is None else levels[rows]
-        yield nearest_slice(layer, weight[rows], own, chosen)
+        yield rows, scales.take(slice(rows.start // height, -(-rows.stop // height))) if height else scales
 
 
 def nearest_slice(layer: Layer, rows: Array, scales: Scales, levels: Array | None = None) -> CodeSlice:

@@ -9,7 +9,7 @@ from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.plan import Plan
 from ptq_cli.release.journal import Entry
 from ptq_cli.release.keys import code_hashes, digest, files_of
-from ptq_cli.release.manifest import QuantizedRecord, TransformRecord, TuningRecord
+from ptq_cli.release.manifest import QuantizedRecord, TransformRecord
 from ptq_cli.release.records import WrittenLayer
 from ptq_cli.release.results import Rescaling, SolvedBlock
 from ptq_cli.scales.registry import BUILT_IN, STRATEGIES
@@ -39,7 +39,7 @@ def entry_of(layers: dict[str, WrittenLayer], checksums: dict[str, int], block: 
     records = {name: [each.record.model_dump(mode="json"), each.signal, each.noise] for name, each in layers.items()}
     entry: Entry = {"layers": records, "checksums": checksums}
     if block:
-        entry |= {"block": block.path, "tuning": block.tuning and block.tuning.model_dump(mode="json")}
+        entry["block"] = block.path
         entry["rescalings"] = [
             [each.record.model_dump(mode="json"), [[n, e.axis, e.factors.tolist(), e.offset] for n, e in each.edits]]
             for each in block.rescalings
@@ -56,5 +56,4 @@ def block_in(entry: Entry) -> SolvedBlock:
     for record, stored in entry["rescalings"]:
         edits = [(name, Rescale(axis, np.array(factors, "f4"), offset)) for name, axis, factors, offset in stored]
         rescalings.append(Rescaling(TransformRecord(**record), edits))
-    tuning = entry["tuning"] and TuningRecord(**entry["tuning"])
-    return SolvedBlock(entry["block"], list(entry["layers"]), [], rescalings, tuning)
+    return SolvedBlock(entry["block"], list(entry["layers"]), [], rescalings)

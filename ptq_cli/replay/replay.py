@@ -9,7 +9,7 @@ import copy
 import operator
 import traceback
 import weakref
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -21,7 +21,6 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from ptq_cli.base.progress import Progress
-from ptq_cli.base.user_code import blaming
 from ptq_cli.data.samples import Batch
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from ptq_cli.models.spill import Allowance, Spill, allow_many_files, return_freed_memory, tensors_in
@@ -59,21 +58,18 @@ class _Coroutine(greenlet.greenlet):
 
 
 class Pass:
-    """One batch in one stream, as a coroutine: the real pass through the model, or a side pass through one block."""
+    """One batch in one stream, as a coroutine."""
 
-    def __init__(self, stream: StreamedModel, batch: Batch, spill: Spill, block_call: Call | None = None) -> None:
-        self.stream, self.batch, self.spill, self.is_real = stream, batch, spill, block_call is None
+    def __init__(self, stream: StreamedModel, batch: Batch, spill: Spill) -> None:
+        self.stream, self.batch, self.spill = stream, batch, spill
         self.call: Call | None = None
         self.output: Any = None
         self.held_bytes = 0
         self.notes: dict[object, Tensor | None] = {}
         """Tensors that a hook leaves for a later one in the same block."""
-        run = block_call.run_on_copy if block_call else partial(batch.run, stream.entry, stream.device, stream.dtype)
+        run = partial(batch.run, stream.entry, stream.device, stream.dtype)
         self._coroutine = _Coroutine(partial(operator.call, *[*_STACK_PADDING, run]))
         self._coroutine.owner = weakref.ref(self)
-
-    def aside(self) -> "Pass":
-        return Pass(self.stream, self.batch, self.spill, self.call)
 
     def resume(self) -> None:
         self.call = None
@@ -104,7 +100,8 @@ def current_pass() -> Pass | None:
 
 
 def is_in_real_pass() -> bool:
-    return (running := current_pass()) is not None and running.is_real
+    """Whether the calling hook runs in a batch's own pass, and not in a trial of one block."""
+    return current_pass() is not None
 
 
 class Replay:
@@ -130,26 +127,6 @@ class Replay:
     def outputs(self, progress: Progress, label: str) -> Iterator[Outputs]:
         """Yields each batch with what every stream returned for it."""
         return (event for event in self._forward(progress, label) if not isinstance(event, nn.Module))
-
-    def block_output(self, waiting: Pass) -> Tensor:
-        """Runs the block that a pass waits for, and leaves the pass where it is."""
-        assert waiting.call is not None
-        waiting.spill.bring_back()
-        with waiting.stream.running():
-            output = next(tensors_in(waiting.call.run_on_copy()))
-        self.settle(waiting)
-        return output
-
-    def block_gradients(
-        self, waiting: Pass, loss_of: Callable[[Tensor], Tensor], weights: Sequence[Tensor]
-    ) -> tuple[Tensor, ...]:
-        """The gradient of a loss on `block_output` for each of `weights`, which are that block's."""
-        with contextlib.ExitStack() as undo, torch.enable_grad(), blaming("The model's backward pass"):
-            for weight in weights:
-                undo.callback(weight.requires_grad_(True).requires_grad_, False)
-            if not (loss := loss_of(self.block_output(waiting))).requires_grad:
-                return tuple(map(torch.zeros_like, weights))
-            return torch.autograd.grad(loss, weights, materialize_grads=True)
 
     def _forward(self, progress: Progress, label: str, with_gradients: bool = False) -> Iterator[nn.Module | Outputs]:
         allow_many_files()
@@ -206,7 +183,7 @@ class Replay:
         self.world.check()
         self.batch = paused.batch
         paused.resume()
-        if paused.is_real and not (paused.call and paused.call.block is paused.stream.resident):
+        if not (paused.call and paused.call.block is paused.stream.resident):
             paused.notes.clear()
             self.settle(paused)
 

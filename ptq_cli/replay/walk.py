@@ -22,18 +22,16 @@ class Stop(Call):
 
 
 class Walk:
-    """One batch's way through a block: by its real pass or a side pass, which waits on disk unless `is_kept`."""
+    """One batch's way through a block. Between two stages it waits on disk, unless `is_kept`."""
 
-    def __init__(self, replay: Replay, real: Pass, is_due: Callable[[str], bool], *, is_real: bool, is_kept: bool):
-        self.batch = real.batch
-        self._replay, self._real, self._is_due, self._is_kept = replay, real, is_due, is_kept
-        self._pass = real if is_real else None
+    def __init__(self, replay: Replay, paused: Pass, is_due: Callable[[str], bool], *, is_kept: bool) -> None:
+        self.batch = paused.batch
+        self._replay, self._pass, self._is_due, self._is_kept = replay, paused, is_due, is_kept
         self._has_ended = False
 
     def stop(self) -> Stop | None:
         """Runs on to the next layer that is due. None at the end of the block."""
         while not self._has_ended:
-            self._pass = self._pass or self._real.aside()
             if isinstance(call := self._pass.call, Stop) and self._is_due(call.layer):
                 self._pass.spill.bring_back()
                 return call
@@ -44,13 +42,5 @@ class Walk:
 
     def rest(self) -> None:
         """Frees what it can between two stages."""
-        if self._has_ended:
-            self.close()
-        elif self._pass and not self._is_kept:
+        if not (self._has_ended or self._is_kept):
             self._pass.put_away()
-
-    def close(self) -> None:
-        if self._pass and self._pass is not self._real:
-            self._pass.abandon()
-            self._pass = None
-            self._replay.settle(self._real)

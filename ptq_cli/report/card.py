@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple, Self
 
@@ -11,6 +11,7 @@ from ptq_cli.base.files import reading, replace_file
 from ptq_cli.base.progress import Progress
 from ptq_cli.base.sizes import format_size
 from ptq_cli.base.text import decoded, printable
+from ptq_cli.base.version import __version__
 from ptq_cli.checkpoint import hub
 from ptq_cli.checkpoint.checkpoint import ADAPTER_CONFIG, Checkpoint
 from ptq_cli.checkpoint.companions import CARD, origin_of
@@ -61,6 +62,8 @@ class Card:
     metadata: FrontMatter
     appendix: str
     """The source's text under a heading, or nothing."""
+    is_merged: bool = False
+    """Whether the source is an adapter on its base."""
 
     @classmethod
     def of(cls, source: Checkpoint, given: str, base_model: str | None, name: str | None, progress: Progress) -> Self:
@@ -80,7 +83,7 @@ class Card:
                 "The source's card states no licence, so neither does the new one. Add it before you publish."
             )
         whose = "the base model" if _has_bases_card(source) else "the adapter" if is_merged else source.name
-        return cls(name and formats.escaped(name), base_model, metadata, _appendix(whose, text))
+        return cls(name and formats.escaped(name), base_model, metadata, _appendix(whose, text), is_merged)
 
     @classmethod
     def for_export(cls, release: Release, name: str | None) -> Self | None:
@@ -112,22 +115,41 @@ class Card:
     def _write(
         self, place: Path, name: str, manifest: Manifest, form: HubFormat, rows: dict[str, str], uses: list[Use]
     ) -> None:
-        is_merged = ADAPTER_CONFIG in manifest.source.files
-        metadata = self._metadata(form, "finetune" if is_merged else "quantized")
-        source = formats.escaped(self.base_model or manifest.source.name)
+        body = [formats.table(("", ""), list(rows.items()))]
+        body += ["## Caveats", "\n".join(f"- {formats.escaped(x)}" for x in manifest.notes)] if manifest.notes else []
+        card = replace(self, is_merged=ADAPTER_CONFIG in manifest.source.files)
+        text = card._text(name, manifest.source.name, manifest.ptq_version, form, body, uses)
+        replace_file(place / CARD if place.is_dir() else card_beside(place), text)
+
+    def of_ladder(
+        self, name: str, form: HubFormat, facts: dict[str, str | None], sections: list[str], uses: list[Use]
+    ) -> bytes:
+        """The card for several sizes of the model called `name`."""
+        rows = [(title, text) for title, text in (facts | {"Licence": self._licence}).items() if text]
+        return self._text(
+            name, name, __version__, form, [*filter(None, [formats.table(("", ""), rows)]), *sections], uses
+        )
+
+    def _text(self, name: str, source: str, version: str, form: HubFormat, body: list[str], uses: list[Use]) -> bytes:
+        metadata = self._metadata(form, "finetune" if self.is_merged else "quantized")
+        source = formats.escaped(self.base_model or source)
         source = f"[{source}](https://huggingface.co/{self.base_model})" if self.base_model else source
-        if is_merged:
+        if self.is_merged:
             source = f"a fine-tune{f' of {source}' if self.base_model else ''}, with its adapter merged"
         parts = [
             f"---\n{metadata.text()}---",
             f"# {self.title or formats.escaped(name)}",
-            f"This is {source}{CARD_MARK}{formats.escaped(manifest.ptq_version)}.",
-            formats.table(("", ""), list(rows.items())),
-            *(["## Caveats", "\n".join(f"- {formats.escaped(x)}" for x in manifest.notes)] if manifest.notes else []),
+            f"This is {source}{CARD_MARK}{formats.escaped(version)}.",
+            *body,
             *(["## Use", *map(Use.markdown, uses)] if uses else []),
             *(["---", self.appendix] if self.appendix else []),
         ]
-        replace_file(place / CARD if place.is_dir() else card_beside(place), "\n\n".join(parts).encode() + b"\n")
+        return "\n\n".join(parts).encode() + b"\n"
+
+    @property
+    def _licence(self) -> str:
+        licence = ", ".join(self.metadata.values("license_name") or self.metadata.values("license"))
+        return licence and f"{licence}, as the source's"
 
     def _metadata(self, form: HubFormat, relation: str) -> FrontMatter:
         metadata = self.metadata.without(*_NOT_INHERITED)
@@ -142,14 +164,13 @@ class Card:
 
     def _rows(self, manifest: Manifest) -> dict[str, str]:
         document = release_document(manifest, None)
-        licence = ", ".join(self.metadata.values("license_name") or self.metadata.values("license"))
         rows = {
             "Scheme": formats.schemes_line(document),
             "Method": document["recipe"]["method"],
             "Size": formats.totals_line(document["summary"]),
             "Calibration": manifest.calibration and formats.data_line(document["calibration"]).removeprefix("Data: "),
             "Quality": manifest.quality and formats.quality_line(document["quality"]),
-            "Licence": licence and f"{licence}, as the source's",
+            "Licence": self._licence,
         }
         return {title: str(text) for title, text in rows.items() if text}
 

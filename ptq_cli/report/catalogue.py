@@ -3,8 +3,8 @@
 from typing import Any
 
 from ptq_cli.base.errors import InputError, suggest
-from ptq_cli.formats.mixes import MIXES, SHORT_MIXES, gguf_name
-from ptq_cli.formats.schemes import SCHEMES, Scheme, named_scheme
+from ptq_cli.formats.mixes import FLOATS, LADDER, MIXES, SHORT_MIXES, WIDE_MIXES, gguf_name
+from ptq_cli.formats.schemes import SCHEMES, Scheme, named_scheme, scheme_key
 from ptq_cli.recipe.files import shipped, shipped_name
 from ptq_cli.scales.registry import STRATEGIES, describe_strategy
 
@@ -36,8 +36,11 @@ def entry(name: str) -> dict[str, Any]:
 
 def _schemes() -> dict[str, str]:
     mixes = {name: f"A GGUF file no larger than llama.cpp's {gguf_name(name)}." for name in MIXES}
+    mixes |= {scheme_key(name): f"{usual}, with its embeddings and head in Q8_0." for name, usual in WIDE_MIXES.items()}
     for name, mix in SHORT_MIXES.items():
         mixes[name] = f"{_describe(SCHEMES[name])} For a whole file, llama.cpp's mix {mix}."
+    mixes |= {name: f"A GGUF file with the weights as they are, in {gguf_name(name)}." for name in FLOATS}
+    mixes[LADDER] = "The usual GGUF files for a model of this size, in one folder."
     return {name: _describe(scheme) for name, scheme in SCHEMES.items()} | mixes
 
 

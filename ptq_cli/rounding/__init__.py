@@ -1,1 +1,1 @@
-"""Rounding weights to codes under a layer's Hessian: error feedback, descent and tuning."""
+"""Rounding weights to codes under a layer's Hessian: error feedback and descent."""

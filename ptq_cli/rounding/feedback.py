@@ -14,7 +14,6 @@ from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.rounding.batches import for_rows, in_order, times
-from ptq_cli.rounding.runs import sweep_runs
 
 _COPIED_ROWS = 512
 # MKL factorizes a larger matrix in an order that depends on the number of threads.
@@ -74,11 +73,6 @@ class FactoredHessian:
     def costs_of_misses(self, misses: Tensor) -> Tensor:
         """The same from U'e, in `order`, which it overwrites. The sweep gives that as its misses."""
         return misses.square_().mul_(for_rows(self.pivots.gather(-1, self.order), misses.shape[1])).sum(dim=0)
-
-    def hessian_of_run(self, run: slice) -> Tensor:
-        """What the errors of some columns, which are adjacent in `order`, cost once the later ones have made up."""
-        corner = self.feedback[run, run]
-        return corner.T * self.pivots[self.order[run]] @ corner
 
     def carry(self, errors: Tensor) -> Tensor:
         """The weight errors, in the columns' own order, that feedback makes of rounding errors given in `order`."""
@@ -146,12 +140,6 @@ def round_with_feedback(
     """Rounds `target` by GPTQ in activation order, with static groups. Also gives each row's proxy loss."""
     ordered = in_order(target, factored.order)
     steps = spread_over(target, scales, scheme).map(partial(in_order, order=factored.order))
-    if scheme.element.run_length > 1:
-        terms = ordered, torch.zeros_like(ordered), factored.feedback, factored.hessian_of_run
-        levels, errors = (
-            in_order(each, factored.order.argsort()) for each in sweep_runs(*terms, steps, scheme.element)
-        )
-        return Rounded(scheme, levels, scales), factored.costs(errors)
     swept = backend.sweep(
         ordered, ordered, factored.feedback, steps.values, scheme.element, zero_points=steps.zero_points
     )

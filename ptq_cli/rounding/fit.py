@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
-from ptq_cli.formats.elements import ElementFormat, IntFormat
+from ptq_cli.formats.schemes import SCHEMES, Scheme
 from ptq_cli.rounding.batches import times
 from ptq_cli.rounding.feedback import FactoredHessian
 from ptq_cli.rounding.methods import RoundingKeys
 
-_INT4 = IntFormat(4)
 _DAMPINGS = (0.01, 0.03, 0.1, 0.3, 1.0, 3.0)
 _MOST_WITHOUT_CORRECTION = 1.0
 _WITHOUT_HELD_BACK = (0.3, 1.0)
@@ -73,9 +72,9 @@ def fit(
     held_back: NormalEquations | None,
     keys: RoundingKeys,
     world: ProcessGroup = SINGLE_PROCESS,
-    element: ElementFormat = _INT4,
+    scheme: Scheme = SCHEMES["w4a16"],
 ) -> Fit:
-    """Damps and solves for `weight` [rows, columns], which is to be rounded to that `element`.
+    """Damps and solves for `weight` [rows, columns], which is to be rounded to that `scheme`.
 
     Overwrites the statistics: a wide layer has no room for two.
     """
@@ -83,7 +82,7 @@ def fit(
     rows = slice(None, None, -(-len(weight) // _TRIAL_ROWS))
     trial, check = (each and each.of_rows(weight, rows) for each in (main, held_back))
     if trial and check and "auto" in (keys.damping, keys.correction_damping):
-        noise = _ROUNDING_NOISE / 4**element.bits * weight[rows].square().mean(dim=1).sum()
+        noise = _ROUNDING_NOISE / 4**scheme.element.bits * weight[rows].square().mean(dim=1).sum()
         damping = ridge_damping = _choose_damping(trial, check, limits[rows], noise, world) or damping
     damping = damping if keys.damping == "auto" else keys.damping
     ridge_damping = ridge_damping if keys.correction_damping == "auto" else keys.correction_damping
@@ -91,7 +90,7 @@ def fit(
     size = hessian.diagonal().mean()
     diagonal, correction, step, factored = hessian.div_(size).diagonal().clone(), None, None, None
     if corrected := [each for each in (main, held_back) if each and each.cross_term is not None]:
-        factored, used = _factorize(hessian, diagonal, ridge_damping, element)
+        factored, used = _factorize(hessian, diagonal, ridge_damping, scheme)
         if factored and trial and check and len(corrected) == 2 and keys.correction_damping == "auto":
             assert trial.cross_term is not None and check.cross_term is not None
             check = NormalEquations(check.hessian.div_(size), check.cross_term / size)
@@ -101,7 +100,7 @@ def fit(
             correction = correction if correction.sum().isfinite() else None
         factored, ridge_damping = factored if ridge_damping == damping else None, used
     if factored is None:
-        factored, used = _factorize(hessian, diagonal, damping, element)
+        factored, used = _factorize(hessian, diagonal, damping, scheme)
     if factored is None:
         return Fit(fallback=f"nearest rounding: the Hessian does not factorize at a damping of {used:g}")
     fallback = None if used == damping else f"damping raised from {damping:g} to {used:g}, for the Hessian to factorize"
@@ -131,12 +130,12 @@ def _shrink(correction: Tensor, limits: Tensor) -> Tensor:
 
 
 def _factorize(
-    hessian: Tensor, diagonal: Tensor, damping: float, element: ElementFormat
+    hessian: Tensor, diagonal: Tensor, damping: float, scheme: Scheme
 ) -> tuple[FactoredHessian | None, float]:
     for attempt in range(1 + _RETRIES):
         damping = max(10 * damping, _DAMPINGS[0]) if attempt else damping
         hessian.diagonal().copy_(diagonal)
-        if factored := FactoredHessian.of(hessian, damping, run_length=element.run_length):
+        if factored := FactoredHessian.of(hessian, damping, run_length=scheme.run_length):
             break
     return factored, damping
 

@@ -1,6 +1,5 @@
 """Improving codes and scales in turn. No step raises a row's cost. Matrices are transposed, as in feedback.py."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -13,7 +12,6 @@ from ptq_cli.formats.quantized import Scales
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.rounding.batches import for_rows, times
 from ptq_cli.rounding.feedback import Rounded, panels, spread_over
-from ptq_cli.rounding.runs import sweep_runs
 from ptq_cli.scales.grid import Grid
 
 # A CPU saves products by taking this many columns at a time. A GPU saves launches by taking all.
@@ -52,8 +50,6 @@ def _descend_span(
     current: Tensor, slopes: Tensor, hessian: Tensor, steps: Scales, element: ElementFormat, backend: Backend
 ) -> tuple[Tensor, Tensor]:
     """The new levels of some columns, and the changes in their errors. `slopes` are H times all errors so far."""
-    if element.run_length > 1:
-        return sweep_runs(current, slopes, hessian, lambda run: hessian[run, run], steps, element)
     diagonal = hessian.diagonal(dim1=-2, dim2=-1)
     best, shares = current.addcdiv(slopes, for_rows(diagonal, current.shape[1])), hessian / diagonal[..., None]
     return backend.sweep(best, current, shares, steps.values, element, zero_points=steps.zero_points)[:2]
@@ -115,14 +111,3 @@ def _refit_groups(
         slopes[span.start :].addcmul_(products, shrinkage)
         scales[:, group] = new
     return changes
-
-
-def offsets(target: Tensor, rounded: Rounded, hessian: Tensor | None, output_hessians: Sequence[Tensor] = ()) -> Tensor:
-    """How far from its level each weight would best lie, given all the others, in units of its scale."""
-    errors = target - rounded.restored()
-    tiles = errors.split([len(each) for each in output_hessians] or errors.shape[1], dim=1)
-    for tile, coupling in zip(tiles, output_hessians, strict=False):
-        tile.copy_(tile @ coupling / coupling.diagonal())
-    moves = errors if hessian is None else hessian @ errors / hessian.diagonal()[:, None]
-    steps: Tensor = spread_over(target, rounded.scales, rounded.scheme).values
-    return moves / steps

@@ -25,6 +25,7 @@ from ptq_cli.rounding.methods import MOST_COUPLED_ROWS, WeightSettings
 from ptq_cli.rounding.rows import solve_rows_in_turn
 from ptq_cli.rounding.solve import round_plainly, search_scales
 from ptq_cli.scales.choose import describe_fallback, grid_of, outer_scales, split_scales
+from ptq_cli.scales.codebooks import nearest_vectors
 
 # A matrix has about this many slabs, unless they would be too small to keep a device busy, or outgrow its caches.
 _SLABS = 8
@@ -91,9 +92,7 @@ class Problem:
             return False
         alike = [(each.settings, each.scale_dtype, len(each.target), each.couples_rows) for each in (self, other)]
         has_outer = grid_of(self.settings, self.scale_dtype, None).storable.is_two_level
-        return self is other or (
-            alike[0] == alike[1] and not has_outer and self.settings.scheme.element.run_length == 1
-        )
+        return self is other or (alike[0] == alike[1] and not has_outer)
 
 
 class _Slab(NamedTuple):
@@ -139,6 +138,9 @@ def _solve_batch(batch: list[_Slab]) -> tuple[Rounded, list[int]]:
     first, target = batch[0].problem, torch.cat([slab.target for slab in batch], dim=1).contiguous()
     settings, dtype, backend = first.settings, first.scale_dtype, first.backend
     if not first.factored or not (solver := settings.rounding.method.solver):
+        if kind := settings.scheme.codebook_type:
+            scales, levels = nearest_vectors(target.T, first.importance, kind, backend)
+            return Rounded(settings.scheme, levels.T, scales), [0]
         if first.fixed:
             return round_plainly(target, first.fixed, settings), [0]
         scales, minmax_fallbacks = search_scales(target, settings, dtype, backend, first.importance, first.outer)

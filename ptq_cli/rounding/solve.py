@@ -11,6 +11,7 @@ from ptq_cli.base.arrays import Array, to_torch
 from ptq_cli.formats.quantized import Scales, converted, joined
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.rounding.feedback import FactoredHessian, Rounded, round_with_feedback, spread_over
+from ptq_cli.rounding.groups import round_to_vectors
 from ptq_cli.rounding.methods import WeightSettings
 from ptq_cli.rounding.refine import descend
 from ptq_cli.rounding.refit_terms import refit_terms
@@ -31,11 +32,14 @@ def solve(
     outer: Array | None = None,
     matrices: int = 1,
 ) -> tuple[Rounded, list[int]]:
-    """Scales and codes for `target` [columns, rows]. No row's proxy loss is above that of rounding to nearest.
+    """Scales and codes of `target` [columns, rows]. On a scalar grid, no row's proxy loss is above nearest rounding's.
 
     Also gives the number of blocks whose scale fell back to min-max, for each of the `matrices` side by side.
     """
     scheme, refinements = settings.scheme, settings.rounding.refinements or 0
+    if scheme.codebook_type:
+        best = round_to_vectors(target, scheme, factored, backend)
+        return refit_terms(target, best, factored.hessian) if refinements else best, [0] * matrices
     search = partial(search_scales, settings=settings, dtype=dtype, backend=backend, outer=outer)
     starts: list[tuple[Scales, list[int]]] = [] if fixed is None else [(fixed, [0])]
     for blend in _BLENDS[: 0 if starts else len(_BLENDS) if refinements >= len(_BLENDS) else 1]:
@@ -102,14 +106,8 @@ def placed(tensor: Tensor, backend: Backend) -> Array:
 
 def round_plainly(target: Tensor, scales: Scales, settings: WeightSettings) -> Rounded:
     """Rounds `target` [columns, rows] to nearest, with no error feedback."""
-    element, steps = settings.scheme.element, spread_over(target, scales, settings.scheme)
-
-    def in_runs(values: Tensor) -> Tensor:
-        return torch.unflatten(values, 0, (-1, element.run_length)).transpose(0, 1).flatten(1)
-
-    own, alike = steps.map(in_runs), torch.eye(element.run_length, device=target.device)
-    levels = element.quantize_run(in_runs(target), own.values, own.zero_points, alike)
-    return Rounded(settings.scheme, levels.unflatten(1, (-1, target.shape[1])).transpose(0, 1).flatten(0, 1), scales)
+    steps = spread_over(target, scales, settings.scheme)
+    return Rounded(settings.scheme, settings.scheme.element.multiples(target, steps.values, steps.zero_points), scales)
 
 
 def _can_mix_rows(first: Rounded, second: Rounded) -> bool:

@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from ptq_cli.base.arrays import Array, like, namespace, row_ranges
-from ptq_cli.formats.block_types import BlockType
+from ptq_cli.formats.block_types import BlockType, CodebookType
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.scale_formats import FloatScales
 from ptq_cli.scales.blocks import Blocks, least_positions
@@ -64,6 +64,8 @@ def rounded_factors(factors: Array) -> Array:
 def scale_multipliers(ratios: Array, kind: BlockType) -> Array:
     """The nearest multipliers of a scale. None is zero, since codes are found by dividing by the scale."""
     xp, (lowest, highest) = namespace(ratios), kind.multipliers
+    if isinstance(kind, CodebookType):
+        return (2 * xp.floor(ratios / 2) + 1).clip(lowest, highest)
     if lowest >= 0:
         return xp.round(ratios).clip(1, highest)
     return xp.copysign(xp.round(abs(ratios)).clip(1, highest), ratios)

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from ptq_cli.base.errors import InputError, suggest
 from ptq_cli.base.text import folded
 from ptq_cli.checkpoint.checkpoint import MANIFEST, is_gguf
-from ptq_cli.formats.mixes import MIXES, gguf_name
+from ptq_cli.formats.mixes import FLOATS, MIXES, gguf_name
 from ptq_cli.formats.schemes import named_scheme
 from ptq_cli.recipe import model
 from ptq_cli.recipe.model import Recipe
@@ -63,13 +63,18 @@ def with_implied_target(recipe: Recipe, output: AnyPath | None) -> Recipe:
     is_file = output is not None and is_gguf(output)
     if not (is_file or recipe.gguf_template or _is_gguf_name(recipe.scheme)):
         return recipe
-    if recipe.target not in (None, "auto", "gguf", *(() if is_file or recipe.scheme in MIXES else ("ptq",))):
+    if recipe.target not in (
+        None,
+        "auto",
+        "gguf",
+        *(() if is_file or recipe.scheme in (*MIXES, *FLOATS) else ("ptq",)),
+    ):
         raise InputError(f"{recipe.target} does not load GGUF files or their types. Remove the target.")
     return recipe if recipe.target == "ptq" else Recipe(**recipe.given() | {"target": "gguf"})
 
 
 def _is_gguf_name(scheme: str | None) -> bool:
-    return scheme is not None and (scheme in MIXES or named_scheme(scheme).block_type is not None)
+    return scheme is not None and (scheme in (*MIXES, *FLOATS) or named_scheme(scheme).block_type is not None)
 
 
 def default_output(name: str, label: str, recipe: Recipe) -> Path:

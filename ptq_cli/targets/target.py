@@ -47,6 +47,18 @@ class Inspected(Protocol):
     def channel_ranges(self, name: str) -> np.ndarray: ...
 
 
+class Floats(Protocol):
+    """A model that is about to go into a target's file with nothing quantized."""
+
+    @property
+    def notes(self) -> list[str]: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def write(self, path: Path, shard_bytes: int | None, progress: Progress) -> None: ...
+
+
 class Target(Rules):
     title = "ptq"
 
@@ -73,6 +85,10 @@ class Target(Rules):
 
     def write_file(self, plan: Plan, folder: Path, file: Path, shard_bytes: int | None, progress: Progress) -> Manifest:
         """If it `writes_file`: that file and its manifest, from the `folder` that was written for `plan`."""
+        raise NotImplementedError
+
+    def floats(self, source: Checkpoint, recipe: Recipe, code: ModelCode) -> Floats:
+        """If it `writes_file`: the model in the float type that the recipe's scheme names."""
         raise NotImplementedError
 
     def exporter(self) -> Callable[..., Document]:
@@ -142,3 +158,9 @@ class Target(Rules):
         """The same for its card, if the runtime can load it."""
         title = "Python, with the folder's path or its id on the Hub"
         yield Use(title, "python", self.loading_lines(place, name, trusts_remote))
+
+    def uses_in_ladder(self, folder: Path, name: str, projector: str | None, trusts_remote: bool) -> Iterator[Use]:
+        """The same for one of several artifacts in a `folder`, which may share a file with their vision tower."""
+        yield Use(
+            "Python, once that folder is downloaded", "python", self.loading_lines(folder / name, name, trusts_remote)
+        )

@@ -1,10 +1,12 @@
 """What a release's figures mean in plain words, and what to try if they are poor. docs/quality.md has the bands."""
 
 import math
+import re
 from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any, get_args
 
+from ptq_cli.formats.mixes import file_name, next_size_up
 from ptq_cli.release.figures import figure, sqnr_db
 from ptq_cli.release.manifest import Basis, Manifest, QualityRecord, QuantizedRecord, Verdict
 
@@ -101,5 +103,15 @@ def _remedies(manifest: Manifest) -> Iterator[str]:
         yield "more --samples and --effort best"
     if manifest.recipe.get("scheme") in ("w8a8", "w8a8-static") and not manifest.transforms:
         yield "--method smoothquant"
-    yield "more bits" if manifest.summary.bits_per_weight < 8 else "a weight-only scheme with smaller groups"
+    if larger := _next_size_up(manifest):
+        yield f"the next size up, {larger}"
+    else:
+        yield "more bits" if manifest.summary.bits_per_weight < 8 else "a weight-only scheme with smaller groups"
     yield "--max-kl with no scheme, which finds the smallest model that is good enough"
+
+
+def _next_size_up(manifest: Manifest) -> str | None:
+    name = str(manifest.budget.mix if manifest.budget else manifest.recipe.get("scheme"))
+    if bits := re.fullmatch("w([2-7])a16", name):
+        return f"w{int(bits[1]) + 1}a16"
+    return next_size_up(file_name(name))

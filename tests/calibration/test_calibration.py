@@ -205,7 +205,7 @@ def test_a_recipes_data_is_relative_to_it_and_inspect_shows_the_ranges(ptq, tmp_
         "{scheme: fp8, calibration: {data: text.txt, seq_len: 50, samples: 9}}"
     )
     assert (
-        "150 tokens used, 353 dropped"
+        "150 tokens used, 353 not drawn"
         in ptq("quantize", tiny(), "--config", "recipes/r.yaml", "--samples", "3", "-o", "q").out
     )
     lines = ptq("inspect", "q", "--activations").out.splitlines()

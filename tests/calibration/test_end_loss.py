@@ -54,7 +54,6 @@ class FirstPosition(Funnel):
         ({"scheme": "w4a16", "asymmetric": True}, 0.7),
         ({"scheme": "nvfp4a16"}, 0.7),
         ({"scheme": "w4a16", "method": "gptq"}, 0.7),
-        ({"scheme": "w4a16", "tuning": {"steps": 20}}, 0.7),
     ],
     ids=str,
 )

@@ -1,11 +1,11 @@
-"""gptq, realign and tune on whole models, judged by what transformers makes of the result."""
+"""gptq and realign on whole models, judged by what transformers makes of the result."""
 
 import math
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import load_in_transformers, logits, randn, read_json, relative_error, save, tiny_model, weights_of
+from support import load_in_transformers, logits, randn, relative_error, save, tiny_model, weights_of
 from torch import nn
 
 import ptq_cli
@@ -67,7 +67,7 @@ def test_each_method_beats_the_one_before_and_realign_is_the_default(tiny, quant
     assert ptq_cli.inspect(folders[2])["recipe"]["method"] == "realign"
 
 
-@pytest.mark.parametrize("method", ["gptq", "tune"])
+@pytest.mark.parametrize("method", ["gptq", "realign"])
 @pytest.mark.parametrize(
     ("keys", "shared"),
     [
@@ -82,8 +82,7 @@ def test_each_method_beats_the_one_before_and_realign_is_the_default(tiny, quant
 )
 def test_the_layout_is_the_portable_one(tiny, quantized, data, method, keys, shared):
     source = tiny(dtype=torch.bfloat16, intermediate_size=128, **ONE_BLOCK)
-    tuning = {"steps": 3} if method == "tune" else None
-    folder = quantized(source, method=method, tuning=tuning, calibration=data(samples=16), **keys)
+    folder = quantized(source, method=method, calibration=data(samples=16), **keys)
     logits(theirs := load_in_transformers(folder))  # the first pass decodes the weights
     ours = ptq_cli.load(folder).state_dict()
     assert len(layers := layers_of(folder)) == 7
@@ -102,7 +101,7 @@ def test_the_layout_is_the_portable_one(tiny, quantized, data, method, keys, sha
     assert q == k == v
 
 
-@pytest.mark.parametrize("keys", [{"scheme": "w8a8-static", "kv_cache": "fp8"}, {"tuning": {"steps": 3}}], ids=str)
+@pytest.mark.parametrize("keys", [{"scheme": "w8a8-static", "kv_cache": "fp8"}, {"scheme": "w4a16"}], ids=str)
 def test_the_memory_budget_changes_no_byte(tmp_path, tiny, data, keys):
     recipe = Recipe(calibration=data(samples=32, batch_size=8), **keys)
     for budget in (1, 1_250_000, 10**9):
@@ -112,7 +111,7 @@ def test_the_memory_budget_changes_no_byte(tmp_path, tiny, data, keys):
 
 @pytest.mark.parametrize("name", ["torch", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_other_back_ends_do_as_well(monkeypatch, tmp_path, tiny, quantized, data, name):
-    keys = {"scheme": "w4a16", "transforms": [{"kind": "equalize"}], "tuning": {"steps": 3}}
+    keys = {"scheme": "w4a16", "transforms": [{"kind": "equalize"}]}
     keys["calibration"] = data(samples=32, batch_size=8)
     expected = error(ptq_cli.load(quantized(source := tiny(**ONE_BLOCK), **keys)), **ONE_BLOCK)
     if name == "torch":
@@ -260,37 +259,14 @@ def test_layers_that_feedback_cannot_take_say_why(own):
     }
 
 
-def test_tuning_moves_codes_and_is_never_worse_than_its_start(tiny, quantized, data):
-    keys = {"scheme": "w2a16", "calibration": data(batch_size=4), "method": "mse"}
-    start, tuned = (quantized(tiny(), tuning=tuning, **keys) for tuning in (None, {"steps": 60, "share": 0.5}))
-    assert error(load_in_transformers(tuned)) < 0.9 * error(load_in_transformers(start))
-    records = read_json(tuned / "ptq_manifest.json")["tuning"]
-    assert list(records) == ["model.layers.0", "model.layers.1"]
-    assert all(record["after"] < record["before"] and not record["diverged"] for record in records.values())
-
-
-def test_a_diverging_tune_keeps_its_start_and_says_so(tiny, quantized, data):
-    keys = {"scheme": "w4a16", "calibration": data(samples=16)}
-    wild, still = (quantized(tiny(), tuning={"steps": 3, "learning_rate": rate}, **keys) for rate in (1e4, 1e-12))
-    assert (wild / "model.safetensors").read_bytes() == (still / "model.safetensors").read_bytes()
-    assert "Tuning diverged in model.layers.0, model.layers.1" in str(ptq_cli.inspect(wild)["notes"])
-    assert "diverged" not in str(ptq_cli.inspect(still)["notes"])
-
-
-def test_rounding_never_sees_the_samples_that_tuning_does(tiny, quantized, data):
-    folder = quantized(tiny(), calibration=data(), tuning={"steps": 1, "share": 0.25})
-    assert {record["inputs"]["positions"] for record in layers_of(folder).values()} == {48 * 24}
-
-
 @pytest.mark.parametrize(
     ("family", "keys", "message"),
     [
         *(
             ("llama", {"method": name, "calibration": None}, "needs data")
-            for name in ("gptq", "realign", "awq", "tune", "distill")
+            for name in ("gptq", "realign", "awq", "distill")
         ),
-        ("llama", {"method": "tune", "calibration": {"data": "self", "samples": 2}}, "2 samples are too few"),
-        ("llama", {"rules": [{"match": "*.q_proj", "method": "tune"}]}, "acts on the whole model"),
+        ("llama", {"method": "distill", "calibration": {"data": "self", "samples": 2}}, "2 samples are too few"),
         ("llama", {"rules": [{"match": "*.q_proj", "method": "distill"}]}, "acts on the whole model"),
         ("resnet", {"method": "awq"}, "Equalization acts on linear layers"),
     ],

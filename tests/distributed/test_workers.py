@@ -27,7 +27,6 @@ CALIBRATED = {
     "realign": ("llama", {"scheme": "w3a16"}),
     "nvfp4": ("llama", {"scheme": "nvfp4", "method": "gptq"}),
     "tiles": ("llama", {"scheme": "fp8-block", "method": "awq"}),
-    "tune": ("llama", {"scheme": "w3a16", "method": "tune", "tuning": {"steps": 6}}),
     "distill": ("llama", {"scheme": "w3a16", "method": "distill", "calibration": {"self_written": 0.5}}),
     "equalized": ("llama", {"scheme": "w3a16", "transforms": [{"kind": "equalize"}], "calibration": {"batch_size": 1}}),
     "averaged": ("llama", {"scheme": "w8a8-static", "method": "gptq", "activations": {"strategy": "moving_average"}}),

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ptq_cli.formats.block_types import BLOCK_TYPES, nearest_type
-from ptq_cli.formats.elements import IQ4
+from ptq_cli.formats.elements import CODEBOOKS, IQ4
 from ptq_cli.formats.layout import weight_layout
 from ptq_cli.formats.schemes import gguf_scheme
 
@@ -33,5 +33,8 @@ def test_the_table_is_ggmls_and_each_value_takes_its_nearest_level():
 
 def test_the_nearest_type_has_no_fewer_bits():
     found = {name: nearest_type(kind, 576).name for name, kind in BLOCK_TYPES.items() if kind.size == 256}
-    assert found == dict.fromkeys(("Q2_K", "Q3_K", "IQ4_XS", "Q4_K"), "IQ4_NL") | {"Q5_K": "Q5_0", "Q6_K": "Q8_0"}
+    assert found == dict.fromkeys(("Q2_K", "Q3_K", "IQ4_XS", "Q4_K", *CODEBOOKS), "IQ4_NL") | {
+        "Q5_K": "Q5_0",
+        "Q6_K": "Q8_0",
+    }
     assert all(nearest_type(kind, 512) is kind for kind in BLOCK_TYPES.values())

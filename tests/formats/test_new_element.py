@@ -33,9 +33,6 @@ class Table(ElementFormat):
     def encode(self, levels):
         return np.searchsorted((self.levels[1:] + self.levels[:-1]) / 2, levels).astype(np.uint8)
 
-    def spacing(self, levels):
-        return np.gradient(self.levels)[self.encode(levels)]
-
 
 SCHEME = Scheme("table", Table(3), Block(1, 4))
 MATRIX = np.float32([[-20, -6.5, -1, 0.1, 2, 6.5, 19, -9], [0.4, 0.9, 2.6, -0.1, -0.3, -0.7, 0.1, 1]])

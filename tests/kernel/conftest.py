@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from ptq_cli.kernel.backend import codebook_fields
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.cuda import CudaBackend
 from ptq_cli.kernel.nvrtc import DEFINES, cached_image
@@ -57,6 +58,16 @@ class DriverBackend:
         header = (True, *sizes, *element.kernel_fields(), 0, 0)
         return tuple(self._ask(header, (values, scales, zero_points, anchors, feedback), 3))
 
+    def search_vectors(self, values, scales, couplings, codebook):
+        groups, width, rows = values.shape
+        sizes = np.array([groups, width, scales.shape[1], rows, len(couplings), *codebook_fields(codebook)])
+        self.process.stdin.write(struct.pack("=6Q2f2i2d", 2, *[0] * 11))
+        for array in (sizes, values, scales, couplings, codebook.vectors, codebook.tails, codebook.links):
+            self.process.stdin.write(np.asarray(array).astype(np.float32).tobytes())
+        self.process.stdin.flush()
+        reply = torch.tensor(np.frombuffer(self.process.stdout.read(4 * groups * (width + 2) * rows), np.float32))
+        return reply[: values.numel()].view_as(values), *reply[values.numel() :].view(2, groups, rows)
+
     def _ask(self, header, tensors, replies):
         self.process.stdin.write(struct.pack("=6Q2f2i2d", *header))
         for tensor in tensors:
@@ -82,6 +93,10 @@ class OnDevice:
     def sweep(self, *arguments, zero_points=None):
         *moved, offsets = (value.cuda() if torch.is_tensor(value) else value for value in (*arguments, zero_points))
         return tuple(output.cpu() for output in self.inner.sweep(*moved, zero_points=offsets))
+
+    def search_vectors(self, *arguments):
+        *tensors, codebook = arguments
+        return tuple(each.cpu() for each in self.inner.search_vectors(*(each.cuda() for each in tensors), codebook))
 
 
 @pytest.fixture(scope="session")

@@ -8,14 +8,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ptq_cli.formats.elements import E2M1, E4M3, E5M2, ELEMENTS, IQ4, IntFormat
+from ptq_cli.formats.elements import CODEBOOKS, E2M1, E4M3, E5M2, ELEMENTS, IQ4, IntFormat
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.kernel.selfcheck import NORMS, mismatch
 
 pytestmark = pytest.mark.xdist_group("kernel-builds")
 INT4 = IntFormat(4)
 DTYPES = {E4M3: ml_dtypes.float8_e4m3fn, E5M2: ml_dtypes.float8_e5m2, E2M1: ml_dtypes.float4_e2m1fn}
-ALL_ELEMENTS = [*ELEMENTS.values(), IntFormat(2, narrow=True), IntFormat(8, narrow=True)]
+ALL_ELEMENTS = [each for each in ELEMENTS.values() if each not in CODEBOOKS.values()]
+ALL_ELEMENTS += [IntFormat(2, narrow=True), IntFormat(8, narrow=True)]
 ALL_NORMS = [*NORMS, 0.05, 1.3, 6.0]
 # One shape puts candidates across the lanes, the other weights.
 each_layout = pytest.mark.parametrize(("width", "candidates"), [(19, 47), (301, 1)])

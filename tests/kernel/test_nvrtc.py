@@ -38,10 +38,15 @@ def test_the_pinned_versions_are_the_ones_loaded(pinned):
     assert found["versions"] == [nvrtc.rpartition(".")[0], bindings]
 
 
-def test_it_compiles_without_spills_or_local_memory(pinned):
+def test_it_compiles_without_spills(pinned):
     for architecture, log in pinned[1]["logs"].items():
-        assert all(f"'{kernel}' for '{architecture}'" in log for kernel in ("quantize_error", "sweep"))
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", log)) == {"0"}
+        assert all(
+            f"'{kernel}' for '{architecture}'" in log for kernel in ("quantize_error", "sweep", "search_vectors")
+        )
+        assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}
+        frames = dict(re.findall(r"properties for (\w+)\n.*?(\d+) bytes stack frame", log))
+        assert int(frames.pop("search_vectors")) <= 512  # a group's values and levels
+        assert set(frames.values()) == {"0"}
         assert "warning" not in log
 
 
@@ -49,7 +54,7 @@ def test_a_newer_card_loads_ptx_and_launches_through_those_bindings(pinned):
     found = pinned[1]
     too_old, known, newer = found["architectures"]
     assert ("the GPU is sm_35" in too_old, known, newer) in [(True, "sm_90", f"compute_{n}") for n in (90, 121)]
-    assert re.findall(r"\.entry (\w+)", found["ptx"]) == ["quantize_error", "sweep"]
+    assert re.findall(r"\.entry (\w+)", found["ptx"]) == ["quantize_error", "sweep", "search_vectors"]
     # The driver may fuse a multiply and an add only if they name no rounding.
     assert set(re.findall(r"\b(?:mul|add|sub)(\.\w+)?\.f32", found["ptx"])) == {".rn"}
     assert found["mismatch"] is None

@@ -151,7 +151,7 @@ def test_each_expert_sees_the_tokens_that_the_router_sends(tmp_path, tiny, quant
 
 @pytest.mark.parametrize(
     "keys",
-    [{"method": "mse"}, {}, {"method": "tune", "tuning": {"steps": 2}}, {"scheme": "fp8", "target": "vllm"}],
+    [{"method": "mse"}, {}, {"scheme": "fp8", "target": "vllm"}],
     ids=str,
 )
 def test_an_expert_that_the_router_never_picks(tmp_path, tiny, quantized, calibration, keys):

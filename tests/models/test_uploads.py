@@ -63,7 +63,7 @@ def test_a_block_is_not_read_early_where_it_would_crowd_the_gpu(like_a_gpu, watc
         assert reads[SECOND.replace("1", "0")] == 1 and not reads[SECOND]
 
 
-@pytest.mark.parametrize("keys", [{}, {"transforms": [{"kind": "equalize"}], "tuning": {"steps": 2}}], ids=str)
+@pytest.mark.parametrize("keys", [{}, {"transforms": [{"kind": "equalize"}]}], ids=str)
 def test_it_changes_no_byte(like_a_gpu, tiny, quantized, calibration, keys):
     keys = keys | {"scheme": "w4a16", "calibration": calibration | {"samples": 16}}
     expected = quantized(source := tiny(num_hidden_layers=3, **NARROW), **keys)

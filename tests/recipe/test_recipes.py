@@ -50,9 +50,7 @@ def test_the_python_recipe_raises_our_error():
         Recipe(groupsize=64)
 
 
-@pytest.mark.parametrize(
-    "name", sorted(shipped().keys() - {"smoothquant", "awq", "gptq", "realign", "tune", "distill"})
-)
+@pytest.mark.parametrize("name", sorted(shipped().keys() - {"smoothquant", "awq", "gptq", "realign", "distill"}))
 def test_every_data_free_method_and_preset_plans(ptq, tiny, name):
     assert ptq("quantize", tiny(), "--config", name, "--dry-run", "--json").json["summary"]["quantized_tensors"] == 14
 

@@ -59,3 +59,13 @@ def test_a_release_for_onnx_keeps_its_one_scale_for_a_batch(ptq):
     model = ptq_cli.load(folder, dtype=torch.float32)
     alone, beside = (model(torch.arange(count).view(-1, 2)).logits[0] for count in (2, 16))
     assert 0.001 < relative_error(alone, beside) < 0.1
+
+
+def test_a_release_of_the_method_tune_opens_and_its_recipe_runs_realign(ptq):
+    manifest = read_json((folder := FROZEN / "v1" / "tuned") / "ptq_manifest.json")
+    assert ptq("verify", folder, "--against", FROZEN / "source").code == 0
+    assert ptq_cli.inspect(folder)["tuning"] == manifest["tuning"] != {}
+    assert ptq_cli.load(folder)(torch.arange(4)[None]).logits.isfinite().all()
+    kept = {key: value for key, value in manifest["recipe"].items() if key != "tuning"}
+    assert ptq_cli.Recipe(**manifest["recipe"]).given() == kept | {"method": "realign"}
+    assert ptq_cli.Recipe(method="mse", tuning={"steps": 9}).rounding.kind == "realign"

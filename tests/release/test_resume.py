@@ -80,7 +80,7 @@ def test_twenty_kills_at_random_moments(tmp_path, tiny, calibration):
         ("llama", {"scheme": "nvfp4a16", "calibration": None}),
         ("llama", {"scheme": "fp8", "method": "smoothquant", "kv_cache": "fp8"}),
         ("llama", {"scheme": "nvfp4", "kv_cache": "fp8", "transforms": [{"kind": "hadamard"}]}),
-        ("gpt2", {"scheme": "w4a16", "transforms": [{"kind": "equalize", "strength": 0.3}], "tuning": {"steps": 3}}),
+        ("gpt2", {"scheme": "w4a16", "transforms": [{"kind": "equalize", "strength": 0.3}]}),
         ("bert", {"scheme": "w8a8-static", "method": "gptq"}),
         ("mixtral", {"scheme": "w4a16", "transforms": [{"kind": "smooth", "strength": 0.5}]}),
     ],

@@ -27,6 +27,8 @@ class Log(Progress):
     def warn(self, message):
         self.text += message
 
+    tell = warn
+
 
 @pytest.fixture
 def run(monkeypatch, tmp_path, cache):

@@ -8,6 +8,7 @@ from support import randn
 from ptq_cli import Recipe
 from ptq_cli.base.arrays import to_numpy
 from ptq_cli.formats.block_types import BLOCK_TYPES
+from ptq_cli.formats.elements import CODEBOOKS
 from ptq_cli.formats.encode import round_to_nearest
 from ptq_cli.formats.layout import weight_layout
 from ptq_cli.formats.quantized import converted
@@ -22,7 +23,8 @@ from ptq_cli.scales.choose import choose_scales
 
 PORTABLE = CpuBackend("portable")
 WEIGHTS = (0.02 * randn(24, 512) * randn(24, 512, seed=1).mul(0.3).exp()).numpy()
-each_type = pytest.mark.parametrize("name", BLOCK_TYPES)
+SCALAR = [name for name in BLOCK_TYPES if name not in CODEBOOKS]
+each_type = pytest.mark.parametrize("name", SCALAR)
 
 
 def settings_of(name, **keys):
@@ -71,7 +73,7 @@ def test_awkward_rows(name, method):
     assert (found[1:] < 0.2 * (weights[1:].astype(np.float64) ** 2).mean(axis=1)).all()
 
 
-@pytest.mark.parametrize("name", [name for name, kind in BLOCK_TYPES.items() if not kind.has_plain_scales])
+@pytest.mark.parametrize("name", [name for name in SCALAR if not BLOCK_TYPES[name].has_plain_scales])
 def test_a_refit_lowers_each_rows_cost_and_can_be_stored(name):
     inputs = randn(2000, 512) + randn(2000, 40, seed=2) @ randn(40, 512, seed=3) / 4
     factored, target = FactoredHessian.of(inputs.T @ inputs / 2000, 0.01), torch.from_numpy(WEIGHTS).T.contiguous()

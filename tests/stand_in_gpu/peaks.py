@@ -54,7 +54,6 @@ CASES = {
     "8B, calibrated gptq": (LLAMA, 12, 32, {"scheme": "w4a16", "method": "gptq"}),
     "8B, calibrated mse": (LLAMA, 8, 32, {"scheme": "w4a16", "method": "mse"}),
     "8B, calibrated Q4_K_M": (WIDER_LLAMA, 12, 32, {"scheme": "Q4_K_M"}),
-    "8B, calibrated tune": (LLAMA, 24, 32, {"scheme": "w4a16", "method": "tune", "tuning": {"steps": 2}}),
     "Qwen3-30B-A3B, calibrated": (QWEN, 24, 16, {"scheme": "w4a16"}),
     "Mixtral, calibrated": (MIXTRAL, 24, 128, {"scheme": "w4a16"}),
 }

@@ -18,7 +18,7 @@ import torch
 from torch.utils.cpp_extension import include_paths, library_paths
 
 from ptq_cli.base.devices import choose_device, why_unusable
-from ptq_cli.kernel.backend import Backend, Swept
+from ptq_cli.kernel.backend import Backend, Found, Swept
 from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 
 DEVICE = "standin:0"
@@ -34,6 +34,9 @@ class StandInBackend(Backend):
 
     def _sweep(self, inputs, element):
         return Swept(*(each.to(DEVICE) for each in self.host._sweep(downloaded(inputs), element)))
+
+    def _search_vectors(self, inputs, codebook):
+        return Found(*(each.to(DEVICE) for each in self.host._search_vectors(downloaded(inputs), codebook)))
 
 
 def downloaded(inputs):

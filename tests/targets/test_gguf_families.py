@@ -44,11 +44,10 @@ def test_calibration_gains(talker, to_gguf, prose, texts, name):
     assert with_data < 0.85 * without
 
 
-@pytest.mark.parametrize("method", ["mse", "gptq", "awq", "tune"])
+@pytest.mark.parametrize("method", ["mse", "gptq", "awq"])
 def test_columns_move_before_a_block_of_256_is_rounded(talker, to_gguf, quantized, prose, texts, method):
     source, keys = talker("qwen3_5_text", **QWEN3_5), {"scheme": "Q5_K", "method": method}
     keys |= {"calibration": prose, "rules": [{"match": "*", "scheme": "Q5_K"}]}
-    keys |= {"tuning": {"steps": 2}} if method == "tune" else {}
     file, _ = to_gguf(source, **keys)
     assert tensors_in(file)["blk.0.ssm_out.weight"][0] == "Q5_K"
     assert distance(file, load_in_transformers(source, dtype=torch.float32), texts["prose"])[0] < 0.15

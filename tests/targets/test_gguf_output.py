@@ -15,6 +15,7 @@ from support import edit_json, load_in_transformers, logits, mean_kl, read_json,
 import ptq_cli
 from ptq_cli.checkpoint.checkpoint import open_checkpoint
 from ptq_cli.formats.block_types import BLOCK_TYPES
+from ptq_cli.formats.elements import CODEBOOKS
 from ptq_cli.recipe.files import shipped
 from ptq_cli.release.results import SolvedBlock
 from ptq_cli.release.writer import ReleaseWriter
@@ -32,7 +33,7 @@ def types_in(file):
     return {each.name: each.tensor_type.name for each in gguf.GGUFReader(file).tensors if len(each.shape) > 1}
 
 
-@pytest.mark.parametrize("kind", BLOCK_TYPES)
+@pytest.mark.parametrize("kind", [name for name in BLOCK_TYPES if name not in CODEBOOKS])
 def test_gguf_decodes_exactly_our_values(talker, quantized, to_gguf, kind):
     keys = {"scheme": kind, "rules": [{"match": "*_proj", "scheme": kind}]}
     file, _ = to_gguf(source := talker(**WIDE), **keys)
@@ -48,8 +49,7 @@ def test_every_method(talker, to_gguf, prose, method):
     rules = [{"match": "*", "scheme": "Q4_K"}, {"match": "*embed_tokens", "scheme": "Q6_K"}]
     rules += [{"match": "*.up_proj", "scheme": "Q3_K"}, {"match": "*.gate_proj", "scheme": "Q5_0"}]
     rules += [] if method == "kl" else [{"match": "*.q_proj", "scheme": "IQ4_XS"}]
-    keys = {"calibration": prose} if method in ("awq", "smoothquant", "gptq", "realign", "tune", "distill") else {}
-    keys |= {"tuning": {"steps": 2}} if method == "tune" else {}
+    keys = {"calibration": prose} if method in ("awq", "smoothquant", "gptq", "realign", "distill") else {}
     file, _ = to_gguf(source, scheme="Q4_K", method=method, rules=rules, **keys)
     assert {"Q3_K", "Q4_K", "Q5_0", "Q6_K"} <= set(types_in(file).values())
     assert relative_error(logits(in_transformers(file)), logits(load_in_transformers(source))) < 0.3

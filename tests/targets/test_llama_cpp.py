@@ -14,13 +14,15 @@ from transformers import AutoTokenizer
 
 import ptq_cli
 from ptq_cli.formats.block_types import BLOCK_TYPES
-from ptq_cli.formats.mixes import MIXES, gguf_name
+from ptq_cli.formats.elements import CODEBOOKS
+from ptq_cli.formats.mixes import MIXES, WIDE_MIXES, gguf_name
 from ptq_cli.targets.gguf import placement
 
 pytestmark = needs_llama_cpp
 
 # llama.cpp rounds activations to 8 bits, which leaves a KL of about 0.001 in these models.
 MOST_KL = 0.004
+SCALAR_TYPES = [name for name in BLOCK_TYPES if name not in CODEBOOKS]
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
 
 
@@ -97,7 +99,7 @@ def test_each_type(talker, quantized, exported, texts, keys):
     assert measured(exported(folder)[0], folder, texts["prose"])[0] < MOST_KL
 
 
-@pytest.mark.parametrize("kind", BLOCK_TYPES)
+@pytest.mark.parametrize("kind", SCALAR_TYPES)
 def test_each_of_ggufs_types(talker, quantized, to_gguf, texts, kind):
     source = talker(hidden_size=256, num_hidden_layers=1, initializer_range=0.05)
     keys = {"scheme": kind, "rules": [{"match": "*_proj", "scheme": kind}]}
@@ -115,12 +117,12 @@ def test_each_of_ggufs_types(talker, quantized, to_gguf, texts, kind):
 def test_a_mix_is_as_large_as_llama_quantizes(talker, float_gguf, tmp_path, family, settings):
     source = talker(family, hidden_size=256, **settings)
     template = float_gguf(source)
-    for mix in [
-        *BLOCK_TYPES,
-        *map(gguf_name, MIXES.keys() - {"q2-k-s"}),
-    ]:  # llama-quantize makes that one only with a matrix
+    wide = ["--token-embedding-type", "q8_0", "--output-tensor-type", "q8_0"]
+    # llama-quantize makes Q2_K_S only with a matrix.
+    for mix in [*SCALAR_TYPES, *(gguf_name(name) for name in MIXES if name[0] == "q" and name != "q2-k-s")]:
         plan = ptq_cli.quantize(source, tmp_path / "planned.gguf", ptq_cli.Recipe(scheme=mix), dry_run=True)
-        assert (mix, plan["summary"]["bytes"]) == (mix, llama_cpp.quantize(template, mix).stat().st_size)
+        theirs = llama_cpp.quantize(template, WIDE_MIXES.get(mix, mix), *wide * (mix in WIDE_MIXES))
+        assert (mix, plan["summary"]["bytes"]) == (mix, theirs.stat().st_size)
 
 
 @pytest.mark.parametrize("kind", ["Q2_K", "Q3_K_S", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"])

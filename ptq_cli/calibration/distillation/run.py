@@ -88,7 +88,7 @@ def distill(
 def _with_scales(
     layer: Layer, old: Quantized, scales: Scales, record: QuantizedRecord, source: EditedCheckpoint, backend: Backend
 ) -> QuantizedLayer:
-    levels = replace(old, scales=replace(old.scales, values=np.ones_like(old.scales.values))).dequantize("F32")
+    levels = Quantized(old.scheme, old.codes, Scales(np.ones_like(scales.values), scales.zero_points)).dequantize("F32")
     weight = source.matrix(layer.name, layer.output_axis, backend)
     unpacked = QuantizedLayer(
         layer,

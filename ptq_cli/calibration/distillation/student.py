@@ -13,12 +13,14 @@ from ptq_cli.base.arrays import to_numpy, to_torch
 from ptq_cli.base.dtypes import LIMITS
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.models.streamed import StreamedModel
+from ptq_cli.plan.groups import stored_together
 from ptq_cli.plan.plan import Layer, Plan
 from ptq_cli.release.simulate import quantize_input_straight_through
 from ptq_cli.release.values import Read, written_input_scale
 from ptq_cli.replay.taps import channel_axis, hooked, tap_input
 from ptq_cli.rounding.solve import may_move_scales
 from ptq_cli.scales.choose import grid_of
+from ptq_cli.scales.terms import rounded_factors
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Student:
         for name, module in self._modules.items():
             layer, weight = plan.by_name[name], module.get_parameter("weight")
             if _has_free_scales(layer) and weight.shape == layer.tensor.shape:
-                element, groups = layer.scheme.element, layer.scheme.block.count(layer.shape)[1]
+                element, groups = layer.scheme.element, layer.shape[1] // stored_together(layer)
                 self.scales[name] = Stretched.of(weight, layer.output_axis, groups, element.last_step / element.highest)
         step = max(layer.scheme.element.last_step / layer.scheme.element.highest for layer in plan.layers)
         parameters, uses = dict(stream.model.named_parameters()), Counter(stream.sources.values())
@@ -99,15 +101,22 @@ class Student:
 
     def stretched_scales(self, layer: Layer, written: Scales) -> Scales:
         """The layer's scales under their factors, as the file can hold them."""
-        values = to_torch(written.values) * self.scales[layer.name].log_factors[..., 0].exp().cpu()
+        factors = self.scales[layer.name].log_factors.exp().cpu()
+        if written.terms is not None:
+            terms = written.terms.copy()
+            terms[..., 0] = rounded_factors(terms[..., 0] * to_numpy(factors))
+            return Scales.of_terms(terms, layer.scheme.element)
+        values = to_torch(written.values) * factors[..., 0]
         stored = grid_of(layer.settings, layer.scale_dtype, None).store(values.reshape(-1, 1), "nearest")
         return replace(written, values=to_numpy(stored.view_as(values)))
 
 
 def _has_free_scales(layer: Layer) -> bool:
-    """Whether each scale is a float of its own. Coarser ones would jump where the gradient says to creep."""
+    """Whether each scale, or GGUF block's factor, is a float of its own. Coarser ones jump where they should creep."""
     settings, width = layer.settings, layer.scheme.block.size(layer.shape)[1]
     is_float = settings.shaping.format == "float" and not layer.scheme.scale_format.is_microscaling
+    if layer.scheme.has_terms:
+        return not settings.shaping.is_affine
     return is_float and may_move_scales(settings) and layer.shape[1] % width == 0
 
 

@@ -17,9 +17,8 @@ from ptq_cli.recipe.model import ActivationKeys
 from ptq_cli.release.figures import figure, outliers
 from ptq_cli.release.manifest import InputRecord
 from ptq_cli.release.results import InputStats
+from ptq_cli.scales.importance import floored_importance
 
-# A column that calibration found silent may not be silent in use.
-_IMPORTANCE_FLOOR = 0.01
 _MOST_OUTLIERS = 8
 _FEWEST_TOKENS = 32
 _NOTHING = InputRecord(minimum=0, maximum=0, median_peak=0, positions=0, outlier_count=0, outlier_channels=[])
@@ -78,8 +77,7 @@ def _importance(observed: ObserverSet, layer: Layer) -> np.ndarray | None:
     squares = to_numpy(observed.get(SecondMoment, SecondMoment).mean)
     if len(squares) != layer.tensor.shape[1 - layer.output_axis] or not 0 < squares.mean() < np.inf:
         return None
-    floor = _IMPORTANCE_FLOOR * np.median(squares[squares > 0])
-    return np.repeat((squares + floor) / squares.mean(), layer.shape[1] // len(squares)).astype(np.float32)
+    return np.repeat(floored_importance(squares), layer.shape[1] // len(squares))
 
 
 def _record(observed: ObserverSet) -> InputRecord:

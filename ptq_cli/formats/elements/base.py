@@ -24,8 +24,6 @@ class ElementFormat(ABC):
 
     evenly_spaced: ClassVar[bool] = False
     """Whether the levels are consecutive integers, as zero points, narrow ranges and the KL search need."""
-    run_length: ClassVar[int] = 1
-    """The adjacent columns that are quantized together: one for a scalar grid, and more for a vector codebook."""
     word_dtype: ClassVar[str] = "I32"
     """What a row of packed codes is stored as."""
 
@@ -46,19 +44,11 @@ class ElementFormat(ABC):
     def encode(self, levels: Array) -> Array:
         """The uint8 code of each level."""
 
-    @abstractmethod
-    def spacing(self, levels: Array) -> Array:
-        """The distance from each level to the next one outwards, in a form that broadcasts over `levels`."""
-
     def multiples(self, values: Array, scales: Array, zero_points: Array | None = None) -> Array:
         """The multiple of its scale that each value is rounded to: its nearest level less its zero point."""
         if zero_points is None:
             return self.nearest(values / scales)
         return self.nearest(values / scales + zero_points) - zero_points
-
-    def quantize_run(self, values: Array, scales: Array, zero_points: Array | None, hessian: Array) -> Array:
-        """The `multiples` for a run of columns, as [run_length, rows], whose errors e cost least by e' hessian e."""
-        return self.multiples(values, scales, zero_points)
 
     def decode(self, codes: Array) -> Array:
         return lookup(self.levels, codes)

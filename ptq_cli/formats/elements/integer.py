@@ -35,8 +35,5 @@ class IntFormat(ElementFormat):
         xp = namespace(levels)
         return xp.astype(levels, xp.int8).view(xp.uint8) + self.byte_offset
 
-    def spacing(self, levels: Array) -> float:
-        return 1.0
-
     def kernel_fields(self) -> tuple[float, float, int, int]:
         return self.lowest, self.highest, 0, 0

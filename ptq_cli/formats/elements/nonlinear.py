@@ -32,10 +32,6 @@ class NonLinearFormat(ElementFormat):
     def encode(self, levels: Array) -> Array:
         return self._by_half_step(np.arange(len(_LEVELS), dtype=np.uint8), levels)
 
-    def spacing(self, levels: Array) -> Array:
-        gaps = np.diff(self.levels)
-        return self._by_half_step(np.where(self.levels < 0, [gaps[0], *gaps], [*gaps, gaps[-1]]), levels)
-
     def kernel_fields(self) -> tuple[float, float, int, int]:
         return self.lowest, self.highest, _TABLE_RULE, 0
 

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -17,6 +16,7 @@ from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import Checkpoint, manifest_beside
 from ptq_cli.checkpoint.file_names import projector_beside
 from ptq_cli.checkpoint.header import StoredTensor
+from ptq_cli.formats.mixes import WIDE_MIXES
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.families import FAMILIES, fits_table
 from ptq_cli.models.graph import is_in_block
@@ -28,10 +28,10 @@ from ptq_cli.release.manifest import FileRecord, GgufRecord, KeptRecord, Manifes
 from ptq_cli.release.reader import Release
 from ptq_cli.release.stored import StoredLayer
 from ptq_cli.targets.gguf.carry import BLOCK, WHAT_WORKS, Drift, block_type
-from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, FileTensor, GgufLayout
+from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, GgufLayout
 from ptq_cli.targets.gguf.own_layout import own_layout
 from ptq_cli.targets.gguf.usage import with_usage
-from ptq_cli.targets.gguf.writer import Stored, write_gguf
+from ptq_cli.targets.gguf.writer import Stored, write_gguf, write_projector
 
 Embeddings = Literal["q8_0", "float"]
 
@@ -78,20 +78,12 @@ def _write(
     stored, records = _stored(release), release.manifest.stored
     moved = [name for name, each in records.items() if isinstance(each, QuantizedRecord) and each.storage.column_runs]
     if projector := layout.projector:
-        # It has only floats and Q8_0, so a tower's own codes are not carried over.
-        whole = replace(projector, tensors=[_as_floats(each) for each in projector.tensors])
-        is_quantized = release.manifest.recipe.get("quantize_vision")
-        dtypes = {name: each.dtype for name, each in records.items()}
-        kinds = projector.types({}, dtypes) | {
-            x.name: Type.Q8_0 for x in projector.tensors if is_quantized and x.takes_q8_0
-        }
-        label = max(projector.tensors, key=lambda each: each.size * each.takes_q8_0).name
-        write_gguf(projector_beside(path), whole, stored, kinds, kinds[label].name.replace("F32", "F16"), progress)
+        dtypes, in_q8_0 = (
+            {name: each.dtype for name, each in records.items()},
+            release.manifest.recipe.get("quantize_vision"),
+        )
+        write_projector(projector_beside(path), projector, stored, dtypes, bool(in_q8_0), progress)
     return write_gguf(path, layout, stored, types, _label(release.manifest, stored), progress, moved, shard_bytes)
-
-
-def _as_floats(tensor: FileTensor) -> FileTensor:
-    return tensor if tensor.arrange else replace(tensor, arrange=partial(tensor.picked, tensor.parts[0]))
 
 
 def write_with_manifest(
@@ -190,7 +182,7 @@ def _types(release: Release, layout: GgufLayout, stored: Stored) -> dict[str, Ty
 def _label(manifest: Manifest, stored: Stored) -> str:
     """The name of the file's mix, or else of the type that most weights in its blocks have."""
     if manifest.budget and manifest.budget.mix:
-        return manifest.budget.mix
+        return WIDE_MIXES.get(manifest.budget.mix, manifest.budget.mix)
     layers = [each for each in stored.values() if isinstance(each, StoredLayer)]
     weights: Counter[str] = Counter()
     for layer in [each for each in layers if is_in_block(each.name)] or layers:

@@ -1,15 +1,17 @@
 """What a GGUF file asks of a plan: a place for every layer, and a type that divides its rows."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.checkpoint.columns import with_columns_moved
 from ptq_cli.formats.block_types import BLOCK_TYPES, BlockType, nearest_type
-from ptq_cli.formats.mixes import gguf_name
+from ptq_cli.formats.mixes import NEED_DATA, gguf_name
 from ptq_cli.formats.schemes import Scheme, gguf_scheme, scheme_key
 from ptq_cli.models.graph import OUTPUT_AXES, Kind, ModuleGraph, is_expert
 from ptq_cli.plan.plan import Layer, Plan
@@ -17,6 +19,7 @@ from ptq_cli.plan.select import picked_by
 from ptq_cli.plan.tables import with_kinds
 from ptq_cli.recipe.model import Recipe
 from ptq_cli.release.records import stored_dtype
+from ptq_cli.targets.gguf.importance import read_importance
 from ptq_cli.targets.gguf.layout import EMBEDDINGS, HEAD, PER_LAYER_EMBEDDINGS, GgufLayout
 from ptq_cli.targets.gguf.mix_types import mix_types
 from ptq_cli.targets.gguf.own_layout import own_layout
@@ -41,6 +44,9 @@ def gguf_layout(plan: Plan, template: str | Path | None) -> GgufLayout:
 class GgufRules(Target):
     file_layout: GgufLayout | None = None
     """Where the model's tensors go, once a plan has found out."""
+    offers_codebooks: bool = True
+    """Whether a budget may choose the IQ1 to IQ3 types."""
+    importance: Mapping[str, np.ndarray] = field(default_factory=dict, compare=False)
 
     name = "gguf"
     writes_file = True
@@ -54,10 +60,17 @@ class GgufRules(Target):
         if recipe.gguf_template and (recipe.transforms or recipe.distillation):
             raise InputError(
                 "Transforms and distillation change norms, and a file with a template takes those from the template. "
-                "Use another method, such as realign or tune."
+                "Use another method, such as realign."
             )
         layout = self.file_layout or gguf_layout(plan, recipe.gguf_template)
-        return _with_tables(replace(plan, target=replace(self, file_layout=layout)), layout).noting(*layout.notes)
+        importance = self.importance
+        if recipe.importance_matrix and not importance:
+            importance = read_importance(Path(recipe.importance_matrix).expanduser(), layout, plan.source)
+        target = replace(self, file_layout=layout, importance=importance)
+        return _with_tables(replace(plan, target=target), layout).noting(*layout.notes)
+
+    def given_importance(self) -> Mapping[str, np.ndarray]:
+        return self.importance
 
     def scheme_without_data(self, plan: Plan, name: str, asked: Scheme) -> str | None:
         if stored_dtype(plan.source.tensors[name]) == "MXFP4":
@@ -72,6 +85,7 @@ class GgufRules(Target):
         plan = _with_columns_moved(_with_types(plan))
         if not plan.layers:
             raise InputError(f"There is nothing to quantize: GGUF's types need rows that {_SMALLEST_BLOCK} divides.")
+        require_data(None, filter(None, (each.scheme.block_type for each in plan.layers)), plan.recipe)
         labels = {layer.name: layer.scheme.label for layer in plan.layers}
         for names in layout_of(plan).sets_of_one_type():
             if len(found := {labels.get(name, "float"): name for name in names}) > 1:
@@ -81,6 +95,13 @@ class GgufRules(Target):
                 )
         return plan
 
+    def option_objections(self, draft: Plan, layers: list[Layer]) -> Iterator[str]:
+        if layers[0].scheme.name in NEED_DATA and not draft.recipe.has_importance:
+            yield f"{layers[0].scheme.label} needs --calib"
+
+    def prefers(self, draft: Plan, layer: Layer) -> bool:
+        return self.offers_codebooks or not layer.scheme.codebook_type
+
     def sets_of_one_scheme(self, plan: Plan) -> list[list[str]]:
         return [names for names in layout_of(plan).sets_of_one_type() if names[0] in plan.by_name]
 
@@ -88,6 +109,17 @@ class GgufRules(Target):
         quantized = {x.name: Type[kind.name if (kind := x.scheme.block_type) else "MXFP4"] for x in plan.layers}
         dtypes = {name: plan.kept_slot(name).dtype for name in plan.kept}
         return layout_of(plan).file_bytes(layout_of(plan).types(quantized, dtypes))
+
+
+def require_data(mix: str | None, kinds: Iterable[BlockType], recipe: Recipe) -> None:
+    """Refuses the types that llama.cpp refuses without an importance matrix."""
+    if not recipe.has_importance and (
+        needy := next((each.name for each in kinds if scheme_key(each.name) in NEED_DATA), None)
+    ):
+        raise InputError(
+            f"{mix or needy} loses too much without data. Give --calib DATA, --calib self or llama.cpp's importance "
+            "matrix, or use IQ3_S or Q2_K, which need none."
+        )
 
 
 def layout_of(plan: Plan) -> GgufLayout:
@@ -129,7 +161,7 @@ def _with_types(plan: Plan) -> Plan:
     """The plan with types that divide the rows, and more bits where llama.cpp gives them and no rule names one."""
     ruled, named = ruled_layers(plan.recipe, plan.graph), BLOCK_TYPES.get(gguf_name(str(plan.recipe.scheme)))
     free = {each.name for each in plan.calibrated_layers} - ruled
-    theirs = mix_types(named.name, layout_of(plan), free, plan.recipe.has_data) if named else {}
+    theirs = mix_types(named.name, layout_of(plan), free, plan.recipe.has_importance) if named else {}
     settled, kept, moved = [], {}, defaultdict(list)
     for layer in plan.layers:
         if layer.shape[1] % _SMALLEST_BLOCK:

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import tempfile
+import weakref
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -40,6 +41,8 @@ _FIGURES = {
     "perplexity": r"Mean PPL\(Q\) +: +(\S+)",
     "original_perplexity": r"Mean PPL\(base\) +: +(\S+)",
 }
+_Run = tuple[int, dict[str, float]]
+"""A count of predictions, and their figures."""
 
 
 def _output_of(*command: object) -> str:
@@ -94,9 +97,11 @@ class _Perplexity(Scorer):
     """It scores the second half of each window, whose first token it replaces if the model wants one of its own."""
 
     def __init__(self, runtime: LlamaCpp) -> None:
-        self._runtime, self._file = runtime, tempfile.TemporaryFile()  # noqa: SIM115 - closed with the figures
+        self._runtime, self._file = runtime, tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._is_whole = False
         self._tokens: list[Tensor] = []
-        self._runs: list[tuple[int, dict[str, float]]] = []
+        self._runs: list[_Run] = []
 
     def windows(self, dataset: Dataset) -> Dataset:
         """It needs windows of one length, so shorter samples are joined."""
@@ -123,10 +128,12 @@ class _Perplexity(Scorer):
             self._file.write(codes.data)
         self._tokens += batch.inputs["input_ids"]
         if self._file.tell() > _BYTES_AT_ONCE:
-            self._score()
+            self._runs.append(self._score(self._runtime))
+            self._tokens = []
+            self._file.truncate(self._file.seek(0))
 
-    def _score(self) -> None:
-        length, runtime = self._length, self._runtime
+    def _score(self, runtime: Runtime) -> _Run:
+        length = self._length
         with tempfile.TemporaryDirectory() as folder:
             with (base := Path(folder, "logits")).open("wb") as file:
                 head = np.array([length, self._vocabulary, len(self._tokens), *torch.cat(self._tokens).tolist()], "<i4")
@@ -143,16 +150,19 @@ class _Perplexity(Scorer):
         }
         if not math.isfinite(found["kl"]):
             raise CheckError("The quantized model's outputs hold NaN or Inf. Do not ship it.")
-        self._runs.append((len(self._tokens) * (length - 1 - length // 2), found))
-        self._tokens = []
-        self._file.truncate(self._file.seek(0))
+        return len(self._tokens) * (length - 1 - length // 2), found
 
     def figures(self) -> dict[str, Any]:
-        with self._file:
-            if self._tokens:
-                self._score()
-        counts = np.array([count for count, _ in self._runs])
-        shares, by_run = counts / counts.sum(), {key: np.array([x[key] for _, x in self._runs]) for key in _FIGURES}
+        self._is_whole = not self._runs
+        return self._figures([*self._runs, self._score(self._runtime)] if self._tokens else self._runs)
+
+    def figures_of(self, other: Runtime) -> dict[str, Any] | None:
+        return self._figures([self._score(other)]) if self._is_whole else None
+
+    @staticmethod
+    def _figures(runs: list[_Run]) -> dict[str, Any]:
+        counts = np.array([count for count, _ in runs])
+        shares, by_run = counts / counts.sum(), {key: np.array([x[key] for _, x in runs]) for key in _FIGURES}
         means = {key: np.exp(shares @ np.log(x)) if "perplexity" in key else shares @ x for key, x in by_run.items()}
         means["kl_standard_error"] = np.linalg.norm(shares * by_run["kl_standard_error"])
         means["top1_agreement"] /= 100

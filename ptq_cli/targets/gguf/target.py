@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.checkpoint import Checkpoint
-from ptq_cli.checkpoint.file_names import first_file, projector_beside
+from ptq_cli.checkpoint.file_names import first_file, projector_beside, without_shard
 from ptq_cli.formats.mixes import is_mix
 from ptq_cli.models.code import ModelCode
 from ptq_cli.plan.plan import Plan
@@ -20,6 +20,7 @@ from ptq_cli.report.card import HubFormat, Use
 from ptq_cli.report.compared import Compared
 from ptq_cli.targets.gguf.checks import file_findings
 from ptq_cli.targets.gguf.export import write_with_manifest
+from ptq_cli.targets.gguf.float_file import FloatFile
 from ptq_cli.targets.gguf.inspection import GgufInspector
 from ptq_cli.targets.gguf.planning import GgufRules, layout_of
 from ptq_cli.targets.gguf.release import open_gguf
@@ -50,6 +51,9 @@ class Gguf(GgufRules):
 
     def write_file(self, plan: Plan, folder: Path, file: Path, shard_bytes: int | None, progress: Progress) -> Manifest:
         return write_with_manifest(open_release(folder), layout_of(plan), file, shard_bytes, progress)
+
+    def floats(self, source: Checkpoint, recipe: Recipe, code: ModelCode) -> FloatFile:
+        return FloatFile.of(source, recipe, code)
 
     def locate(self, path: AnyPath, runtime: Target | None, ways: int | None, template: str | None) -> Path:
         if runtime not in (None, self) or ways:
@@ -89,6 +93,13 @@ class Gguf(GgufRules):
         yield Use("llama.cpp", "sh", self.loading_lines(place, name, trusts_remote))
         lines = [f"echo {shlex.quote(f'FROM ./{name}')} > Modelfile", "ollama create model && ollama run model"]
         yield from [Use("Ollama", "sh", lines)] if place.exists() else ()  # it reads no shards
+
+    def uses_in_ladder(self, folder: Path, name: str, projector: str | None, trusts_remote: bool) -> Iterator[Use]:
+        whole = without_shard(Path(name)).name
+        yield from self.uses(folder / whole, whole, trusts_remote)
+        if projector:
+            command = ["llama-cli", "-m", name, "--mmproj", projector, "--image", "photo.jpg"]
+            yield Use("llama.cpp, with a picture", "sh", [shlex.join(command)])
 
 
 TARGET = Gguf()

@@ -1,6 +1,7 @@
 """Filling a GGUF layout with a model's tensors, as they are stored."""
 
 from collections.abc import Container, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from ptq_cli.base.dtypes import DTYPES, narrow, widen
+from ptq_cli.base.dtypes import DTYPES, LIMITS, narrow, widen
 from ptq_cli.base.errors import InputError
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.columns import Runs, columns_of
@@ -65,6 +66,20 @@ def write_gguf(
     return {name: drift for name, drift in drifts.items() if drift.inexact}
 
 
+def write_projector(
+    path: Path, layout: GgufLayout, stored: Stored, dtypes: Mapping[str, str], in_q8_0: bool, progress: Progress
+) -> None:
+    """Writes an mmproj. It has only floats and Q8_0, so a tower's own codes are not carried over."""
+    whole = replace(layout, tensors=[_as_floats(each) for each in layout.tensors])
+    kinds = layout.types({}, dtypes) | {x.name: Type.Q8_0 for x in layout.tensors if in_q8_0 and x.takes_q8_0}
+    label = max(layout.tensors, key=lambda each: each.size * each.takes_q8_0).name
+    write_gguf(path, whole, stored, kinds, kinds[label].name.replace("F32", "F16"), progress)
+
+
+def _as_floats(tensor: FileTensor) -> FileTensor:
+    return tensor if tensor.arrange else replace(tensor, arrange=partial(tensor.picked, tensor.parts[0]))
+
+
 def _floats(stored: StoredLayer | StoredTensor) -> np.ndarray:
     return widen(read_finite(stored)) if isinstance(stored, StoredTensor) else stored.quantized().dequantize("F32")
 
@@ -93,7 +108,11 @@ def _converted(values: np.ndarray, name: str, kind: Type, tensor: FileTensor) ->
     if kind == Type.F32:
         return tensor.of_source(widen(values))
     if kind != Type.Q8_0:
-        return values if values.dtype == DTYPES[kind.name] else narrow(values, kind.name)
+        if values.dtype == DTYPES[kind.name]:
+            return values
+        if np.abs(values := widen(values)).max() > LIMITS[kind.name].largest:
+            raise InputError(f"{name} has values beyond the range of {kind.name}. Use BF16.")
+        return narrow(values, kind.name)
     if np.abs(values := widen(values)).max() > _Q8_0_LARGEST:
         raise InputError(f"{name} has values beyond the range of Q8_0. Use --embeddings float.")
     with np.errstate(all="ignore"):  # the reciprocal of a vanishing scale

@@ -3,6 +3,7 @@
 #include "emulation.h"
 
 #include "cuda/quantize_error.cu"
+#include "cuda/search_vectors.cu"
 #include "cuda/sweep.cu"
 
 namespace {
@@ -11,8 +12,18 @@ enum Status { kSuccess = 0, kInvalidValue = 1, kInvalidDevice = 101, kInvalidIma
               kInvalidHandle = 400, kNotFound = 500, kLaunchFailed = 719 };
 
 constexpr size_t kStream = 0x5EED;  // serve.py passes this as torch's stream
-int context, module, error_function, sweep_function;
+int context, module;
 thread_local int pushed;
+
+struct Kernel {
+  const char* name;
+  unsigned threads;
+  void (*run)(void* argument);
+} kernels[] = {
+    {"quantize_error", ptq::kThreads, [](void* job) { quantize_error(*static_cast<ptq::Launch*>(job)); }},
+    {"sweep", ptq::kSweepThreads, [](void* job) { sweep(*static_cast<ptq::Sweep*>(job)); }},
+    {"search_vectors", ptq::kVectorThreads, [](void* job) { search_vectors(*static_cast<ptq::VectorSearch*>(job)); }},
+};
 
 int capability() {
   const char* given = std::getenv("STAND_IN_CAPABILITY");
@@ -55,23 +66,22 @@ int load(void** handle, const void* image) {
 }
 
 int get_function(void** handle, void* from, const char* name) {
-  *handle = !std::strcmp(name, "quantize_error") ? &error_function : !std::strcmp(name, "sweep") ? &sweep_function : 0;
+  *handle = nullptr;
+  for (Kernel& kernel : kernels) {
+    if (!std::strcmp(name, kernel.name)) *handle = &kernel;
+  }
   return from != &module ? kInvalidHandle : *handle ? kSuccess : kNotFound;
 }
 
 int launch(void* handle, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
            unsigned block_z, unsigned dynamic_bytes, size_t stream, void** parameters, void** extra) {
   if (!pushed) return kInvalidContext;
-  const bool is_sweep = handle == &sweep_function;
-  if (!(is_sweep || handle == &error_function) || stream != kStream) return kInvalidHandle;
-  const unsigned threads = is_sweep ? PTQ_SWEEP_THREADS : ptq::kThreads;
-  if (!grid_x || grid_y * grid_z * block_y * block_z != 1 || block_x != threads || dynamic_bytes || extra) {
+  const auto* kernel = static_cast<const Kernel*>(handle);
+  if (kernel < kernels || kernel >= std::end(kernels) || stream != kStream) return kInvalidHandle;
+  if (!grid_x || grid_y * grid_z * block_y * block_z != 1 || block_x != kernel->threads || dynamic_bytes || extra) {
     return kInvalidValue;
   }
-  const auto kernel = [&] {
-    is_sweep ? sweep(*static_cast<ptq::Sweep*>(parameters[0])) : quantize_error(*static_cast<ptq::Launch*>(parameters[0]));
-  };
-  return emulation::launch(grid_x, block_x, kernel) ? kSuccess : kLaunchFailed;
+  return emulation::launch(grid_x, block_x, [&] { kernel->run(parameters[0]); }) ? kSuccess : kLaunchFailed;
 }
 
 }  // namespace

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import torch
 
-from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IQ4, IntFormat
+from ptq_cli.formats.elements import E2M1, E4M3, E5M2, IQ4, Codebook, IntFormat
 from ptq_cli.kernel.cuda import CudaBackend
 
 HEADER = struct.Struct("=6Q2f2i2d")
@@ -20,15 +20,28 @@ def read(rows, columns):
     return torch.tensor(floats).reshape(rows, columns)
 
 
+def vectors_found():
+    groups, width, candidates, rows, matrices, books, entries, length, tails, signs = map(int, read(1, 10)[0])
+    values, scales = (read(groups, size * rows).view(groups, size, rows) for size in (width, candidates))
+    couplings = read(matrices * groups, width * width).view(matrices, groups, width, width)
+    vectors, *_ = read(books * entries, length), read(tails, length // 2), read(books * entries, 2)
+    codebook = Codebook.of(vectors.view(books, entries, length).numpy(), ("in vectors", "free", "even")[signs])
+    return torch.cat([each.flatten() for each in backend.search_vectors(values, scales, couplings, codebook)])
+
+
 ctypes.CDLL(sys.argv[1])  # from here on, it is what the name libcuda.so.1 finds
 backend = CudaBackend(0)
 backend.device, backend.stream = "cpu", lambda: 0x5EED
 while header := sys.stdin.buffer.read(HEADER.size):
-    is_sweep, blocks, width, candidates, has_zero_points, importance_rows, *fields, norm, unit = HEADER.unpack(header)
+    kernel, blocks, width, candidates, has_zero_points, importance_rows, *fields, norm, unit = HEADER.unpack(header)
+    if kernel == 2:
+        sys.stdout.buffer.write(vectors_found().numpy().tobytes())
+        sys.stdout.buffer.flush()
+        continue
     element = next(known for known in ELEMENTS if list(known.kernel_fields()) == fields)
     values, scales = read(blocks, width), read(blocks, candidates)
     zero_points = read(blocks, candidates) if has_zero_points else None
-    if is_sweep:
+    if kernel:
         anchors, feedback = read(blocks, width), read(importance_rows * blocks, blocks)
         feedback = feedback.view(importance_rows, blocks, blocks)
         reply = torch.stack(backend.sweep(values, anchors, feedback, scales, element, zero_points=zero_points))

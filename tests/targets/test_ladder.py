@@ -1,0 +1,179 @@
+"""Several sizes in one command."""
+
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+from llama_cpp import distance, fields_in, needs_llama_cpp, tensors_in
+from support import load_in_transformers, read_json
+
+import ptq_cli
+from ptq_cli.calibration import teacher
+from ptq_cli.formats.mixes import usual_ladder
+from ptq_cli.release.journal import Journal
+from ptq_cli.release.ladder import Size
+from ptq_cli.release.manifest import QualityRecord
+from ptq_cli.report import ladder as report
+
+SMALL = {"hidden_size": 256, "num_hidden_layers": 1, "initializer_range": 0.05}
+
+
+@pytest.fixture
+def run(ptq, talker, cache):
+    source = talker(**SMALL)
+
+    def command(schemes, *flags, output="out"):
+        return ptq("quantize", source, "--name", "M", "--scheme", schemes, "-o", output, *flags)
+
+    command.source = source
+    return command
+
+
+@pytest.fixture
+def calib(prose):
+    return "--calib", prose["data"], "--samples", 8, "--seq-len", 64, "--self-written", 0
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """Counts the backward passes."""
+    counted, backpropagate = [], teacher.BackwardReplay.backpropagate
+    monkeypatch.setattr(teacher.BackwardReplay, "backpropagate", lambda *x: counted.append(1) or backpropagate(*x))
+    return counted
+
+
+def names_in(folder):
+    return sorted(each.name for each in folder.iterdir() if "manifest" not in each.name)
+
+
+def test_sizes_share_one_pass_and_one_card_and_equal_their_own_runs(run, calib, passes, tmp_path, cache):
+    assert run("Q3_K_M,IQ2_M,BF16", *calib, "--card", "--base-model", "some/base").code == 0
+    out, files = tmp_path / "out", ["M-BF16.gguf", "M-IQ2_M.gguf", "M-Q3_K_M.gguf"]
+    assert names_in(out) == [*files, "README.md", "kl.svg", "ptq_ladder.json"]
+    stamps = [(out / name).stat().st_mtime_ns for name in files]
+
+    added = run("Q3_K_M,Q5_K_M", *calib, "--json").json
+    assert (len(passes), stamps) == (1, [(out / name).stat().st_mtime_ns for name in files])
+    assert list(added["sizes"]) == ["iq2-m", "q3-k-m", "q5-k-m", "bf16"]
+    card, kls = (out / "README.md").read_text(), [each["quality"]["kl"] for each in list(added["sizes"].values())[:3]]
+    assert kls == sorted(kls, reverse=True) and all(f"| {kl:.3g} |" in card for kl in kls)
+    assert "base_model: some/base" in card and "Which to pick" in card
+    assert {"IQ2_M", "Q3_K_M", "Q5_K_M"} <= set(ElementTree.parse(out / "kl.svg").getroot().itertext())
+    assert not any(str(tmp_path).encode() in each.read_bytes() for each in out.iterdir())
+    assert not list(tmp_path.glob(".ptq*"))
+
+    for each in cache.iterdir():
+        each.unlink()
+    for name in ("Q3_K_M", "Q5_K_M"):
+        alone = run(name, *calib, "--json", output=f"{name}.gguf").json
+        assert (tmp_path / f"{name}.gguf").read_bytes() == (out / f"M-{name}.gguf").read_bytes()
+        assert alone["quality"] == read_json(out / f"M-{name}.gguf.ptq_manifest.json")["quality"]
+        assert ptq_cli.verify(out / f"M-{name}.gguf")["passed"]
+
+
+def test_a_killed_ladder_resumes(run, calib, passes, tmp_path, monkeypatch):
+    add, entries = Journal.add, []
+
+    def dying(journal, entry):
+        add(journal, entry)
+        entries.append(journal)
+        if len(set(map(id, entries))) == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "add", dying)
+        assert run("Q4_0,Q5_0", *calib).code == 130
+    assert names_in(tmp_path / "out") == ["M-Q4_0.gguf", "ptq_ladder.json"]
+    again = run("Q4_0,Q5_0", *calib)
+    assert "Size 1 of 1: M-Q5_0.gguf" in again.err and "Resuming" in again.err and len(passes) == 1
+
+
+def test_a_size_that_fails_its_gate_is_left_out(run, tmp_path):
+    done = run("Q2_K,Q6_K,Q8_0", "--min-sqnr", 25, "--card", "--junit", "report.xml")
+    assert done.code == 1 and "Q2_K min_sqnr failed" in done.err and "Q2_K" in (tmp_path / "report.xml").read_text()
+    assert names_in(out := tmp_path / "out") == ["M-Q6_K.gguf", "M-Q8_0.gguf", "README.md", "ptq_ladder.json"]
+    assert "Q2" not in (out / "README.md").read_text()
+    assert run("Q2_K,Q6_K", "--min-sqnr", 5).code == 2
+    assert run("Q2_K,Q3_K_M", "--min-sqnr", 5).code == 0 and "M-Q2_K.gguf" in (out / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("schemes", "flags", "message"),
+    [
+        ("Q4_K_M,Q5_K_X", [], "no scheme 'Q5_K_X'"),
+        ("Q4_K_M,", [], "no scheme ''"),
+        ("Q4_K_M,IQ2_M", [], "IQ2_M loses too much"),
+        ("Q4_K_M,fp8", [], "need data"),
+        ("Q4_K_M,w4a16", ["--target", "vllm"], "does not load GGUF"),
+        ("Q4_K_M,Q6_K", ["--fit", "1GB"], "A budget chooses"),
+    ],
+)
+def test_a_bad_list_is_refused_before_any_work(run, tmp_path, schemes, flags, message):
+    done = run(schemes, *flags)
+    assert done.code == 2 and message in " ".join(done.err.split()) and "Size 1" not in done.err
+    assert not (tmp_path / "out").exists()
+
+
+def test_nothing_of_the_users_is_replaced(ptq, run, talker, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "notes.txt").write_text("mine")
+    assert run("Q4_0,Q8_0", "--force").code == 2
+    (out / "notes.txt").rename(tmp_path / "notes.txt")
+    assert run("Q4_0,Q8_0", "--card").code == 0
+    for name in ("M-Q5_0.gguf", "README.md"):
+        (out / name).write_text("mine")
+        assert (run("Q5_0,Q8_0").code, (out / name).read_text()) == (2, "mine")
+        (out / name).unlink()
+    (tmp_path / "notes.txt").rename(out / "notes.txt")
+    other = "quantize", talker(**SMALL, dtype=torch.float16), "--name", "N", "--scheme", "Q5_0,Q6_K", "-o", "out"
+    assert "another model" in ptq(*other).err and ptq(*other, "--force").code == 0
+    assert names_in(out) == ["N-Q5_0.gguf", "N-Q6_K.gguf", "README.md", "notes.txt", "ptq_ladder.json"]
+
+
+def test_folder_schemes(run, tmp_path):
+    assert run("w4a16,fp8-dynamic", "--card").code == 0
+    assert names_in(out := tmp_path / "out") == ["M-fp8-dynamic", "M-w4a16", "README.md", "ptq_ladder.json"]
+    assert all(ptq_cli.verify(each, against=run.source)["passed"] for each in out.glob("M-*"))
+
+
+def test_the_usual_ladder_follows_the_models_size(run, tmp_path):
+    planned = run("ladder", "--dry-run", "--json").json["sizes"]
+    assert list(planned) == ["q3-k-m", "iq4-xs", "q4-k-m", "q5-k-m", "q6-k", "q8-0", "bf16"]
+    assert not (tmp_path / "out").exists() and not list(tmp_path.glob(".ptq*"))
+    assert len(usual_ladder(70e9, False)) >= 15 and "iq2-xxs" not in usual_ladder(8e9, False)
+
+
+def test_a_size_that_a_smaller_one_beats_is_not_offered():
+    def size(name, nbytes, kl):
+        quality = QualityRecord(verdict="good", basis="given data", weight_sqnr_db=20, kl=kl, top1_agreement=0.9)
+        return Size(name=name, entries=[], bytes=nbytes, recipe_sha256="", quality=quality)
+
+    sizes = [size("M-<a>", 10**9, 0.04), size("M-b", 2 * 10**9, 0.05), size("M-c", 3 * 10**9, 0.02)]
+    table, *_, picks = report.sections(sizes, 0)
+    assert "is smaller and loses less" in table.splitlines()[3] and "M-b" not in picks and "M-c" in picks
+    assert {"<a>", "c"} == set(ElementTree.fromstring(report.plot(sizes)).itertext()) & {"<a>", "b", "c"}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("name", ["BF16", "F16"])
+def test_a_file_of_floats(run, tmp_path, texts, name):
+    planned = run(name, "--dry-run", "--json", output="f.gguf").json["summary"]["bytes"]
+    assert run(name, output="f.gguf").code == 0 and (file := tmp_path / "f.gguf").stat().st_size == planned
+    assert {kind for kind, _ in tensors_in(file).values()} == {name, "F32"}
+    assert (
+        distance(file, load_in_transformers(run.source, dtype=torch.float32), texts["prose"], first_token=1)[0] < 2e-4
+    )
+
+
+def test_f16_refuses_weights_beyond_its_range(ptq, talker):
+    source = talker(edit=lambda model: model.lm_head.weight[0].fill_(1e5))
+    done = ptq("quantize", source, "--scheme", "F16")
+    assert done.code == 2 and "beyond the range of F16" in done.err
+
+
+def test_a_wide_name_keeps_its_embeddings_and_head_in_q8_0_under_a_budget(run, calib, tmp_path):
+    assert run("Q4_K_L", *calib, output="l.gguf").code == 0
+    found = tensors_in(file := tmp_path / "l.gguf")
+    assert found["token_embd.weight"][0] == found["output.weight"][0] == "Q8_0"
+    assert fields_in(file)["general.file_type"] == 15 and np.isfinite(found["output.weight"][1]).all()
