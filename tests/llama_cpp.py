@@ -47,7 +47,7 @@ def importance_matrix(model, text, name="imatrix.gguf", *flags):
 
 def planned_types(source, mix, *flags):
     """Those that llama-quantize would give the tensors, or None if it lacks a matrix. A real run takes seconds."""
-    done = subprocess.run(["llama-quantize", "--dry-run", *flags, source, mix], capture_output=True, text=True)
+    done = subprocess.run(["llama-quantize", "--dry-run", *flags, source, mix], capture_output=True, errors="replace")
     return None if "will require an imatrix" in done.stderr else re.findall(r"\] +(\S+) .*-> .*\((\w+)\)", done.stderr)
 
 

@@ -87,6 +87,11 @@ class _Writer(pickle.Pickler):
         super().__init__(index)
         self._file = file
 
+    def reducer_override(self, value: object) -> Any:
+        return (
+            (StoredHessian, (value.correlations, value.roots)) if isinstance(value, StoredHessian) else NotImplemented
+        )
+
     def persistent_id(self, value: object) -> object:
         if isinstance(value, StoredHessian) or not isinstance(value, Stored | torch.Tensor):
             return None

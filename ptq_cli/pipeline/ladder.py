@@ -175,7 +175,7 @@ class _Shelf:
         self.ladder.saved(folder, card_sha256=hashes + self.ladder.card_sha256[:1])
         replace_file(folder / CARD, text)
         self.ladder = self.ladder.saved(folder, card_sha256=hashes, base_model=card.base_model)
-        if plot := report.plot(sizes):
+        if plot := report.plot(sizes, self.title):
             replace_file(folder / PLOT, plot.encode())
         else:
             (folder / PLOT).unlink(missing_ok=True)

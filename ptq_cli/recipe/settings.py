@@ -46,7 +46,7 @@ def settings_for(keys: Recipe) -> LayerSettings:
     shaping = Shaping(**{key: value for key, value in scales.given().items() if key in Shaping.__annotations__})
     scheme = _with_scale_format(_with_grid(scheme, bool(keys.asymmetric), scales), shaping)
     options = scales.model_extra or {}
-    strategy = bind_strategy(scales.strategy or "", options, list(ScaleKeys.model_fields), keys.has_data)
+    strategy = bind_strategy(scales.strategy or "", options, list(ScaleKeys.model_fields), keys.has_importance)
     if scales.share and scheme.block != TENSOR:
         raise InputError("scales.share needs one scale per tensor. Add 'granularity: tensor'.")
     scheme, activations = _with_activations(scheme, keys.activations or ActivationKeys())

@@ -1,7 +1,6 @@
 """What a ladder's card says of its sizes: their table, a plot of KL against size, and which one to pick."""
 
 import math
-import os
 from collections.abc import Iterator
 from html import escape
 from pathlib import Path
@@ -47,7 +46,7 @@ def sections(sizes: list[Size], beside_bytes: int) -> Iterator[str]:
         yield formats.table(("Free memory", "File"), list(dict(needs).items()))
 
 
-def plot(sizes: list[Size]) -> str | None:
+def plot(sizes: list[Size], title: str = "") -> str | None:
     """An SVG of the sizes that nothing smaller beats, or None if fewer than two of them were measured."""
     better = outdone(sizes)
     points = [
@@ -58,7 +57,7 @@ def plot(sizes: list[Size]) -> str | None:
     if len({nbytes for nbytes, _, _ in points}) < 2:
         return None
     (least, highest, _), (most, lowest, _) = points[0], points[-1]
-    stem = os.path.commonprefix([name for _, _, name in points]).rpartition("-")[0] + "-"
+    stem = f"{title}-"
     bottom, top = math.floor(lowest), math.floor(highest) + 1
 
     def across(nbytes: float) -> int:

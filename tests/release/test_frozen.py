@@ -24,7 +24,11 @@ def test_a_frozen_release_opens_whole(ptq, tmp_path, name, layout):
     assert ptq("verify", folder, "--against", FROZEN / "source").code == 0
     shown = ptq_cli.inspect(folder)["tensors"]
     assert all(record.items() <= shown[key].items() for key, record in manifest["tensors"].items())
-    assert ptq_cli.Recipe(**manifest["recipe"]).given() == manifest["recipe"]
+    assert ptq_cli.inspect(folder)["tuning"] == manifest["tuning"]
+    migrated = {
+        key: "realign" if each == "tune" else each for key, each in manifest["recipe"].items() if key != "tuning"
+    }
+    assert ptq_cli.Recipe(**manifest["recipe"]).given() == migrated
 
     with torch.no_grad():
         logits = ptq_cli.load(folder, dtype=torch.float32)(expected.pop("input_ids")).logits
@@ -61,11 +65,5 @@ def test_a_release_for_onnx_keeps_its_one_scale_for_a_batch(ptq):
     assert 0.001 < relative_error(alone, beside) < 0.1
 
 
-def test_a_release_of_the_method_tune_opens_and_its_recipe_runs_realign(ptq):
-    manifest = read_json((folder := FROZEN / "v1" / "tuned") / "ptq_manifest.json")
-    assert ptq("verify", folder, "--against", FROZEN / "source").code == 0
-    assert ptq_cli.inspect(folder)["tuning"] == manifest["tuning"] != {}
-    assert ptq_cli.load(folder)(torch.arange(4)[None]).logits.isfinite().all()
-    kept = {key: value for key, value in manifest["recipe"].items() if key != "tuning"}
-    assert ptq_cli.Recipe(**manifest["recipe"]).given() == kept | {"method": "realign"}
+def test_a_stored_recipe_with_tuning_runs_realign():
     assert ptq_cli.Recipe(method="mse", tuning={"steps": 9}).rounding.kind == "realign"

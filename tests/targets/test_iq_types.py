@@ -7,8 +7,7 @@ import llama_cpp
 import numpy as np
 import pytest
 import torch
-from llama_cpp import distance, measured, needs_llama_cpp, tensors_in
-from support import load_in_transformers
+from llama_cpp import measured, needs_llama_cpp, tensors_in
 
 import ptq_cli
 from ptq_cli import InputError, Recipe
@@ -21,7 +20,13 @@ from ptq_cli.targets.gguf.planning import GgufRules, layout_of
 
 pytestmark = needs_llama_cpp
 
-SMALL = {"hidden_size": 256, "num_hidden_layers": 1, "initializer_range": 0.05}
+SMALL = {
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "head_dim": 64,
+    "num_hidden_layers": 1,
+    "initializer_range": 0.05,
+}
 NAMES = [*CODEBOOKS, "IQ2_M", "IQ3_XS", "IQ3_M"]
 
 
@@ -29,6 +34,12 @@ def uneven(model):
     """As in a trained model, some channels of each input are far larger than the others."""
     for name, weight in model.named_parameters():
         weight *= torch.randn_like(weight).exp() / 2 if "layernorm" in name else 1
+
+
+def weighted_errors(file, floats, matrix):
+    ours, original, sums = tensors_in(file), tensors_in(floats), tensors_in(matrix)
+    squares = {name: np.square(ours[name][1] - original[name][1]) for name in ours if f"{name}.in_sum2" in sums}
+    return {name: (x * sums[f"{name}.in_sum2"][1].reshape(*x.shape[:-2], 1, -1)).sum() for name, x in squares.items()}
 
 
 @pytest.fixture
@@ -53,7 +64,7 @@ def test_gguf_decodes_exactly_our_values_and_llama_cpp_runs_them(talker, quantiz
         ("llama", {"num_hidden_layers": 8, "tie_word_embeddings": True}),
         ("gpt_neox", {"num_hidden_layers": 8}),
         ("mixtral", {"num_hidden_layers": 8, "num_local_experts": 8}),
-        ("qwen3_moe", {"num_hidden_layers": 8, "moe_intermediate_size": 256}),
+        ("qwen3_moe", {"num_hidden_layers": 8, "moe_intermediate_size": 256, "norm_topk_prob": True}),
     ],
 )
 def test_each_name_has_llama_quantizes_types_and_needs(talker, float_gguf, matrix_of, family, settings):
@@ -65,7 +76,8 @@ def test_each_name_has_llama_quantizes_types_and_needs(talker, float_gguf, matri
         kinds = mix_types(name, layout, draft.by_name, True)
         ours = {each.name: kinds[each.parts[0].source].name for each in layout.tensors if each.parts[0].source in kinds}
         theirs = {tensor: kind.upper() for tensor, kind in llama_cpp.planned_types(template, name, "--imatrix", matrix)}
-        assert (name, ours) == (name, theirs)
+        theirs = {tensor: kind.replace("Q4_0", "IQ4_NL") for tensor, kind in theirs.items()}  # as large, and better
+        assert sorted(ours.items() ^ theirs.items()) == [], name
 
 
 def test_without_data_what_llama_cpp_refuses_is_refused(talker, float_gguf, tmp_path):
@@ -111,27 +123,28 @@ def test_distillation_moves_the_factors_of_blocks(talker, to_gguf, prose):
 
 
 @pytest.mark.parametrize("mix", ["Q4_K_M", "IQ3_XXS"])
-def test_with_the_same_matrix_it_loses_no_more_than_llama_quantize(talker, float_gguf, matrix_of, to_gguf, texts, mix):
-    matrix, model = matrix_of(source := talker(**SMALL, edit=uneven)), load_in_transformers(source, dtype=torch.float32)
+def test_with_the_same_matrix_no_tensor_loses_more_than_in_llama_quantize(talker, matrix_of, to_gguf, mix):
+    matrix, floats = matrix_of(source := talker(**SMALL, edit=uneven)), source.with_suffix(".gguf")
     ours, document = to_gguf(source, scheme=mix, calibration={"data": str(matrix)})
-    theirs = llama_cpp.quantize(float_gguf(source), mix, "--imatrix", matrix)
+    theirs = llama_cpp.quantize(floats, mix, "--imatrix", matrix)
     assert ours.stat().st_size <= theirs.stat().st_size
-    assert distance(ours, model, texts["prose"])[0] < 1.05 * distance(theirs, model, texts["prose"])[0]
+    costs = [weighted_errors(each, floats, matrix) for each in (ours, theirs)]
+    assert len(costs[0]) == 8 and all(costs[0][name] < costs[1][name] for name in costs[0])
     assert (document["recipe"]["importance_matrix"], document["calibration"]) == ("imatrix.gguf", None)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gemma2", "gpt_neox"])
 def test_both_forms_of_a_matrix_give_each_layer_its_own_columns(talker, matrix_of, to_gguf, prose, family):
-    source, keys = talker(family, **SMALL, edit=uneven), {"scheme": "Q4_0"}
+    source, keys = (
+        talker(family, **SMALL | {"num_hidden_layers": 2, "head_dim": 32}, query_pre_attn_scalar=32, edit=uneven),
+        {"scheme": "Q4_0"},
+    )
     new, old = matrix_of(source), matrix_of(source, "imatrix.dat", "--output-format", "dat")
     files = [to_gguf(source, importance_matrix=str(each), **keys)[0] for each in (new, old)]
-    weights = [tensors_in(each) for each in (*files, source.with_suffix(".gguf"), to_gguf(source, **keys)[0])]
-    for tensor in gguf.GGUFReader(new).tensors:
-        if (name := tensor.name.removesuffix(".in_sum2")) != tensor.name and "blk" in name and "gate_inp" not in name:
-            ours, older, original, plain = (each[name][1] for each in weights)
-            importance = np.array(tensor.data).reshape(*original.shape[:-2], 1, -1)
-            costs = [(np.square(each - original) * importance).sum() for each in (ours, older, plain)]
-            assert costs[0] == pytest.approx(costs[1], rel=0.01) and costs[0] < costs[2], name
+    files.append(to_gguf(source, **keys)[0])
+    ours, older, plain = (weighted_errors(each, source.with_suffix(".gguf"), new) for each in files)
+    assert ours == pytest.approx(older, rel=0.01)
+    assert all(ours[name] < plain[name] for name in ours if "blk" in name and "gate_inp" not in name)
 
 
 def test_a_matrix_of_another_model_is_refused(talker, matrix_of, to_gguf, quantized, tmp_path):

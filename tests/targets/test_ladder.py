@@ -146,13 +146,13 @@ def test_the_usual_ladder_follows_the_models_size(run, tmp_path):
 
 def test_a_size_that_a_smaller_one_beats_is_not_offered():
     def size(name, nbytes, kl):
-        quality = QualityRecord(verdict="good", basis="given data", weight_sqnr_db=20, kl=kl, top1_agreement=0.9)
+        quality = QualityRecord(verdict="slight loss", basis="given data", weight_sqnr_db=20, kl=kl, top1_agreement=0.9)
         return Size(name=name, entries=[], bytes=nbytes, recipe_sha256="", quality=quality)
 
     sizes = [size("M-<a>", 10**9, 0.04), size("M-b", 2 * 10**9, 0.05), size("M-c", 3 * 10**9, 0.02)]
     table, *_, picks = report.sections(sizes, 0)
     assert "is smaller and loses less" in table.splitlines()[3] and "M-b" not in picks and "M-c" in picks
-    assert {"<a>", "c"} == set(ElementTree.fromstring(report.plot(sizes)).itertext()) & {"<a>", "b", "c"}
+    assert {"<a>", "c"} == set(ElementTree.fromstring(report.plot(sizes, "M")).itertext()) & {"<a>", "b", "c"}
 
 
 @needs_llama_cpp
