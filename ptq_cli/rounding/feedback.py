@@ -18,6 +18,7 @@ from ptq_cli.rounding.batches import for_rows, in_order, times
 _COPIED_ROWS = 512
 # MKL factorizes a larger matrix in an order that depends on the number of threads.
 _CHOLESKY_PANEL = 128
+_SOLVED_PANEL = 256
 
 
 @dataclass(frozen=True)
@@ -76,12 +77,11 @@ class FactoredHessian:
 
     def carry(self, errors: Tensor) -> Tensor:
         """The weight errors, in the columns' own order, that feedback makes of rounding errors given in `order`."""
-        carried = torch.linalg.solve_triangular(self.feedback, errors, upper=False, unitriangular=True)
-        return torch.as_tensor(carried[self.order.argsort()])
+        return _substituted(self.feedback, errors, is_upper=False)[self.order.argsort()]
 
     def inverse_times(self, values: Tensor) -> Tensor:
         """Solves H x = `values`, for the damped H."""
-        half = torch.linalg.solve_triangular(self.feedback.T, values[self.order], upper=True, unitriangular=True)
+        half = _substituted(self.feedback.T, values[self.order], is_upper=True)
         return self.carry(half / self.pivots[self.order, None])
 
 
@@ -109,6 +109,20 @@ def spread_over(matrix: Tensor, scales: Scales, scheme: Scheme) -> Scales:
 
 def panels(stop: int, size: int, start: int = 0) -> Iterator[slice]:
     return (slice(first, min(first + size, stop)) for first in range(start, stop, size))
+
+
+def _substituted(triangle: Tensor, values: Tensor, is_upper: bool) -> Tensor:
+    """Solves with a unit triangle. On a CPU, products of panels are several times as fast as LAPACK's own loop."""
+    solved, runs = (
+        values.clone(memory_format=torch.contiguous_format),
+        list(panels(len(values), _SOLVED_PANEL if values.is_cpu else len(values))),
+    )
+    for run in runs[::-1] if is_upper else runs:
+        done = slice(run.stop, None) if is_upper else slice(run.start)
+        if len(solved[done]):
+            solved[run] -= times(triangle[run, done], solved[done])
+        solved[run] = torch.linalg.solve_triangular(triangle[run, run], solved[run], upper=is_upper, unitriangular=True)
+    return solved
 
 
 def _cholesky(matrix: Tensor) -> bool:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ptq_cli.base.arrays import Array, to_torch
+from ptq_cli.base.dtypes import LIMITS
 from ptq_cli.formats.quantized import Scales, converted, joined
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.rounding.feedback import FactoredHessian, Rounded, round_with_feedback, spread_over
@@ -16,6 +17,7 @@ from ptq_cli.rounding.methods import WeightSettings
 from ptq_cli.rounding.refine import descend
 from ptq_cli.rounding.refit_terms import refit_terms
 from ptq_cli.scales.choose import choose_scales, grid_of
+from ptq_cli.scales.one_pass import OnePass
 
 # A column's importance lies between its whole input (0) and what feedback leaves of that (1). Rows differ in which
 # serves them best.
@@ -58,9 +60,10 @@ def solve(
             best, lowest = rounded, costs
         del rounded
     grid = grid_of(settings, dtype, best.scales.outer) if fixed is None and may_move_scales(settings) else None
-    for _ in range(refinements):
+    for turn in range(refinements):
         best = descend(target, best, factored.hessian, backend, grid)
-        if scheme.has_terms and not settings.shaping.is_affine:
+        # A refit after the last of several descents would gain under 1%, for a fifth of the time.
+        if scheme.has_terms and not settings.shaping.is_affine and turn < max(refinements - 1, 1):
             best = refit_terms(target, best, factored.hessian)
     return best, starts[0][1]
 
@@ -95,7 +98,11 @@ def search_scales(
 ) -> tuple[Scales, int]:
     """`choose_scales` for a torch `target` [columns, rows]: its scales, and how many fell back to min-max."""
     weights = None if importance is None else placed(importance, backend)
-    scales, minmax_fallbacks = choose_scales(placed(target.T, backend), settings, dtype, backend, weights, outer)
+    matrix = placed(target.T, backend)
+    one_pass = OnePass.of(settings, dtype, len(target), backend, weights) if settings.scheme.has_terms else None
+    if one_pass and (found := one_pass.quantize(matrix, LIMITS["F32"].largest)):
+        return converted(found[0].scales, to_torch), 0
+    scales, minmax_fallbacks = choose_scales(matrix, settings, dtype, backend, weights, outer)
     return converted(scales, to_torch), minmax_fallbacks
 
 
