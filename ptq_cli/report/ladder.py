@@ -70,9 +70,9 @@ def plot(sizes: list[Size], title: str = "") -> str | None:
         return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(words)}</text>'
 
     parts = [f'<rect width="{_WIDTH}" height="{_HEIGHT}" fill="white"/>']
-    for power in range(bottom, top + 1):
-        parts.append(f'<path d="M{_LEFT} {down(power)}H{_RIGHT}" stroke="#ddd"/>')
-        parts.append(text(_LEFT - 8, down(power) + 4, f"{10.0**power:g}", "end"))
+    for decade in range(bottom, top + 1):
+        parts.append(f'<path d="M{_LEFT} {down(decade)}H{_RIGHT}" stroke="#ddd"/>')
+        parts.append(text(_LEFT - 8, down(decade) + 4, f"{10.0**decade:g}", "end"))
     for tick in (least + (most - least) * step // 4 for step in range(5)):
         parts.append(text(across(tick), _BOTTOM + 20, format_size(tick)))
     line = " ".join(f"{across(nbytes)},{down(power)}" for nbytes, power, _ in points)
