@@ -1,8 +1,11 @@
 """Small public models, by their Hugging Face ids."""
 
+import re
 from pathlib import Path
 
+import jiwer
 import pytest
+import soundfile
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -95,3 +98,15 @@ def test_an_embedding_model_encodes_by_the_printed_line(ptq):
     model = as_printed(ptq("quantize", name, "-o", "q").out)
     original = SentenceTransformer(str(open_checkpoint(name).folder))
     assert 0.999 < model.similarity(model.encode(TEXT), original.encode(TEXT)) < 1
+
+
+def test_whispers_word_error_rate_is_that_of_its_greedy_transcripts(ptq, tmp_path):
+    (audio := tmp_path / "audio").mkdir()
+    soundfile.write(audio / "a.wav", silence := torch.zeros(16_000).numpy(), 16_000)
+    (audio / "a.txt").write_text("Thank you, all.")
+    name = "openai/whisper-tiny"
+    assert ptq("quantize", name, "-o", "q").code == 0
+    (score,) = ptq("eval", "q", "--against", name, "--data", audio, "--json").json["scores"]
+    processor, model = transformers.AutoProcessor.from_pretrained("q"), ptq_cli.load("q", dtype=torch.float32)
+    heard = processor.decode(model.generate(**processor(silence, return_tensors="pt"))[0], skip_special_tokens=True)
+    assert score["result"] == pytest.approx(jiwer.wer("thank you all", re.sub(r"[^\w ]", "", heard.lower())), abs=1e-4)

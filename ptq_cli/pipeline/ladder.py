@@ -11,7 +11,6 @@ from typing import Any
 
 from ptq_cli.base.errors import CheckError, InputError, listing
 from ptq_cli.base.files import replace_file, sha256
-from ptq_cli.checkpoint.checkpoint import is_gguf
 from ptq_cli.checkpoint.companions import CARD
 from ptq_cli.checkpoint.file_names import first_file, projector_beside
 from ptq_cli.distributed.worker import Worker
@@ -37,7 +36,7 @@ def write_ladder(request: Request, given: str, recipe: Recipe, worker: Worker, q
     """
     source, delivery, world, progress = request.source, request.delivery, worker.world, worker.progress
     folder = request.output or Path(f"{source.name}-ladder")
-    if is_gguf(folder):
+    if target_of(folder).writes_file:
         raise InputError(f"Several schemes go into a folder, and {folder} is named like a file. Give a folder's name.")
     rungs, notes = rungs_of(request, recipe)
     inputs, before = inputs_key(request, recipe), world.broadcast(Ladder.read(folder) if world.is_leader else None)

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from ptq_cli.base.errors import listing
-from ptq_cli.base.files import replace_file
+from ptq_cli.base.files import file_size, replace_file, sha256
 from ptq_cli.base.version import __version__
 from ptq_cli.models.graph import expert_place
 from ptq_cli.plan.plan import Plan
@@ -18,6 +18,7 @@ from ptq_cli.release.manifest import (
     FORMAT_VERSION,
     CalibrationRecord,
     DistillationRecord,
+    FileRecord,
     KeptRecord,
     Manifest,
     QuantizedRecord,
@@ -57,6 +58,7 @@ def manifest_of(
         "recipe": portable_recipe(plan, calibration),
         "budget": plan.budget,
         "calibration": calibration,
+        **_matrix_keys(plan),
         "transforms": [*rotations, *(calibrated.transforms if calibrated else ())],
         "distillation": distillation,
         "kv_cache": calibrated.kv_cache if calibrated else {},
@@ -90,6 +92,13 @@ def recipe_text(plan: Plan, calibration: CalibrationRecord | None) -> str:
     keys = json.loads(json.dumps({key: value for key, value in recipe.items() if key != "gates"}))
     keys["rules"] = [{"match": rule["match"]} | rule for rule in keys["rules"]]
     return yaml.safe_dump(keys, sort_keys=False, default_flow_style=None, width=10_000)
+
+
+def _matrix_keys(plan: Plan) -> dict[str, FileRecord]:
+    if plan.recipe.importance_matrix is None:
+        return {}
+    path = Path(plan.recipe.importance_matrix).expanduser()
+    return {"importance_matrix": FileRecord(sha256=sha256(path), bytes=file_size(path))}
 
 
 def _thin_data_notes(plan: Plan, quantized: dict[str, QuantizedRecord]) -> list[str]:

@@ -373,7 +373,7 @@ SourceEntry = Annotated[
 class Manifest(GrownRecord):
     """What ptq did to a checkpoint."""
 
-    later_keys = ("distillation", "gguf", "quality", "output_ranges")
+    later_keys = ("distillation", "gguf", "quality", "output_ranges", "importance_matrix")
 
     format_version: Literal[1]
     ptq_version: str
@@ -383,6 +383,7 @@ class Manifest(GrownRecord):
     budget: BudgetRecord | None = Field(None, description="What the recipe's rules were chosen for.")
     source: SourceRecord
     calibration: CalibrationRecord | None
+    importance_matrix: FileRecord | None = Field(None, description="llama.cpp's, if it took the place of data.")
     transforms: list[TransformRecord] = []
     tuning: dict[str, TuningRecord] = Field(
         {}, description="By the block's module, in releases of ptq 0.1.0's method tune."

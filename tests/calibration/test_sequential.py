@@ -266,7 +266,11 @@ def test_layers_that_feedback_cannot_take_say_why(own):
             ("llama", {"method": name, "calibration": None}, "needs data")
             for name in ("gptq", "realign", "awq", "distill")
         ),
-        ("llama", {"method": "distill", "calibration": {"data": "self", "samples": 2}}, "2 samples are too few"),
+        (
+            "llama",
+            {"distillation": {"fresh": 1}, "calibration": {"data": "self", "samples": 1}},
+            "2 samples are too few",
+        ),
         ("llama", {"rules": [{"match": "*.q_proj", "method": "distill"}]}, "acts on the whole model"),
         ("resnet", {"method": "awq"}, "Equalization acts on linear layers"),
     ],

@@ -82,6 +82,14 @@ def test_more_workers_than_work(tmp_path, quantized):
     assert contents(tmp_path / "out") == contents(quantized(source))
 
 
+def test_workers_go_on_with_a_ladder_after_a_size_fails(tmp_path, tiny, calibration):
+    flags = ["--scheme", "w2a16,w8a16", "--calib", calibration["data"], "--samples", 8, "--self-written", 0]
+    command = "quantize", tiny(), *flags, "--min-sqnr", 25, "-o", tmp_path / "out", "--workers", 2
+    code, _, err = Forked(*PTQ, *command).finish()
+    assert code == 1 and "w2a16 min_sqnr failed" in err
+    assert [each.name for each in (tmp_path / "out").glob("tiny-*")] == ["tiny-w8a16"]
+
+
 def test_a_dry_run_plans_for_the_workers_that_it_does_not_start(ptq, tmp_path):
     source = save(tmp_path / "bare.safetensors", {"a.weight": randn(8, 8)})
     command = ["quantize", source, "--dry-run", "--max-memory", "200MB"]

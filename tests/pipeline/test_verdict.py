@@ -59,7 +59,7 @@ def test_a_gates_figure_is_that_of_eval_and_is_kept(ptq, tiny, tmp_path):
     ("flags", "advice"),
     [
         (["--max-kl", 0.001], "--effort best"),
-        (["--max-perplexity-increase", -90], "more bits"),
+        (["--max-perplexity-increase", -90], "the next size up"),
         (["--min-sqnr", 60], "smaller groups"),
         (["--max-size", "1KB"], "--fit"),
         (["--min-coverage", "99%", "--no-fallbacks"], "--quantize-head"),

@@ -1,5 +1,6 @@
 """The IQ1 to IQ3 types and llama.cpp's importance matrix, in whole files."""
 
+import hashlib
 import shutil
 
 import gguf
@@ -131,6 +132,7 @@ def test_with_the_same_matrix_no_tensor_loses_more_than_in_llama_quantize(talker
     costs = [weighted_errors(each, floats, matrix) for each in (ours, theirs)]
     assert len(costs[0]) == 8 and all(costs[0][name] < costs[1][name] for name in costs[0])
     assert (document["recipe"]["importance_matrix"], document["calibration"]) == ("imatrix.gguf", None)
+    assert document["importance_matrix"]["sha256"] == hashlib.sha256(matrix.read_bytes()).hexdigest()
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gemma2", "gpt_neox"])

@@ -90,3 +90,12 @@ def test_a_tower_takes_q8_0_when_asked_and_goes_with_its_file(talker, to_gguf, p
     assert not mmproj.exists()
     mmproj.write_text("the user's own")
     assert ptq("quantize", source, "-o", file, "--force").code == 2 and mmproj.read_text() == "the user's own"
+
+
+def test_a_ladder_has_one_mmproj(talker, ptq, tmp_path):
+    source = talker("idefics3", **MODELS_THAT_SEE["idefics3"])
+    for schemes in ("Q4_0,BF16", "Q4_0,Q8_0"):
+        assert ptq("quantize", source, "--name", "M", "--scheme", schemes, "--card", "-o", "out").code == 0
+    assert [each.name for each in (tmp_path / "out").glob("mmproj*")] == ["mmproj-M.gguf"]
+    assert "--mmproj mmproj-M.gguf" in (tmp_path / "out" / "README.md").read_text()
+    assert ptq("verify", "out/M-Q8_0.gguf").code == 0
