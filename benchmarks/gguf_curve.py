@@ -23,9 +23,11 @@ from ptq_cli.targets.gguf.float_file import write_float
 LENGTH = 512
 CODE = ("heapq", "shlex", "graphlib", "netrc", "fnmatch", "sched", "bisect", "glob", "queue", "textwrap", "csv", "ast")
 THEIRS, OURS, THEIRS_PLAIN, OURS_PLAIN = "llama-quantize with a matrix", "ptq", "llama-quantize", "ptq without data"
+OURS_MATRIX = "ptq with the same matrix"
 STYLES = {
     THEIRS: ("#333333", "-"),
     OURS: ("#0868ac", "-"),
+    OURS_MATRIX: ("#4eb3d3", "none"),
     THEIRS_PLAIN: ("#999999", "--"),
     OURS_PLAIN: ("#9ecae1", "--"),
 }
@@ -105,9 +107,9 @@ class Bench:
             lambda x: self.run(*command, x, size, self.arguments.threads, timed_as=f"llama-quantize -> {file.name}"),
         )
 
-    def plain(self, size: str) -> Path:
-        if not (file := self.work / f"ptq-{size}-plain.gguf").exists():
-            self.ptq(file, "--scheme", size)
+    def quick(self, size: str, matrix: Path | None) -> Path:
+        if not (file := self.work / f"ptq-{size}-{'matrix' if matrix else 'plain'}.gguf").exists():
+            self.ptq(file, "--scheme", size, *(["--calib", matrix] if matrix else []))
         return file
 
     def kl(self, file: Path, text: str) -> float:
@@ -153,6 +155,7 @@ def main() -> None:
     for flag in ("--calib", "--text", "--work"):
         parser.add_argument(flag, type=Path, required=True)
     parser.add_argument("--mixes", nargs="*", default=["Q4_K_M", "IQ2_M"], help="for both tools, with data")
+    parser.add_argument("--same-matrix", nargs="*", default=[], help="for ptq, with llama.cpp's matrix")
     parser.add_argument("--without-data", nargs="*", default=[], help="for both tools")
     parser.add_argument("--flags", default="", help="more of ptq's, as in --flags='--samples 32 --seq-len 512'")
     parser.add_argument("--windows", type=int, default=16)
@@ -165,7 +168,10 @@ def main() -> None:
     results = {
         OURS: [bench.measure(OURS, size, file) for size, file in zip(mixes, ours, strict=True)],
         THEIRS: [bench.measure(THEIRS, size, bench.theirs(size, bench.matrix(ours[0]))) for size in mixes],
-        OURS_PLAIN: [bench.measure(OURS_PLAIN, size, bench.plain(size)) for size in plain],
+        OURS_MATRIX: [
+            bench.measure(OURS_MATRIX, size, bench.quick(size, bench.matrix(ours[0]))) for size in arguments.same_matrix
+        ],
+        OURS_PLAIN: [bench.measure(OURS_PLAIN, size, bench.quick(size, None)) for size in plain],
         THEIRS_PLAIN: [bench.measure(THEIRS_PLAIN, size, bench.theirs(size, None)) for size in plain],
     }
     for what, seconds in map(json.loads, (arguments.work / "times.jsonl").read_text().splitlines()):
