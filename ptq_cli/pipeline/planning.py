@@ -24,12 +24,16 @@ _OWN_TO_A_WORKER: dict[str, set[str] | bool] = {
     "gates": True,
     "gguf_template": True,
 }
+_NEAR_LOSSLESS_BITS = 8
+_NO_FEEDBACK = "Error feedback has little to gain at 8 bits, so it is skipped. --method realign asks for it."
 
 
 def plan_job(request: Request, recipe: Recipe, worker: Worker) -> "Job | Budgeted":
     """Makes the plan, checks the destination and reads the data. A budget still has to be asked for its job."""
     source, code, world, target = request.source, request.code, worker.world, target_named(recipe.target)
     plan = None if target.leaves_open(recipe) else make_plan(source, recipe, code, target)
+    if plan and _gains_too_little_from_feedback(plan, recipe):
+        plan = make_plan(source, Recipe(**recipe.given() | {"method": "mse"}), code, target).noting(_NO_FEEDBACK)
     named = plan.recipe if plan else recipe
     folder = request.output or default_output(source.name, _label(named), named)
     if recipe.gguf_template and not target_of(folder).writes_file:
@@ -67,6 +71,13 @@ def with_matrix_apart(recipe: Recipe) -> Recipe:
     if recipe.importance_matrix and (recipe.has_data or recipe.transforms):
         raise InputError("An importance matrix goes with neither calibration data nor transforms. Remove one of them.")
     return recipe
+
+
+def _gains_too_little_from_feedback(plan: Plan, given: Recipe) -> bool:
+    """Whether it is a GGUF file of so many bits that nearest rounding will do, and the user has asked for no more."""
+    asked = {"method", "effort", "rounding", "distillation", "rules"} & given.given().keys()
+    bits, weights = sum(each.layout.bits for each in plan.layers), sum(each.tensor.size for each in plan.layers)
+    return plan.target.writes_file and given.has_data and not asked and bits >= _NEAR_LOSSLESS_BITS * weights
 
 
 def _label(recipe: Recipe) -> str:

@@ -177,3 +177,14 @@ def test_a_wide_name_keeps_its_embeddings_and_head_in_q8_0_under_a_budget(run, c
     found = tensors_in(file := tmp_path / "l.gguf")
     assert found["token_embd.weight"][0] == found["output.weight"][0] == "Q8_0"
     assert fields_in(file)["general.file_type"] == 15 and np.isfinite(found["output.weight"][1]).all()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "flags", "method"),
+    [("Q8_0", (), "mse"), ("Q8_0", ("--method", "realign"), "realign"), ("Q6_K", (), "realign")],
+)
+def test_a_file_of_8_bits_skips_feedback_unless_it_is_asked_for(run, calib, tmp_path, scheme, flags, method):
+    notes = run(f"{scheme},BF16", *calib, *flags, "--json").json["notes"]
+    manifest = read_json(tmp_path / "out" / f"M-{scheme}.gguf.ptq_manifest.json")
+    assert manifest["recipe"]["method"] == method and manifest["quality"]["basis"] == "held-back samples"
+    assert any("skipped" in each for each in notes) == (method == "mse")
