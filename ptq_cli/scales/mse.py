@@ -35,7 +35,7 @@ def symmetric_rounds(grid: Grid, width: int, norm: float, candidates: int, weigh
     if candidates == 1:
         return []
     if weighing == "none" and grid.signed and grid.steps == 15 and width <= _SMALL_GROUP and norm >= 3:
-        # A high norm clips little of a small group. More candidates, or the other sign, do not lower KL.
+        # A high norm clips little of a small group, so more candidates and the other sign gain little.
         return [_spread_around_one(*_SMALL_GROUP_SPAN, max(2, candidates // 4))]
     signs = [1.0, -1.0] if grid.signed else [1.0]
     factors = _factors(grid, width, norm, max(2, candidates // len(signs)))
