@@ -1,19 +1,19 @@
 """The checks of a GGUF file, ptq's or another tool's."""
 
 import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from ptq_cli.base.errors import InputError, MachineError, listing
+from ptq_cli.base.errors import CheckError, InputError, MachineError, listing
 from ptq_cli.base.progress import Progress
 from ptq_cli.checkpoint.file_names import first_file
 from ptq_cli.formats.encode import row_energy
 from ptq_cli.release.figures import figure, sqnr_db
 from ptq_cli.release.reader import NewerFormatError
 from ptq_cli.targets.gguf.pair import GgufPair
+from ptq_cli.targets.gguf.programs import output_of
 from ptq_cli.targets.gguf.reader import GgufFile
 from ptq_cli.targets.gguf.release import GgufRelease, open_gguf, slices_of
 from ptq_cli.verification.against import misstatement, ruin
@@ -113,8 +113,9 @@ def _source_checks(release: GgufRelease, pair: GgufPair, progress: Progress) -> 
 
 def _run_check(path: Path) -> Check:
     prompt = ["-p", "The lighthouse keeper climbed the stairs and", "-no-cnv"]
-    command = [_PROGRAM, "-m", str(path.absolute()), *prompt, "-n", "8", "-c", "64", "--temp", "0", "--no-warmup"]
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
-    causes = [line.strip() for line in done.stderr.splitlines() if "error" in line.lower() or "ASSERT" in line]
-    problems = [f"llama.cpp fails on it ({causes[0] if causes else f'exit {done.returncode}'})."]
-    return judged("run", problems if done.returncode else [], "llama.cpp loads it and generates.")
+    problems = []
+    try:
+        output_of(_PROGRAM, "-m", path.absolute(), *prompt, "-n", 8, "-c", 64, "--temp", 0, "--no-warmup")
+    except CheckError as error:
+        problems.append(str(error))
+    return judged("run", problems, "llama.cpp loads it and generates.")

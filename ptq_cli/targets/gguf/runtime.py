@@ -25,13 +25,14 @@ from ptq_cli.data.samples import Batch, Dataset, Sample
 from ptq_cli.evaluation.runtime import Runtime, Scorer
 from ptq_cli.release.figures import figure
 from ptq_cli.targets.gguf.float_file import write_float
+from ptq_cli.targets.gguf.programs import output_of
 from ptq_cli.targets.gguf.reader import read_gguf
 
 PROGRAM = "llama-perplexity"
 _FEWEST_TOKENS, _FEWEST_SCORED = 32, 128
 # Its file of log-probabilities keeps those within this of the highest, in 16 bits.
 _RANGE, _HIGHEST_CODE = 16, 65535
-_TRIES = 40
+_LAST_FIGURE = "Same top p:"
 _BYTES_AT_ONCE = 1 << 31
 _FIGURES = {
     "kl": r"Mean +KLD: +(\S+)",
@@ -45,20 +46,10 @@ _Run = tuple[int, dict[str, float]]
 """A count of predictions, and their figures."""
 
 
-def _output_of(*command: object) -> str:
-    done = subprocess.run(
-        list(map(str, command)), stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-    )
-    if done.returncode:
-        causes = [line.strip() for line in done.stderr.splitlines() if re.search("(?i)error|assert", line)]
-        raise CheckError(f"llama.cpp fails on the file ({causes[0] if causes else f'exit {done.returncode}'}).")
-    return done.stdout + done.stderr
-
-
 class LlamaCpp(Runtime):
     @cached_property
     def title(self) -> str:
-        build = re.search(r"version: \d+ \((\w+)\)", _output_of(PROGRAM, "--version"))
+        build = re.search(r"version: \d+ \((\w+)\)", output_of(PROGRAM, "--version"))
         return f"llama.cpp {build[1]}" if build else "llama.cpp"
 
     def cannot_run(self, dataset: Dataset, reader: Reader) -> str | None:
@@ -141,9 +132,8 @@ class _Perplexity(Scorer):
                 self._file.seek(0)
                 shutil.copyfileobj(self._file, file)
             flags = ["-c", length, "-b", length, "-t", runtime.threads, "--no-warmup", "--kl-divergence-base", base]
-            # Its log loses the last lines if it exits at once, as it does with a tiny model.
-            logs = (_output_of(PROGRAM, "-m", runtime.path, "--kl-divergence", *flags) for _ in range(_TRIES))
-            if (log := next((each for each in logs if "Same top p:" in each), None)) is None:
+            log = output_of(PROGRAM, "-m", runtime.path, "--kl-divergence", *flags, ending=_LAST_FIGURE)
+            if _LAST_FIGURE not in log:
                 raise MachineError(f"{PROGRAM} printed no figures. --target ptq measures without it.")
         found = {
             key: float(match[1]) if (match := re.search(form, log)) else math.nan for key, form in _FIGURES.items()
