@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Literal, Self, TypeAlias
+from typing import Annotated, Self, TypeAlias
 
 from pydantic import Field
 
@@ -14,9 +14,6 @@ from ptq_cli.scales.grid import Grid
 
 # One entry per block, as [B, 1]: a threshold for magnitudes, a range (low, high), or finished scales.
 Choice: TypeAlias = Array | tuple[Array, Array] | Scales
-
-# Where the columns' importance comes from. Only a measured one is worth a wider search.
-Weighing: TypeAlias = Literal["none", "guessed", "measured"]
 
 # Options that several strategies take.
 Norm = Annotated[float, Field(gt=0, le=16)]
@@ -47,8 +44,9 @@ class Blocks:
         return cls(values, low.clip(None, 0)[:, None], high.clip(0, None)[:, None], grid, backend, importance, channels)
 
     @property
-    def weighing(self) -> Weighing:
-        return weighing_of(self.importance, self.is_guess)
+    def is_measured(self) -> bool:
+        """Only an importance from data is worth a wider search."""
+        return self.importance is not None and not self.is_guess
 
     @property
     def width(self) -> int:
@@ -84,10 +82,6 @@ class Blocks:
 
     def best(self, candidates: Scales, norm: float) -> Scales:
         return least(candidates, self.errors(candidates, norm))
-
-
-def weighing_of(importance: Array | None, is_guess: bool) -> Weighing:
-    return "none" if importance is None else "guessed" if is_guess else "measured"
 
 
 def least(candidates: Scales, errors: Array) -> Scales:

@@ -6,12 +6,11 @@ import numpy as np
 
 from ptq_cli.base.arrays import namespace
 from ptq_cli.formats.quantized import Scales, joined
-from ptq_cli.scales.blocks import Blocks, Candidates, Norm, Weighing
+from ptq_cli.scales.blocks import Blocks, Candidates, Norm
 from ptq_cli.scales.grid import Grid
 
 _COARSE_SPACING = 1.025
 _REFINEMENTS = 8
-_SMALL_GROUP, _SMALL_GROUP_SPAN = 128, (0.9, 1.16)
 
 
 def mse(blocks: Blocks, *, norm: Norm = 3.0, candidates: Candidates = 32) -> Scales:
@@ -25,21 +24,18 @@ def mse(blocks: Blocks, *, norm: Norm = 3.0, candidates: Candidates = 32) -> Sca
     if (near := grid.neighbours(start.values)) is not None:
         return blocks.best(Scales(near), norm)
     best = start
-    for factors in symmetric_rounds(grid, blocks.width, norm, candidates, blocks.weighing):
+    for factors in symmetric_rounds(grid, blocks.width, norm, candidates, blocks.is_measured):
         best = blocks.best(Scales(grid.multiples(best.values, factors)), norm)
     return best
 
 
-def symmetric_rounds(grid: Grid, width: int, norm: float, candidates: int, weighing: Weighing) -> list[np.ndarray]:
+def symmetric_rounds(grid: Grid, width: int, norm: float, candidates: int, is_measured: bool) -> list[np.ndarray]:
     """For each round of the search, the factors to try on the best scale so far, which is at first min-max's."""
     if candidates == 1:
         return []
-    if weighing == "none" and grid.signed and grid.steps == 15 and width <= _SMALL_GROUP and norm >= 3:
-        # A high norm clips little of a small group, so more candidates and the other sign gain little.
-        return [_spread_around_one(*_SMALL_GROUP_SPAN, max(2, candidates // 4))]
     signs = [1.0, -1.0] if grid.signed else [1.0]
     factors = _factors(grid, width, norm, max(2, candidates // len(signs)))
-    first = np.outer(signs, _with_smaller(factors) if weighing == "measured" else factors).ravel()
+    first = np.outer(signs, _with_smaller(factors) if is_measured else factors).ravel()
     spacing = _spacing(factors)
     return [first, _between(spacing)] if spacing > _COARSE_SPACING else [first]
 

@@ -15,7 +15,6 @@ from ptq_cli.formats.scale_formats.base import SMALLEST_SCALE
 from ptq_cli.kernel import _native
 from ptq_cli.kernel.backend import Backend
 from ptq_cli.kernel.cpu import CpuBackend, native_rows
-from ptq_cli.scales.blocks import Weighing, weighing_of
 from ptq_cli.scales.choose import ScaleSettings, choose_scales, grid_of
 from ptq_cli.scales.grid import Shaping
 from ptq_cli.scales.mse import symmetric_rounds
@@ -87,13 +86,13 @@ class OnePass:
         return choose_scales(rows, self.settings, self.dtype, self.backend, self.importance, is_guess=self.is_guess)[0]
 
     @property
-    def _weighing(self) -> Weighing:
-        return weighing_of(self.importance, self.is_guess)
+    def _is_measured(self) -> bool:
+        return self.importance is not None and not self.is_guess
 
     def _float_scales(self, shape: tuple[int, int], limit: float, arguments: dict[str, Any]) -> Scales | None:
         scheme, limits, options = self.settings.scheme, LIMITS[self.dtype], self.settings.strategy.options
         grid, width = grid_of(self.settings, self.dtype, None), scheme.block.size(shape)[1]
-        rounds = symmetric_rounds(grid, width, options["norm"], options["candidates"], self._weighing)
+        rounds = symmetric_rounds(grid, width, options["norm"], options["candidates"], self._is_measured)
         least, most = (math.prod(float(end(abs(each))) for each in rounds) for end in (np.min, np.max))
         scales = np.empty(scheme.block.count(shape), np.float32)
         is_done = _native.quantize_rows(
@@ -109,7 +108,7 @@ class OnePass:
         return Scales(scales) if is_done else None
 
     def _terms(self, kind: BlockType, shape: tuple[int, int], limit: float, arguments: dict[str, Any]) -> Scales | None:
-        trials = trials_for(kind, self.settings.strategy.options["candidates"], self._weighing == "measured")
+        trials = trials_for(kind, self.settings.strategy.options["candidates"], self._is_measured)
         terms = np.empty((shape[0], shape[1] // kind.size, kind.kinds, 1 + kind.groups), np.float32)
         is_done = _native.quantize_term_rows(
             **arguments,

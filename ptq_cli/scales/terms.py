@@ -38,7 +38,7 @@ _MIN_MAX = replace(_NEAREST, factors=(1.0,))
 
 def searched_terms(groups: Blocks, kind: BlockType, *, norm: float, candidates: int) -> Array:
     """The terms [blocks, kinds, 1 + groups] with the least sum of |error|^norm, searched from min-max on."""
-    trials = trials_for(kind, candidates, groups.weighing == "measured")
+    trials = trials_for(kind, candidates, groups.is_measured)
     xp, scales = namespace(groups.low), groups.grid.covering(groups.low, groups.high)
     terms, errors = _best_terms(groups, kind, scales, -groups.low, trials, norm)
     # Where one group dwarfs another, its peak is most of the error, and the search may have stepped past it.

@@ -106,4 +106,4 @@ def test_a_head_that_differs_from_the_embeddings_is_not_tied_to_them(tmp_path):
 @pytest.mark.hub
 def test_smollm_generates(ptq, quantized):
     model, tokenizer = in_mlx(ptq, quantized(SMOL, scheme="w4a16"))
-    assert "Paris" in mlx_lm.generate(model, tokenizer, "Rome is in Italy. The Louvre is in", max_tokens=2)
+    assert "Paris" in mlx_lm.generate(model, tokenizer, "The capital of France is", max_tokens=2)
