@@ -1,4 +1,4 @@
-"""A language model writes calibration text: running text from random words, and chats from its template."""
+"""A language model writes calibration text: running text from random words, chats from its template, and code."""
 
 import contextlib
 import hashlib
@@ -35,6 +35,7 @@ _SAMPLES_AT_ONCE, _GPU_BYTES_PER_BATCH = 64, 40_000_000_000
 _CACHE_BYTES, _BYTES_PER_LOGIT = 2_000_000_000, 20
 _COMMON_TOKENS = 20_000
 _PLACEHOLDER = "ptq0placeholder"
+_CODE_OPENINGS = ("def", "#include <", "class", "function", "import", "public class", "def", "fn")
 
 
 @dataclass(frozen=True)
@@ -111,15 +112,18 @@ class SelfGeneratedSamples:
         return cache_folder() / f"text-{key[:24]}.safetensors"
 
     def _openings(self) -> list[list[int]]:
-        """The first tokens of each sample. Every other one opens a user's turn, if the model has a chat template."""
+        """The first tokens of each sample: in turn a word, a user's turn if there is a chat template, and code."""
         tokenizer, config = self.reader.tokenizer, self.reader.text_config
         before = [] if getattr(config, "bos_token_id", None) is None else tokenizer("").input_ids[:1]
         pool = range(min(config.vocab_size, len(tokenizer), _COMMON_TOKENS))
         words = [token for token in pool if tokenizer.decode([token]).strip().isalpha()] or list(pool)
         texts = [[*before, word] for word in random.Random(self.seed).choices(words, k=self.count)]
-        turn = _user_turn(tokenizer)
-        has_room = 0 < len(turn) <= self.seq_len // 2 and max(turn) < config.vocab_size
-        return [turn if is_chat else text for text, is_chat in zip(texts, cycle((False, has_room)))]
+        turn, codes = _user_turn(tokenizer), tokenizer(list(_CODE_OPENINGS), add_special_tokens=False).input_ids
+        others = cycle(each for code in codes for each in ([], turn, [*before, *code]))
+        return [
+            other if 0 < len(other) <= self.seq_len // 2 and max(other) < config.vocab_size else text
+            for text, other in zip(texts, others, strict=False)
+        ]
 
 
 def _cached(path: Path) -> Tensor | None:

@@ -34,9 +34,9 @@ def test_it_is_mixed_in_by_default_and_the_plan_and_the_manifest_say_so(ptq, cac
     assert (document["calibration"]["samples"], document["calibration"]["self_written"]["tokens"]) == (8, 4 * 32)
     assert positions(document) == {12 * 32}
     (file,) = cache.iterdir()
-    first = transformers.AutoTokenizer.from_pretrained(tiny()).batch_decode(load_file(file)["input_ids"][:, :1])
-    assert first[1::2] == ["user"] * 2
-    assert "user" not in first[::2]
+    tokenizer, written = transformers.AutoTokenizer.from_pretrained(tiny()), load_file(file)["input_ids"]
+    assert [each == "user" for each in tokenizer.batch_decode(written[:, :1])] == [False, True, False, False]
+    assert written[2, : len(code := tokenizer("def").input_ids)].tolist() == code
 
 
 def test_a_recipe_turns_it_off_and_other_data_and_models_have_none(tmp_path, cache, tiny, quantized, text):
