@@ -58,8 +58,16 @@ class Allocator:
     mix: str | None = None
 
     @classmethod
-    def of(cls, source: Checkpoint, requested: Recipe, code: ModelCode, shard_bytes: int, target: Rules) -> "Allocator":
-        """Refuses a budget that cannot be met, before any slow step."""
+    def of(
+        cls,
+        source: Checkpoint,
+        requested: Recipe,
+        code: ModelCode,
+        shard_bytes: int,
+        target: Rules,
+        mix: str | None = None,
+    ) -> "Allocator":
+        """Refuses a budget that cannot be met, before any slow step. It may be the size of a `mix`."""
         budget = requested.budget or BudgetKeys()
         if (budget.bits_per_weight is None) == (budget.fit is None) and not requested.searches_size:
             raise InputError("A budget is either --bits-per-weight or --fit. Give exactly one of them.")
@@ -77,9 +85,11 @@ class Allocator:
         menus, ruled = options_for(draft, requested, budget)
         if not menus:
             raise InputError("The recipe's rules match every layer, so the budget has nothing to choose. Remove some.")
-        allocator = cls(source, code, shard_bytes, budget, keys, draft, menus, ruled, draft.equal_ties())
+        allocator = cls(source, code, shard_bytes, budget, keys, draft, menus, ruled, draft.equal_ties(), mix=mix)
         if (least := allocator._least) > allocator._limit and not requested.searches_size:
             smallest = f"the smallest size that this recipe can reach, {allocator._worded(least)}"
+            if mix:
+                raise InputError(f"{mix}'s size is below {smallest}. Ignore or widen fewer layers, or give --fit.")
             raise InputError(f"The budget is below {smallest}. {target.budget_advice(draft)}")
         return allocator
 

@@ -164,6 +164,7 @@ def test_a_failed_gate_leaves_no_file(ptq, talker, tmp_path):
         ({"rules": [{"match": "*", "scheme": "Q4_K_M"}]}, "Name one type, such as Q4_K"),
         ({"ignore": ["*.experts.0.w1"]}, "as one tensor, of one type"),
         ({"budget": {"fit": 1000}}, "below the smallest size"),
+        ({"scheme": "Q2_K", "ignore": ["*.experts.*"], "calibration": {"data": "self"}}, "Q2_K's size is below"),
         ({"kv_cache": "fp8"}, "no place for kv_cache"),
     ],
     ids=str,

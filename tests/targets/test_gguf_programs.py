@@ -1,4 +1,3 @@
-
 import pytest
 
 from ptq_cli.base.errors import CheckError

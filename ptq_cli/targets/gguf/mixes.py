@@ -46,7 +46,7 @@ def plan_mix(
             tables = [Option({"scheme": "q8-0"}, [each]) for each in theirs.values() if each.role.kind in TOKEN_TABLES]
             keys["rules"] = [*rules_for(tables), *keys.get("rules", ())]
         within = Recipe(**keys, budget=budget | {"fit": size})
-        return replace(Allocator.of(source, within, code, shard_bytes, draft.target), mix=mix)
+        return Allocator.of(source, within, code, shard_bytes, draft.target, mix)
     if uneven := [name for name, layer in theirs.items() if layer.shape[1] % 256]:
         plan = plan.noting(
             f"Blocks of 256 do not divide the rows of {len(uneven)} layers, which take types with blocks of 32."
