@@ -16,14 +16,21 @@ _DAMPING, _DAMPING_PER_CHANNEL_AND_POSITION = 0.1, 3.0
 # Of the mean diagonal, for a channel that no gradient reached.
 _FLOOR = 1e-4
 _LEAST_EMPHASIS, _MOST_EMPHASIS = 0.01, 30.0
+# A norm of so many medians is no chance. The limit keeps an attention sink from owning the Hessian's trace.
+_BEYOND_CHANCE, _MOST_FOR_A_SINK = 8, 2000.0
 
 
 def token_weights(squared_norms: Tensor) -> Tensor:
-    """A weight for each position of a batch. One random gradient is a noisy measure, so it counts by its root."""
+    """A weight for each position of a batch. One random gradient is a noisy measure, so it counts by its root.
+
+    An attention sink counts by the square: every position reads its key and its value, in any text.
+    """
     norms = squared_norms.sqrt()
     # A classifier's last block has gradients at one position only.
-    typical = torch.maximum(norms.median(), norms.mean() / _MOST_EMPHASIS).clamp(min=1e-30)
-    return (norms / typical).clamp(_LEAST_EMPHASIS, _MOST_EMPHASIS)
+    median, floor = norms.median(), norms.mean() / _MOST_EMPHASIS
+    ratios = norms / torch.maximum(median, floor).clamp(min=1e-30)
+    as_sinks = (ratios.square() / _BEYOND_CHANCE).clamp(max=_MOST_FOR_A_SINK) * (median > floor)
+    return torch.maximum(ratios.clamp(_LEAST_EMPHASIS, _MOST_EMPHASIS), as_sinks)
 
 
 @dataclass(frozen=True)

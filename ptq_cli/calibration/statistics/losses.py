@@ -1,13 +1,14 @@
 """What a rounded layer adds to the end loss, from a few of its inputs and the Hessian of its outputs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ptq_cli.distributed.process_group import ProcessGroup
-from ptq_cli.rounding.batches import times
+from ptq_cli.kernel.products import LEAST_SIDE, integer_products
 
 _POSITIONS_PER_BATCH = 24
 
@@ -34,10 +35,19 @@ class LossEstimate:
     def loss(self, name: str, errors: Tensor, output_hessians: Sequence[Tensor], world: ProcessGroup) -> float | None:
         """For weight `errors` [columns, rows]. All workers must call it."""
         parts = []
-        for inputs, weights in self._batches if output_hessians else ():
-            tiles = times(inputs.float(), errors).split([len(each) for each in output_hessians], dim=1)
-            costs = sum((times(x, hessian) * x).sum(dim=1) for x, hessian in zip(tiles, output_hessians, strict=True))
-            parts.append(float(torch.as_tensor(costs).cpu().double() @ weights[name]))
+        if self._batches and output_hessians:
+            to_outputs, hessians = _product_with(errors), list(map(_product_with, output_hessians))
+            for inputs, weights in self._batches:
+                tiles = to_outputs(inputs.float()).split([len(each) for each in output_hessians], dim=1)
+                costs = sum((hessian(x) * x).sum(dim=1) for x, hessian in zip(tiles, hessians, strict=True))
+                parts.append(float(torch.as_tensor(costs).cpu().double() @ weights[name]))
         sums, counts = zip(*world.all_gather((parts, self._positions)), strict=True)
         total = math.fsum(part for each in sums for part in each) / (2 * errors.shape[1] * sum(counts) or 1)
         return float(f"{total:.3g}") if any(sums) and math.isfinite(total) else None
+
+
+def _product_with(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    """For many products with a few rows each, for which a float product would arrange `matrix` again and again."""
+    if matrix.is_cpu and min(matrix.shape) >= LEAST_SIDE and (products := integer_products()):
+        return partial(products.linear, weight=products.pack(matrix.T))
+    return partial(torch.mm, mat2=matrix)
