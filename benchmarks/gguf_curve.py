@@ -89,10 +89,11 @@ class Bench:
         return files
 
     def matrix(self, ours: Path) -> Path:
-        """From as many tokens as ptq took for that file, its self-written ones included."""
+        """By default from as many tokens as ptq took for that file, its self-written ones included."""
         record = json.loads(ours.with_name(f"{ours.name}.ptq_manifest.json").read_text())["calibration"]
         tokens = record["tokens_used"] + (record.get("self_written") or {"tokens": 0})["tokens"]
-        flags = ["-m", self.source, "-f", self.arguments.calib, "--chunks", -(-tokens // LENGTH), "--no-ppl"]
+        windows = self.arguments.matrix_windows or -(-tokens // LENGTH)
+        flags = ["-m", self.source, "-f", self.arguments.calib, "--chunks", windows, "--no-ppl"]
         command = ["llama-imatrix", *flags, "--process-output", *self.reading, "-o"]
         return made(self.work / "imatrix.gguf", lambda path: self.run(*command, path, timed_as="llama-imatrix"))
 
@@ -158,7 +159,8 @@ def main() -> None:
     parser.add_argument("--same-matrix", nargs="*", default=[], help="for ptq, with llama.cpp's matrix")
     parser.add_argument("--without-data", nargs="*", default=[], help="for both tools")
     parser.add_argument("--flags", default="", help="more of ptq's, as in --flags='--samples 32 --seq-len 512'")
-    parser.add_argument("--windows", type=int, default=16)
+    parser.add_argument("--windows", type=int, default=16, help="to score")
+    parser.add_argument("--matrix-windows", type=int, help="for llama.cpp's matrix, if not as many as ptq takes in all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()

@@ -13,6 +13,8 @@ from ptq_cli.rounding.feedback import Rounded, panels
 from ptq_cli.scales.terms import offset_multipliers, rounded_factors, scale_multipliers
 
 Storable = Callable[[Tensor], Tensor]
+# A row's rounding noise grows with it.
+_MOST_GROWTH = 1.125
 
 
 def refit_terms(target: Tensor, rounded: Rounded, hessian: Tensor) -> Rounded:
@@ -41,6 +43,18 @@ def refit_terms(target: Tensor, rounded: Rounded, hessian: Tensor) -> Rounded:
     if not kind.has_offsets:
         return replace(rounded, scales=scales)
     return Rounded(scheme, levels - _zero_points(scales, kind.group), scales)
+
+
+def undo_shrinkage(target: Tensor, rounded: Rounded, hessian: Tensor) -> Rounded:
+    """Scales each row up until its output's error is uncorrelated with the target's output.
+
+    Least squares shrinks a coarsely rounded row. Unlike noise, that error has the same sign in every layer.
+    """
+    assert rounded.scales.terms is not None
+    slopes, terms = times(hessian, target), rounded.scales.terms.clone()
+    growth = (slopes * target).sum(dim=0) / (slopes * rounded.restored()).sum(dim=0)
+    terms[..., 0] = rounded_factors(terms[..., 0] * growth.nan_to_num(1, 1, 1).clamp(1, _MOST_GROWTH)[:, None, None])
+    return replace(rounded, scales=Scales.of_terms(terms, rounded.scheme.element))
 
 
 def _zero_points(scales: Scales, group: int) -> Tensor:

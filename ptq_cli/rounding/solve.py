@@ -15,7 +15,7 @@ from ptq_cli.rounding.feedback import FactoredHessian, Rounded, round_with_feedb
 from ptq_cli.rounding.groups import round_to_vectors
 from ptq_cli.rounding.methods import WeightSettings
 from ptq_cli.rounding.refine import descend
-from ptq_cli.rounding.refit_terms import refit_terms
+from ptq_cli.rounding.refit_terms import refit_terms, undo_shrinkage
 from ptq_cli.scales.choose import choose_scales, grid_of
 from ptq_cli.scales.one_pass import OnePass
 
@@ -41,7 +41,9 @@ def solve(
     scheme, refinements = settings.scheme, settings.rounding.refinements or 0
     if scheme.codebook_type:
         best = round_to_vectors(target, scheme, factored, backend)
-        return refit_terms(target, best, factored.hessian) if refinements else best, [0] * matrices
+        if refinements:
+            best = undo_shrinkage(target, refit_terms(target, best, factored.hessian), factored.hessian)
+        return best, [0] * matrices
     search = partial(search_scales, settings=settings, dtype=dtype, backend=backend, outer=outer)
     starts: list[tuple[Scales, list[int]]] = [] if fixed is None else [(fixed, [0])]
     for blend in _BLENDS[: 0 if starts else len(_BLENDS) if refinements >= len(_BLENDS) else 1]:

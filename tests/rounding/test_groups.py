@@ -16,7 +16,7 @@ from ptq_cli.kernel.cpu import CpuBackend, cpu_bodies
 from ptq_cli.kernel.reference import TorchBackend
 from ptq_cli.rounding.feedback import FactoredHessian, Rounded
 from ptq_cli.rounding.groups import round_to_vectors
-from ptq_cli.rounding.refit_terms import refit_terms
+from ptq_cli.rounding.refit_terms import refit_terms, undo_shrinkage
 from ptq_cli.scales.codebooks import nearest_vectors
 
 BACKEND, TARGET = CpuBackend(cpu_bodies()[0]), 0.02 * randn(512, 20)
@@ -51,6 +51,19 @@ def test_importance_then_feedback_then_a_refit_each_lower_the_cost(name):
     assert refitted < swept < 0.5 * weighed < 0.48 * plain
     for each in steps:
         np.testing.assert_array_equal(decoded_by_gguf(TARGET, each), each.restored().T)
+
+
+@pytest.mark.parametrize("name", ["IQ2_XXS", "IQ2_S", "IQ3_XXS"])
+def test_a_rows_output_is_not_left_shrunk(name):
+    scheme, hessian = named_scheme(name), torch.eye(512)
+    target = TARGET * (torch.arange(20) > 0)
+    shrunk = refit_terms(target, nearest(target, scheme), hessian)
+    grown = undo_shrinkage(target, shrunk, hessian)
+    before, after = ((each.restored() * target).sum(0)[1:] / target.square().sum(0)[1:] for each in (shrunk, grown))
+    assert before.max() < 0.98
+    torch.testing.assert_close(after, (1.125 * before).clamp(max=1), atol=1e-3, rtol=0)
+    assert grown.restored()[:, 0].abs().max() < 1e-5
+    np.testing.assert_array_equal(decoded_by_gguf(target, grown), grown.restored().T)
 
 
 @each_type
