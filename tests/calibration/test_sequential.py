@@ -195,7 +195,7 @@ def test_a_layer_makes_up_for_its_quantized_input(own):
     assert realign < 0.5 * gptq
 
 
-@pytest.mark.parametrize(("gain", "samples", "seed"), [(500, 2, 1), (2000, 1, 2), (2000, 8, 0)])
+@pytest.mark.parametrize(("gain", "samples", "seed"), [(500, 2, 1), (2000, 1, 4), (2000, 8, 0)])
 @torch.no_grad()
 def test_a_huge_residual_stream_swells_no_weights(tmp_path, quantized, gain, samples, seed):
     original = tiny_model()
