@@ -56,11 +56,11 @@ def find_teacher(key: str, device: str) -> Teacher | None:
 
 
 def keep_teacher(key: str, teacher: Teacher, progress: Progress) -> None:
-    """It takes the place of the one that was kept before, since it can be as large as the model."""
+    """One with output Hessians takes the place of all that were kept before, since it can be as large as the model."""
     path = _path(key)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        for old in path.parent.glob("teacher-*"):
+        for old in path.parent.glob("teacher-*") if teacher.costs else [path]:
             old.unlink(missing_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, prefix="teacher-") as file, tempfile.TemporaryFile() as index:
             _Writer(index, file).dump(replace(teacher, sensitivities={}))

@@ -72,6 +72,11 @@ def test_sizes_share_one_pass_and_one_card_and_equal_their_own_runs(run, calib, 
         assert ptq_cli.verify(out / f"M-{name}.gguf")["passed"]
 
 
+def test_a_size_without_feedback_leaves_the_others_pass_in_the_cache(run, calib, passes):
+    assert (run("Q4_0,Q8_0", *calib).code, len(passes)) == (0, 2)
+    assert (run("Q4_0,Q5_0", *calib).code, len(passes)) == (0, 2)
+
+
 def test_a_killed_ladder_resumes(run, calib, passes, tmp_path, monkeypatch):
     add, entries = Journal.add, []
 
