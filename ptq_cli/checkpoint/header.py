@@ -19,15 +19,19 @@ from ptq_cli.formats.layout import Slot
 PICKLE_ADVICE = "ptq never unpickles, since a pickle can run code. Convert it to safetensors first."
 
 _PIECE = 1 << 20
+# What people get in place of any binary file.
+NOT_FETCHED = (
+    (b"version https://git-lfs", "a Git LFS pointer. Run `git lfs pull` to fetch the real file."),
+    (b"\x1f\x8b", "a gzip archive. Unpack it first."),
+    (b"<", "an HTML or XML page, perhaps from a failed download. Download it again."),
+)
 _SIGNATURES = (
+    *NOT_FETCHED,
     (b"PK\x03\x04", f"a zip archive, such as a PyTorch pickle checkpoint. {PICKLE_ADVICE}"),
     *((bytes([0x80, protocol]), f"a pickle. {PICKLE_ADVICE}") for protocol in range(2, 6)),
-    (b"version https://git-lfs", "a Git LFS pointer. Run `git lfs pull` to fetch the real file."),
     (b"GGUF", "a GGUF file. Give the model's safetensors checkpoint instead."),
     (b"\x89HDF", "an HDF5 (Keras) file. Convert it to safetensors first."),
     (b"\x93NUMPY", "a NumPy array. Convert it to safetensors first."),
-    (b"\x1f\x8b", "a gzip archive. Unpack it first."),
-    (b"<", "an HTML or XML page, perhaps from a failed download. Download it again."),
     (b"{", "JSON text. Give the .safetensors file, its index or the model's folder."),
 )
 

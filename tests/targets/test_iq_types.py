@@ -167,3 +167,6 @@ def test_a_matrix_of_another_model_is_refused(talker, matrix_of, to_gguf, quanti
     for file in (matrix, shutil.copy(source.with_suffix(".gguf"), tmp_path / "model.gguf")):
         with pytest.raises(InputError, match="no importance matrix"):
             to_gguf(source, scheme="Q4_K_M", calibration={"data": str(file)})
+    matrix.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(InputError, match="Git LFS pointer"):
+        to_gguf(source, scheme="Q4_K_M", calibration={"data": str(matrix)})

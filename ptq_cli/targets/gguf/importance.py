@@ -10,6 +10,7 @@ from ptq_cli.base.dtypes import widen
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.base.files import reading
 from ptq_cli.checkpoint.checkpoint import Checkpoint
+from ptq_cli.checkpoint.header import NOT_FETCHED
 from ptq_cli.targets.gguf.layout import GgufLayout
 from ptq_cli.targets.gguf.mix_types import block_of
 from ptq_cli.targets.gguf.reader import read_gguf
@@ -66,6 +67,8 @@ def _in_older_form(path: Path) -> dict[str, np.ndarray]:
             name, calls, count = file.read(number()).decode(), number(), number()
             means[name] = np.frombuffer(file.read(4 * count), "<f4", count) / np.float32(calls or 1)
     except (struct.error, ValueError) as error:
+        if kinds := [kind for signature, kind in NOT_FETCHED if file.getvalue().lstrip().startswith(signature)]:
+            raise InputError(f"{path} is no importance matrix: it seems to be {kinds[0]}") from error
         raise InputError(f"{path} is no importance matrix, or is truncated. Download or make it again.") from error
     return means
 
