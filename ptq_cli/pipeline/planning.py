@@ -76,8 +76,8 @@ def with_matrix_apart(recipe: Recipe) -> Recipe:
 def _gains_too_little_from_feedback(plan: Plan, given: Recipe) -> bool:
     """Whether it is a GGUF file of so many bits that nearest rounding will do, and the user has asked for no more."""
     asked = {"method", "effort", "rounding", "distillation", "rules"} & given.given().keys()
-    bits, weights = sum(each.layout.bits for each in plan.layers), sum(each.tensor.size for each in plan.layers)
-    return plan.target.writes_file and given.has_data and not asked and bits >= _NEAR_LOSSLESS_BITS * weights
+    is_fine = all(each.layout.bits >= _NEAR_LOSSLESS_BITS * each.tensor.size for each in plan.layers)
+    return plan.target.writes_file and given.has_data and not asked and is_fine
 
 
 def _label(recipe: Recipe) -> str:

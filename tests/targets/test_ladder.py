@@ -77,6 +77,12 @@ def test_a_size_without_feedback_leaves_the_others_pass_in_the_cache(run, calib,
     assert (run("Q4_0,Q5_0", *calib).code, len(passes)) == (0, 2)
 
 
+def test_a_few_layers_of_fewer_bits_keep_feedback_on(ptq, talker, calib):
+    source = talker(hidden_size=288, intermediate_size=256, num_hidden_layers=1)  # Q6_K fits down_proj alone
+    plan = ptq("quantize", source, "--scheme", "Q6_K", *calib, "--dry-run", "--json", "-o", "m.gguf").json
+    assert plan["summary"]["bits_per_weight"] > 8 and plan["recipe"]["method"] == "realign"
+
+
 def test_a_killed_ladder_resumes(run, calib, passes, tmp_path, monkeypatch):
     add, entries = Journal.add, []
 
