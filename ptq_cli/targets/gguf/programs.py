@@ -1,7 +1,7 @@
 """Running llama.cpp's programs.
 
-A thread writes their log, and loses the last lines if the program exits first (llama.cpp's issue 22142). So a run
-that lacks the line that matters is repeated.
+A thread writes their log, and loses the last lines if the program exits first. So a run that lacks the line
+that matters is repeated.
 """
 
 import re
