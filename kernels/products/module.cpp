@@ -16,6 +16,12 @@ namespace {
 using Codes = nb::ndarray<nb::c_contig, nb::device::cpu>;
 using Heads = nb::ndarray<float, nb::ndim<4>, nb::c_contig, nb::device::cpu>;
 using Vector = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Cached = nb::ndarray<nb::ro, nb::ndim<3>, nb::device::cpu>;
+using Matrices = nb::ndarray<float, nb::ndim<3>, nb::device::cpu>;
+
+struct alignas(64) Row {
+  float values[kQueries];
+};
 
 const Body& body_named([[maybe_unused]] const std::string& name) {
 #ifdef PTQ_X86_64
@@ -26,12 +32,14 @@ const Body& body_named([[maybe_unused]] const std::string& name) {
 }
 
 Packed packed_in(const Codes& codes, const Vector& scales) {
-  return {codes.data(), scales.data(), codes.shape(1), codes.ndim() == 4, codes.itemsize() == 1};
+  const bool is_mixed = codes.shape(codes.ndim() - 1) == 4;
+  return {codes.data(), scales.data(), codes.shape(1), codes.ndim() == 4, codes.itemsize() == 1, is_mixed};
 }
 
-void pack(const std::string& name, const nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>& lines,
+void pack(const std::string& name, const nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>& lines,
           const Vector& factors, const Codes& codes, const Vector& scales, size_t threads) {
   const Source source{lines.data(),
+                      lines.itemsize() == 2,
                       lines.shape(0),
                       lines.shape(1),
                       static_cast<size_t>(lines.stride(0)),
@@ -39,7 +47,8 @@ void pack(const std::string& name, const nb::ndarray<const float, nb::ndim<2>, n
                       factors.is_valid() ? factors.data() : nullptr};
   const Packed packed = packed_in(codes, scales);
   const Body& body = body_named(name);
-  const size_t count = scales.shape(0), share = std::clamp<size_t>(count / (2 * threads * kPanel), 1, 16) * kPanel;
+  constexpr size_t kLeast = 4 * kPanel;
+  const size_t count = scales.shape(0), share = std::clamp<size_t>(count / (2 * threads * kLeast), 1, 4) * kLeast;
   nb::gil_scoped_release unlocked;
   ptq::share_among_team(count, share, threads, [&](size_t first, size_t last) { body.pack(source, packed, first, last); });
 }
@@ -48,7 +57,7 @@ void multiply(const std::string& name, const Codes& left, const Vector& left_sca
               const Vector& right_scales, const nb::ndarray<nb::ndim<2>, nb::c_contig, nb::device::cpu>& out,
               size_t first_row, size_t first_column, bool is_lower, size_t threads) {
   const Product job{packed_in(left, left_scales), packed_in(right, right_scales), first_row, out.shape(0),
-                    first_column,                 out.shape(1),                   out.data(), out.itemsize() == 8,
+                    first_column,                 out.shape(1),                   out.data(), out.itemsize(),
                     is_lower};
   const Body& body = body_named(name);
   const size_t down = (job.rows + kTileRows - 1) / kTileRows, across = (job.columns + kTileColumns - 1) / kTileColumns;
@@ -69,9 +78,6 @@ template <class Run>
 void for_each_head(const Attention& job, const Heads& queries, size_t threads, Run run) {
   nb::gil_scoped_release unlocked;
   ptq::share_among_team(queries.shape(0) * queries.shape(1), 1, threads, [&](size_t head, size_t) {
-    struct alignas(64) Row {
-      float values[kQueries];
-    };
     std::vector<Row> scratch(job.width + 2 * job.keys);
     run(head, scratch.data()->values);
   });
@@ -94,13 +100,55 @@ void attend_back(const std::string& name, const Heads& queries, const Heads& key
   for_each_head(job, queries, threads, [&](size_t head, float* scratch) { body.attend_back(job, of, head, scratch); });
 }
 
+void decode(const std::string& name, const Heads& queries, const Cached& keys, const Cached& values, const Heads& outputs,
+            float scale, size_t threads) {
+  const Decoding job{queries.data(),   keys.data(),   values.data(), outputs.data(),
+                     queries.shape(2), keys.shape(1), keys.shape(2), static_cast<size_t>(keys.stride(0)),
+                     scale,            keys.itemsize() == 2};
+  const Body& body = body_named(name);
+  nb::gil_scoped_release unlocked;
+  ptq::share_among_team(keys.shape(0), 4, threads, [&](size_t first, size_t last) {
+    std::vector<Row> scratch(job.width + job.group * (job.keys / kQueries + 1));
+    for (size_t head = first; head < last; ++head) body.decode(job, head, scratch.data()->values);
+  });
+}
+
+Matrix matrix_in(const Matrices& all, size_t number) {
+  return {all.data() + number * all.stride(0), all.shape(1), all.shape(2), static_cast<size_t>(all.stride(1)),
+          static_cast<size_t>(all.stride(2))};
+}
+
+void multiply_floats(const std::string& name, const Matrices& left, const Matrices& right, const Matrices& out, size_t threads) {
+  const Body& body = body_named(name);
+  const size_t down = (out.shape(1) + kFloatRows - 1) / kFloatRows, across = (out.shape(2) + kFloatColumns - 1) / kFloatColumns;
+  nb::gil_scoped_release unlocked;
+  ptq::share_among_team(out.shape(0) * down * across, 1, threads, [&](size_t tile, size_t) {
+    const size_t number = tile / (down * across), row = tile / across % down * kFloatRows;
+    body.multiply_floats(matrix_in(left, number), matrix_in(right, number), matrix_in(out, number), row, tile % across * kFloatColumns);
+  });
+}
+
+void substitute(const std::string& name, const Matrices& triangle, bool is_upper, const Matrices& values, size_t threads) {
+  static_assert(kFloatColumns == kQueries);
+  const Body& body = body_named(name);
+  nb::gil_scoped_release unlocked;
+  ptq::share_among_team(values.shape(2), kFloatColumns, threads, [&](size_t column, size_t) {
+    std::vector<Row> scratch(values.shape(1));
+    body.substitute(matrix_in(triangle, 0), is_upper, matrix_in(values, 0), column, scratch.data()->values);
+  });
+}
+
 }  // namespace
 
 NB_MODULE(_products, module) {
   module.attr("PANEL") = kPanel;
+  module.attr("MIXED") = kMixed;
   module.attr("QUERIES") = kQueries;
   module.def("attend", &attend);
   module.def("attend_back", &attend_back);
+  module.def("decode", &decode);
+  module.def("multiply_floats", &multiply_floats);
+  module.def("substitute", &substitute);
   module.def("pack", &pack, "body"_a, "lines"_a.noconvert(), "factors"_a.none(), "codes"_a.noconvert(),
              "scales"_a.noconvert(), "threads"_a);
   module.def("multiply", &multiply, "body"_a, "left"_a, "left_scales"_a, "right"_a, "right_scales"_a,

@@ -8,7 +8,7 @@ import torch
 from ptq_cli.base.devices import torch_threads
 from ptq_cli.calibration.data import CalibrationData
 from ptq_cli.distributed.worker import Worker
-from ptq_cli.kernel.products import float_product
+from ptq_cli.kernel.floats import float_product
 from ptq_cli.models.graph import expert_place
 from ptq_cli.models.products import integer_products_for
 from ptq_cli.plan.plan import Layer

@@ -56,7 +56,8 @@ class SelfGeneratedSamples:
     @property
     def model_bytes(self) -> int:
         model = self.reader.model
-        narrowed = list(large_linears(model)) if integer_products_for(self.device, self.dtype) else []
+        products = integer_products_for(self.device, self.dtype, may_be_coarse=True)
+        narrowed = list(large_linears(model)) if products else []
         others = {weight for each in set(model.modules()).difference(narrowed) for weight in each.parameters(False)}
         return sum(each.weight.numel() for each in narrowed) + self.dtype.itemsize * sum(map(Tensor.numel, others))
 

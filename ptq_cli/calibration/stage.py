@@ -28,6 +28,9 @@ from ptq_cli.rounding.slabs import Problem
 from ptq_cli.rounding.solve import placed
 from ptq_cli.scales.choose import split_scales
 
+# Beside a residual, the sums are of whole outputs and not of their errors, so their noise would outweigh a fine grid's.
+_MOST_BITS_FOR_COARSE_TARGETS = 4
+
 
 @dataclass(frozen=True)
 class Solution:
@@ -69,7 +72,8 @@ class Stage:
         self._keys = layers[0].settings.rounding
         self._weight = torch.cat([matrix_of(modules[layer.name]) for layer in layers])
         dtype = modules[layers[0].name].get_parameter("weight").dtype
-        self._main, self._held_back = Moments(self._weight, dtype), Moments(self._weight, dtype)
+        is_coarse = not has_residual or layers[0].scheme.element.bits <= _MOST_BITS_FOR_COARSE_TARGETS
+        self._main, self._held_back = (Moments(self._weight, dtype, may_be_coarse=is_coarse) for _ in range(2))
         self._estimate = LossEstimate()
 
     def add(self, batch: Batch, stop: Stop, inputs: Tensor, original: Tensor | None, held_back_share: float) -> None:

@@ -92,7 +92,7 @@ def run_teacher(
     weights = replace(weights_of(checkpoint), read=lambda name: to_torch(source.read(name)))
     stream = StreamedModel(checkpoint, data.code, weights)
     stream.prepare(device, compute_dtype(checkpoint, device))
-    stream.multiply_in_integers()
+    stream.multiply_in_integers(may_be_coarse=True)
     step = -(-data.replayed_tokens // _TOKENS_FOR_SENSITIVITIES)
     sampled = [each for each in batches if each.number % step == 0]
     replay = BackwardReplay(stream, batches if costs_of else sampled, worker.activation_bytes, world)

@@ -89,7 +89,7 @@ class Runner:
         if scorer and self.references is not None:
             self.references[key] = scorer
         original.stand_ins = tables_of(original, self.device, _likely_ids(data))
-        original.prepare(self.device, torch.float32)
+        original.prepare_exact(self.device)
         deferred = DeferredLogits(original) if outcome.predicts_inputs(data) else None
         with hooked(deferred.hooks() if deferred else ()):
             replay = Replay([original], data.batches(), self.activation_bytes)
@@ -143,7 +143,7 @@ class Runner:
         shared = {name: each for name, each in original.stand_ins.items() if candidate.is_unchanged(name)}
         quantized.stand_ins = own | shared
         for stream in (original, quantized):
-            stream.prepare(self.device, torch.float32)
+            stream.prepare_exact(self.device)
 
 
 def _likely_ids(data: Dataset) -> torch.Tensor:

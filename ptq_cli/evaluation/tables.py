@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ptq_cli.kernel.products import float_product
+from ptq_cli.kernel.floats import float_product
 from ptq_cli.models.streamed import StreamedModel
 
 # Constant, since the last bits of a product can depend on how it is divided.

@@ -3,14 +3,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+MIXED: int
 PANEL: int
 QUERIES: int
 
 def attend(body: str, *arguments: NDArray[np.float32] | float) -> None: ...
 def attend_back(body: str, *arguments: NDArray[np.float32] | float) -> None: ...
+def decode(body: str, *arguments: NDArray[Any] | float) -> None: ...
+def multiply_floats(body: str, *arguments: NDArray[np.float32] | int) -> None: ...
+def substitute(body: str, *arguments: NDArray[np.float32] | int) -> None: ...
 def pack(
     body: str,
-    lines: NDArray[np.float32],
+    lines: NDArray[Any],
     factors: NDArray[np.float32] | None,
     codes: NDArray[Any],
     scales: NDArray[np.float32],
@@ -18,7 +22,7 @@ def pack(
 ) -> None: ...
 def multiply(
     body: str,
-    left: NDArray[np.int16],
+    left: NDArray[Any],
     left_scales: NDArray[np.float32],
     right: NDArray[Any],
     right_scales: NDArray[np.float32],

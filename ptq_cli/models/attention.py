@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from ptq_cli.base.devices import deterministic, has_amx
+from ptq_cli.kernel.attention import attend, can_attend
+from ptq_cli.kernel.products import integer_products
 
 _QUERIES_AT_ONCE = 128
 # A backward pass keeps every score.
@@ -27,7 +29,7 @@ def quick_attention(
     if device != "cpu":
         return _DeterministicAttention() if torch.is_grad_enabled() and not is_writing else deterministic("warn")
     is_emulated = dtype == torch.bfloat16 and not has_amx()
-    return _TiledAttention() if is_writing or is_emulated else contextlib.nullcontext()
+    return _CpuAttention() if is_writing or is_emulated else contextlib.nullcontext()
 
 
 class _DeterministicAttention(TorchFunctionMode):
@@ -53,11 +55,16 @@ class _DeterministicAttention(TorchFunctionMode):
             return watched(function(*args, **kwargs), "error")
 
 
-class _TiledAttention(TorchFunctionMode):
+class _CpuAttention(TorchFunctionMode):
+    """Native where a SIMD body takes the shapes, and else in tiles."""
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is scaled_dot_product_attention and len(args) == 3 and _is_plain(*args, **kwargs):
-            return _attend(*args, scale=kwargs.get("scale"), is_causal=kwargs.get("is_causal", False))
+            options = {"scale": kwargs.get("scale"), "is_causal": kwargs.get("is_causal", False)}
+            if (products := integer_products()) and can_attend(*args, **kwargs):
+                return attend(products.body, *args, **options)
+            return _attend(*args, **options)
         return function(*args, **kwargs)
 
 

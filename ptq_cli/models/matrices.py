@@ -30,13 +30,13 @@ def as_weight(matrix: Tensor, module: nn.Module) -> Tensor:
 
 
 def rows_of(inputs: Tensor, module: nn.Module) -> Tensor:
-    """The module's `inputs` as a float32 matrix, [positions, inputs]. A convolution's are unfolded into patches."""
+    """The module's `inputs` as a matrix, [positions, inputs]. A convolution's are unfolded into patches."""
     if not isinstance(module, CONVOLUTIONS):
-        return inputs.reshape(-1, inputs.shape[-1]).float()
+        return inputs.reshape(-1, inputs.shape[-1])
     rank = len(module.kernel_size)
     padding = list(module._reversed_padding_repeated_twice)
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(module.kernel_size, module.dilation, strict=True)]
-    patches = inputs.float().reshape(-1, *inputs.shape[-rank - 1 :])
+    patches = inputs.reshape(-1, *inputs.shape[-rank - 1 :])
     patches = nn.functional.pad(patches, padding, "constant" if module.padding_mode == "zeros" else module.padding_mode)
     for axis, (span, stride, dilation) in enumerate(zip(spans, module.stride, module.dilation, strict=True), start=2):
         if (short := span - patches.shape[axis]) > 0:  # a subclass may do its own padding

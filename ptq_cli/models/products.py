@@ -1,4 +1,4 @@
-"""A float32 model's linear layers, multiplied in integers on a CPU where that is faster."""
+"""A model's linear layers, on a CPU's fastest products."""
 
 import weakref
 from collections.abc import Iterator
@@ -10,21 +10,42 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from ptq_cli.base.devices import has_amx
 from ptq_cli.kernel.attention import attend, can_attend
-from ptq_cli.kernel.products import LEAST_SIDE, IntegerProducts, Packed, integer_products
+from ptq_cli.kernel.floats import float_product
+from ptq_cli.kernel.products import LEAST_SIDE, ByteProducts, IntegerProducts, Packed, byte_products, integer_products
+
+# Of the gain on random inputs. Below it terms cancel, and above it an offset dwarfs the rest. Either way the error of
+# bytes would drown what matters, as it does in Pythia's attention.
+_GAINS_FOR_BYTES = 0.35, 4.0
+_TRIED_POSITIONS = 16
 
 
-def integer_products_for(device: str, dtype: torch.dtype) -> IntegerProducts | None:
-    return integer_products() if device == "cpu" and dtype == torch.float32 else None
+def integer_products_for(device: str, dtype: torch.dtype, *, may_be_coarse: bool = False) -> IntegerProducts | None:
+    """Those that are faster than products in `dtype`. With `may_be_coarse`, an error of a hundredth does no harm."""
+    if device != "cpu" or (dtype == torch.bfloat16 and has_amx()):
+        return None
+    # 16-bit integers are only as fast as bf16.
+    return (may_be_coarse and byte_products()) or (integer_products() if dtype == torch.float32 else None)
+
+
+class FloatLinears(TorchFunctionMode):
+    """In this context, large float32 layers take `float_product`, which has no gradient."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is linear and not kwargs and type(args[1]) is nn.Parameter and _suits(args[1], args[0]):
+            rows = float_product(args[0].reshape(-1, args[0].shape[-1]), args[1].T)
+            return _with_bias(rows.view(*args[0].shape[:-1], len(args[1])), *args[2:])
+        return function(*args, **kwargs or {})
 
 
 class IntegerLinears(TorchFunctionMode):
-    """In this context, products with a constant matrix take 16-bit integers, and attention is native."""
+    """In this context, products with a constant matrix take integers, and attention is native."""
 
     def __init__(self, products: IntegerProducts) -> None:
         super().__init__()
         self._products = products
-        self._packed: weakref.WeakKeyDictionary[Any, dict[object, Packed]] = weakref.WeakKeyDictionary()
+        self._packed: weakref.WeakKeyDictionary[Any, dict[object, Any]] = weakref.WeakKeyDictionary()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is linear and not kwargs and _suits(args[1], args[0]):
@@ -38,10 +59,30 @@ class IntegerLinears(TorchFunctionMode):
 
     def multiply(self, inputs: Tensor, weight: Tensor) -> Tensor:
         """A weight is rounded once, and its codes go when its memory does."""
-        known = self._packed.setdefault(weight.untyped_storage(), {})
-        if (key := (weight.data_ptr(), weight.shape, weight.stride(), weight._version)) not in known:
-            known[key] = self._products.pack(weight)
-        return self._products.linear(inputs, known[key])
+        products, by_view = self._products, self._packed.setdefault(weight.untyped_storage(), {})
+        known = by_view.setdefault((weight.data_ptr(), weight.shape, weight.stride(), weight._version), {})
+
+        def product(each: IntegerProducts) -> Tensor:
+            if each not in known:
+                known[each] = each.pack(weight)
+            return each.linear(inputs, known[each])
+
+        outputs = product(products)
+        if isinstance(products, ByteProducts):
+            if "norm" not in known:
+                known["norm"] = float(torch.linalg.vector_norm(weight)) / weight.shape[1] ** 0.5
+            least, most = (each * known["norm"] for each in _GAINS_FOR_BYTES)
+            if not least <= _median_gain(inputs, outputs) <= most:
+                return product(IntegerProducts(products.body))
+        return outputs
+
+
+def _median_gain(inputs: Tensor, outputs: Tensor) -> float:
+    """An output's norm over its input's, at a few positions."""
+    # An odd stride does not keep landing on the same position of each sample.
+    step = inputs.shape[:-1].numel() // _TRIED_POSITIONS | 1
+    before, after = (torch.linalg.vector_norm(x.reshape(-1, x.shape[-1])[::step], dim=1) for x in (inputs, outputs))
+    return float((after / before).nanmedian())
 
 
 class _Linear(torch.autograd.Function):
@@ -57,7 +98,7 @@ class _Linear(torch.autograd.Function):
 
 
 class Int8Weight(nn.Parameter):
-    """Stands for a linear layer's weight in a quarter of its memory. Any other use of it gets the rounded values."""
+    """Stands for a linear layer's weight in a byte for each value. Any other use of it gets the rounded values."""
 
     products: IntegerProducts
     packed: Packed
@@ -71,12 +112,14 @@ class Int8Weight(nn.Parameter):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            if function is linear and not kwargs and isinstance(args[1], cls) and args[0].dtype == torch.float32:
+            if function is linear and not kwargs and isinstance(args[1], cls) and args[0].dtype == args[1].dtype:
                 return _with_bias(args[1].products.linear(args[0], args[1].packed), *args[2:])
             is_property = function.__name__ == "__get__"
             if is_property and not isinstance(found := function(*args), Tensor):
                 return found
-            args, kwargs = tree_map_only(cls, lambda each: each.packed.values(), (args, kwargs or {}))
+            args, kwargs = tree_map_only(
+                cls, lambda each: each.products.values(each.packed).to(each.dtype), (args, kwargs or {})
+            )
             return function(*args, **kwargs)
 
 
@@ -91,7 +134,7 @@ def narrow_to_int8(part: nn.Module, products: IntegerProducts) -> None:
 
 
 def _suits(weight: Tensor, inputs: Tensor) -> bool:
-    is_plain = all(each.is_cpu and each.dtype == torch.float32 for each in (weight, inputs))
+    is_plain = weight.is_cpu and weight.dtype == inputs.dtype and weight.dtype in (torch.float32, torch.bfloat16)
     return is_plain and weight.ndim == 2 and min(weight.shape) >= LEAST_SIDE and not weight.requires_grad
 
 

@@ -25,7 +25,7 @@ from ptq_cli.models.attention import quick_attention
 from ptq_cli.models.code import ModelCode
 from ptq_cli.models.experts import separate_experts
 from ptq_cli.models.graph import module_of
-from ptq_cli.models.products import IntegerLinears, integer_products_for, narrow_to_int8
+from ptq_cli.models.products import FloatLinears, IntegerLinears, integer_products_for, large_linears, narrow_to_int8
 from ptq_cli.models.spill import Spill
 from ptq_cli.models.uploads import Uploads
 
@@ -157,14 +157,20 @@ class StreamedModel:
         with blaming("The model's forward pass"), quick_attention(self.device, self.dtype), self._linears:
             yield
 
-    def multiply_in_integers(self) -> None:
-        """Trades the last digits of a prepared float32 model's linear layers for speed, where a CPU gains by it."""
-        if products := integer_products_for(self.device, self.dtype):
+    def prepare_exact(self, device: str) -> None:
+        """`prepare` for measuring: in float32, with all of its digits and no gradients."""
+        self.prepare(device, torch.float32)
+        if device == "cpu" and any(large_linears(self.model)):
+            self._linears = FloatLinears()
+
+    def multiply_in_integers(self, *, may_be_coarse: bool = False) -> None:
+        """Trades the last digits of a prepared model's linear layers for speed, where a CPU gains by it."""
+        if products := integer_products_for(self.device, self.dtype, may_be_coarse=may_be_coarse):
             self._linears = IntegerLinears(products)
 
     def whole(self) -> nn.Module:
         """The prepared model with all of its blocks loaded, and in 8 bits where `integer_products_for` has any."""
-        products = integer_products_for(self.device, self.dtype)
+        products = integer_products_for(self.device, self.dtype, may_be_coarse=True)
         for part in (*self.blocks, self.model):
             if part in self.blocks and self.is_streamed(part):
                 self._load(list(part.modules()))

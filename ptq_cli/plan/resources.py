@@ -29,6 +29,8 @@ _BATCH_TOKENS, _BATCH_COPIES, _LOGIT_COPIES = 1024, 6, 4
 _GRAPH_COPIES, _PER_FACTOR = 2, 40
 _JUDGED_POSITIONS = 256
 _PER_STORED_STATE = 1.125
+# Integer products hold a weight once for each direction.
+_PER_PACKED_WEIGHT = 2
 _TABLES = ("embedding", "head", *TOKEN_TABLES)
 # Only a run that is this far short is refused, since an estimate may be too high.
 _SURELY_SHORT = 0.6
@@ -134,6 +136,13 @@ def end_loss_disk_bytes(plan: Plan, tokens: int, itemsize: int) -> int:
     return int(tokens * hidden_width(plan) * per_channel) + hessians
 
 
+def originals_disk_bytes(plan: Plan, tokens: int, itemsize: int) -> int:
+    """Of what a block's layers aim at, for every block: two inputs, and two sums with the residual in float32."""
+    return (
+        2 * len({block_of(layer.name) for layer in plan.layers}) * tokens * hidden_width(plan) * (itemsize + _FLOAT32)
+    )
+
+
 def _costed_heights(layers: list[Layer]) -> Iterable[int]:
     heights: dict[str, int] = {}
     for layer in layers:
@@ -220,6 +229,7 @@ def _calibration_bytes(plan: Plan, load: Workload) -> tuple[int, int]:
     held += _BATCH_TOKENS * _BATCH_COPIES * _FLOAT32 * widest
     logits = _BATCH_TOKENS * _FLOAT32 * _vocabulary(plan)
     backward = sum(tensor.size for tensor in _tables(plan)) * load.itemsize + block
+    backward += backward // load.itemsize * _PER_PACKED_WEIGHT
     if plan.costed_layers or plan.is_draft:
         coupled = plan.end_loss_layers
         first = _costed_heights([each for each in coupled if block_of(each.name) == block_of(coupled[0].name)])

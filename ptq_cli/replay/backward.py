@@ -226,7 +226,7 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, outputs: Tensor, anchor: Tensor, observe: Callable[[Tensor], None]) -> Tensor:
         context.observe = observe
-        return outputs.clone()
+        return outputs.data  # as it is, autograd would forbid changing it in place
 
     @staticmethod
     def backward(context: Any, gradients: Tensor) -> tuple[Tensor | None, ...]:

@@ -6,7 +6,7 @@ What belongs to their inputs, such as a Hessian, then has a first axis with an e
 import torch
 from torch import Tensor
 
-from ptq_cli.kernel.products import float_product
+from ptq_cli.kernel.floats import float_product
 
 
 def times(factors: Tensor, values: Tensor) -> Tensor:

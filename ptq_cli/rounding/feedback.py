@@ -13,6 +13,7 @@ from torch import Tensor
 from ptq_cli.formats.quantized import Scales
 from ptq_cli.formats.schemes import Scheme
 from ptq_cli.kernel.backend import Backend
+from ptq_cli.kernel.floats import substitute
 from ptq_cli.rounding.batches import for_rows, in_order, times
 
 _COPIED_ROWS = 512
@@ -121,7 +122,7 @@ def _substituted(triangle: Tensor, values: Tensor, is_upper: bool) -> Tensor:
         done = slice(run.stop, None) if is_upper else slice(run.start)
         if len(solved[done]):
             solved[run] -= times(triangle[run, done], solved[done])
-        solved[run] = torch.linalg.solve_triangular(triangle[run, run], solved[run], upper=is_upper, unitriangular=True)
+        substitute(triangle[run, run], solved[run], is_upper=is_upper)
     return solved
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ptq_cli.formats.quantized import joined
-from ptq_cli.kernel.products import float_product
+from ptq_cli.kernel.floats import float_product
 from ptq_cli.rounding.batches import by_matrix, side_by_side
 from ptq_cli.rounding.feedback import FactoredHessian, Rounded, panels
 

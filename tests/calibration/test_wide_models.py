@@ -7,12 +7,13 @@ import torch
 from support import TOKENS, load_in_transformers, mean_kl, randn, relative_error, save, tiny_model, words
 
 import ptq_cli
-from ptq_cli.kernel.products import IntegerProducts, product_bodies
-from ptq_cli.models.products import Int8Weight, IntegerLinears, narrow_to_int8
+from ptq_cli.kernel.products import ByteProducts, IntegerProducts, product_bodies
+from ptq_cli.models.products import FloatLinears, Int8Weight, IntegerLinears, narrow_to_int8
 from ptq_cli.models.rounded_storage import store_hessian, store_hidden_state
 from ptq_cli.models.spill import Scratch
 
 PRODUCTS = IntegerProducts(product_bodies()[0])
+BYTES = ByteProducts("avx512_vnni" if "avx512_vnni" in product_bodies() else "portable")
 WIDE = {"hidden_size": 256, "intermediate_size": 320, "head_dim": 64}
 
 
@@ -20,15 +21,17 @@ WIDE = {"hidden_size": 256, "intermediate_size": 320, "head_dim": 64}
 def multiplying(monkeypatch):
     """Sets the products that calibration takes, whichever this processor would choose."""
 
-    def choose(products):
+    def choose(products, coarse):
         for module in ("models.products", "calibration.statistics.sums"):
             monkeypatch.setattr(f"ptq_cli.{module}.integer_products", lambda: products)
+            monkeypatch.setattr(f"ptq_cli.{module}.byte_products", lambda: coarse)
 
     return choose
 
 
 @pytest.mark.parametrize(("family", "settings"), [("llama", WIDE), ("gpt2", {"n_embd": 256})])
-def test_a_model_gives_its_outputs_and_gradients_in_integers(family, settings):
+@pytest.mark.parametrize(("products", "least", "most"), [(PRODUCTS, 1e-5, 3e-4), (BYTES, 3e-4, 3e-3)])
+def test_a_model_gives_its_outputs_and_gradients_in_integers(family, settings, products, least, most):
     model = tiny_model(family, **settings).eval().requires_grad_(False)
     embedded = randn(2, 40, 256).requires_grad_()
 
@@ -36,9 +39,30 @@ def test_a_model_gives_its_outputs_and_gradients_in_integers(family, settings):
         logits = model(inputs_embeds=embedded, use_cache=False).logits
         return logits.detach(), *torch.autograd.grad(logits, embedded, randn(*logits.shape))
 
-    with IntegerLinears(PRODUCTS):
+    with IntegerLinears(products):
         found = run()
-    assert all(1e-5 < relative_error(ours, theirs) < 3e-3 for ours, theirs in zip(found, run(), strict=True))
+    errors = list(map(relative_error, found, run()))
+    assert least < min(errors) and max(errors) < most
+
+
+@pytest.mark.parametrize("case", ["terms cancel", "an offset dwarfs the rest"])
+def test_a_product_that_bytes_would_drown_takes_16_bits(case):
+    weight, inputs = randn(256, 256), randn(40, 256, seed=1) + 20
+    weight = weight - weight.mean(dim=1, keepdim=True) if case == "terms cancel" else weight + 1
+
+    def error(outputs):
+        return relative_error(outputs - outputs.mean(dim=0), (inputs - inputs.mean(dim=0)) @ weight.T)
+
+    with IntegerLinears(BYTES):
+        found = torch.nn.functional.linear(inputs, weight)
+    assert error(found) < 0.01 and error(BYTES.linear(inputs, BYTES.pack(weight))) > 0.05
+
+
+def test_measuring_keeps_all_digits_of_float32():
+    layer, inputs = torch.nn.Linear(300, 260).requires_grad_(False), randn(90, 2, 300).transpose(0, 1)
+    with FloatLinears():
+        found, of_none = layer(inputs), layer(inputs[:0])
+    assert relative_error(found, layer.double()(inputs.double())) < 1e-6 and of_none.shape == (0, 90, 260)
 
 
 def test_a_weight_that_changes_is_rounded_again():
@@ -53,33 +77,36 @@ def test_a_weight_that_changes_is_rounded_again():
             assert relative_error(layer(inputs), inputs @ layer.weight.T + layer.bias) < 1e-3
 
 
-def test_an_8_bit_copy_predicts_as_the_model_does_and_its_weights_can_still_be_read():
-    model = tiny_model(**WIDE).eval().requires_grad_(False)
+@pytest.mark.parametrize(("products", "dtype"), [(PRODUCTS, torch.float32), (BYTES, torch.bfloat16)])
+def test_an_8_bit_copy_predicts_as_the_model_does_and_its_weights_can_still_be_read(products, dtype):
+    model = tiny_model(**WIDE).to(dtype).eval().requires_grad_(False)
     layer, expected = model.model.layers[0].mlp.up_proj, model(TOKENS).logits
     weight = layer.weight.data
-    narrow_to_int8(model, PRODUCTS)
-    assert isinstance(layer.weight, Int8Weight) and layer.weight.packed.codes.nbytes == weight.numel()
-    assert 1e-4 < relative_error(model(TOKENS).logits, expected) < 0.03
+    narrow_to_int8(model, products)
+    assert isinstance(layer.weight, Int8Weight) and layer.weight.packed.codes.nbytes < 1.02 * weight.numel()
+    assert 1e-4 < relative_error(model(TOKENS).logits, expected) < 0.04
     assert layer.weight.shape == weight.shape and relative_error(layer.weight.T * 1, weight.T) < 0.01
 
 
 def test_integers_lose_nothing_and_spilling_changes_no_byte(tiny, tmp_path, multiplying, cache):
     source = tiny(**WIDE)
     (text := tmp_path / "text.txt").write_text(words(3000))
-    recipe = ptq_cli.Recipe(scheme="w3a16", calibration={"data": str(text), "samples": 16, "seq_len": 48})
-    for name, products, memory in (("floats", None, None), ("integers", PRODUCTS, None), ("spilled", PRODUCTS, 0)):
-        multiplying(products)
-        ptq_cli.quantize(source, tmp_path / name, recipe, activation_memory=memory, device="cpu")
-    written = {each.name: (each / "model.safetensors").read_bytes() for each in tmp_path.glob("*s") if each.is_dir()}
-    assert written["floats"] != written["integers"] == (tmp_path / "spilled" / "model.safetensors").read_bytes()
-    original, tokens = (
-        load_in_transformers(source),
-        torch.randint(4, 90, (16, 48), generator=torch.Generator().manual_seed(1)),
-    )
-    in_floats, in_integers = (
-        mean_kl(original, ptq_cli.load(tmp_path / each), tokens) for each in ("floats", "integers")
-    )
-    assert in_integers < 1.1 * in_floats
+    original = load_in_transformers(source)
+    tokens = torch.randint(4, 90, (16, 48), generator=torch.Generator().manual_seed(1))
+
+    def run(products, seed, memory=None):
+        multiplying(*products)
+        keys = {"data": str(text), "samples": 16, "seq_len": 48, "seed": seed}
+        recipe, out = ptq_cli.Recipe(scheme="w3a16", calibration=keys), tmp_path / "out"
+        ptq_cli.quantize(source, out, recipe, activation_memory=memory, device="cpu", force=True)
+        return (out / "model.safetensors").read_bytes(), mean_kl(original, ptq_cli.load(out), tokens)
+
+    # One run's KL varies by a tenth with its last bits.
+    kinds = (None, None), (PRODUCTS, None), (PRODUCTS, BYTES)
+    runs = [[run(products, seed) for seed in range(4)] for products in kinds]
+    assert len({each[0][0] for each in runs}) == 3 and run(kinds[2], 0, memory=0) == runs[2][0]
+    in_floats, *others = (sum(kl for _, kl in each) for each in runs)
+    assert max(others) < 1.1 * in_floats
 
 
 def test_hidden_states_and_hessians_wait_in_few_bits_and_can_be_saved():

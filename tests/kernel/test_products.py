@@ -7,9 +7,10 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ptq_cli.base.devices import torch_threads
 from ptq_cli.kernel.attention import attend, can_attend
-from ptq_cli.kernel.products import IntegerProducts, integer_products, product_bodies
+from ptq_cli.kernel.products import ByteProducts, IntegerProducts, byte_products, integer_products, product_bodies
 
 each_body = pytest.mark.parametrize("body", product_bodies())
+each_byte_body = pytest.mark.parametrize("body", [each for each in product_bodies() if each != "avx2"])
 PORTABLE = IntegerProducts("portable")
 
 
@@ -24,8 +25,8 @@ def test_a_product_is_close_and_has_the_same_bits_in_any_body_layout_and_team(bo
         assert torch.equal(products.linear(inputs, products.pack(weight)), expected)
         assert relative_error(products.linear(inputs, products.pack(weight.T.contiguous().T)), expected) < 1e-4
         narrow = products.pack_int8(weight)
-        assert relative_error(products.linear(inputs, narrow), inputs @ narrow.values().T) < 1e-3
-    assert relative_error(narrow.values(), weight) < 0.01
+        assert relative_error(products.linear(inputs, narrow), inputs @ products.values(narrow).T) < 1e-3
+    assert relative_error(products.values(narrow), weight) < 0.01
 
 
 @each_body
@@ -62,10 +63,57 @@ def test_windows_add_to_what_is_there(body):
         products.add_window(corner, packed, packed, 100, 96)
 
 
+@each_body
+def test_bf16_gives_the_product_of_its_values_rounded_once(body):
+    inputs, weight = randn(40, 203).bfloat16(), randn(70, 203, seed=1).bfloat16()
+    for products in [IntegerProducts(body), *([ByteProducts(body)] if body != "avx2" else [])]:
+        for layout in (weight, weight.T.contiguous().T):
+            expected = products.linear(inputs.float(), products.pack(layout.float())).bfloat16()
+            assert torch.equal(products.linear(inputs, products.pack(layout)), expected)
+
+
+@each_byte_body
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (7, 33, 17), (97, 701, 130), (3, 8300, 70)])
+def test_bytes_are_close_despite_outliers_and_have_the_same_bits_in_any_body_and_team(body, rows, depth, columns):
+    products, portable = ByteProducts(body), ByteProducts("portable")
+    inputs, weight = randn(rows, depth), randn(columns, depth, seed=1)
+    inputs[:, depth // 2] *= 100
+    for layout in (weight, weight.T.contiguous().T):
+        with torch_threads(1):
+            expected = portable.linear(inputs, portable.pack(layout))
+        with torch_threads(3):
+            assert torch.equal(products.linear(inputs, packed := products.pack(layout)), expected)
+        assert relative_error(expected, inputs @ weight.T) < 0.025
+        assert relative_error(products.values(packed), weight) < 0.011
+
+
+@each_byte_body
+def test_a_hessian_of_bytes_is_close_and_has_no_negative_eigenvalue(body):
+    products, rows, factors = ByteProducts(body), randn(150, 300), randn(150, seed=1)
+    rows[0] *= 1000
+    packed, lower = products.pack(rows.T, factors), torch.zeros(300, 300).double()
+    products.add_window(lower, packed, packed, 0, 0)
+    assert relative_error(lower, ((rows.T * factors**2) @ rows).tril()) < 0.01
+    assert torch.linalg.eigvalsh(lower)[0] > -1e-5 * lower.diagonal().mean()
+    with pytest.raises(ValueError, match="of one type"):
+        products.add_window(lower, packed, PORTABLE.pack(rows.T), 0, 0)
+
+
+@each_byte_body
+def test_no_sum_of_bytes_overflows_and_what_is_not_finite_shows(body):
+    products, lines = ByteProducts(body), torch.zeros(4, 262_144)
+    lines[:3, ::64] = torch.tensor([[1.0], [-1.0], [1.0]])  # which mixing spreads to the largest code everywhere
+    lines[2, 70] = torch.nan
+    for layout in (lines, lines.T.contiguous().T):
+        found = products.linear(lines, products.pack(layout))
+        assert torch.allclose(found, lines @ lines.T, rtol=1e-3, atol=0, equal_nan=True)
+
+
 def test_the_best_body_passes_its_check_where_it_is_faster_than_floats():
     best = product_bodies()[0]
     is_faster = best == "avx512_vnni" or (best == "avx2" and not torch.cpu._is_avx512_supported())
     assert integer_products() == (IntegerProducts(best) if is_faster else None)
+    assert byte_products() == (ByteProducts(best) if best == "avx512_vnni" else None)
 
 
 @each_body
@@ -86,6 +134,20 @@ def test_attention_and_its_gradients_are_torchs(body, key_heads, queries, keys, 
         *((each, *torch.autograd.grad(each, given, gradient)) for each in (found, expected)), strict=True
     ):
         assert torch.allclose(ours, theirs, rtol=1e-4, atol=2e-4)
+
+
+@each_body
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("key_heads", "keys", "width"), [(6, 1, 32), (2, 64, 64), (1, 77, 96)])
+@torch.no_grad()
+def test_attention_for_a_new_token_is_torchs_wherever_the_cache_lies(body, dtype, key_heads, keys, width):
+    queries, rooms = 3 * randn(3, 6, 1, width).to(dtype), randn(2, 3, key_heads, 80, width, seed=1).to(dtype)
+    cached = rooms[:, :, :, :keys]
+    expected = scaled_dot_product_attention(queries.double(), *cached.double(), enable_gqa=True)
+    for pair in (cached, (cached[0], cached[1].contiguous()), cached.mT.contiguous().mT):
+        assert can_attend(queries, *pair)
+        found = attend(body, queries, *pair, scale=None, is_causal=False)
+        assert found.dtype == dtype and relative_error(found.double(), expected) < 1e-5 + torch.finfo(dtype).eps / 2
 
 
 def test_attention_with_a_mask_or_of_another_shape_is_left_to_torch():

@@ -61,7 +61,7 @@ class GradientMoments:
         self._norm_sums += torch.stack([norms.sum(), norms.square().sum()])
         factors = norms.clamp(min=1e-30).rsqrt()
         for tile, total in zip(self._tiles, self._sums, strict=True):
-            total.add(Terms.of(rows[:, tile], factors))
+            total.add(Terms.of(rows[:, tile], factors, may_be_coarse=True))
 
     def costs(self, world: ProcessGroup) -> OutputCosts | str:
         """The costs from all workers' batches, or why there are none. All workers must call it."""

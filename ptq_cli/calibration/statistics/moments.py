@@ -9,7 +9,7 @@ from torch import Tensor
 from ptq_cli.calibration.statistics.gradients import token_weights
 from ptq_cli.calibration.statistics.sums import ProductSum, Terms
 from ptq_cli.distributed.process_group import SINGLE_PROCESS, ProcessGroup
-from ptq_cli.kernel.products import float_product
+from ptq_cli.kernel.floats import float_product
 from ptq_cli.rounding.fit import NormalEquations
 
 _Sum = Literal["hessian", "input_error", "cross_term", "target"]
@@ -18,14 +18,14 @@ the outputs T that are wanted."""
 
 
 class Moments:
-    """Sums for layers that share an input, with their stacked `weight`. Inputs are float32, [positions, columns].
+    """Sums for layers that share an input, with their stacked `weight`. Inputs are [positions, columns].
 
     `costs` are the squared gradients of the end loss at the layers' outputs, as [positions, 1].
     """
 
-    def __init__(self, weight: Tensor, dtype: torch.dtype = torch.float32) -> None:
-        """The factors of products may be rounded to `dtype`."""
-        self._weight, self._dtype = weight, dtype
+    def __init__(self, weight: Tensor, dtype: torch.dtype = torch.float32, *, may_be_coarse: bool = False) -> None:
+        """The factors of products may be rounded to `dtype`, or if they `may_be_coarse`, to bytes."""
+        self._weight, self._dtype, self._may_be_coarse = weight, dtype, may_be_coarse
         self._sums: dict[_Sum, ProductSum] = {}
 
     def add(self, inputs: Tensor, originals: Tensor | None = None, costs: Tensor | None = None) -> None:
@@ -50,7 +50,7 @@ class Moments:
         self, inputs: Tensor, residual: Tensor, wanted: Tensor | None, costs: Tensor | None = None
     ) -> None:
         """Adds a batch in which the layer's output, without its bias, plus `residual` is to come to `wanted`."""
-        wanted = residual + self._outputs(inputs) if wanted is None else wanted
+        wanted = residual.float() + self._outputs(inputs) if wanted is None else wanted
         # The next norm divides by this, and a few huge tokens would otherwise own the Hessian.
         power = torch.linalg.vector_norm(wanted, dim=1, keepdim=True).square_() / wanted.shape[1]
         power = power.clamp(min=max(float(power.median()) / 100, 1e-30))
@@ -65,7 +65,7 @@ class Moments:
         return self._weight.to(self._dtype)
 
     def _add(self, inputs: Tensor, factors: Tensor | None, **errors: Tensor) -> None:
-        self._sum("hessian").add(terms := Terms.of(inputs, factors, self._dtype))
+        self._sum("hessian").add(terms := Terms.of(inputs, factors, self._dtype, may_be_coarse=self._may_be_coarse))
         for name, values in errors.items():
             self._sum(cast(_Sum, name)).add(terms, terms.alike(values))
 

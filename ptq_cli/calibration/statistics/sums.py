@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ptq_cli.base.devices import has_amx, narrow_products
-from ptq_cli.kernel.products import LEAST_SIDE, IntegerProducts, Packed, integer_products
+from ptq_cli.kernel.products import LEAST_SIDE, IntegerProducts, Packed, byte_products, integer_products
 from ptq_cli.rounding.feedback import panels
 
 # The sides of tiles: the most for any, and for those on the diagonal, of which half is wasted.
@@ -33,16 +33,27 @@ class Terms:
     products: IntegerProducts | None
 
     @classmethod
-    def of(cls, rows: Tensor, factors: Tensor | None = None, dtype: torch.dtype | None = None) -> "Terms":
-        """`factors` are float32, [positions, 1]. The terms need be no finer than `dtype`, by default that of `rows`."""
+    def of(
+        cls,
+        rows: Tensor,
+        factors: Tensor | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        may_be_coarse: bool = False,
+    ) -> "Terms":
+        """`factors` are float32, [positions, 1]. The terms need be no finer than `dtype`, by default that of `rows`.
+
+        Coarse ones have an error of a hundredth, which adds far less to a Hessian's diagonal than any damping does.
+        """
         dtype = dtype or rows.dtype
         suits = rows.is_cpu and rows.shape[1] >= LEAST_SIDE and not (dtype == torch.bfloat16 and has_amx())
-        return cls(rows, factors, dtype, integer_products() if suits else None).alike(rows)
+        products = (may_be_coarse and byte_products()) or integer_products()
+        return cls(rows, factors, dtype, products if suits else None).alike(rows)
 
     def alike(self, rows: Tensor) -> "Terms":
         """The other side, for the same positions."""
         if self.products:
-            values: Tensor | Packed = self.products.pack(rows.float().T, self.factors)
+            values: Tensor | Packed = self.products.pack(rows.T, self.factors)
         else:
             # Products that were rounded to bf16 would make a Hessian indefinite. Its factors lose nothing by narrowing.
             values = (rows if self.factors is None else rows * self.factors).to(self.dtype).float()
