@@ -184,7 +184,12 @@ class CalibrationData:
     def batching(self) -> list[object]:
         """All that decides which samples share a batch."""
         size = (self.plan.recipe.calibration or CalibrationKeys()).batch_size
-        return [size, self.batch_factor, self._spare_share, self.plan.is_sequential]
+        return [size, self.batch_factor, self._spare_share, self._holds_back]
+
+    @property
+    def _holds_back(self) -> bool:
+        """Only feedback needs samples apart. Any other teacher pass has the same batches, so that one serves both."""
+        return self.plan.is_sequential or bool(self.plan.costed_layers)
 
     def samples(self, progress: Progress) -> Samples:
         """The given samples, then those that the model writes, which takes a while."""
@@ -264,7 +269,7 @@ class CalibrationData:
         return model_key(self.plan.source, self.code) + self.arithmetic
 
     def _uses(self, count: int) -> list[str]:
-        return _uses(count, self._spare_share, self.plan.is_sequential)
+        return _uses(count, self._spare_share, self._holds_back)
 
     def batches(self, dataset: Dataset) -> list[Batch]:
         keys = self.plan.recipe.calibration or CalibrationKeys()

@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import tempfile
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
@@ -21,6 +22,7 @@ from ptq_cli.calibration.statistics.tables import TableStatistics
 from ptq_cli.calibration.teacher import Teacher
 from ptq_cli.models.rounded_storage import StoredHessian
 from ptq_cli.models.spill import Scratch, Stored, Written
+from ptq_cli.plan.plan import Layer
 from ptq_cli.release.keys import digest, model_key
 
 # Unpickling anything else could run code.
@@ -28,10 +30,10 @@ _CLASSES = {each.__name__: each for each in (Teacher, OutputCosts, StoredHessian
 _TRAILER = 8
 
 
-def teacher_key(data: CalibrationData) -> str:
-    """A digest of all that the costs of a plan's layers depend on."""
+def teacher_key(data: CalibrationData, costed: Iterable[Layer]) -> str:
+    """A digest of all that the costs of some of a plan's layers depend on."""
     plan = data.plan
-    layers, rotations = sorted(each.name for each in plan.costed_layers), [each.space for each in plan.rotations]
+    layers, rotations = sorted(each.name for each in costed), [each.space for each in plan.rotations]
     return digest(
         [
             model_key(plan.source, data.code),
@@ -55,25 +57,29 @@ def find_teacher(key: str, device: str) -> Teacher | None:
     return None
 
 
-def keep_teacher(key: str, teacher: Teacher, progress: Progress) -> None:
-    """One with output Hessians takes the place of all that were kept before, since it can be as large as the model."""
-    path = _path(key)
+def keep_teachers(by_key: Mapping[str, Teacher], progress: Progress) -> None:
+    """A pass and any parts of it. Output Hessians can be as large as the model, so they replace all earlier ones."""
+    paths = list(map(_path, by_key))
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for old in path.parent.glob("teacher-*") if teacher.costs else [path]:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        for old in cache_folder().glob("teacher-*") if any(each.costs for each in by_key.values()) else paths:
             old.unlink(missing_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, prefix="teacher-") as file, tempfile.TemporaryFile() as index:
-            _Writer(index, file).dump(replace(teacher, sensitivities={}))
-            index.seek(0)
-            file.write(index.read() + file.tell().to_bytes(_TRAILER))
-            file.flush()
-            os.fsync(file.fileno())
-            path.hardlink_to(file.name)
-        progress.tell(
-            f"The original model's pass is kept in {path} ({format_size(path.stat().st_size)}), for later sizes."
-        )
+        for path, teacher in zip(paths, by_key.values(), strict=True):
+            _write(path, teacher)
+        size = format_size(paths[0].stat().st_size)
+        progress.tell(f"The original model's pass is kept in {paths[0]} ({size}), for later sizes.")
     except (OSError, MachineError) as error:
-        progress.warn(f"Cannot keep the original model's pass in {path}: {getattr(error, 'strerror', error)}.")
+        progress.warn(f"Cannot keep the original model's pass in {paths[0]}: {getattr(error, 'strerror', error)}.")
+
+
+def _write(path: Path, teacher: Teacher) -> None:
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix="teacher-") as file, tempfile.TemporaryFile() as index:
+        _Writer(index, file).dump(replace(teacher, sensitivities={}))
+        index.seek(0)
+        file.write(index.read() + file.tell().to_bytes(_TRAILER))
+        file.flush()
+        os.fsync(file.fileno())
+        path.hardlink_to(file.name)
 
 
 def _path(key: str) -> Path:

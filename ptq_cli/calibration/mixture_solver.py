@@ -55,14 +55,14 @@ class MixtureSolver:
     def _routed(self, walks: list[Walk], originals: Originals, has_residual: bool) -> Iterator[Routed]:
         for walk in walks:
             if (stop := walk.stop()) and stop.module is self.experts:
-                (inputs, chosen, weights), own = stop.args, originals.get(walk.batch.number, {})
+                (inputs, chosen, weights), number = stop.args, walk.batch.number
                 costs = self.stages.teacher.squared_norms([self.stages.layers[stop.layer]], walk.batch)
-                wanted = own.pop(self.path + OUTPUT, None)
+                wanted = originals.take(number, self.path + OUTPUT)
                 if wanted is not None and stop.residual is not None and stop.residual.numel() == wanted.numel():
                     wanted = wanted.to(inputs.device) - stop.residual.reshape(wanted.shape)
                 elif has_residual:
                     wanted = None
-                yield Routed(walk.batch, inputs, chosen, weights, costs, own.pop(self.path, None), wanted)
+                yield Routed(walk.batch, inputs, chosen, weights, costs, originals.take(number, self.path), wanted)
 
     def _observe(
         self,

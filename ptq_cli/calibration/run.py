@@ -12,6 +12,7 @@ from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.devices import torch_threads
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.calibration.data import TUNING_USES, CalibrationData, needs_float32, unobserved_error
+from ptq_cli.calibration.original import KeptOriginals
 from ptq_cli.calibration.sequential import BlockSolver
 from ptq_cli.calibration.stage_solver import StageSolver
 from ptq_cli.calibration.statistics.inputs import input_stats, is_starved, observers_of, starved_stats
@@ -54,10 +55,13 @@ class Calibration:
         self._solved = {name for block in resumed for name in block.names}
         self._visited = {block.path for block in resumed}
 
-    def run(self, worker: Worker, teacher: Teacher | None = None) -> Generator[SolvedBlock, None, Calibrated]:
+    def run(
+        self, worker: Worker, teacher: Teacher | None = None, kept: KeptOriginals | None = None
+    ) -> Generator[SolvedBlock, None, Calibrated]:
         """Yields each block, if the plan rounds with error feedback. Returns what the remaining layers need.
 
-        It runs the teacher pass, unless it is given the `teacher` of a plan with the same layers.
+        It runs the teacher pass, unless it is given the `teacher` of a plan with the same layers. It fills `kept`,
+        unless an earlier run has, and then the original model does not run at all.
         """
         plan, world, progress = self._plan, worker.world, worker.progress
         with torch_threads(worker.threads), np.errstate(all="ignore"), contextlib.ExitStack() as hooks:
@@ -70,7 +74,9 @@ class Calibration:
                     layer, teacher.tables[layer.name], teacher.name, self._unscaled, worker
                 )
                 self._solved.add(layer.name)
-            replay = Replay(self._streams(worker, dataset.samples[0].inputs), batches, worker.activation_bytes, world)
+            runs_original = plan.needs_original and not (kept and kept.is_whole)
+            streams = self._streams(worker, dataset.samples[0].inputs, runs_original)
+            replay = Replay(streams, batches, worker.activation_bytes, world)
             stream, recorder = replay.streams[0], InputRecorder(lambda: replay.batch.size, is_in_real_pass)
             modules = stream.modules_of({layer.name: layer.role.module for layer in plan.block_layers})
             observed = {name: (module, observers_of(plan.by_name[name])) for name, module in modules.items()}
@@ -81,7 +87,7 @@ class Calibration:
             )
             hooks.enter_context(hooked(outputs.hooks(stream.model, static)))
             backend = on_threads(worker.backend, worker.threads)
-            solver = BlockSolver(StageSolver(plan, modules, teacher, backend, world), replay, recorder)
+            solver = BlockSolver(StageSolver(plan, modules, teacher, backend, world), replay, recorder, kept)
             if plan.is_sequential:
                 solver.adopt(self._solved & modules.keys(), self._read_written)
                 hooks.enter_context(solver.attached())
@@ -93,6 +99,8 @@ class Calibration:
                 rescalings = self._rescale(replay, block)
                 if plan.is_sequential:
                     yield self._solve(replay, solver, block, rescalings)
+        if kept:
+            kept.is_whole = True
         recorder.merge_workers(world)
         notes = list(dataset.notes)
         if plan.rescalings and not self._rescalings:
@@ -104,8 +112,8 @@ class Calibration:
         cache, ranges = _cache_scales(plan, recorder), outputs.of_all_workers(world)
         return Calibrated(record, self._source, inputs, transforms, *cache, ranges, notes, spare)
 
-    def _streams(self, worker: Worker, inputs: Iterable[str]) -> list[StreamedModel]:
-        """The model that is being quantized, and where a layer aims at it, the original."""
+    def _streams(self, worker: Worker, inputs: Iterable[str], with_original: bool) -> list[StreamedModel]:
+        """The model that is being quantized, and then any original."""
         plan, paths = self._plan, [layer.role.module for layer in self._plan.block_layers]
         stream = StreamedModel(plan.source, self._data.code, replace(weights_of(plan.source), read=self._float_weight))
         if stream.is_whole:
@@ -117,7 +125,7 @@ class Calibration:
             stream.multiply_in_integers()
         if plan.is_sequential:
             stream.pause_at(filter(None, map(stream.module, paths)))
-        streams = [stream, stream.twin()] if plan.needs_original else [stream]
+        streams = [stream, stream.twin()] if with_original else [stream]
         stream.weights = replace(stream.weights, read=self._current_weight)
         stream.reload(layer.name for layer in plan.tables)
         return streams

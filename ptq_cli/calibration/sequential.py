@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,16 @@ from torch import Tensor, nn
 from ptq_cli.calibration.data import FITTING_USES
 from ptq_cli.calibration.dataflow import Dataflow, Residuals, trace_dataflow
 from ptq_cli.calibration.mixture_solver import MixtureSolver
-from ptq_cli.calibration.original import OUTPUT, Originals, record_original, take_residual, tap_residuals
+from ptq_cli.calibration.original import (
+    OUTPUT,
+    KeptBlock,
+    KeptOriginals,
+    Originals,
+    Records,
+    record_original,
+    take_residual,
+    tap_residuals,
+)
 from ptq_cli.calibration.stage import Solution
 from ptq_cli.calibration.stage_solver import Observed, StageSolver, trim_after
 from ptq_cli.calibration.statistics.inputs import input_stats, is_starved, observers_of
@@ -40,7 +49,11 @@ _HELD_BACK_POSITIONS = 0.25
 class BlockSolver:
     """Quantizes blocks of the replay's first stream in place. A second stream, if there is one, is the original."""
 
-    def __init__(self, stages: StageSolver, replay: Replay, recorder: InputRecorder) -> None:
+    def __init__(
+        self, stages: StageSolver, replay: Replay, recorder: InputRecorder, kept: KeptOriginals | None
+    ) -> None:
+        """With `kept`, it stores the original's activations there, or where it has no second stream, reads them."""
+        self._kept = kept
         self.stages, self._replay, self._recorder, self._stream = stages, replay, recorder, replay.streams[0]
         self._layers, self._modules = stages.layers, stages.modules
         self._residuals: Residuals = {}
@@ -76,9 +89,9 @@ class BlockSolver:
         if not names or not any(replay.world.all_gather(bool(waiting))):
             return
         mixtures = {self._stream.path(each): each for each in self._mixtures if each in inside}
-        by_output = {path + OUTPUT: each for path, each in mixtures.items()}
-        traced = [trace_dataflow(call, modules, by_output) for call in replay.calls(block, replay.sample(block, 1))]
-        dataflow = replay.world.first_given(traced[0] if traced else None) or Dataflow()
+        by_output, key = {path + OUTPUT: path for path in mixtures}, tuple(sorted(names))
+        known = self._kept.blocks.get(key) if self._kept and self._kept.is_whole else None
+        dataflow = known.dataflow if known else self._traced(modules.keys(), by_output)
         self.left_out |= {name: "it is not one matrix product" for name in names if not is_one_product(modules[name])}
         self.left_out |= dict.fromkeys(names & dataflow.repeated, "it runs more than once in a pass")
         stages.due = due = names - self.left_out.keys()
@@ -86,13 +99,13 @@ class BlockSolver:
         experts = {name for name in due if is_expert(name)}
         corrected = {name for name in due - experts if self._layers[name].settings.rounding.method.corrects}
         self._residuals = {name: each for name, each in dataflow.residuals.items() if name in {*corrected, *by_output}}
-        firsts = [name for name in sorted(corrected) if self._sharing(name, dataflow)[0].name == name]
-        originals: Originals = {}
-        for stream in replay.streams[1:]:
-            paths = {name: self._layers[name].role.module for name in firsts}
-            watched = stream.modules_of(paths | {path + end: path for path in mixtures for end in ("", OUTPUT)})
-            originals = record_original(replay, FITTING_USES, watched, self._residuals)
-            stream.release()
+        firsts = (name for name in corrected if self._sharing(name, dataflow)[0].name == name)
+        watched = {name: self._watched_as(name, corrected, dataflow) for name in firsts}
+        ends = {path: path for path in mixtures} | by_output
+        paths = {name: self._layers[name].role.module for name in sorted(watched.values())} | ends
+        records = known.records if known else self._run_original(key, paths, dataflow)
+        originals = Originals(records, watched | {name: name for name in ends})
+        del records
 
         walks = []
         self._recorder.ignored |= due
@@ -114,6 +127,31 @@ class BlockSolver:
         self._recorder.ignored -= stages.due
         stages.due = set()
 
+    def _traced(self, names: Iterable[str], mixtures: Mapping[str, str]) -> Dataflow:
+        """The wiring of the present block, in the original if that runs: what is found then holds for any scheme."""
+        replay, stream = self._replay, self._replay.streams[-1]
+        block = stream.resident
+        assert block is not None
+        modules = stream.modules_of({name: self._layers[name].role.module for name in names})
+        calls = replay.calls(block, replay.sample(block, 1))
+        traced = [trace_dataflow(call, modules, stream.modules_of(mixtures)) for call in calls]
+        return replay.world.first_given(traced[0] if traced else None) or Dataflow()
+
+    def _watched_as(self, name: str, corrected: Container[str], dataflow: Dataflow) -> str:
+        """One name for all layers with the same input, whichever of them share a stage."""
+        return min((each for each in dataflow.siblings.get(name, ()) if each in corrected), default=name)
+
+    def _run_original(self, key: tuple[str, ...], paths: Mapping[str, str], dataflow: Dataflow) -> Records:
+        if len(self._replay.streams) == 1:
+            return {}
+        stream, kept = self._replay.streams[1], self._kept
+        scratch = kept.scratch if kept else None
+        records = record_original(self._replay, stream.modules_of(paths), self._residuals, scratch)
+        stream.release()
+        if kept:
+            kept.blocks[key] = KeptBlock(dataflow, records)
+        return records
+
     def _sharing(self, name: str, dataflow: Dataflow) -> list[Layer]:
         return self.stages.sharing(name, dataflow.siblings.get(name, [name]))
 
@@ -133,7 +171,7 @@ class BlockSolver:
                 walk.rest()
 
         def add(walk: Walk, stop: Stop, static: Scales | None) -> None:
-            scheme, original = first.scheme.activations, originals.get(walk.batch.number, {}).pop(name, None)
+            scheme, original = first.scheme.activations, originals.take(walk.batch.number, name)
             inputs = stop.inputs if scheme is None else quantize_input(scheme, static, axis, stop.inputs)
             stage.add(walk.batch, stop, inputs, original, held_back_share(walk.batch))
 

@@ -25,6 +25,7 @@ from ptq_cli.targets.registry import target_named
 
 if TYPE_CHECKING:
     from ptq_cli.calibration.data import CalibrationData
+    from ptq_cli.calibration.original import KeptOriginals
     from ptq_cli.calibration.teacher import Teacher
 
 # Beyond a few Python threads the interpreter's lock is the limit, so further threads go to the kernel.
@@ -66,8 +67,11 @@ class Shared:
     """What one size of a ladder leaves for the next."""
 
     teachers: "dict[str, Teacher]" = field(default_factory=dict)
+    originals: "dict[str, KeptOriginals]" = field(default_factory=dict)
     references: dict[str, Any] = field(default_factory=dict)
     """What the original predicts on the samples of the verdict."""
+    is_last: bool = False
+    """Whether no size is left to take anything."""
 
 
 @dataclass(frozen=True)

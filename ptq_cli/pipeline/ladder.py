@@ -47,11 +47,12 @@ def write_ladder(request: Request, given: str, recipe: Recipe, worker: Worker, q
     due = world.broadcast(shelf.due(rungs, card is not None, delivery.force) if world.is_leader else [])
     checks: list[Check] = []
     planned: dict[str, Document] = {}
-    request = replace(request, shared=Shared())
+    shared = Shared()
     with locked(folder) if world.is_leader and not delivery.dry_run else contextlib.nullcontext():
         work = Staging.towards(folder).folder
         for number, rung in enumerate((each for each in rungs if each.scheme in due), start=1):
             progress.tell(f"Size {number} of {len(due)}: {rung.name}")
+            request = replace(request, shared=replace(shared, is_last=number == len(due)))
             place = work / rung.scheme / rung.name
             if world.is_leader and not delivery.dry_run:
                 place.parent.mkdir(exist_ok=True)

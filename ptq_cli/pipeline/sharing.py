@@ -1,12 +1,21 @@
-"""One teacher pass for all sizes of a ladder, in this run and in later ones."""
+"""What the sizes of a ladder take from the original model once: the teacher pass, and each block's activations."""
+
+import shutil
+import tempfile
 
 import numpy as np
 
 from ptq_cli.base.devices import torch_threads
-from ptq_cli.calibration.kept_teacher import find_teacher, keep_teacher, teacher_key
+from ptq_cli.calibration.kept_teacher import find_teacher, keep_teachers, teacher_key
+from ptq_cli.calibration.original import KeptOriginals
 from ptq_cli.calibration.teacher import Teacher, run_teacher
 from ptq_cli.checkpoint.edited import EditedCheckpoint
 from ptq_cli.pipeline.job import Job
+from ptq_cli.plan.resources import originals_disk_bytes
+from ptq_cli.release.keys import digest
+
+# Of the disk that the run leaves free. Later sizes need room too.
+_SHARE_FOR_ORIGINALS = 0.25
 
 
 def shared_teacher(job: Job, source: EditedCheckpoint) -> Teacher | None:
@@ -15,7 +24,7 @@ def shared_teacher(job: Job, source: EditedCheckpoint) -> Teacher | None:
     is_alone = worker.world.size == 1  # each of several workers knows only its own batches
     if data is None or not job.plan.costed_layers or not (shared or is_alone):
         return job.teacher
-    key = teacher_key(data)
+    key = teacher_key(data, job.plan.costed_layers)
     known = (shared and shared.teachers.get(key)) or (find_teacher(key, data.device) if is_alone else None)
     if known or shared is None:
         return job.teacher or known
@@ -23,7 +32,27 @@ def shared_teacher(job: Job, source: EditedCheckpoint) -> Teacher | None:
         with torch_threads(worker.threads), np.errstate(all="ignore"):
             batches = data.own_batches(data.shared_samples(worker).dataset, worker.world)
             teacher = run_teacher(data, source, batches, worker, costs_of=job.plan.costed_layers)
-    shared.teachers[key] = teacher
+    # A size that skips feedback needs only this part.
+    of_tables = {teacher_key(data, job.plan.tables): Teacher(teacher.name, tables=teacher.tables)}
+    shared.teachers.update(learnt := {key: teacher} | (of_tables if teacher.tables else {}))
     if is_alone:
-        keep_teacher(key, teacher, worker.progress)
+        keep_teachers(learnt, worker.progress)
     return teacher
+
+
+def shared_originals(job: Job, is_resumed: bool) -> KeptOriginals | None:
+    """The original's activations from an earlier size, or a place for them if a later one can use them."""
+    plan, data, shared, needs = job.plan, job.data, job.request.shared, job.resources
+    # Rescaling changes the original too, and a GPU runs it faster than a disk gives it back.
+    if not (data and shared and plan.needs_original) or plan.rescalings or data.device != "cpu":
+        return None
+    corrected = [each.settings.rounding.method.corrects for each in plan.block_layers]
+    key = digest([teacher_key(data, plan.block_layers), corrected])
+    if (kept := shared.originals.get(key)) and kept.is_whole:
+        return kept
+    shared.originals.clear()
+    room = shutil.disk_usage(tempfile.gettempdir()).free - needs.disk_bytes - needs.temporary_disk_bytes
+    fits = originals_disk_bytes(plan, data.replayed_tokens, data.dtype.itemsize) <= _SHARE_FOR_ORIGINALS * room
+    if shared.is_last or is_resumed or job.worker.world.size > 1 or not fits:
+        return None
+    return shared.originals.setdefault(key, KeptOriginals())

@@ -9,7 +9,7 @@ from llama_cpp import distance, fields_in, needs_llama_cpp, tensors_in
 from support import load_in_transformers, read_json
 
 import ptq_cli
-from ptq_cli.calibration import teacher
+from ptq_cli.calibration import sequential, teacher
 from ptq_cli.formats.mixes import usual_ladder
 from ptq_cli.release.journal import Journal
 from ptq_cli.release.ladder import Size
@@ -72,9 +72,26 @@ def test_sizes_share_one_pass_and_one_card_and_equal_their_own_runs(run, calib, 
         assert ptq_cli.verify(out / f"M-{name}.gguf")["passed"]
 
 
-def test_a_size_without_feedback_leaves_the_others_pass_in_the_cache(run, calib, passes):
+def test_a_size_without_feedback_takes_its_part_of_the_pass_and_leaves_the_rest(run, calib, passes, tmp_path):
+    assert (run("Q8_0", *calib, output="alone.gguf").code, len(passes)) == (0, 1)
     assert (run("Q4_0,Q8_0", *calib).code, len(passes)) == (0, 2)
-    assert (run("Q4_0,Q5_0", *calib).code, len(passes)) == (0, 2)
+    assert (tmp_path / "alone.gguf").read_bytes() == (tmp_path / "out" / "M-Q8_0.gguf").read_bytes()
+    assert (run("Q8_0,Q5_0", *calib, output="later").code, len(passes)) == (0, 2)
+
+
+@pytest.mark.parametrize(("family", "schemes"), [("llama", "w3a16,w4a16,w8a8"), ("mixtral", "w3a16,w4a16")])
+def test_the_original_runs_once_if_the_disk_has_room_and_changes_no_byte(
+    ptq, tiny, calib, tmp_path, monkeypatch, cache, family, schemes
+):
+    source, blocks, record = tiny(family), [], sequential.record_original
+    monkeypatch.setattr(sequential, "record_original", lambda *x: blocks.append(1) or record(*x))
+    assert ptq("quantize", source, "--scheme", schemes, *calib, "-o", "once").code == 0
+    once = len(blocks)
+    monkeypatch.setattr("ptq_cli.pipeline.sharing.originals_disk_bytes", lambda *_: 1 << 62)
+    assert ptq("quantize", source, "--scheme", schemes, *calib, "-o", "each").code == 0
+    assert len(blocks) - once == len(schemes.split(",")) * once > 0
+    files = [sorted((tmp_path / name).glob("*/model.safetensors")) for name in ("once", "each")]
+    assert files[0] and all(ours.read_bytes() == theirs.read_bytes() for ours, theirs in zip(*files, strict=True))
 
 
 def test_a_few_layers_of_fewer_bits_keep_feedback_on(ptq, talker, calib):
