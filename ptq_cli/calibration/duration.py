@@ -9,6 +9,7 @@ from ptq_cli.base.devices import torch_threads
 from ptq_cli.calibration.data import CalibrationData
 from ptq_cli.distributed.worker import Worker
 from ptq_cli.kernel.floats import float_product
+from ptq_cli.kernel.products import ByteProducts
 from ptq_cli.models.graph import expert_place
 from ptq_cli.models.products import integer_products_for
 from ptq_cli.plan.plan import Layer
@@ -22,15 +23,19 @@ _SHARES_OF_RATE = 0.7, 0.35
 _BETWEEN_PRODUCTS = 300
 # Writing text multiplies few rows at a time.
 _WRITING_PASSES = 3
+_TIMINGS = 12
 _SIDES = {"cpu": 768, "cuda": 4096}
 
 
 def estimated_seconds(data: CalibrationData, worker: Worker) -> int:
     """A rough figure, which is meant to be within a factor of two."""
-    (passes, solving), device = operations(data), worker.backend.device
+    (fine, coarse, solving), device = operations(data), worker.backend.device
+    has_bytes = isinstance(integer_products_for(device, data.dtype, may_be_coarse=True), ByteProducts)
     narrow, exact = (product_rate(device, dtype, worker.threads) for dtype in (data.dtype, None))
-    seconds = passes / narrow / _SHARES_OF_RATE[0] + solving / exact / _SHARES_OF_RATE[1]
-    seconds += passes / exact * _BETWEEN_PRODUCTS / hidden_width(data.plan)
+    seconds = (fine + coarse / (2 if has_bytes else 1)) / narrow / _SHARES_OF_RATE[
+        0
+    ] + solving / exact / _SHARES_OF_RATE[1]
+    seconds += (fine + coarse) / exact * _BETWEEN_PRODUCTS / hidden_width(data.plan)
     return round(float(f"{seconds / worker.count:.2g}"))
 
 
@@ -41,15 +46,15 @@ def product_rate(device: str, dtype: torch.dtype | None, threads: int) -> float:
     integers = dtype and integer_products_for(device, dtype)
     with torch_threads(threads):
         packed = integers and integers.pack(matrix)
-        for _ in range(3):
+        for _ in range(_TIMINGS):
             start = time.perf_counter()
             float((integers.linear(matrix, packed) if integers and packed else float_product(matrix, matrix))[0, 0])
             seconds.append(time.perf_counter() - start)
     return 2 * side**3 / min(seconds)
 
 
-def operations(data: CalibrationData) -> tuple[float, float]:
-    """Floating-point operations: those on activations, in the model's dtype, and those of solving, in float32."""
+def operations(data: CalibrationData) -> tuple[float, float, float]:
+    """Floating-point operations: on activations, in the model's dtype; those that may be in bytes; and solving's."""
     plan, recipe, tokens = data.plan, data.plan.recipe, data.replayed_tokens
     config, layers = data.reader.text_config, plan.block_layers
     share = routed_share(plan, config)
@@ -62,15 +67,14 @@ def operations(data: CalibrationData) -> tuple[float, float]:
     solved = [layer for layer in layers if layer.uses_hessian]
     # A Hessian and a cross term, of which layers with the same input need only one.
     sums = per_token((each, each.shape[1] ** 2 / 2 + 2 * each.tensor.size * plan.needs_original) for each in solved)
-    total = tokens * (forward * (1 + plan.needs_original) + sums) + 2 * (forward + head) * min(
-        tokens, data.judged_tokens
-    )
+    fine = tokens * forward * (1 + plan.needs_original) + 2 * (forward + head) * min(tokens, data.judged_tokens)
+    coarse = tokens * sums
     if plan.end_loss_layers:
         outputs = per_token((each, each.shape[0] * min(each.shape[0], MOST_COUPLED_ROWS)) for each in solved)
-        total += tokens * (3 * forward + 2 * head + outputs)
-    total += _WRITING_PASSES * (forward + head) * (data.writing.tokens if data.writing else 0)
-    total += 4 * (forward + head) * (data.tokens - tokens) * (recipe.distillation.epochs if recipe.distillation else 0)
-    return total, sum(map(_solving, solved))
+        coarse += tokens * (3 * forward + 2 * head + outputs)
+    coarse += _WRITING_PASSES * (forward + head) * (data.writing.tokens if data.writing else 0)
+    fine += 4 * (forward + head) * (data.tokens - tokens) * (recipe.distillation.epochs if recipe.distillation else 0)
+    return fine, coarse, sum(map(_solving, solved))
 
 
 def _solving(layer: Layer) -> float:
