@@ -109,6 +109,19 @@ def test_integers_lose_nothing_and_spilling_changes_no_byte(tiny, tmp_path, mult
     assert max(others) < 1.1 * in_floats
 
 
+@pytest.mark.parametrize("family", ["mixtral", "gemma2"])
+def test_a_bf16_model_writes_text_and_is_calibrated_in_bytes(tiny, tmp_path, multiplying, cache, monkeypatch, family):
+    source = tiny(family, **WIDE, dtype=torch.bfloat16)
+    (text := tmp_path / "text.txt").write_text(words(3000))
+    multiplying(PRODUCTS, BYTES)
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr("torch.cpu._is_amx_tile_supported", lambda: False)
+    recipe = ptq_cli.Recipe(scheme="w3a16", calibration={"data": str(text), "samples": 16, "seq_len": 48})
+    manifest = ptq_cli.quantize(source, tmp_path / "out", recipe, device="cpu")
+    assert manifest["calibration"]["self_written"]["tokens"] == 8 * 48
+    assert {each["rounding"]["end_loss"] for each in manifest["tensors"].values() if each["quantized"]} == {"kl"}
+
+
 def test_hidden_states_and_hessians_wait_in_few_bits_and_can_be_saved():
     states, hessian = randn(2, 5, 256) * torch.logspace(-20, 20, 5)[:, None], (rows := randn(300, 256)).T @ rows
     scratch = Scratch()
