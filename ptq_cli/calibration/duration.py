@@ -18,7 +18,7 @@ from ptq_cli.plan.sampling import routed_share
 from ptq_cli.rounding.methods import MOST_COUPLED_ROWS
 
 # Of the rate of one large product, what the passes reach, and what solving does. Both are from whole runs.
-_SHARES_OF_RATE = 0.7, 0.35
+_PASSES_SHARE, _SOLVING_SHARE = 0.7, 0.35
 # Norms, attention and Python take as long as float32 products would with rows this much wider, whatever the dtype.
 _BETWEEN_PRODUCTS = 300
 # Writing text multiplies few rows at a time.
@@ -32,9 +32,7 @@ def estimated_seconds(data: CalibrationData, worker: Worker) -> int:
     (fine, coarse, solving), device = operations(data), worker.backend.device
     has_bytes = isinstance(integer_products_for(device, data.dtype, may_be_coarse=True), ByteProducts)
     narrow, exact = (product_rate(device, dtype, worker.threads) for dtype in (data.dtype, None))
-    seconds = (fine + coarse / (2 if has_bytes else 1)) / narrow / _SHARES_OF_RATE[
-        0
-    ] + solving / exact / _SHARES_OF_RATE[1]
+    seconds = (fine + coarse / (2 if has_bytes else 1)) / narrow / _PASSES_SHARE + solving / exact / _SOLVING_SHARE
     seconds += (fine + coarse) / exact * _BETWEEN_PRODUCTS / hidden_width(data.plan)
     return round(float(f"{seconds / worker.count:.2g}"))
 

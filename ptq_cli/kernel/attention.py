@@ -24,9 +24,10 @@ def can_attend(queries: Tensor, keys: Tensor, values: Tensor, **options: Any) ->
     return is_paired and is_aligned and (count >= _products.QUERIES or is_new_token) and width % _products.QUERIES == 0
 
 
-def attend(body: str, queries: Tensor, keys: Tensor, values: Tensor, *, scale: float | None, is_causal: bool) -> Tensor:
-    """Takes [batch, heads, positions, width]. Query heads may share keys and values."""
-    settings = float(queries.shape[3] ** -0.5 if scale is None else scale), bool(is_causal)
+def attend(body: str, queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
+    """Takes what `can_attend` allows, as [batch, heads, positions, width]. Query heads may share keys and values."""
+    scale = options.get("scale")
+    settings = float(queries.shape[3] ** -0.5 if scale is None else scale), bool(options.get("is_causal"))
     if queries.shape[2] == 1:
         return _for_new_token(body, queries, keys, values, settings[0])
     return cast(Tensor, _Attention.apply(queries.float(), keys.float(), values.float(), body, settings)).to(keys.dtype)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ptq_cli.base.devices import has_amx
 from ptq_cli.kernel import _products
 
 LEAST_SIDE = 192
@@ -142,6 +143,13 @@ def byte_products() -> ByteProducts | None:
     """The same for bytes, which only VNNI multiplies faster."""
     best = ByteProducts(_VNNI) if _VNNI in product_bodies() else None
     return best if best and _agrees_with_portable(best) else None
+
+
+def fastest_products(dtype: torch.dtype, *, may_be_coarse: bool = False) -> IntegerProducts | None:
+    """For factors in `dtype`, or None where floats are faster. With `may_be_coarse`, an error of 1% does no harm."""
+    if dtype == torch.bfloat16 and has_amx():
+        return None
+    return (may_be_coarse and byte_products()) or integer_products()
 
 
 def _agrees_with_portable(products: IntegerProducts) -> bool:

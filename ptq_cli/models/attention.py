@@ -61,10 +61,9 @@ class _CpuAttention(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function is scaled_dot_product_attention and len(args) == 3 and _is_plain(*args, **kwargs):
-            options = {"scale": kwargs.get("scale"), "is_causal": kwargs.get("is_causal", False)}
             if (products := integer_products()) and can_attend(*args, **kwargs):
-                return attend(products.body, *args, **options)
-            return _attend(*args, **options)
+                return attend(products.body, *args, **kwargs)
+            return _attend(*args, scale=kwargs.get("scale"), is_causal=kwargs.get("is_causal", False))
         return function(*args, **kwargs)
 
 

@@ -10,10 +10,9 @@ from torch.nn.functional import linear, scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from ptq_cli.base.devices import has_amx
 from ptq_cli.kernel.attention import attend, can_attend
 from ptq_cli.kernel.floats import float_product
-from ptq_cli.kernel.products import LEAST_SIDE, ByteProducts, IntegerProducts, Packed, byte_products, integer_products
+from ptq_cli.kernel.products import LEAST_SIDE, ByteProducts, IntegerProducts, Packed, fastest_products
 
 # Of the gain on random inputs. Below it terms cancel, and above it an offset dwarfs the rest. Either way the error of
 # bytes would drown what matters, as it does in Pythia's attention.
@@ -22,11 +21,10 @@ _TRIED_POSITIONS = 16
 
 
 def integer_products_for(device: str, dtype: torch.dtype, *, may_be_coarse: bool = False) -> IntegerProducts | None:
-    """Those that are faster than products in `dtype`. With `may_be_coarse`, an error of a hundredth does no harm."""
-    if device != "cpu" or (dtype == torch.bfloat16 and has_amx()):
-        return None
+    """Those that are faster than a model's own products in `dtype`."""
+    products = fastest_products(dtype, may_be_coarse=may_be_coarse) if device == "cpu" else None
     # 16-bit integers are only as fast as bf16.
-    return (may_be_coarse and byte_products()) or (integer_products() if dtype == torch.float32 else None)
+    return products if dtype == torch.float32 or isinstance(products, ByteProducts) else None
 
 
 class FloatLinears(TorchFunctionMode):
@@ -53,8 +51,7 @@ class IntegerLinears(TorchFunctionMode):
         if function is torch.addmm and not kwargs and _suits(args[2], args[1]):  # GPT-2's layers
             return _with_bias(_Linear.apply(args[1], args[2].T, self), args[0])
         if function is scaled_dot_product_attention and len(args) == 3 and can_attend(*args, **kwargs or {}):
-            options = (kwargs or {}).get
-            return attend(self._products.body, *args, scale=options("scale"), is_causal=options("is_causal", False))
+            return attend(self._products.body, *args, **kwargs or {})
         return function(*args, **kwargs or {})
 
     def multiply(self, inputs: Tensor, weight: Tensor) -> Tensor:

@@ -130,17 +130,18 @@ def end_loss_disk_bytes(plan: Plan, tokens: int, itemsize: int) -> int:
     """The temporary disk of one process's backward pass: every block's inputs, and the output Hessians."""
     if not (layers := plan.end_loss_layers):
         return 0
-    blocks = len({block_of(layer.name) for layer in plan.layers})
     hessians = sum(2 * rows * min(rows, MOST_COUPLED_ROWS) + _FLOAT32 * tokens for rows in _costed_heights(layers))
-    per_channel = blocks * _PER_STORED_STATE + 2 * itemsize
+    per_channel = _block_count(plan) * _PER_STORED_STATE + 2 * itemsize
     return int(tokens * hidden_width(plan) * per_channel) + hessians
 
 
 def originals_disk_bytes(plan: Plan, tokens: int, itemsize: int) -> int:
     """Of what a block's layers aim at, for every block: two inputs, and two sums with the residual in float32."""
-    return (
-        2 * len({block_of(layer.name) for layer in plan.layers}) * tokens * hidden_width(plan) * (itemsize + _FLOAT32)
-    )
+    return 2 * _block_count(plan) * tokens * hidden_width(plan) * (itemsize + _FLOAT32)
+
+
+def _block_count(plan: Plan) -> int:
+    return len({block_of(layer.name) for layer in plan.layers})
 
 
 def _costed_heights(layers: list[Layer]) -> Iterable[int]:

@@ -22,9 +22,8 @@ def multiplying(monkeypatch):
     """Sets the products that calibration takes, whichever this processor would choose."""
 
     def choose(products, coarse):
-        for module in ("models.products", "calibration.statistics.sums"):
-            monkeypatch.setattr(f"ptq_cli.{module}.integer_products", lambda: products)
-            monkeypatch.setattr(f"ptq_cli.{module}.byte_products", lambda: coarse)
+        monkeypatch.setattr("ptq_cli.kernel.products.integer_products", lambda: products)
+        monkeypatch.setattr("ptq_cli.kernel.products.byte_products", lambda: coarse)
 
     return choose
 
@@ -77,14 +76,16 @@ def test_a_weight_that_changes_is_rounded_again():
             assert relative_error(layer(inputs), inputs @ layer.weight.T + layer.bias) < 1e-3
 
 
-@pytest.mark.parametrize(("products", "dtype"), [(PRODUCTS, torch.float32), (BYTES, torch.bfloat16)])
-def test_an_8_bit_copy_predicts_as_the_model_does_and_its_weights_can_still_be_read(products, dtype):
+@pytest.mark.parametrize(
+    ("products", "dtype", "size", "most"), [(PRODUCTS, torch.float32, 1, 0.03), (BYTES, torch.bfloat16, 1.02, 0.04)]
+)
+def test_an_8_bit_copy_predicts_as_the_model_does_and_its_weights_can_still_be_read(products, dtype, size, most):
     model = tiny_model(**WIDE).to(dtype).eval().requires_grad_(False)
     layer, expected = model.model.layers[0].mlp.up_proj, model(TOKENS).logits
     weight = layer.weight.data
     narrow_to_int8(model, products)
-    assert isinstance(layer.weight, Int8Weight) and layer.weight.packed.codes.nbytes < 1.02 * weight.numel()
-    assert 1e-4 < relative_error(model(TOKENS).logits, expected) < 0.04
+    assert isinstance(layer.weight, Int8Weight) and layer.weight.packed.codes.nbytes <= size * weight.numel()
+    assert 1e-4 < relative_error(model(TOKENS).logits, expected) < most
     assert layer.weight.shape == weight.shape and relative_error(layer.weight.T * 1, weight.T) < 0.01
 
 

@@ -13,8 +13,8 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from ptq_cli.base.devices import has_amx, narrow_products
-from ptq_cli.kernel.products import LEAST_SIDE, IntegerProducts, Packed, byte_products, integer_products
+from ptq_cli.base.devices import narrow_products
+from ptq_cli.kernel.products import LEAST_SIDE, IntegerProducts, Packed, fastest_products
 from ptq_cli.rounding.feedback import panels
 
 # The sides of tiles: the most for any, and for those on the diagonal, of which half is wasted.
@@ -46,9 +46,9 @@ class Terms:
         Coarse ones have an error of a hundredth, which adds far less to a Hessian's diagonal than any damping does.
         """
         dtype = dtype or rows.dtype
-        suits = rows.is_cpu and rows.shape[1] >= LEAST_SIDE and not (dtype == torch.bfloat16 and has_amx())
-        products = (may_be_coarse and byte_products()) or integer_products()
-        return cls(rows, factors, dtype, products if suits else None).alike(rows)
+        suits = rows.is_cpu and rows.shape[1] >= LEAST_SIDE
+        products = fastest_products(dtype, may_be_coarse=may_be_coarse) if suits else None
+        return cls(rows, factors, dtype, products).alike(rows)
 
     def alike(self, rows: Tensor) -> "Terms":
         """The other side, for the same positions."""
