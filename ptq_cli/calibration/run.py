@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from ptq_cli.base.arrays import to_torch
 from ptq_cli.base.devices import torch_threads
 from ptq_cli.base.errors import InputError, listing
 from ptq_cli.calibration.data import TUNING_USES, CalibrationData, needs_float32, unobserved_error
+from ptq_cli.calibration.kept_tables import KeptTables
 from ptq_cli.calibration.original import KeptOriginals
 from ptq_cli.calibration.sequential import BlockSolver
 from ptq_cli.calibration.stage_solver import StageSolver
@@ -56,7 +58,11 @@ class Calibration:
         self._visited = {block.path for block in resumed}
 
     def run(
-        self, worker: Worker, teacher: Teacher | None = None, kept: KeptOriginals | None = None
+        self,
+        worker: Worker,
+        teacher: Teacher | None = None,
+        kept: KeptOriginals | None = None,
+        tables: KeptTables | None = None,
     ) -> Generator[SolvedBlock, None, Calibrated]:
         """Yields each block, if the plan rounds with error feedback. Returns what the remaining layers need.
 
@@ -70,9 +76,9 @@ class Calibration:
             due = [each for each in plan.costed_layers if each.name not in self._solved]
             teacher = teacher or run_teacher(self._data, self._unscaled, batches, worker, costs_of=due)
             for layer in (each for each in due if each.name in teacher.tables):
-                yield quantize_embedding_or_head(
-                    layer, teacher.tables[layer.name], teacher.name, self._unscaled, worker
-                )
+                moments = teacher.tables[layer.name]
+                solve = partial(quantize_embedding_or_head, layer, moments, teacher.name, self._unscaled, worker)
+                yield tables.rounded(layer, solve) if tables else solve()
                 self._solved.add(layer.name)
             runs_original = plan.needs_original and not (kept and kept.is_whole)
             streams = self._streams(worker, dataset.samples[0].inputs, runs_original)

@@ -104,12 +104,15 @@ def _store(draft: Job, named: Path | None, layers: Mapping[str, Sensitivity]) ->
 
 
 def _measured(draft: Job) -> tuple[Job, Mapping[str, Sensitivity]]:
-    """Runs the teacher pass. The job keeps it if rounding will want the same one."""
+    """Runs the teacher pass. The job keeps it if rounding will want the same one, and no earlier size has left that."""
     from ptq_cli.calibration.teacher import run_teacher
+    from ptq_cli.pipeline.sharing import known_teacher
 
     plan, data, worker = draft.plan, draft.data, draft.worker
     assert data is not None
-    is_shared = data.is_language_model and not (plan.rotations or draft.request.delivery.dry_run)
+    is_shared = data.is_language_model and not (
+        plan.rotations or draft.request.delivery.dry_run or known_teacher(draft)
+    )
     # The result's size is not known yet.
     needs = replace(
         draft.resources, disk_bytes=0, temporary_disk_bytes=draft.resources.temporary_disk_bytes * is_shared

@@ -25,6 +25,7 @@ from ptq_cli.targets.registry import target_named
 
 if TYPE_CHECKING:
     from ptq_cli.calibration.data import CalibrationData
+    from ptq_cli.calibration.kept_tables import KeptTables
     from ptq_cli.calibration.original import KeptOriginals
     from ptq_cli.calibration.teacher import Teacher
 
@@ -68,6 +69,7 @@ class Shared:
 
     teachers: "dict[str, Teacher]" = field(default_factory=dict)
     originals: "dict[str, KeptOriginals]" = field(default_factory=dict)
+    tables: "dict[str, KeptTables]" = field(default_factory=dict)
     references: dict[str, Any] = field(default_factory=dict)
     """What the original predicts on the samples of the verdict."""
     is_last: bool = False

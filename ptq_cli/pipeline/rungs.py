@@ -29,6 +29,8 @@ class Rung:
     recipe: Recipe
     nbytes: int | None
     """The most that it will take, if it is one file."""
+    is_measured: bool
+    """Whether a budget chooses its types."""
 
     @property
     def recipe_sha256(self) -> str:
@@ -42,13 +44,15 @@ class Rung:
 
 
 def rungs_of(request: Request, recipe: Recipe) -> tuple[list[Rung], list[str]]:
-    """The sizes that the recipe lists, and notes. Raises InputError if any of them cannot be made."""
+    """The sizes that the recipe lists, in the order to make them, and notes. Raises InputError for a bad one."""
     if recipe.budget:
         raise InputError("A budget chooses the schemes. Remove it, or the list of schemes.")
     named, notes = str(recipe.scheme).split(","), list[str]()
     usual = _usual_rungs(request, recipe, notes) if LADDER in named else {}
     rungs = usual | {name: _rung(request, recipe, name) for name in named if name not in (LADDER, *usual)}
-    return list({each.name: each for each in rungs.values()}.values()), notes
+    # A teacher pass that measures serves all sizes, and one for a size with feedback serves the larger ones without.
+    distinct = {each.name: each for each in rungs.values()}.values()
+    return sorted(distinct, key=lambda each: (not each.is_measured, each.nbytes or 0)), notes
 
 
 def inputs_key(request: Request, recipe: Recipe) -> str:
@@ -77,7 +81,7 @@ def _usual_rungs(request: Request, recipe: Recipe, notes: list[str]) -> dict[str
 
 
 def _rung(request: Request, whole: Recipe, scheme: str) -> Rung:
-    source, code = request.source, request.code
+    source, code, is_measured = request.source, request.code, False
     if scheme in FLOATS:
         recipe = completed(Recipe(scheme=scheme, target=whole.target, gguf_template=whole.gguf_template), None)
         nbytes: int | None = target_named(recipe.target).floats(source, recipe, code).nbytes
@@ -85,9 +89,10 @@ def _rung(request: Request, whole: Recipe, scheme: str) -> Rung:
         recipe = completed(with_flags(whole, Recipe(scheme=scheme)), None)
         found = target_named(recipe.target).plan(source, recipe, code, request.delivery.shard_bytes)
         nbytes = found.target.file_bytes(found) if isinstance(found, Plan) else found.budget.fit
+        is_measured = not isinstance(found, Plan)
     request.delivery.check(recipe, is_file=bool(nbytes))
     name = default_output(source.name, scheme, recipe).name
-    return Rung(scheme, name.removeprefix(f"{source.name}-").removesuffix(".gguf"), name, recipe, nbytes)
+    return Rung(scheme, name.removeprefix(f"{source.name}-").removesuffix(".gguf"), name, recipe, nbytes, is_measured)
 
 
 def _without_paths(recipe: Recipe) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What the sizes of a ladder take from the original model once: the teacher pass, and each block's activations."""
+"""What the sizes of a ladder do once: the teacher pass, the embeddings and the head, and the original's blocks."""
 
 import shutil
 import tempfile
@@ -6,6 +6,7 @@ import tempfile
 import numpy as np
 
 from ptq_cli.base.devices import torch_threads
+from ptq_cli.calibration.kept_tables import KeptTables
 from ptq_cli.calibration.kept_teacher import find_teacher, keep_teachers, teacher_key
 from ptq_cli.calibration.original import KeptOriginals
 from ptq_cli.calibration.teacher import Teacher, run_teacher
@@ -18,15 +19,23 @@ from ptq_cli.release.keys import digest
 _SHARE_FOR_ORIGINALS = 0.25
 
 
+def known_teacher(job: Job) -> Teacher | None:
+    """The pass that an earlier size has left for a job's layers, in this run or in the cache."""
+    data, shared = job.data, job.request.shared
+    assert data is not None
+    key = teacher_key(data, job.plan.costed_layers)
+    # Each of several workers knows only its own batches.
+    return (shared and shared.teachers.get(key)) or (
+        find_teacher(key, data.device) if job.worker.world.size == 1 else None
+    )
+
+
 def shared_teacher(job: Job, source: EditedCheckpoint) -> Teacher | None:
     """The teacher pass for a job's layers, or None if calibration is to run its own. All workers must call it."""
     data, shared, worker = job.data, job.request.shared, job.worker
-    is_alone = worker.world.size == 1  # each of several workers knows only its own batches
-    if data is None or not job.plan.costed_layers or not (shared or is_alone):
+    if data is None or not job.plan.costed_layers:
         return job.teacher
-    key = teacher_key(data, job.plan.costed_layers)
-    known = (shared and shared.teachers.get(key)) or (find_teacher(key, data.device) if is_alone else None)
-    if known or shared is None:
+    if (known := known_teacher(job)) or shared is None:
         return job.teacher or known
     if (teacher := job.teacher) is None:
         with torch_threads(worker.threads), np.errstate(all="ignore"):
@@ -34,10 +43,17 @@ def shared_teacher(job: Job, source: EditedCheckpoint) -> Teacher | None:
             teacher = run_teacher(data, source, batches, worker, costs_of=job.plan.costed_layers)
     # A size that skips feedback needs only this part.
     of_tables = {teacher_key(data, job.plan.tables): Teacher(teacher.name, tables=teacher.tables)}
-    shared.teachers.update(learnt := {key: teacher} | (of_tables if teacher.tables else {}))
-    if is_alone:
+    learnt = {teacher_key(data, job.plan.costed_layers): teacher} | (of_tables if teacher.tables else {})
+    shared.teachers.update(learnt)
+    if worker.world.size == 1:
         keep_teachers(learnt, worker.progress)
     return teacher
+
+
+def shared_tables(job: Job) -> KeptTables | None:
+    if not (job.data and (shared := job.request.shared) and job.plan.tables):
+        return None
+    return shared.tables.setdefault(teacher_key(job.data, job.plan.tables), KeptTables())
 
 
 def shared_originals(job: Job, is_resumed: bool) -> KeptOriginals | None:

@@ -50,11 +50,11 @@ def _stages(job: Job, staging: Staging, writer: ReleaseWriter, pool: ThreadPoolE
     source, inputs = rotated(plan.source, plan.rotations), _given_inputs(job)
     if job.data:
         from ptq_cli.calibration.run import Calibration
-        from ptq_cli.pipeline.sharing import shared_originals, shared_teacher
+        from ptq_cli.pipeline.sharing import shared_originals, shared_tables, shared_teacher
 
         calibration = Calibration(plan, job.data, source, writer.resumed_blocks, writer.read)
-        teacher = shared_teacher(job, source)
-        calibrated = yield from calibration.run(job.worker, teacher, shared_originals(job, bool(writer.resumed_blocks)))
+        teacher, originals = shared_teacher(job, source), shared_originals(job, bool(writer.resumed_blocks))
+        calibrated = yield from calibration.run(job.worker, teacher, originals, shared_tables(job))
         yield calibrated
         source, inputs = calibrated.source, calibrated.inputs
         if plan.recipe.distillation:

@@ -1,5 +1,6 @@
 """Several sizes in one command."""
 
+from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
@@ -9,7 +10,8 @@ from llama_cpp import distance, fields_in, needs_llama_cpp, tensors_in
 from support import load_in_transformers, read_json
 
 import ptq_cli
-from ptq_cli.calibration import sequential, teacher
+from ptq_cli.calibration import sequential, tables, teacher
+from ptq_cli.calibration.statistics.gradients import GradientMoments
 from ptq_cli.formats.mixes import usual_ladder
 from ptq_cli.release.journal import Journal
 from ptq_cli.release.ladder import Size
@@ -36,11 +38,31 @@ def calib(prose):
 
 
 @pytest.fixture
-def passes(monkeypatch):
-    """Counts the backward passes."""
-    counted, backpropagate = [], teacher.BackwardReplay.backpropagate
-    monkeypatch.setattr(teacher.BackwardReplay, "backpropagate", lambda *x: counted.append(1) or backpropagate(*x))
-    return counted
+def calls_of(monkeypatch):
+    def count(owner, name):
+        counted, function = [], getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *x: counted.append(1) or function(*x))
+        return counted
+
+    return count
+
+
+@pytest.fixture
+def passes(calls_of):
+    return calls_of(teacher.BackwardReplay, "backpropagate")
+
+
+@pytest.fixture
+def equals_its_own_run(run, calib, tmp_path, cache):
+    def check(size):
+        for each in cache.iterdir():
+            each.unlink()
+        assert run(size, *calib, output=f"{size}.gguf").code == 0
+        files = tmp_path / f"{size}.gguf", tmp_path / "out" / f"M-{size}.gguf"
+        records = [read_json(Path(f"{each}.ptq_manifest.json"))["tensors"] for each in files]
+        return files[0].read_bytes() == files[1].read_bytes() and records[0] == records[1]
+
+    return check
 
 
 def names_in(folder):
@@ -72,6 +94,26 @@ def test_sizes_share_one_pass_and_one_card_and_equal_their_own_runs(run, calib, 
         assert ptq_cli.verify(out / f"M-{name}.gguf")["passed"]
 
 
+def test_one_pass_serves_a_list_in_any_order(run, calib, passes):
+    assert (run("Q8_0,Q4_0,Q5_K_M", *calib).code, len(passes)) == (0, 1)
+
+
+def test_a_mix_that_is_added_later_only_measures(run, calib, calls_of, equals_its_own_run):
+    hessians = calls_of(GradientMoments, "costs")
+    assert run("Q4_0,BF16", *calib).code == 0 and hessians
+    hessians.clear()
+    assert run("Q4_0,Q3_K_M", *calib).code == 0 and not hessians
+    assert equals_its_own_run("Q3_K_M")
+
+
+def test_sizes_that_give_the_head_one_type_round_it_once(run, calib, calls_of, equals_its_own_run, tmp_path):
+    sizes, rounded = ["Q4_0", "Q5_0", "Q8_0"], calls_of(tables, "solve_together")
+    assert run(",".join(sizes), *calib).code == 0
+    together = len(rounded)
+    assert all(map(equals_its_own_run, sizes))
+    assert len(rounded) - together == together + 1
+
+
 def test_a_size_without_feedback_takes_its_part_of_the_pass_and_leaves_the_rest(run, calib, passes, tmp_path):
     assert (run("Q8_0", *calib, output="alone.gguf").code, len(passes)) == (0, 1)
     assert (run("Q4_0,Q8_0", *calib).code, len(passes)) == (0, 2)
@@ -81,10 +123,9 @@ def test_a_size_without_feedback_takes_its_part_of_the_pass_and_leaves_the_rest(
 
 @pytest.mark.parametrize(("family", "schemes"), [("llama", "w3a16,w4a16,w8a8"), ("mixtral", "w3a16,w4a16")])
 def test_the_original_runs_once_if_the_disk_has_room_and_changes_no_byte(
-    ptq, tiny, calib, tmp_path, monkeypatch, cache, family, schemes
+    ptq, tiny, calib, tmp_path, monkeypatch, calls_of, cache, family, schemes
 ):
-    source, blocks, record = tiny(family), [], sequential.record_original
-    monkeypatch.setattr(sequential, "record_original", lambda *x: blocks.append(1) or record(*x))
+    source, blocks = tiny(family), calls_of(sequential, "record_original")
     assert ptq("quantize", source, "--scheme", schemes, *calib, "-o", "once").code == 0
     once = len(blocks)
     monkeypatch.setattr("ptq_cli.pipeline.sharing.originals_disk_bytes", lambda *_: 1 << 62)
@@ -92,6 +133,26 @@ def test_the_original_runs_once_if_the_disk_has_room_and_changes_no_byte(
     assert len(blocks) - once == len(schemes.split(",")) * once > 0
     files = [sorted((tmp_path / name).glob("*/model.safetensors")) for name in ("once", "each")]
     assert files[0] and all(ours.read_bytes() == theirs.read_bytes() for ours, theirs in zip(*files, strict=True))
+
+
+def test_a_resumed_size_takes_the_originals_of_one_that_is_new(
+    ptq, tiny, calib, tmp_path, monkeypatch, calls_of, cache
+):
+    command, add = ("quantize", tiny(), *calib, "--scheme"), Journal.add
+
+    def dying(journal, entry):
+        add(journal, entry)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "add", dying)
+        assert ptq(*command, "w4a16,w3a16", "-o", "out").code == 130
+    blocks = calls_of(sequential, "record_original")
+    assert "Resuming" in ptq(*command, "w3a16,w4a16", "-o", "out").err
+    together = len(blocks)
+    assert ptq(*command, "w4a16", "-o", "alone").code == 0 and len(blocks) == 2 * together
+    (resumed,) = (tmp_path / "out").glob("*w4a16/model.safetensors")
+    assert resumed.read_bytes() == (tmp_path / "alone" / "model.safetensors").read_bytes()
 
 
 def test_a_few_layers_of_fewer_bits_keep_feedback_on(ptq, talker, calib):
