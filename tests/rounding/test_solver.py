@@ -215,7 +215,7 @@ def test_the_factor_is_lapacks_and_a_late_failure_is_noticed():
 def test_the_hessian_takes_little_over_half_the_multiplications(monkeypatch):
     from torch.utils.flop_counter import FlopCounterMode
 
-    monkeypatch.setattr("ptq_cli.calibration.statistics.sums.integer_products", lambda: None)
+    monkeypatch.setattr("ptq_cli.kernel.products.integer_products", lambda: None)
     rows, hessian = randn(64, 1531), Hessian()
     with FlopCounterMode(display=False) as counter:
         hessian.update(rows[None])

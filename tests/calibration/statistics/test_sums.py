@@ -19,7 +19,7 @@ def summed(pairs, is_symmetric):
 def tolerance(request, monkeypatch):
     """Takes either kind of product, whichever this processor would choose."""
     products = IntegerProducts(product_bodies()[0]) if request.param == "integers" else None
-    monkeypatch.setattr("ptq_cli.calibration.statistics.sums.integer_products", lambda: products)
+    monkeypatch.setattr("ptq_cli.kernel.products.integer_products", lambda: products)
     return 1e-4 if products else 1e-6
 
 
